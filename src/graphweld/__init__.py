@@ -1,0 +1,59 @@
+"""graphweld: a neural network in, one native function out."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from graphweld.errors import Error, GraphError, InputError, ReadError, RunError, UnsupportedError
+
+if TYPE_CHECKING:
+    from graphweld.formats.loading import load, loads
+    from graphweld.interpreter import interpret
+    from graphweld.ir import Graph
+    from graphweld.passes.pipeline import optimize
+    from graphweld.runtime.compiler import compile
+    from graphweld.runtime.model import Model
+    from graphweld.synthetic import stand_ins
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `import graphweld` costs nothing and reading a model needs no LLVM.
+_HOMES = {
+    "Graph": "ir",
+    "Model": "runtime.model",
+    "compile": "runtime.compiler",
+    "interpret": "interpreter",
+    "load": "formats.loading",
+    "loads": "formats.loading",
+    "optimize": "passes.pipeline",
+    "stand_ins": "synthetic",
+}
+
+__all__ = [
+    "Error",
+    "Graph",
+    "GraphError",
+    "InputError",
+    "Model",
+    "ReadError",
+    "RunError",
+    "UnsupportedError",
+    "compile",
+    "interpret",
+    "load",
+    "loads",
+    "optimize",
+    "stand_ins",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'graphweld' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"graphweld.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

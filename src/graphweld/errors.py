@@ -1,0 +1,56 @@
+"""Every failure that graphweld reports, and the place in a source that it points at."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Origin(NamedTuple):
+    """Where something came from, in the source's own words."""
+
+    file: str | None = None
+    line: int | None = None
+    operation: str | None = None
+    name: str | None = None
+
+    def __str__(self) -> str:
+        place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
+        if self.file is None and self.line is not None:
+            place = f"line {self.line}"
+        what = " = ".join(part for part in (self.name, self.operation) if part)
+        return f"{place} ({what})" if place and what else place or what
+
+
+class Error(Exception):
+    """Says what went wrong, where, and what to do about it."""
+
+    def __init__(self, problem: str, *, where: Origin | None = None, remedy: str | None = None) -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.where = where
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        place = str(self.where or "")
+        text = f"{place}: {self.problem}" if place else self.problem
+        return f"{text}\n{self.remedy}" if self.remedy else text
+
+
+class ReadError(Error):
+    """The source is not a well-formed model."""
+
+
+class GraphError(Error):
+    """Shapes, dtypes or attributes do not fit together."""
+
+
+class UnsupportedError(Error):
+    """The model is valid, but uses something that graphweld does not have."""
+
+
+class InputError(Error):
+    """A value or option that the caller gave, or did not give, is wrong."""
+
+
+class RunError(Error):
+    """The model failed on these particular values, such as with an index out of range."""

@@ -1,0 +1,1 @@
+"""Readers: a folder for each format. No dialect's operations survive reading."""

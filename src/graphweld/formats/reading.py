@@ -1,0 +1,123 @@
+"""What every reader shares: the user's options, and assembling named inputs, weights and outputs into a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from graphweld import ops
+from graphweld.errors import GraphError, InputError, Origin, UnsupportedError
+from graphweld.ir import Array, Builder, Dim, DType, Graph, Shape, TensorType, Value
+from graphweld.ir.types import F32
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `load`, normalised. A shape's dtype is None where the user left it to the source."""
+
+    path: Path | None = None
+    weights: Mapping[str, Array] = field(default_factory=dict)
+    shapes: Mapping[str, tuple[Shape, DType | None]] = field(default_factory=dict)
+    function: str | None = None
+    attributes: Mapping[Any, Mapping[str, Any]] = field(default_factory=dict)
+    outputs: Sequence[str] | None = None
+    trust: bool = False
+
+    def origin(self, line: int | None = None, operation: str | None = None, name: str | None = None) -> Origin:
+        return Origin(None if self.path is None else str(self.path), line, operation, name)
+
+
+class Assembly(Builder):
+    """The outermost builder of a graph that is being read. `load` binds `request.weights` to the finished graph."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        self.request = request
+        self.inputs: dict[str, Value] = {}
+        self.named: dict[str, Value] = {}  # the source's names for top-level values, for `outputs=`
+        self.notes: list[str] = []
+
+    def type_of(
+        self, name: str, shape: Sequence[Dim | None] | None = None, dtype: DType | None = None
+    ) -> TensorType | None:
+        """An input's or a constant's type, from what the source prints (None where it is silent) and the user gave."""
+        if name in self.request.shapes:
+            given, given_dtype = self.request.shapes[name]
+        elif name in self.request.weights:
+            array = self.request.weights[name]
+            given, given_dtype = array.shape, dtype or (F32 if array.dtype.kind == "f" else array.dtype)
+        elif shape is None or None in shape:
+            return None
+        else:
+            return TensorType(shape, dtype or F32)
+        found = TensorType(given, given_dtype or dtype or F32)
+        fits = shape is None or (
+            len(shape) == len(given) and all(a == b or not isinstance(a, int) for a, b in zip(shape, given))
+        )
+        if not fits or dtype not in (None, found.dtype):
+            printed = f"{dtype or ''}[{', '.join('?' if size is None else str(size) for size in shape or ())}]"
+            raise InputError(f"{name!r} is given as {found}, but the source says {printed}", remedy="Make them agree.")
+        return found
+
+    def input(self, name: str, type: TensorType) -> Value:
+        if name in self.inputs:
+            raise GraphError(f"two inputs are named {name!r}")
+        self.inputs[name] = self.named[name] = self.parameter(type)
+        return self.inputs[name]
+
+    def absent_constant(self, name: str, shape: Sequence[Dim] | None = None, dtype: DType | None = None) -> Value:
+        """A constant that the source names but does not contain. Asking again gives the same value."""
+        known = self.named.get(name)
+        if known is None or not known.made_by(ops.missing):
+            type = self.type_of(name, shape, dtype)
+            if type is None:
+                self.note(f"{name} has no printed type and no given value, so it is taken as a float32 scalar")
+            self.named[name] = ops.missing(name, type or TensorType((), F32))
+        return self.named[name]
+
+    def note(self, assumption: str) -> None:
+        if assumption not in self.notes:
+            self.notes.append(assumption)
+
+    def graph(self, outputs: Sequence[tuple[str | None, Value]], written: Mapping[str, Value] | None = None) -> Graph:
+        """The finished graph. An output without a name, or with one already taken, is `output_<i>`."""
+        if self.request.outputs is not None:
+            named = self.named | {name: value for name, value in outputs if name is not None}
+            if unknown := [name for name in self.request.outputs if name not in named]:
+                raise InputError(f"the graph has no tensor named {unknown}", remedy="`graphweld show` lists the names.")
+            outputs = [(name, named[name]) for name in self.request.outputs]
+        names: dict[str, None] = {}
+        for at, (name, _) in enumerate(outputs):
+            name = f"output_{at}" if name is None or name in names else name
+            while name in names:
+                name += "_"
+            names[name] = None
+        written = written or {}
+        body = self.finish([*(value for _, value in outputs), *written.values()])
+        if self.request.outputs is not None:
+            # Weights stay, so that one weights file serves every choice of outputs.
+            weights = [node.output for node in body.nodes if node.attrs.get("name") in self.request.weights]
+            body = replace(replace(body, results=(*body.results, *weights)).pruned(), results=body.results)
+        return Graph(body, tuple(self.inputs), tuple(names), tuple(written), tuple(self.notes))
+
+
+def needs_shapes(names: Iterable[str], where: Origin) -> InputError:
+    """The one error that lists every name whose shape the source does not give."""
+    listed = list(names)
+    return InputError(
+        f"the source gives no shape for {', '.join(listed)}",
+        where=where,
+        remedy=f"Give each one, as in --shape {listed[0]}=2x3 or shapes={{{listed[0]!r}: (2, 3)}}.",
+    )
+
+
+def unknown_operations(first_uses: Mapping[str, Origin]) -> UnsupportedError:
+    """The one error that lists every operation that a format's table lacks."""
+    places = (f"{name} (line {at.line})" if at.line is not None else name for name, at in first_uses.items())
+    return UnsupportedError(
+        f"unsupported operations: {', '.join(places)}",
+        where=next(iter(first_uses.values()))._replace(operation=None, name=None),
+        remedy="Check their spelling, or express the model with the operations listed in docs/operations.md.",
+    )

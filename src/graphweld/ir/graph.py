@@ -1,0 +1,128 @@
+"""A whole model: a region with named inputs and outputs."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from graphweld.errors import InputError
+from graphweld.ir import dims
+from graphweld.ir.arguments import as_array
+from graphweld.ir.builder import Builder, constant, missing
+from graphweld.ir.copying import inline, sized
+from graphweld.ir.nodes import Node, Region, Value, with_sizes
+from graphweld.ir.printer import format_graph
+from graphweld.ir.types import BOOL, FLOATS, Array, TensorType
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """A model as a pure function.
+
+    The body's results are the outputs, followed by the new value of each input in `written`.
+    """
+
+    body: Region
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+    written: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def inputs(self) -> dict[str, TensorType]:
+        return {name: value.type for name, value in zip(self.input_names, self.body.params, strict=True)}
+
+    @property
+    def outputs(self) -> dict[str, TensorType]:
+        return {name: value.type for name, value in zip(self.output_names, self.body.results)}
+
+    @property
+    def missing(self) -> dict[str, TensorType]:
+        """The constants that the source names but does not contain, in its order."""
+        return {node.attrs["name"]: node.attrs["type"] for node in self.body.nodes if node.op is missing}
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        """The named constants that the graph contains."""
+        named = (node.attrs for node in self.body.nodes if node.op is constant and node.attrs["name"] is not None)
+        return {attrs["name"]: attrs["value"] for attrs in named}
+
+    def with_body(self, body: Region) -> Graph:
+        return replace(self, body=body)
+
+    def bind(self, values: Mapping[str, Any]) -> Graph:
+        """A new graph in which the named constants or inputs have these values."""
+        known = {name: TensorType(a.shape, a.dtype) for name, a in self.weights.items()} | self.missing | self.inputs
+        arrays = {name: _conform(name, value, known) for name, value in values.items()}
+        sizes = dims.solve(
+            [size for name in arrays for size in known[name].shape], [n for a in arrays.values() for n in a.shape]
+        )
+        for name, array in arrays.items():
+            if with_sizes(known[name].shape, sizes) != array.shape:
+                raise _misfit(name, known[name], array)
+        copy = sized(sizes)
+
+        def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+            if node.op in (constant, missing) and (name := node.attrs["name"]) in arrays:
+                return [constant(arrays[name], name=name)]
+            return copy(node, inputs)
+
+        with Builder() as builder:
+            arguments = [
+                constant(arrays[name], name=name) if name in arrays else builder.parameter(with_sizes(type, sizes))
+                for name, type in self.inputs.items()
+            ]
+            results = inline(self.body, arguments, visit)
+            count = len(self.output_names)
+            writes = {name: value for name, value in zip(self.written, results[count:]) if name not in arrays}
+            body = builder.finish([*results[:count], *writes.values()])
+        inputs = tuple(name for name in self.input_names if name not in arrays)
+        return replace(self, body=body, input_names=inputs, written=tuple(writes))
+
+    def require_complete(self) -> None:
+        """Refuses a graph that cannot run because constants are missing."""
+        absent = [node for node in self.body.nodes if node.op is missing]
+        if absent:
+            shown = ", ".join(f"{node.attrs['name']}: {node.attrs['type']}" for node in absent[:_LISTED])
+            more = f" and {len(absent) - _LISTED} more (see graph.missing)" if len(absent) > _LISTED else ""
+            raise InputError(
+                f"the source does not contain the values of {shown}{more}",
+                where=absent[0].origin,
+                remedy="Give them with --weights FILE or graph.bind(values), "
+                "or use stand-ins: --random, or graph.bind(gw.stand_ins(graph)).",
+            )
+
+    def __str__(self) -> str:
+        return format_graph(self.body, self.input_names, (*self.output_names, *(f"&{n}" for n in self.written)))
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.inputs} -> {self.outputs}, {len(self.body.nodes)} nodes>"
+
+
+_LISTED = 12
+
+
+def _conform(name: str, value: Any, known: Mapping[str, TensorType]) -> Array:
+    """`value` in the dtype that `name` has. Floats may round; integers must survive."""
+    if name not in known:
+        close = difflib.get_close_matches(str(name), known, n=3) or list(known)[:_LISTED]
+        raise InputError(f"the graph has no constant or input {name!r}", remedy=f"Its names include {close}.")
+    array, type = as_array(value, name), known[name]
+    if array.ndim != type.rank:
+        raise _misfit(name, type, array)
+    if array.dtype == type.dtype:
+        return array
+    with np.errstate(all="ignore"):
+        converted = array.astype(type.dtype)
+    if (type.dtype in FLOATS and array.dtype != BOOL) or np.array_equal(converted, array):
+        return converted
+    raise _misfit(name, type, array)
+
+
+def _misfit(name: str, type: TensorType, array: Array) -> InputError:
+    problem = f"{name!r} is {type}, but the value given is {array.dtype}{list(array.shape)}"
+    return InputError(problem, remedy="Give a value of that shape and dtype.")

@@ -1,0 +1,53 @@
+"""Checks that a graph is well formed. A failure here is a fault in a reader or a pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from graphweld.errors import GraphError
+from graphweld.ir import dims
+from graphweld.ir.graph import Graph
+from graphweld.ir.nodes import Region
+from graphweld.ir.types import TensorType
+
+
+def verify(graph: Graph) -> None:
+    body, inputs = graph.body, graph.inputs
+    if len(inputs) != len(graph.input_names) or len(set(graph.output_names)) != len(graph.output_names):
+        raise GraphError("two inputs or two outputs have the same name")
+    if len(body.results) != len(graph.output_names) + len(graph.written):
+        raise GraphError("the body's results do not match the outputs and written inputs")
+    for name, value in zip(graph.written, body.results[len(graph.output_names) :]):
+        if inputs.get(name) != value.type:
+            raise GraphError(f"{value.type} is written to input {name!r}, which is {inputs.get(name)}")
+    declared = [size for type in inputs.values() for size in type.shape]
+    _verify_region(body, set(dims.solve(declared, [0] * len(declared))))
+
+
+def _verify_region(region: Region, sizes: set[str]) -> None:
+    defined = set(region.params)
+    if unknown := set(_symbols(tuple(param.type for param in region.params))) - sizes:
+        raise GraphError(f"no input's shape determines {sorted(unknown)}")
+    for node in region.nodes:
+        if not defined.issuperset(node.inputs):
+            raise GraphError(f"{node.op} uses a value before its definition", where=node.origin)
+        inferred = node.op.infer(*(value.type for value in node.inputs), **node.attrs)
+        if ([inferred] if isinstance(inferred, TensorType) else list(inferred)) != [v.type for v in node.outputs]:
+            raise GraphError(f"the results of {node.op} should be {inferred}", where=node.origin)
+        for inner in node.regions.values():
+            _verify_region(inner, set(sizes))
+        sizes.update(_symbols(node.attrs.get("symbol")))
+        if unknown := set(_symbols((*node.attrs.values(), *(value.type for value in node.outputs)))) - sizes:
+            raise GraphError(f"{node.op} uses the undefined sizes {sorted(unknown)}", where=node.origin)
+        defined.update(node.outputs)
+    if not defined.issuperset(region.results):
+        raise GraphError("a region returns a value that it does not define")
+
+
+def _symbols(attr: Any) -> Iterator[str]:
+    if isinstance(attr, dims.Expr):
+        yield from attr.symbols
+    elif isinstance(attr, tuple | TensorType):
+        for item in attr.shape if isinstance(attr, TensorType) else attr:
+            yield from _symbols(item)

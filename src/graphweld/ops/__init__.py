@@ -1,0 +1,76 @@
+"""The operations, one family to a file. Calling one adds it to the graph being built."""
+
+# ruff: noqa: F401
+from graphweld.ir.builder import constant, missing, require
+from graphweld.ops.activations import gelu, log_softmax, relu, softmax
+from graphweld.ops.composite import Composite
+from graphweld.ops.contractions import conv, matmul
+from graphweld.ops.control import branch, check, define_size, scan, while_loop
+from graphweld.ops.elementwise import (
+    Elementwise,
+    abs,
+    add,
+    atan2,
+    bit_and,
+    bit_not,
+    bit_or,
+    bit_xor,
+    bitcast,
+    cast,
+    ceil,
+    cos,
+    div,
+    equal,
+    erf,
+    erfc,
+    exp,
+    expm1,
+    floor,
+    less,
+    less_equal,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    mul,
+    neg,
+    not_equal,
+    pow,
+    rem,
+    round,
+    select,
+    shift_left,
+    shift_right,
+    sigmoid,
+    sin,
+    sqrt,
+    sub,
+    tanh,
+    trunc,
+)
+from graphweld.ops.indexing import gather, indices_along, positions, scatter, take, take_along, wrap_index
+from graphweld.ops.layers import batch_norm, layer_norm, linear, mean, per_channel
+from graphweld.ops.ranking import suppress, top_k
+from graphweld.ops.reductions import arg_reduce, cumulate, pool, reduce
+from graphweld.ops.selection import compact
+from graphweld.ops.sources import entropy, full, iota, scalar, size_value
+from graphweld.ops.views import (
+    broadcast,
+    broadcast_shape,
+    concat,
+    flip,
+    move_axis,
+    narrow,
+    pad,
+    relabel,
+    reshape,
+    slice,
+    slice_range,
+    split,
+    squeeze,
+    stack,
+    swap_axes,
+    tile,
+    transpose,
+    unsqueeze,
+)
