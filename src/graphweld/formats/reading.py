@@ -38,11 +38,13 @@ class Assembly(Builder):
         self.inputs: dict[str, Value] = {}
         self.named: dict[str, Value] = {}  # the source's names for top-level values, for `outputs=`
         self.notes: list[str] = []
+        self._typed: set[str] = set()  # the names that `shapes` may mention
 
     def type_of(
         self, name: str, shape: Sequence[Dim | None] | None = None, dtype: DType | None = None
     ) -> TensorType | None:
         """An input's or a constant's type, from what the source prints (None where it is silent) and the user gave."""
+        self._typed.add(name)
         if name in self.request.shapes:
             given, given_dtype = self.request.shapes[name]
         elif name in self.request.weights:
@@ -83,6 +85,9 @@ class Assembly(Builder):
 
     def graph(self, outputs: Sequence[tuple[str | None, Value]], written: Mapping[str, Value] | None = None) -> Graph:
         """The finished graph. An output without a name, or with one already taken, is `output_<i>`."""
+        known = [*self.inputs, *sorted(self._typed - self.inputs.keys())]
+        if unknown := [name for name in self.request.shapes if name not in known]:
+            raise InputError(f"the graph has no input or constant {unknown}", remedy=f"Its names include {known[:12]}.")
         if self.request.outputs is not None:
             named = self.named | {name: value for name, value in outputs if name is not None}
             if unknown := [name for name in self.request.outputs if name not in named]:

@@ -1,0 +1,192 @@
+"""`load` and `loads`: find a source's format by its content, and hand it to that format's reader."""
+
+from __future__ import annotations
+
+import importlib
+import operator
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from graphweld.errors import Error, InputError, Origin, ReadError
+from graphweld.formats import pasted
+from graphweld.formats.reading import Request
+from graphweld.formats.weights import read_arrays
+from graphweld.ir import Array, Dim, DType, Expr, Graph, Shape, TensorType, symbol, verify
+from graphweld.ir.arguments import as_array
+from graphweld.ir.types import as_dtype
+
+
+class Format(NamedTuple):
+    """Its reader is `graphweld.formats.<name>.reader.read(source, request)`."""
+
+    name: str
+    signature: str | bytes  # a regex. Text is searched for it; a binary format starts with it, and is read as bytes
+    member: str | None = None  # the file to read when given a folder
+    omits_attributes: bool = False
+
+
+FORMATS = (
+    Format("mil", r"\bprogram ?\(\d+\.\d+\)|\bfunc +\w+ ?<\w+> ?\(", member="model.mil"),
+    Format("relay", r"\bdef +@[\w.]+ ?[(\[]|\bfn ?\(\s*(%|\)\s*(->|\{))", omits_attributes=True),
+    Format("fx", r"= placeholder\[|\[#?(num_)?users=\d|\bdef forward\(|\bopcode +name +target\b"),
+    Format("torchscript", r"\bgraph ?\(\s*%|\bgraph ?\(\)\s*[:{]\s*%[\w.]+ : (?!\[)"),
+)
+
+Weights = Mapping[str, Any] | str | os.PathLike[str]
+
+
+def load(
+    path: str | os.PathLike[str],
+    weights: Weights | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    dialect: str | None = None,
+    function: str | None = None,
+    attributes: Mapping[Any, Mapping[str, Any]] | None = None,
+    outputs: Sequence[str] | None = None,
+    trust: bool = False,
+) -> Graph:
+    """Reads a model from a file or a folder.
+
+    `weights` is a mapping, or a .safetensors or .npz file; it may also fix inputs. `shapes` maps a name to a shape or
+    to (shape, dtype), where a dimension that is a name stays variable. `dialect` overrides the format found by
+    content, and `function` picks one of several. `attributes` overrides what was assumed for omitted attribute
+    records, by id. `outputs` names the values to return, which may be intermediate ones.
+    """
+    if not isinstance(path, str | os.PathLike) or "\n" in str(path):
+        raise InputError("load takes the path of a file or folder", remedy="Use gw.loads for a model's text.")
+    file = Path(path)
+    try:
+        file = _member(file) if file.is_dir() else file
+        data = file.read_bytes()
+    except (OSError, ValueError) as error:
+        problem = f"cannot read the file: {getattr(error, 'strerror', error)}"
+        raise InputError(problem, where=Origin(str(file)), remedy="Check the path.") from None
+    return _read(data, dialect, _request(file, weights, shapes, function, attributes, outputs, trust))
+
+
+def loads(
+    text: str | bytes,
+    weights: Weights | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    dialect: str | None = None,
+    function: str | None = None,
+    attributes: Mapping[Any, Mapping[str, Any]] | None = None,
+    outputs: Sequence[str] | None = None,
+    trust: bool = False,
+) -> Graph:
+    """Reads a model from a string, or from a file's bytes. The options are those of `load`."""
+    if not isinstance(text, str | bytes):
+        raise InputError(f"loads takes a model's text, not a {type(text).__name__}", remedy="Use gw.load for a path.")
+    return _read(text, dialect, _request(None, weights, shapes, function, attributes, outputs, trust))
+
+
+def _member(folder: Path) -> Path:
+    members = [format.member for format in FORMATS if format.member]
+    for member in members:
+        if (folder / member).is_file():
+            return folder / member
+    remedy = "Name a model's file, or a compiled Core ML folder (.mlmodelc)."
+    raise ReadError(f"the folder holds no {' or '.join(members)}", where=Origin(str(folder)), remedy=remedy)
+
+
+def _read(source: str | bytes, dialect: str | None, request: Request) -> Graph:
+    try:
+        format, source = _recognise(source, dialect)
+        if request.attributes and not format.omits_attributes:
+            raise InputError(f"a {format.name} source has no omitted attribute records", remedy="Leave attributes out.")
+        graph = importlib.import_module(f"graphweld.formats.{format.name}.reader").read(source, request)
+        graph = graph.bind(request.weights) if request.weights else graph
+        verify(graph)
+    except Error as error:
+        error.where = error.where or request.origin()
+        raise
+    except RecursionError:
+        raise ReadError("the source nests too deeply", where=request.origin(), remedy="Flatten it.") from None
+    return graph
+
+
+def _recognise(source: str | bytes, dialect: str | None) -> tuple[Format, str | bytes]:
+    """The format, and the source as its reader takes it."""
+    names = ", ".join(format.name for format in FORMATS)
+    candidates = [format for format in FORMATS if dialect in (None, format.name)]
+    if not candidates:
+        raise InputError(f"there is no dialect {dialect!r}", remedy=f"Choose one of {names}.")
+    for format in candidates:
+        magic = format.signature
+        if isinstance(magic, bytes) and isinstance(source, bytes) and (dialect or re.match(magic, source, re.DOTALL)):
+            return format, source
+    text = pasted.clean(source if isinstance(source, str) else pasted.decode(source))
+    signatures = {format: format.signature for format in candidates if isinstance(format.signature, str)}
+    found = {format: match for format, regex in signatures.items() if (match := re.search(regex, text))}
+    if found or (dialect and signatures):
+        # A dump often follows the Python that it was made from, which is only a graph if nothing else is.
+        return min(found, key=lambda format: "forward" in found[format][0], default=candidates[0]), text
+    problem = "found no graph in a known format" if text.strip() else "the source is empty"
+    raise ReadError(problem, remedy=f"Give the whole dump, from its first line. The formats are {names}.")
+
+
+def _request(
+    path: Path | None, weights: Any, shapes: Any, function: str | None, attributes: Any, outputs: Any, trust: bool
+) -> Request:
+    records = _mapping("attributes", attributes)
+    if outputs is not None:
+        listed = outputs if isinstance(outputs, Iterable) and not isinstance(outputs, str) else [outputs]
+        outputs = tuple(map(_name, listed))
+        if not outputs:
+            raise InputError("outputs is empty", remedy="Name at least one value, or leave the option out.")
+    return Request(
+        path=path,
+        weights=_arrays(weights),
+        shapes={_name(name): _shape_and_dtype(name, spec) for name, spec in _mapping("shapes", shapes).items()},
+        function=None if function is None else str(function).removeprefix("@"),
+        attributes={str(id): _mapping(f"attributes[{id!r}]", record) for id, record in records.items()},
+        outputs=outputs,
+        trust=trust,
+    )
+
+
+def _name(name: Any) -> str:
+    return str(name).removeprefix("%")
+
+
+def _mapping(option: str, value: Any) -> Mapping[Any, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise InputError(f"{option} must be a mapping, not a {type(value).__name__}", remedy="Pass a dict by name.")
+    return value or {}
+
+
+def _arrays(weights: Any) -> dict[str, Array]:
+    named = read_arrays(Path(weights)) if isinstance(weights, str | os.PathLike) else _mapping("weights", weights)
+    arrays = {_name(name): as_array(value, name) for name, value in named.items()}
+    return {name: array.astype(array.dtype.newbyteorder("="), copy=False) for name, array in arrays.items()}
+
+
+def _shape_and_dtype(name: str, spec: Any) -> tuple[Shape, DType | None]:
+    if isinstance(spec, TensorType):
+        return spec.shape, spec.dtype
+    try:
+        has_dtype = len(spec) == 2 and isinstance(spec[0], list | tuple)
+        sizes, dtype = spec if has_dtype else (spec, None)
+        if isinstance(sizes, str):
+            raise TypeError
+        shape = tuple(map(_dimension, sizes))
+    except (TypeError, ValueError, KeyError):
+        remedy = "Write it as (1, 3, 224, 224), ('batch', 10) or ((2, 3), 'int64')."
+        raise InputError(f"{spec!r} is not a shape for {name!r}", remedy=remedy) from None
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
+    return shape, None if dtype is None else as_dtype(dtype)
+
+
+def _dimension(size: Any) -> Dim:
+    if isinstance(size, Expr):
+        return size
+    if isinstance(size, str) and size.isidentifier():
+        return symbol(size)
+    number = int(size) if isinstance(size, str) else operator.index(size)
+    if number < 0:
+        raise ValueError
+    return number

@@ -1,0 +1,45 @@
+"""Files of named arrays. Neither format can run code."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from graphweld.errors import InputError, Origin
+from graphweld.ir import Array
+from graphweld.ir.types import BF16
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    """The arrays in a `.safetensors` or `.npz` file, told apart by content."""
+    from safetensors import SafetensorError
+
+    try:
+        with path.open("rb") as file:
+            is_archive = file.read(4) in (b"PK\3\4", b"PK\5\6")
+        return _read_npz(path) if is_archive else _read_safetensors(path)
+    except OSError as error:
+        problem, remedy = f"cannot read the file: {error.strerror or error}", "Check the path."
+    except (SafetensorError, zipfile.BadZipFile, zlib.error, ValueError, TypeError, AttributeError, EOFError) as error:
+        problem = f"this is not a .safetensors or .npz file of plain arrays ({error})"
+        remedy = "Save it with safetensors or numpy.savez. Pickles, such as .pt files, are never opened."
+    raise InputError(problem, where=Origin(str(path)), remedy=remedy)
+
+
+def _read_npz(path: Path) -> dict[str, Array]:
+    with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+        arrays = {name: archive[name] for name in archive.files}
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray):
+            raise ValueError(f"{name!r} is not an array")
+    # NumPy saves bfloat16 as two anonymous bytes.
+    return {name: array.view(BF16) if array.dtype == "V2" else array for name, array in arrays.items()}
+
+
+def _read_safetensors(path: Path) -> dict[str, Array]:
+    from safetensors.numpy import load_file
+
+    return load_file(path)  # it finds bfloat16 by name, which importing ml_dtypes registers
