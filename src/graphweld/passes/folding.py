@@ -1,0 +1,97 @@
+"""Constant folding: what depends on no input is computed now, by the interpreter.
+
+>>> show(lambda x: x * ops.sqrt(ops.full((2, 3), 3, F32) + 1))
+before: mul(x, sqrt(add(3, 1)))
+after:  mul(x, 2)
+
+Views of a weight stay NumPy views of it. Nothing is folded that would widen a 16-bit weight or fill much new memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphweld import ops
+from graphweld.errors import Error
+from graphweld.interpreter import Interpreter
+from graphweld.ir import Array, Expr, Node, Op, Value
+from graphweld.ir.copying import copy_node
+from graphweld.ir.types import NARROW_FLOATS
+from graphweld.passes.constants import is_large, known, narrow_source, unbroadcast, uniform
+from graphweld.passes.engine import Rules
+from graphweld.passes.failures import can_fail
+
+RULES = Rules()
+
+# A fold may always make this many elements. Past it, the result may be at most `_GROWTH` times its operands' size.
+_FREE_ELEMENTS = 1 << 18
+_GROWTH = 2
+
+_MOVES = (ops.reshape, ops.transpose, ops.slice, ops.gather)
+
+
+@RULES.on(ops.Elementwise)
+def compute_before_repeating(node: Node) -> Value | None:
+    """An operation on broadcasts is done at the small size, constant or not."""
+    if not all(value.made_by(ops.broadcast) for value in node.inputs) or can_fail(node):
+        return None
+    sources = [unbroadcast(value) for value in node.inputs]
+    shape = ops.broadcast_shape(*(source.shape for source in sources))
+    if shape == node.output.shape:
+        return None
+    (small,) = copy_node(node, [ops.broadcast(source, shape) for source in sources])
+    return ops.broadcast(small, node.output.shape)
+
+
+@RULES.on(*_MOVES)
+def move_narrow_data(node: Node) -> Value | None:
+    """A fixed rearrangement of a widened 16-bit weight is made of the weight itself."""
+    source = narrow_source(node.inputs[0])
+    if source is None or not _is_static(node) or any(known(index) is None for index in node.inputs[1:]):
+        return None
+    return ops.cast(copy_node(node, [source, *node.inputs[1:]])[0], node.output.dtype)
+
+
+@RULES.on(ops.check)
+def drop_passing_check(node: Node) -> Sequence[Value] | None:
+    return () if uniform(node.inputs[0]) else None
+
+
+@RULES.on(Op)
+def evaluate(node: Node) -> Sequence[Value] | None:
+    if node.op in (ops.constant, ops.broadcast):
+        return None
+    arrays: list[Array] = []
+    for value in node.inputs:
+        arrays.append(known(value))
+        if arrays[-1] is None:
+            return None
+    if node.op.has_effect or not node.op.is_repeatable or node.regions or not _is_static(node):
+        return None
+    if node.op not in _MOVES and any(array.dtype in NARROW_FLOATS and is_large(array) for array in arrays):
+        return None
+    room = max(_FREE_ELEMENTS, _GROWTH * sum(array.size for array in arrays))
+    if any(value.type.size > room for value in node.outputs):  # type: ignore[operator]
+        return None
+    shapes: list[Any] = [value.shape for value in node.inputs]
+    operands = [array if array.shape == s else np.broadcast_to(array, s) for array, s in zip(arrays, shapes)]
+    try:
+        results = Interpreter("default").run_node(node, operands)
+    except Error:
+        return None  # it may never run; if it does, it fails then
+    with np.errstate(all="ignore"):
+        stored = [array.astype(value.dtype, copy=False) for array, value in zip(results, node.outputs)]
+    # Whether 16-bit arithmetic rounds here depends on the precision, so it is folded only where that does not matter.
+    if any(a is not b and not np.array_equal(a, b.astype(a.dtype), equal_nan=True) for a, b in zip(results, stored)):
+        return None
+    return [ops.constant(array) for array in stored]
+
+
+def _is_static(node: Node) -> bool:
+    def is_fixed(attr: Any) -> bool:
+        return all(map(is_fixed, attr)) if isinstance(attr, tuple) else not isinstance(attr, Expr)
+
+    return all(v.type.is_static for v in (*node.inputs, *node.outputs)) and is_fixed(tuple(node.attrs.values()))
