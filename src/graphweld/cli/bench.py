@@ -1,0 +1,50 @@
+"""`graphweld bench`."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from typing import Annotated
+
+from typer import Option
+
+from graphweld.cli import terminal
+from graphweld.cli.options import Destination, Machine, Source
+from graphweld.explain.timing import format_seconds, time_calls
+
+
+def bench(
+    source: Source,
+    machine: Machine,
+    destination: Destination,
+    seconds: Annotated[float, Option(min=0, max=86400, metavar="S", help="How long to measure.")] = 1.0,
+) -> int:
+    """Compile a model and time its calls from Python."""
+    from graphweld.cli.job import Job
+    from graphweld.runtime import peak
+
+    job = Job(source, machine, destination)
+    inputs = job.complete()
+    model = job.build()
+    samples = time_calls(functools.partial(model, *inputs.values()), seconds)
+    median, (low, *_, high) = statistics.median(samples), statistics.quantiles(samples, n=10, method="inclusive")
+    gflops, most = model.stats.flops / median / 1e9, peak.measure(model.threads).gflops
+    job.report["call_seconds"] = {"median": median, "min": min(samples), "p10": low, "p90": high}
+    job.report |= {"samples": len(samples), "gflops": gflops, "peak_gflops": most}
+
+    stats, took = model.stats, job.report["seconds"]
+    sizes = {"arena": stats.arena_bytes, "weights": stats.weight_bytes, "code": stats.code_bytes}
+    rows = [
+        ["call", f"{format_seconds(median)} (80% of samples from {format_seconds(low)} to {format_seconds(high)})"],
+        ["arithmetic", f"{gflops:.1f} GFLOP/s, {gflops / most:.0%} of the measured peak"],
+        ["threads", str(model.threads)],
+        ["kernels", str(stats.kernels)],
+        ["memory", ", ".join(f"{what} {_format_bytes(size)}" for what, size in sizes.items())],
+        ["start", f"load {format_seconds(took['load'])}, compile {format_seconds(took['compile'])}"],
+    ]
+    job.finish(terminal.table(rows))
+    return 0
+
+
+def _format_bytes(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"

@@ -1,0 +1,133 @@
+"""From the shared options to a graph, its inputs and a compiled model, saying what was assumed on the way."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import graphweld as gw
+from graphweld.atomic import replacing
+from graphweld.cli import terminal
+from graphweld.cli.options import Destination, Machine, Source, parse_attributes, parse_shapes
+from graphweld.errors import InputError, Origin
+from graphweld.formats.weights import read_arrays
+from graphweld.ir import Array, Graph, TensorType, dims
+from graphweld.ir.arguments import match_arguments
+from graphweld.synthetic import random_inputs
+
+_LISTED = 12  # on standard error; --json lists everything
+_STATS = ("kernels", "arena_bytes", "weight_bytes", "code_bytes", "flops")
+
+
+class Job:
+    """One command's work on one model. `report` collects the fields of `--json`."""
+
+    def __init__(self, source: Source, machine: Machine, destination: Destination, *, all_notes: bool = False) -> None:
+        destination.refuse_if_unusable(source)
+        self.source, self.machine, self.destination = source, machine, destination
+        self.given = read_arrays(source.inputs) if source.inputs else {}
+        started = time.perf_counter()
+        self.graph = self._load()
+        self.report: dict[str, Any] = {
+            "version": gw.__version__,
+            "source": source.model,
+            "notes": list(self.graph.notes),
+            "warnings": [],
+            "stand_ins": {"seed": source.seed, "constants": [], "inputs": []},
+            "seconds": {"load": time.perf_counter() - started},
+        }
+        notes = self.graph.notes if all_notes else self.graph.notes[:_LISTED]
+        for note in notes:
+            terminal.tell("note", note)
+        if more := len(self.graph.notes) - len(notes):
+            terminal.tell("note", f"and {more} more, which `graphweld show` and --json list")
+
+    def _load(self) -> Graph:
+        source = self.source
+        shapes = {name: (array.shape, array.dtype.newbyteorder("=")) for name, array in self.given.items()}
+        options: dict[str, Any] = {
+            "weights": source.weights,
+            "shapes": shapes | parse_shapes(source.shape or ()),
+            "dialect": source.dialect,
+            "function": source.function,
+            "attributes": parse_attributes(source.attribute or ()),
+            "outputs": source.output or None,
+        }
+        if source.model != "-":
+            return gw.load(source.model, **options)
+        if sys.stdin.isatty():
+            terminal.tell("waiting", "paste the model, then press Ctrl-D")
+        return gw.loads(sys.stdin.buffer.read(), **options)
+
+    def warn(self, message: str) -> None:
+        self.report["warnings"].append(message)
+        terminal.tell("warning", message)
+
+    def use_stand_ins(self) -> None:
+        """Gives the missing constants values."""
+        if missing := self.graph.missing:
+            self._list_stand_ins("constants", missing)
+            self.graph = self.graph.bind(gw.stand_ins(self.graph, self.source.seed))
+
+    def complete(self) -> dict[str, Array]:
+        """Makes the graph ready to run, and returns its inputs in order."""
+        if self.source.random:
+            self.use_stand_ins()
+        self.graph.require_complete()
+        wanted, arrays = self.graph.inputs, dict(self.given)
+        if absent := {name: type for name, type in wanted.items() if name not in arrays}:
+            if not self.source.random:
+                remedy = "Give the values with --inputs FILE.npz, or use stand-ins: --random."
+                raise InputError(f"no value is given for {_briefly(absent)}", where=self._origin, remedy=remedy)
+            pairs = [pair for name in arrays.keys() & wanted for pair in zip(wanted[name].shape, arrays[name].shape)]
+            drawn = random_inputs(self.graph, self.source.seed, dims.solve(*zip(*pairs)) if pairs else {})
+            arrays = drawn | arrays
+            self._list_stand_ins("inputs", {name: TensorType(drawn[name].shape, drawn[name].dtype) for name in absent})
+        ordered, _ = match_arguments(wanted, (), [arrays])
+        return {name: array.astype(type.dtype, order="C") for (name, type), array in zip(wanted.items(), ordered)}
+
+    @property
+    def _origin(self) -> Origin:
+        return Origin(None if self.source.model == "-" else self.source.model)
+
+    def _list_stand_ins(self, kind: str, types: Mapping[str, TensorType]) -> None:
+        self.report["stand_ins"][kind] = [describe(name, type.shape, type.dtype) for name, type in types.items()]
+        terminal.tell(f"random {kind}", _briefly(types))
+
+    def compile(self, graph: Graph) -> gw.Model:
+        machine = self.machine
+        with terminal.progress() as progress:
+            return gw.compile(graph, machine.threads, machine.precision.value, machine.target, progress=progress)
+
+    def build(self) -> gw.Model:
+        """Compiles the job's graph, and reports on it."""
+        started = time.perf_counter()
+        model = self.compile(self.graph)
+        self.report["seconds"]["compile"] = time.perf_counter() - started
+        self.report["compiled"] = {
+            "threads": model.threads,
+            "precision": self.machine.precision.value,
+            "target": self.machine.target,
+            **{field: int(getattr(model.stats, field)) for field in _STATS},
+        }
+        return model
+
+    def finish(self, text: str, *, to_file: bool = True) -> None:
+        """Delivers the report, as JSON or as `text`."""
+        text = terminal.to_json(self.report) if self.destination.json else text
+        if to_file and self.destination.file:
+            with replacing(self.destination.file) as file:
+                file.write(f"{text}\n".encode(errors="backslashreplace"))
+        else:
+            terminal.write(text)
+
+
+def describe(name: str, shape: Sequence[Any], dtype: Any) -> dict[str, Any]:
+    return {"name": name, "shape": [n if isinstance(n, int) else str(n) for n in shape], "dtype": str(dtype)}
+
+
+def _briefly(types: Mapping[str, TensorType]) -> str:
+    shown = ", ".join(f"{name}: {type}" for name, type in list(types.items())[:_LISTED])
+    return shown if len(types) <= _LISTED else f"{shown} and {len(types) - _LISTED} more"

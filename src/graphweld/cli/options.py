@@ -1,0 +1,109 @@
+"""The options that commands share, in groups, and the little languages of their values."""
+
+from __future__ import annotations
+
+import enum
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from graphweld.errors import InputError, Origin
+
+
+class Precision(enum.StrEnum):
+    default = "default"
+    strict = "strict"
+
+
+@dataclass(frozen=True)
+class Source:
+    """Which graph, with which values."""
+
+    model: Annotated[str, Argument(metavar="MODEL", help="A model's file or folder, or - for standard input.")]
+    inputs: Annotated[Path | None, Option(metavar="FILE", help="Inputs by name, as .npz or .safetensors.")] = None
+    weights: Annotated[Path | None, Option(metavar="FILE", help="Constants by name, as .npz or .safetensors.")] = None
+    shape: Annotated[
+        list[str] | None, Option(metavar="NAME=1x3x224x224[:DTYPE]", help="The shape of an input. Repeatable.")
+    ] = None
+    random: Annotated[bool, Option("--random", help="Use stand-ins for whatever is not given.")] = False
+    seed: Annotated[int, Option(min=0, metavar="N", help="The seed of the stand-ins.")] = 0
+    dialect: Annotated[str | None, Option(metavar="NAME", help="The format, instead of finding it by content.")] = None
+    function: Annotated[str | None, Option(metavar="NAME", help="Which of the source's functions to read.")] = None
+    output: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Return this value, which may be intermediate. Repeatable.")
+    ] = None
+    attribute: Annotated[
+        list[str] | None, Option(metavar="ID.NAME=VALUE", help="An attribute that the source omits. Repeatable.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    """How to compile."""
+
+    threads: Annotated[int | None, Option(min=1, metavar="N", help="Threads to use, instead of every core.")] = None
+    precision: Annotated[Precision, Option(help="strict rounds after every 16-bit operation.")] = Precision.default
+    target: Annotated[
+        str | None, Option(metavar="NAME", help="x86-64-v3, x86-64-v4 or aarch64, instead of this processor.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where the result goes, and in what form."""
+
+    json: Annotated[bool, Option("--json", help="Report as one JSON object.")] = False
+    file: Annotated[Path | None, Option("-o", metavar="FILE", help="Write the result to this file.")] = None
+
+    def refuse_if_unusable(self, source: Source) -> None:
+        """Finds a mistake in `-o` before the work is done, rather than after."""
+        if self.file is None:
+            return
+        where = Origin(str(self.file))
+        if os.path.isdir(self.file) or not os.path.isdir(self.file.parent):
+            problem = "this is a folder" if os.path.isdir(self.file) else "its folder does not exist"
+            raise InputError(problem, where=where, remedy="Give -o a file in a folder that exists.")
+        if os.path.realpath(self.file) in (os.path.realpath(path) for path in (source.model, source.weights) if path):
+            raise InputError("-o would replace the model", where=where, remedy="Give -o another file.")
+
+
+def parse_shapes(options: Sequence[str]) -> dict[str, tuple[tuple[str, ...], str | None]]:
+    """`x=2x3`, `ids=batch,128:int64`, or `step=` for a scalar."""
+    shapes = {}
+    for option in options:
+        name, _, value = option.rpartition("=")
+        text, _, dtype = value.partition(":")
+        text = text.strip(" ()[]")
+        sizes = tuple(size.strip() for size in _split_sizes(text)) if text else ()
+        if not name or not all(re.fullmatch(r"[0-9]{1,18}", size) or size.isidentifier() for size in sizes):
+            remedy = "Write it as --shape x=1x3x224x224, or --shape ids=batch,128:int64."
+            raise InputError(f"--shape {option!r} is not a name and a shape", remedy=remedy)
+        shapes[name.removeprefix("%")] = sizes, dtype or None
+    return shapes
+
+
+def _split_sizes(text: str) -> list[str]:
+    """An x between two letters belongs to a name."""
+    return text.removesuffix(",").split(",") if "," in text else re.split(r"(?<=[0-9])[x×]|[x×](?=[0-9])", text)
+
+
+def parse_attributes(options: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """`244.iou_threshold=0.5`. A value is JSON, or else a string."""
+    records: dict[str, dict[str, Any]] = {}
+    for option in options:
+        if not (match := re.fullmatch(r"([^=]+)\.([^.=]+)=(.+)", option)):
+            remedy = "Write it as --attribute 12.axis=1. The notes of `graphweld show` list the ids and names."
+            raise InputError(f"--attribute {option!r} is not ID.NAME=VALUE", remedy=remedy)
+        id, name, text = match.groups()
+        try:
+            value = json.loads(text.lower() if text in ("True", "False") else "null" if text == "None" else text)
+        except ValueError:
+            value = text
+        records.setdefault(id, {})[name] = value
+    return records

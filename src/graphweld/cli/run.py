@@ -1,0 +1,72 @@
+"""`graphweld run`."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from graphweld.cli.options import Destination, Machine, Source
+
+if TYPE_CHECKING:
+    from graphweld.explain.checking import Difference, Verdict
+
+RESULTS_DIFFER = 1
+
+
+def run(
+    source: Source,
+    machine: Machine,
+    destination: Destination,
+    check: Annotated[bool, Option("--check", help="Also compare with the interpreter.")] = False,
+) -> int:
+    """Compile a model, run it once and summarise its outputs. -o FILE.npz saves them."""
+    from graphweld.cli import arrays
+    from graphweld.cli.job import Job
+    from graphweld.explain import checking
+
+    job = Job(source, machine, destination)
+    inputs = job.complete()
+    graph, model = job.graph, job.build()
+    started = time.perf_counter()
+    results = checking.run_on_copies(graph, model, inputs)
+    job.report["seconds"]["first_call"] = time.perf_counter() - started
+
+    outputs = dict(zip(graph.output_names, results))
+    written = dict(zip(graph.written, results[len(outputs) :]))
+    job.report["outputs"] = [arrays.summarise(*item) for item in outputs.items()]
+    job.report["written"] = [arrays.summarise(*item) for item in written.items()]
+    text = arrays.summary_table(job.report["outputs"], job.report["written"])
+    if destination.file:
+        arrays.save(destination.file, outputs | {f"&{n}" if n in outputs else n: a for n, a in written.items()})
+
+    verdict = checking.check(graph, inputs, results, job.compile, machine.precision.value) if check else None
+    job.report["check"] = verdict and {
+        "ok": verdict.ok,
+        "results": [asdict(difference) | {"ok": difference.ok} for difference in verdict.differences],
+        "near_ties": [origin._asdict() for origin in verdict.near_ties],
+    }
+    for warning in verdict.warnings if verdict else ():
+        job.warn(warning)
+    job.finish(f"{text}\n{_conclusion(verdict)}" if verdict else text, to_file=False)
+    return RESULTS_DIFFER if verdict and not verdict.ok else 0
+
+
+def _conclusion(verdict: Verdict) -> str:
+    if not verdict.ok:
+        lines = (f"  {_complaint(difference)}" for difference in verdict.differences if not difference.ok)
+        return "\n".join(["check: the results differ from the interpreter's", *lines])
+    errors = [difference.error for difference in verdict.differences if difference.error is not None]
+    if not errors:
+        return "check: there was nothing to compare"
+    text = f"check: agrees with the interpreter, within {max(errors):.1e} of each result's largest value"
+    return text + "".join(f"\n  allowing for a near tie at {origin}" for origin in verdict.near_ties)
+
+
+def _complaint(difference: Difference) -> str:
+    if difference.error == math.inf:
+        return f"{difference.name!r} differs in its shape, or where it must be exact: an integer, zeros, NaN, infinity"
+    return f"{difference.name!r} is off by {difference.error:.1e} of its largest value (limit {difference.tolerance:g})"
