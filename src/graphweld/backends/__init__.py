@@ -1,0 +1,1 @@
+"""Back ends turn loop IR into machine code."""

@@ -1,0 +1,1 @@
+"""The CPU back end: the only code that knows LLVM."""

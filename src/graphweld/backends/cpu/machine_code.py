@@ -1,0 +1,66 @@
+"""From LLVM's text to an object file, and from an object file to callable code."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from graphweld.backends.cpu.emitter import emit_module
+from graphweld.backends.cpu.targets import Target
+from graphweld.loops import Function
+
+_lock = threading.Lock()
+
+
+@functools.cache
+def _target_machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _generate(exported: Sequence[Function], target: Target, output: Callable[[Any, Any], Any]) -> Any:
+    text = emit_module(exported, target)
+    # A private context takes its types and constants with it. No optimisation pass runs: the kernels are already
+    # vector code, and the middle end would double the compile time for no speed.
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.verify()
+        return output(_target_machine(target), module)
+
+
+def object_code(exported: Sequence[Function], target: Target) -> bytes:
+    return _generate(exported, target, lambda machine, module: machine.emit_object(module))
+
+
+def assembly(exported: Sequence[Function], target: Target) -> str:
+    return _generate(exported, target, lambda machine, module: machine.emit_assembly(module))
+
+
+@functools.cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+class Library:
+    """An object file linked into this process, and unloaded when this is dropped."""
+
+    _numbers = itertools.count()
+
+    def __init__(self, code: bytes, names: Sequence[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in names:
+            builder.export_symbol(name)
+        with _lock:
+            self._resources = builder.link(_linker(), f"graphweld{next(self._numbers)}")
+
+    def address(self, name: str) -> int:
+        return self._resources[name]

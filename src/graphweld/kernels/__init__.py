@@ -1,0 +1,1 @@
+"""Generators of loop IR, written once for every machine."""

@@ -1,0 +1,1 @@
+"""Decisions for a machine: layout, fusion, algorithms, tiles, tasks and memory."""
