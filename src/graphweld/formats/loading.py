@@ -101,7 +101,9 @@ def _read(source: str | bytes, dialect: str | None, request: Request) -> Graph:
         graph = graph.bind(request.weights) if request.weights else graph
         verify(graph)
     except Error as error:
-        error.where = error.where or request.origin()
+        where = error.where or Origin()
+        error.where = where._replace(file=where.file or request.origin().file)
+        error.remedy = error.remedy or "Check that the source is whole and unedited, and any shapes that you gave."
         raise
     except RecursionError:
         raise ReadError("the source nests too deeply", where=request.origin(), remedy="Flatten it.") from None

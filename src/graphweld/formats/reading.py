@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from graphweld import ops
-from graphweld.errors import GraphError, InputError, Origin, UnsupportedError
-from graphweld.ir import Array, Builder, Dim, DType, Graph, Shape, TensorType, Value
+from graphweld.errors import GraphError, InputError, Origin, ReadError, UnsupportedError
+from graphweld.ir import Array, Builder, Dim, DType, Graph, Shape, TensorType, Value, current
 from graphweld.ir.types import F32
 
 
@@ -79,6 +79,18 @@ class Assembly(Builder):
             self.named[name] = ops.missing(name, type or TensorType((), F32))
         return self.named[name]
 
+    def choose_function(self, names: Sequence[str]) -> str:
+        """The function to read: the one asked for, or else `main`, or else the only one."""
+        if not names:
+            raise ReadError("found no function in the source", remedy="Give the whole dump, from its first line.")
+        chosen = self.request.function or ("main" if len(names) > 1 else names[0])
+        if chosen not in names:
+            remedy = f"Choose one of {', '.join(names)} with function= or --function."
+            raise InputError(f"the source has no function {chosen!r}", remedy=remedy)
+        if self.request.function is None and f"{chosen}#2" in names:
+            self.note(f"{chosen} is defined more than once; this is the first, and function='{chosen}#2' the next")
+        return chosen
+
     def note(self, assumption: str) -> None:
         if assumption not in self.notes:
             self.notes.append(assumption)
@@ -106,6 +118,13 @@ class Assembly(Builder):
             weights = [node.output for node in body.nodes if node.attrs.get("name") in self.request.weights]
             body = replace(replace(body, results=(*body.results, *weights)).pruned(), results=body.results)
         return Graph(body, tuple(self.inputs), tuple(names), tuple(written), tuple(self.notes))
+
+
+def note(assumption: str) -> None:
+    """Adds to the notes of the graph that is being read."""
+    root = current().root
+    if isinstance(root, Assembly):
+        root.note(assumption)
 
 
 def needs_shapes(names: Iterable[str], where: Origin) -> InputError:

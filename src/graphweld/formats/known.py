@@ -1,0 +1,80 @@
+"""Values that are already known while reading: constants, and arithmetic on shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphweld import ops
+from graphweld.formats.reading import Assembly
+from graphweld.interpreter import Interpreter
+from graphweld.ir import Array, Dim, Expr, Node, Value, current, dims
+from graphweld.ir.types import INTEGERS
+
+# NumPy evaluates these on arrays of size expressions just as it does on numbers.
+_EXACT_ON_SIZES = (ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.concat, ops.add, ops.sub, ops.mul, ops.neg)
+
+
+def shape_tensor(shape: Sequence[Dim], dtype: Any) -> Value:
+    """A vector of sizes, which `known` can read back."""
+    if all(isinstance(size, int) for size in shape):
+        return ops.constant(shape, dtype)
+    return ops.stack([ops.scalar(size, dtype) for size in shape], 0)
+
+
+def known(value: Value) -> Array | None:
+    """The elements of `value`, which may be expressions of sizes, or None if they depend on data."""
+    arrays: dict[Value, Array] = {}
+    pending = [value]
+    while pending:
+        node = pending[-1].node
+        if node is None or node.regions:
+            return None
+        if waiting := [operand for operand in node.inputs if operand not in arrays]:
+            pending.append(waiting[0])
+            continue
+        results = _evaluate(node, [arrays[operand] for operand in node.inputs])
+        if results is None:
+            return None
+        arrays.update(zip(node.outputs, results))
+        pending.pop()
+    return arrays[value]
+
+
+def _evaluate(node: Node, operands: list[Array]) -> list[Array] | None:
+    if node.op is ops.missing:
+        root = current().root
+        given = root.request.weights.get(node.attrs["name"]) if isinstance(root, Assembly) else None
+        return None if given is None else [given.astype(node.output.dtype)]
+    if node.op is ops.size_value:
+        return [np.array(node.attrs["size"], object)] if node.output.dtype in INTEGERS else None
+    if not node.is_repeatable or not all(value.type.is_static for value in (*node.inputs, *node.outputs)):
+        return None
+    if any(isinstance(start, Expr) for start in node.attrs.get("starts", ())):
+        return None
+    if all(array.dtype != object for array in operands):
+        return Interpreter("strict").run_node(node, operands)
+    result = _on_sizes(node, operands)
+    if result is None:
+        return None
+    result = np.asarray(result, object)
+    return [result if any(isinstance(size, Expr) for size in result.flat) else result.astype(node.output.dtype)]
+
+
+def _on_sizes(node: Node, operands: list[Array]) -> Array | None:
+    op, sizes = node.op, [array.astype(object) for array in operands]
+    if op in _EXACT_ON_SIZES:
+        return op.evaluate(*sizes, **node.attrs)
+    if op is ops.gather and all(index.dtype != object for index in operands[1:]):
+        return op.evaluate(*operands)
+    if op is ops.cast and node.output.dtype in INTEGERS and node.output.dtype.itemsize >= 4:
+        return sizes[0]
+    if op in (ops.minimum, ops.maximum):
+        return np.frompyfunc(dims.minimum if op is ops.minimum else dims.maximum, 2, 1)(*sizes)
+    if op is ops.select and operands[0].dtype != object:
+        return np.where(operands[0], *sizes[1:])
+    if op is ops.less and all(dims.proves(b - a - 1) or dims.proves(a - b) for a, b in np.broadcast(*sizes)):
+        return np.frompyfunc(lambda a, b: not dims.proves(a - b), 2, 1)(*sizes)
+    return None

@@ -1,0 +1,157 @@
+"""Operations that several dialects have and the graph does not, written in the graph's own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphweld import ops
+from graphweld.errors import UnsupportedError
+from graphweld.ir import Array, Dim, Value, dims
+from graphweld.ir.types import FLOATS
+from graphweld.ops.windows import Window
+
+Pads = Sequence[Sequence[Dim]]
+
+
+def floor_mod(a: Value, b: Value) -> Value:
+    """The remainder with the sign of the divisor."""
+    rest = ops.rem(a, b)
+    return ops.select(ops.not_equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+
+
+def floor_divide(a: Value, b: Value) -> Value:
+    return (
+        ops.floor(a / b)
+        if a.dtype in FLOATS
+        else a / b - ops.cast(ops.not_equal(ops.rem(a, b), floor_mod(a, b)), a.dtype)
+    )
+
+
+def sign(x: Value) -> Value:
+    return ops.select(x > 0, ops.scalar(1, x.dtype), ops.select(x < 0, ops.scalar(-1, x.dtype), x))
+
+
+def clamp(x: Value, low: Any, high: Any) -> Value:
+    return ops.minimum(ops.maximum(x, low), high)
+
+
+def softplus(x: Value) -> Value:
+    return ops.relu(x) + ops.log1p(ops.exp(-ops.abs(x)))
+
+
+def arange(start: Any, stop: Any, step: Any, dtype: Any) -> Value:
+    is_real = any(isinstance(bound, float) for bound in (start, stop, step))
+    count = math.ceil((stop - start) / step) if is_real else -((start - stop) // step)
+    return ops.cast(ops.iota(dims.maximum(count, 0)), dtype) * step + start
+
+
+def pool(x: Value, kind: str, window: Window, ceil_mode: bool, count_pads: bool = False) -> Value:
+    """The "max" or the "mean" over a window. With `ceil_mode`, a last window may overhang if it starts inside."""
+    extents = x.shape[x.rank - len(window.sizes) :]
+    overhangs: list[Dim] = []
+    for extent, size, stride, (before, after), dilation in zip(extents, *window):
+        slack = extent + before + after - (size - 1) * dilation - 1
+        last = dims.minimum(dims.ceil_div(slack, stride), (extent + before - 1) // stride)
+        overhangs.append(dims.maximum(last * stride - slack, 0) if ceil_mode else 0)
+    pads = [(before, after + more) for (before, after), more in zip(window.pads, overhangs)]
+    if kind == "max":
+        return ops.pool(x, "max", window.sizes, window.strides, pads, window.dilations)
+    total = ops.pool(x, "sum", window.sizes, window.strides, pads, window.dilations)
+    if count_pads:
+        extents = tuple(extent + sum(pair) for extent, pair in zip(extents, window.pads))
+        pads = [(0, more) for more in overhangs]
+    if all(pair == (0, 0) for pair in pads):
+        return total / dims.product(window.sizes)
+    return total / ops.pool(ops.full(extents, 1, x.dtype), "sum", window.sizes, window.strides, pads, window.dilations)
+
+
+def adaptive_pool(x: Value, kind: str, sizes: Sequence[Dim]) -> Value:
+    """The "max" or the "mean" over nearly equal bins of the last axes."""
+
+    def combine(part: Value, axes: Sequence[int]) -> Value:
+        return ops.reduce(part, "max", axes, True) if kind == "max" else ops.mean(part, axes=axes, keepdims=True)
+
+    axes = range(x.rank - len(sizes), x.rank)
+    if all(size == 1 for size in sizes):
+        return combine(x, axes)
+    for axis, count in zip(axes, sizes):
+        extent = x.shape[axis]
+        bins = [(at * extent // count, dims.ceil_div((at + 1) * extent, count)) for at in range(fixed(count))]
+        x = ops.concat([combine(ops.narrow(x, axis, start, end - start), [axis]) for start, end in bins], axis)
+    return x
+
+
+def conv_transpose(x: Value, weight: Value, window: Window, groups: int, extra: Sequence[Dim]) -> Value:
+    """Weights are [C, O / groups, *taps]. The window's pads crop the result, and `extra` lengthens its far sides."""
+    pads: list[tuple[Dim, Dim]] = [(0, 0), (0, 0)]
+    for axis, (size, stride, (before, after), dilation, more) in enumerate(zip(*window, extra, strict=True), 2):
+        gaps = [(0, stride - 1 if at == axis + 1 else 0) for at in range(x.rank + 1)]
+        spread = ops.pad(ops.unsqueeze(x, axis + 1), gaps)
+        x = ops.reshape(spread, (*x.shape[:axis], x.shape[axis] * stride, *x.shape[axis + 1 :]))
+        reach = (size - 1) * dilation
+        pads.append((reach - before, reach - after + more - (stride - 1)))
+    inputs, outputs, *taps = weight.shape
+    swapped = ops.swap_axes(ops.reshape(weight, (groups, inputs // groups, outputs, *taps)), 1, 2)
+    kernel = ops.flip(ops.reshape(swapped, (groups * outputs, inputs // groups, *taps)), range(2, x.rank))
+    return ops.conv(ops.pad(x, pads), kernel, dilations=window.dilations, groups=groups)
+
+
+def pad_from_inside(x: Value, pads: Pads, reflect: bool) -> Value:
+    """Pads with a mirror image that leaves out the edge, or else with copies of the edge."""
+    for axis, (extent, (before, after)) in enumerate(zip(x.shape, pads, strict=True)):
+        if (before, after) == (0, 0):
+            continue
+        if reflect:
+            head, tail = ops.narrow(x, axis, before, before, -1), ops.narrow(x, axis, extent - 2, after, -1)
+        else:
+            head, tail = (
+                ops.broadcast(ops.narrow(x, axis, edge, 1), (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+                for edge, count in ((0, before), (extent - 1, after))
+            )
+        x = ops.concat([head, x, tail], axis)
+    return x
+
+
+def sample_places(extent: Dim, count: Dim, mode: str) -> Array:
+    """Where `count` samples fall along an axis: "half_pixel", "align_corners" or "asymmetric"."""
+    steps, extent, count = np.arange(fixed(count)), fixed(extent), fixed(count)
+    if mode == "align_corners":
+        return steps * (extent - 1) / max(count - 1, 1)
+    return (steps + 0.5) * extent / count - 0.5 if mode == "half_pixel" else steps * extent / count
+
+
+def interpolate(x: Value, axis: int, places: Array) -> Value:
+    """Linear interpolation along an axis, clamped to its ends. Whole places only copy."""
+    places = np.clip(places, 0, fixed(x.shape[axis]) - 1)
+    below = ops.take(x, ops.constant(np.floor(places), "int64"), axis)
+    if not (places % 1).any():
+        return below
+    above = ops.take(x, ops.constant(np.ceil(places), "int64"), axis)
+    share = ops.per_channel(ops.constant(places % 1, x.dtype), x.rank, axis)
+    return below * (1 - share) + above * share
+
+
+def gather_batched(x: Value, index: Value, axis: int, batch_dims: int) -> Value:
+    """`take` along `axis`, separately for each position on the first `batch_dims` axes of both."""
+    if not batch_dims:
+        return ops.take(x, index, axis)
+    axis %= x.rank
+    found = ops.gather(
+        ops.move_axis(x, axis, batch_dims), [*(ops.positions(index.shape, at) for at in range(batch_dims)), index]
+    )
+    between = range(index.rank, index.rank + axis - batch_dims)
+    return ops.transpose(
+        found, [*range(batch_dims), *between, *range(batch_dims, index.rank), *range(between.stop, found.rank)]
+    )
+
+
+def fixed(size: Dim) -> int:
+    if not isinstance(size, int):
+        raise UnsupportedError(
+            f"this operation needs a fixed size, not {size}", remedy="Fix it with shapes= or --shape."
+        )
+    return size

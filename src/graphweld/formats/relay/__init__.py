@@ -1,0 +1,1 @@
+"""TVM Relay, as its printers have written it since 2018."""

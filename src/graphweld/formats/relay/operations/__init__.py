@@ -1,0 +1,6 @@
+"""Relay's operators, one family to a file. Attributes have TVM's names, and the defaults that its printer leaves out."""
+
+from graphweld.formats.relay.operations import arithmetic, layers, shapes, vision  # noqa: F401
+from graphweld.formats.relay.operations.table import OPERATIONS
+
+__all__ = ["OPERATIONS"]

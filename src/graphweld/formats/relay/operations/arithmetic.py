@@ -1,0 +1,175 @@
+"""Elementwise operators, reductions and sorting."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from graphweld import ops
+from graphweld.formats import recipes
+from graphweld.formats.relay.operations.table import rule
+from graphweld.formats.tables import choose, only
+from graphweld.ir import Value, dims
+from graphweld.ir.types import FLOATS, extremes
+from graphweld.ops.operands import axes_of
+
+Axes = int | list[int] | None
+
+
+def _round_away(x: Value) -> Value:
+    whole = ops.trunc(x)
+    return ops.select(ops.abs(x - whole) >= 0.5, whole + recipes.sign(x), whole)
+
+
+_UNARY: dict[str, Callable[[Value], Value]] = {
+    **{op.name: op for op in (ops.abs, ops.ceil, ops.cos, ops.erf, ops.exp, ops.floor, ops.log, ops.sigmoid)},
+    **{op.name: op for op in (ops.sin, ops.sqrt, ops.tanh, ops.trunc)},
+    **dict.fromkeys(("copy", "stop_fusion", "annotation.stop_fusion"), lambda x: x),
+    "negative": ops.neg,
+    "nn.relu": ops.relu,
+    "logical_not": ops.bit_not,
+    "bitwise_not": ops.bit_not,
+    "round": _round_away,
+    "sign": recipes.sign,
+    "rsqrt": lambda x: 1 / ops.sqrt(x),
+    "log2": lambda x: ops.log(x) / math.log(2),
+    "log10": lambda x: ops.log(x) / math.log(10),
+    "tan": lambda x: ops.sin(x) / ops.cos(x),
+    "atan": lambda x: ops.atan2(x, 1),
+    "isnan": lambda x: ops.not_equal(x, x),
+    "isinf": lambda x: ops.equal(ops.abs(x), math.inf),
+    "isfinite": lambda x: ops.abs(x) < math.inf,
+    "zeros_like": lambda x: ops.full(x.shape, 0, x.dtype),
+    "ones_like": lambda x: ops.full(x.shape, 1, x.dtype),
+}
+
+_BINARY: dict[str, Callable[[Value, Value], Value]] = {
+    **{op.name: op for op in (ops.add, ops.maximum, ops.minimum, ops.equal, ops.not_equal, ops.less, ops.less_equal)},
+    **{
+        f"{kind}_{name}": getattr(ops, f"bit_{name}")
+        for kind in ("logical", "bitwise")
+        for name in ("and", "or", "xor")
+    },
+    "subtract": ops.sub,
+    "multiply": ops.mul,
+    "divide": ops.div,
+    "mod": ops.rem,
+    "power": ops.pow,
+    "floor_divide": recipes.floor_divide,
+    "floor_mod": recipes.floor_mod,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "left_shift": ops.shift_left,
+    "right_shift": ops.shift_right,
+    "cast_like": lambda x, like: ops.cast(x, like.dtype),
+    "reshape_like": lambda x, like: ops.reshape(x, like.shape),
+    "broadcast_to_like": lambda x, like: ops.broadcast(x, like.shape),
+    "full_like": lambda like, fill: ops.broadcast(ops.cast(fill, like.dtype), like.shape),
+}
+
+
+def _add_unary(name: str, function: Callable[[Value], Value]) -> None:
+    @rule(name)
+    def unary(data: Value) -> Value:
+        return function(data)
+
+
+def _add_binary(name: str, function: Callable[[Value, Value], Value]) -> None:
+    @rule(name)
+    def binary(lhs: Value, rhs: Value) -> Value:
+        return function(lhs, rhs)
+
+
+def _reduced(x: Value, axis: Axes, exclude: bool) -> tuple[int, ...]:
+    axes = axes_of(axis, x.rank)
+    return tuple(at for at in range(x.rank) if at not in axes) if exclude and axis is not None else axes
+
+
+def _add_reduction(name: str, kind: str) -> None:
+    @rule(name)
+    def reduction(data: Value, axis: Axes = None, keepdims: bool = False, exclude: bool = False) -> Value:
+        axes = _reduced(data, axis, exclude)
+        return (
+            ops.mean(data, axes=axes, keepdims=keepdims) if kind == "mean" else ops.reduce(data, kind, axes, keepdims)
+        )
+
+
+def _add_search(kind: str) -> None:
+    @rule(f"arg{kind}")
+    def search(
+        data: Value, axis: Axes = None, keepdims: bool = False, exclude: bool = False, select_last_index: bool = False
+    ) -> Value:
+        only("select_last_index", select_last_index, False)
+        axes = _reduced(data, axis, exclude)
+        kept = [at for at in range(data.rank) if at not in axes]
+        rows = ops.reshape(ops.transpose(data, [*kept, *axes]), [*(data.shape[at] for at in kept), -1])
+        found = ops.cast(ops.arg_reduce(rows, kind, -1), "int32")
+        return ops.unsqueeze(found, axes) if keepdims else found
+
+
+def _add_running(kind: str) -> None:
+    @rule(f"cum{kind}")
+    def running(data: Value, axis: int | None = None, dtype: str = "", exclusive: bool | None = None) -> Value:
+        only("exclusive", bool(exclusive), False)
+        data = ops.cast(data, dtype or data.dtype)
+        return ops.cumulate(ops.reshape(data, [-1]) if axis is None else data, kind, axis or 0)
+
+
+for _name, _unary in _UNARY.items():
+    _add_unary(_name, _unary)
+for _name, _binary in _BINARY.items():
+    _add_binary(_name, _binary)
+for _name in ("sum", "prod", "max", "min", "mean", "any", "all"):
+    _add_reduction(_name, {"any": "max", "all": "min"}.get(_name, _name))
+for _name in ("max", "min"):
+    _add_search(_name)
+for _name in ("sum", "prod"):
+    _add_running(_name)
+
+
+@rule("variance")
+def variance(
+    data: Value, mean: Value, axis: Axes = None, keepdims: bool = False, exclude: bool = False, unbiased: bool = False
+) -> Value:
+    axes, centred = _reduced(data, axis, exclude), data - mean
+    count = dims.product(data.shape[at] for at in axes) - int(unbiased)
+    return ops.reduce(centred * centred, "sum", axes, keepdims) / count
+
+
+@rule("cast")
+def cast(data: Value, dtype: str) -> Value:
+    return ops.cast(data, dtype)
+
+
+@rule("clip")
+def clip(data: Value, a_min: float, a_max: float) -> Value:
+    if data.dtype not in FLOATS:
+        low, high = extremes(data.dtype)
+        a_min, a_max = (int(min(max(bound, low), high)) for bound in (a_min, a_max))
+    return recipes.clamp(data, a_min, a_max)
+
+
+@rule("where")
+def where(condition: Value, x: Value, y: Value) -> Value:
+    return ops.select(ops.cast(condition, bool), x, y)
+
+
+@rule("topk")
+def topk(
+    data: Value, k: int = 1, axis: int = -1, ret_type: str = "both", is_ascend: bool = False, dtype: str = "int32"
+) -> Any:
+    values, places = ops.top_k(data, data.shape[axis] if k < 1 else k, axis, largest=not is_ascend)
+    places = ops.cast(places, dtype)
+    return choose("ret_type", ret_type, {"both": (values, places), "values": values, "indices": places})
+
+
+@rule("argsort")
+def argsort(data: Value, axis: int = -1, is_ascend: bool = True, dtype: str = "int32") -> Value:
+    return topk(data, 0, axis, "indices", is_ascend, dtype)
+
+
+@rule("sort")
+def sort(data: Value, axis: int = -1, is_ascend: bool = True) -> Value:
+    return topk(data, 0, axis, "values", is_ascend)

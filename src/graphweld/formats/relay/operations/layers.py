@@ -1,0 +1,247 @@
+"""The `nn` operators: convolutions, products, pooling, norms and activations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from graphweld import ops
+from graphweld.errors import GraphError
+from graphweld.formats import recipes
+from graphweld.formats.reading import note
+from graphweld.formats.relay.operations.shapes import layout_transform
+from graphweld.formats.relay.operations.table import rule
+from graphweld.ir import Dim, Value
+from graphweld.ops.operands import axis_of
+from graphweld.ops.windows import Window
+
+Sizes = list[int] | None
+
+
+def _window(sizes: Sequence[Dim], strides: Sizes, padding: Sizes, dilation: Sizes) -> Window:
+    """Padding is one amount for every side, one for each axis, or all the near sides and then all the far ones."""
+    count, amounts = len(sizes), padding or [0]
+    if len(amounts) not in (1, count, 2 * count):
+        raise GraphError(f"the padding {padding} does not fit a window over {count} axes")
+    sides = amounts * (2 * count // len(amounts))
+    return Window.of(sizes, strides, list(zip(sides[:count], sides[count:])), dilation)
+
+
+def _widened(out_dtype: str, *operands: Value) -> list[Value]:
+    return [ops.cast(x, out_dtype or operands[0].dtype) for x in operands]
+
+
+def _agree(attribute: str, stated: Any, found: Any) -> None:
+    if stated is not None and stated != found:
+        raise GraphError(f"{attribute} is {stated}, but the weights have {found}")
+
+
+def _add_convolutions(space: str) -> None:
+    plain = f"NC{space}"
+
+    @rule(f"nn.conv{len(space)}d")
+    def conv(
+        data: Value,
+        weight: Value,
+        strides: Sizes = None,
+        padding: Sizes = None,
+        dilation: Sizes = None,
+        groups: int = 1,
+        channels: int | None = None,
+        kernel_size: Sizes = None,
+        data_layout: str = plain,
+        kernel_layout: str = f"OI{space}",
+        out_layout: str = "",
+        out_dtype: str = "",
+    ) -> Value:
+        data, weight = _widened(out_dtype, data, weight)
+        data, weight = layout_transform(data, data_layout, plain), layout_transform(weight, kernel_layout, f"OI{space}")
+        if (
+            data.rank == weight.rank > 2 and 1 < groups == data.shape[1] == weight.shape[0]
+        ):  # depthwise, as [C, multiplier]
+            weight = ops.reshape(weight, (groups * weight.shape[1], 1, *weight.shape[2:]))
+        result = ops.conv(data, weight, groups=groups, **_window(weight.shape[2:], strides, padding, dilation).attrs)
+        _agree("kernel_size", kernel_size, list(weight.shape[2:]))
+        _agree("channels", channels, weight.shape[0])
+        return layout_transform(result, plain, out_layout or data_layout)
+
+    @rule(f"nn.conv{len(space)}d_transpose")
+    def conv_transpose(
+        data: Value,
+        weight: Value,
+        strides: Sizes = None,
+        padding: Sizes = None,
+        output_padding: Sizes = None,
+        dilation: Sizes = None,
+        groups: int = 1,
+        channels: int | None = None,
+        kernel_size: Sizes = None,
+        data_layout: str = plain,
+        kernel_layout: str = f"IO{space}",
+        out_layout: str = "",
+        out_dtype: str = "",
+    ) -> Value:
+        if kernel_layout.index("O") < kernel_layout.index("I") and space in kernel_layout[2:]:
+            kernel_layout = f"IO{space}"  # what TVM before 0.9 called OIHW here
+        data, weight = _widened(out_dtype, data, weight)
+        data, weight = layout_transform(data, data_layout, plain), layout_transform(weight, kernel_layout, f"IO{space}")
+        window = _window(weight.shape[2:], strides, padding, dilation)
+        result = recipes.conv_transpose(data, weight, window, groups, output_padding or [0] * len(space))
+        _agree("kernel_size", kernel_size, list(weight.shape[2:]))
+        _agree("channels", channels, result.shape[1])
+        return layout_transform(result, plain, out_layout or data_layout)
+
+
+def _add_pools(space: str, name: str, kind: str) -> None:
+    plain = f"NC{space}"
+
+    @rule(f"nn.{name}_pool{len(space)}d")
+    def pool(
+        data: Value,
+        pool_size: list[int],
+        strides: Sizes = None,
+        dilation: Sizes = None,
+        padding: Sizes = None,
+        layout: str = plain,
+        out_layout: str = "",
+        ceil_mode: bool = False,
+        count_include_pad: bool = False,
+    ) -> Value:
+        window = _window(pool_size, strides, padding, dilation)
+        result = recipes.pool(layout_transform(data, layout, plain), kind, window, ceil_mode, count_include_pad)
+        return layout_transform(result, plain, out_layout or layout)
+
+    @rule(f"nn.adaptive_{name}_pool{len(space)}d")
+    def adaptive_pool(data: Value, output_size: Sizes = None, layout: str = plain, out_layout: str = "") -> Value:
+        data = layout_transform(data, layout, plain)
+        sizes = output_size * (len(space) // len(output_size)) if output_size else data.shape[2:]
+        return layout_transform(recipes.adaptive_pool(data, kind, sizes), plain, out_layout or layout)
+
+    @rule(f"nn.global_{name}_pool{len(space)}d")
+    def global_pool(data: Value, layout: str = plain, out_layout: str = "") -> Value:
+        return adaptive_pool(data, [1], layout, out_layout)
+
+
+for _space in ("W", "HW", "DHW"):
+    _add_convolutions(_space)
+    _add_pools(_space, "max", "max")
+    _add_pools(_space, "avg", "mean")
+
+
+@rule("nn.dense")
+def dense(data: Value, weight: Value, units: int | None = None, out_dtype: str = "") -> Value:
+    result = ops.linear(*_widened(out_dtype, data, weight))
+    _agree("units", units, weight.shape[0])
+    return result
+
+
+@rule("nn.matmul")
+def matmul(
+    a: Value,
+    b: Value,
+    units: int | None = None,
+    out_dtype: str = "",
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> Value:
+    a, b = _widened(out_dtype, a, b)
+    result = (ops.swap_axes(a) if transpose_a else a) @ (ops.swap_axes(b) if transpose_b else b)
+    _agree("units", units, result.shape[-1])
+    return result
+
+
+@rule("nn.batch_matmul")
+def batch_matmul(
+    a: Value, b: Value, out_dtype: str = "", transpose_a: bool = False, transpose_b: bool | None = None
+) -> Value:
+    """Early Relay always transposes `b`; late Relay prints `transpose_b` only if it does. The shapes usually tell."""
+    if transpose_b is None:
+        transpose_b = not transpose_a and a.shape[-1] == b.shape[-1]
+        if transpose_b and b.shape[-1] == b.shape[-2]:
+            note("nn.batch_matmul of square matrices does not print transpose_b; assumed True, as before TVM 0.8")
+    return matmul(a, b, None, out_dtype, transpose_a, transpose_b)
+
+
+@rule("nn.bias_add")
+def bias_add(data: Value, bias: Value, axis: int = 1) -> Value:
+    return data + ops.per_channel(bias, data.rank, axis)
+
+
+@rule("nn.batch_norm")
+def batch_norm(
+    data: Value,
+    gamma: Value,
+    beta: Value,
+    moving_mean: Value,
+    moving_var: Value,
+    axis: int = 1,
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+) -> tuple[Value, ...]:
+    affine = gamma if scale else None, beta if center else None
+    return ops.batch_norm(data, *affine, moving_mean, moving_var, axis=axis, epsilon=epsilon), moving_mean, moving_var
+
+
+def _affine(rank: int, axis: int, gamma: Value | None, beta: Value | None) -> list[Value | None]:
+    return [vector and ops.per_channel(vector, rank, axis) for vector in (gamma, beta)]
+
+
+@rule("nn.layer_norm")
+def layer_norm(
+    data: Value,
+    gamma: Value,
+    beta: Value,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+) -> Value:
+    affine = _affine(data.rank, axis, gamma if scale else None, beta if center else None)
+    return ops.layer_norm(data, *affine, axes=(axis,), epsilon=epsilon)
+
+
+@rule("nn.instance_norm")
+def instance_norm(
+    data: Value,
+    gamma: Value,
+    beta: Value,
+    axis: int = 1,
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+) -> Value:
+    affine = _affine(data.rank, axis, gamma if scale else None, beta if center else None)
+    axes = [at for at in range(1, data.rank) if at != axis_of(axis, data.rank)]
+    return ops.layer_norm(data, *affine, axes=axes, epsilon=epsilon)
+
+
+@rule("nn.l2_normalize")
+def l2_normalize(data: Value, eps: float, axis: Sizes = None) -> Value:
+    return data / ops.sqrt(ops.maximum(ops.reduce(data * data, "sum", axis, keepdims=True), eps))
+
+
+@rule("nn.softmax", "nn.fast_softmax")
+def softmax(data: Value, axis: int = -1) -> Value:
+    return ops.softmax(data, axis=axis)
+
+
+@rule("nn.log_softmax")
+def log_softmax(data: Value, axis: int = -1) -> Value:
+    return ops.log_softmax(data, axis=axis)
+
+
+@rule("nn.leaky_relu")
+def leaky_relu(data: Value, alpha: float = 0.25) -> Value:
+    return ops.select(data > 0, data, data * alpha)
+
+
+@rule("nn.prelu")
+def prelu(data: Value, alpha: Value, axis: int = 1) -> Value:
+    return ops.select(data > 0, data, data * ops.per_channel(alpha, data.rank, axis))
+
+
+@rule("nn.dropout")
+def dropout(data: Value, rate: float = 0.5) -> tuple[Value, Value]:
+    """As at inference: the data, and a mask that keeps all of it."""
+    return data, ops.full(data.shape, 1, data.dtype)

@@ -1,0 +1,95 @@
+"""Operation tables, in which a Python function's signature says what a source's operation takes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from graphweld import ops
+from graphweld.errors import ReadError, UnsupportedError
+from graphweld.formats.known import known
+from graphweld.ir import Value
+
+Rule = Callable[..., Any]
+_R = TypeVar("_R", bound=Rule)
+_T = TypeVar("_T")
+
+# What Python raises when a rule meets, say, a string where it takes a list of axes.
+_MISFITS = (TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError)
+
+
+class Table:
+    """A dialect's operations by name; iterating gives the names.
+
+    A rule's parameters are named as the dialect names them. One annotated with `Value` gets tensors; any other gets
+    Python numbers, sizes, strings or lists, which must be known while reading. An argument that the rule does not
+    name is refused.
+    """
+
+    def __init__(self) -> None:
+        self._rules: dict[str, Rule] = {}
+
+    def rule(self, *names: str) -> Callable[[_R], _R]:
+        """Registers the decorated rule."""
+
+        def register(rule: _R) -> _R:
+            self._rules.update(dict.fromkeys(names, rule))
+            return rule
+
+        return register
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._rules
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._rules))
+
+    def apply(self, name: str, positional: Sequence[Any], named: Mapping[str, Any], **context: Any) -> Any:
+        """Builds one operation. The rule also gets each item of `context` that it names."""
+        rule = self._rules[name]
+        signature = inspect.signature(rule)
+        accepted = [key for key in signature.parameters if key not in context]
+        if unknown := [key for key in named if key not in accepted]:
+            remedy = f"It takes {', '.join(accepted)}."
+            raise UnsupportedError(f"{name} with {', '.join(unknown)} is not supported", remedy=remedy)
+        wanted = {key: item for key, item in context.items() if key in signature.parameters}
+        try:
+            bound = signature.bind(*positional, **named, **wanted)
+            for key in bound.arguments.keys() - wanted.keys():
+                takes_tensors = "Value" in str(signature.parameters[key].annotation)
+                given = bound.arguments[key]
+                bound.arguments[key] = as_tensors(given) if takes_tensors else _as_python(key, given)
+            return rule(*bound.args, **bound.kwargs)
+        except _MISFITS as error:
+            remedy = f"Check them against {name}({', '.join(accepted)})."
+            raise ReadError(f"the arguments of {name} do not fit: {error}", remedy=remedy) from error
+
+
+def as_tensors(given: Any) -> Any:
+    """`given`, with the arrays in it added to the graph."""
+    if isinstance(given, tuple):
+        return tuple(map(as_tensors, given))
+    return ops.constant(given) if isinstance(given, np.ndarray) else given
+
+
+def _as_python(key: str, given: Any) -> Any:
+    if isinstance(given, Value) and (given := known(given)) is None:
+        remedy = "Fix the inputs and constants that it comes from, with weights= or --weights."
+        raise UnsupportedError(f"{key} must be known while reading, but depends on data", remedy=remedy)
+    return given.tolist() if isinstance(given, np.ndarray) else given
+
+
+def choose(attribute: str, given: Any, options: Mapping[Any, _T]) -> _T:
+    """What `options` holds for an attribute's value. Any other value is refused by name."""
+    if given not in options:
+        remedy = f"The supported values are {', '.join(map(repr, options))}."
+        raise UnsupportedError(f"{attribute}={given!r} is not supported", remedy=remedy)
+    return options[given]
+
+
+def only(attribute: str, given: Any, *supported: Any) -> None:
+    """Refuses an attribute unless it has one of the supported values."""
+    choose(attribute, given, dict.fromkeys(supported))
