@@ -1,0 +1,68 @@
+"""exp and its relatives. Each writes x as n ln 2 + r, so that exp(x) is 2^n exp(r) for a small r."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graphweld import loops as k
+from graphweld.ir.types import F32, F64
+from graphweld.kernels.vector_math.coefficients import EXP, EXPM1, LN2, TANH, TANH_DENOMINATOR
+from graphweld.kernels.vector_math.floats import BIAS, FRACTION_BITS, nearest_multiple, polynomial, power_of_two
+from graphweld.loops import Reg
+
+_VANISHES_BELOW = {F32: -104.0, F64: -745.2}
+_OVERFLOWS_AT = {F32: 89.0, F64: 710.0}
+_NEGLIGIBLE_BELOW = -40.0  # where exp(x) is lost beside 1
+_TANH_SATURATES_AT = {F32: 9.1, F64: 20.0}
+_HEADROOM = 64  # powers of two that lift the smallest denormal into the normal range
+
+
+def _unless(vanishes: Reg, x: Reg) -> Reg:
+    """Used on the argument as well as the result, since an underflow costs some processors a hundred cycles."""
+    return k.select(vanishes, 0, x)
+
+
+def exp(x: Reg, correction: Reg | None = None) -> Reg:
+    """exp(x + correction), where the correction is about as small as the rounding error of x."""
+    dtype, vanishes = x.dtype, x < _VANISHES_BELOW[x.dtype]
+    r, n = nearest_multiple(_unless(vanishes, k.minimum(x, _OVERFLOWS_AT[dtype])), LN2[dtype], 2 * BIAS[dtype])
+    near_one = polynomial(r if correction is None else r + correction, EXP[dtype])
+    half = n >> 1  # 2^n itself is out of range at both ends
+    return _unless(vanishes, near_one * power_of_two(half, dtype) * power_of_two(n - half, dtype))
+
+
+def exp_nonpositive(x: Reg, correction: Reg | None = None) -> Reg:
+    """The same value as `exp` in fewer instructions, for an x that is at most 0 or NaN, as in a softmax."""
+    dtype, vanishes = x.dtype, x < _VANISHES_BELOW[x.dtype]
+    r, n = nearest_multiple(_unless(vanishes, x), LN2[dtype], BIAS[dtype] + _HEADROOM)
+    lowered = [coefficient * 2.0**-_HEADROOM for coefficient in map(dtype.type, EXP[dtype])]
+    return _unless(vanishes, polynomial(r if correction is None else r + correction, lowered) * power_of_two(n, dtype))
+
+
+def expm1(x: Reg) -> Reg:
+    dtype = x.dtype
+    clamped = k.minimum(k.maximum(x, _NEGLIGIBLE_BELOW), _OVERFLOWS_AT[dtype])
+    r, n = nearest_multiple(clamped, LN2[dtype], BIAS[dtype] - 1)
+    half_scale = power_of_two(n, dtype)  # the whole of 2^n can overflow before the result does
+    result = 2 * k.fma(half_scale, k.fma(r * r, polynomial(r, EXPM1[dtype]), r), half_scale - 0.5)
+    return k.select(abs(x) < 2.0 ** -(FRACTION_BITS[dtype] + 1), x, result)
+
+
+def sigmoid(x: Reg) -> Reg:
+    small = exp_nonpositive(-abs(x))
+    return k.select(x < 0, small, 1) / (1 + small)
+
+
+def tanh(x: Reg) -> Reg:
+    limit = _TANH_SATURATES_AT[x.dtype]
+    if x.dtype == F32:
+        return saturating_rational(x, limit, TANH[F32], TANH_DENOMINATOR[F32])
+    growth = expm1(2 * k.minimum(abs(x), limit))
+    return k.copysign(growth / (growth + 2), x)
+
+
+def saturating_rational(x: Reg, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Reg:
+    """The odd function x P(x²) / Q(x²), which reaches 1 by `limit`, and which rounding must not carry past 1."""
+    size = k.minimum(abs(x), limit)
+    square = size * size
+    return k.copysign(k.minimum(size * polynomial(square, numerator) / polynomial(square, denominator), 1), x)
