@@ -84,7 +84,6 @@ class _Rewriter(Builder):
             for value in inputs:
                 awaited[value] -= 1
                 if not awaited[value] and value not in self._used and value.node and _holds_large_array(value.node):
-                    self._seen.pop(identity(value.node), None)
                     _release(value.node)
             if self._consume and _holds_large_array(node):
                 _release(node)
@@ -121,21 +120,29 @@ class _Rewriter(Builder):
     def _offer(self, node: Node) -> tuple[Value, ...]:
         """What stands for `node`: an earlier equal, a rule's replacement, or the node itself, now added."""
         key = identity(node)
-        if key in self._seen:
-            return self._seen[key]
-        if self._depth < _NESTING:
-            self._depth += 1
-            try:
-                for rule in self.rules[node.op]:
-                    if (results := _as_tuple(rule(node))) is not None:
-                        return results
-            finally:
-                self._depth -= 1
-        self.nodes.append(node)
-        self._used.update(node.inputs)
+        results = self._seen.get(key)
+        if results is not None and not any(map(_is_released, results)):
+            return results
+        results = self._apply_rules(node)
+        if results is None:
+            results = node.outputs
+            self.nodes.append(node)
+            self._used.update(node.inputs)
         if key is not None:
-            self._seen[key] = node.outputs
-        return node.outputs
+            self._seen[key] = results
+        return results
+
+    def _apply_rules(self, node: Node) -> tuple[Value, ...] | None:
+        if self._depth == _NESTING:
+            return None
+        self._depth += 1
+        try:
+            for rule in self.rules[node.op]:
+                if (results := rule(node)) is not None:
+                    return _as_tuple(results)
+            return None
+        finally:
+            self._depth -= 1
 
 
 def _as_tuple(results: Value | Sequence[Value] | None) -> tuple[Value, ...] | None:
@@ -147,5 +154,9 @@ def _holds_large_array(node: Node) -> bool:
 
 
 def _release(node: Node) -> None:
-    """Frees a dead constant's array now. Nodes and values form cycles, which only the collector would free, and late."""
+    """Frees a dead constant's array now. Nodes and values form cycles, which the collector frees too late."""
     node.attrs = {}
+
+
+def _is_released(value: Value) -> bool:
+    return (node := value.made_by(ops.constant)) is not None and not node.attrs

@@ -17,9 +17,9 @@ import numpy as np
 from graphweld import ops
 from graphweld.errors import Error
 from graphweld.interpreter import Interpreter
-from graphweld.ir import Array, Expr, Node, Op, Value
+from graphweld.ir import Array, DType, Expr, Node, Op, Value
 from graphweld.ir.copying import copy_node
-from graphweld.ir.types import NARROW_FLOATS
+from graphweld.ir.types import I64, NARROW_FLOATS
 from graphweld.passes.constants import is_large, known, narrow_source, unbroadcast, uniform
 from graphweld.passes.engine import Rules
 from graphweld.passes.failures import can_fail
@@ -30,7 +30,7 @@ RULES = Rules()
 _FREE_ELEMENTS = 1 << 18
 _GROWTH = 2
 
-_MOVES = (ops.reshape, ops.transpose, ops.slice, ops.gather)
+_MOVES = (ops.reshape, ops.transpose, ops.slice, ops.gather, ops.concat, ops.pad)
 
 
 @RULES.on(ops.Elementwise)
@@ -49,10 +49,20 @@ def compute_before_repeating(node: Node) -> Value | None:
 @RULES.on(*_MOVES)
 def move_narrow_data(node: Node) -> Value | None:
     """A fixed rearrangement of a widened 16-bit weight is made of the weight itself."""
-    source = narrow_source(node.inputs[0])
-    if source is None or not _is_static(node) or any(known(index) is None for index in node.inputs[1:]):
+    source = next(filter(None, map(narrow_source, node.inputs)), None)
+    if source is None or not _is_static(node) or not all(_fits(value, source.dtype) for value in node.inputs):
         return None
-    return ops.cast(copy_node(node, [source, *node.inputs[1:]])[0], node.output.dtype)
+    operands = [ops.cast(value, source.dtype) if value.dtype == node.output.dtype else value for value in node.inputs]
+    return ops.cast(copy_node(node, operands)[0], node.output.dtype)
+
+
+def _fits(value: Value, narrow: DType) -> bool:
+    """Whether `value` is a constant index, or constant data that the narrow type holds exactly."""
+    if source := narrow_source(value):
+        return source.dtype == narrow
+    array = known(value)
+    with np.errstate(all="ignore"):
+        return array is not None and (array.dtype == I64 or np.array_equal(array.astype(narrow), array))
 
 
 @RULES.on(ops.check)

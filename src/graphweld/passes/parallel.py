@@ -17,6 +17,7 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.ir import Array, Node, Region, Value
+from graphweld.ir.types import NARROW_FLOATS
 from graphweld.passes.engine import Plan
 from graphweld.passes.products import Product, Weights
 
@@ -25,6 +26,8 @@ def plan(root: Region) -> Plan:
     groups: dict[Hashable, list[Product]] = defaultdict(list)
     for product in filter(None, map(Product.of, root.walk())):
         node, weight = product.node, product.weight
+        if product.bias is not None and node.output.dtype in NARROW_FLOATS:
+            continue  # under the strict precision, adding the bias apart would round once more
         if weight is not None and weight.size and node.attrs.get("groups", 1) == 1:
             others = weight.shape[: product.weight_axis] + weight.shape[product.weight_axis + 1 :]
             window = tuple(node.attrs.items()) if node.op is ops.conv else ()

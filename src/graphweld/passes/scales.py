@@ -94,10 +94,11 @@ def _follow(head: Node, channels: slice, axis: int, users: Users) -> _Chain:
         else:
             with np.errstate(all="ignore"):
                 step = _as_affine(node, value, axis)
-                if step is None or not _is_moderate(
-                    scale := chain.scale * step[0], shift := chain.shift * step[0] + step[1]
-                ):
+                if step is None:
                     break
+                scale, shift = chain.scale * step[0], chain.shift * step[0] + step[1]
+            if not _is_moderate(scale, shift):
+                break
             chain.scale, chain.shift, chain.steps[node] = scale, shift, node.inputs.index(value)
         value = node.output
     return chain
