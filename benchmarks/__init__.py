@@ -1,0 +1,1 @@
+"""graphweld against its peers: `python -m benchmarks --help`."""

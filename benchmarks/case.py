@@ -1,0 +1,75 @@
+"""A workload's files in the user's cache: its values, the right answers, and the exported models."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib.metadata
+import io
+import shutil
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: Workload
+    dumps: Path
+    folder: Path
+
+    def arrays(self, name: str) -> dict[str, np.ndarray]:
+        """One of constants, inputs, module_answer and dump_answer."""
+        with np.load(self.folder / f"{name}.npz") as archive:
+            return dict(archive)
+
+    @property
+    def onnx(self) -> Path:
+        return self.folder / "model.onnx"
+
+    @property
+    def openvino(self) -> Path:
+        return self.folder / "model.xml"
+
+    def prepare(self, runners: Collection[str]) -> None:
+        """Makes whatever these runners need and the cache lacks."""
+        constants, inputs = self.workload.values(self.workload.load(self.dumps))
+        digest = hashlib.sha256(importlib.metadata.version("torch").encode())
+        for part in (*constants.values(), *inputs.values()):
+            digest.update(part.tobytes())
+        for source in (Path(__file__), *sorted(Path(__file__).with_name("equivalents").glob("*.py"))):
+            digest.update(source.read_bytes())
+        stamp = self.folder / digest.hexdigest()
+        if not stamp.exists():
+            shutil.rmtree(self.folder, ignore_errors=True)
+            self.folder.mkdir(parents=True)
+            np.savez(self.folder / "constants.npz", **constants)
+            np.savez(self.folder / "inputs.npz", **inputs)
+            for name, answer in zip(("module_answer", "dump_answer"), self.workload.answers(constants, inputs)):
+                np.savez(self.folder / f"{name}.npz", *answer)
+            stamp.touch()
+        for users, export in (({"onnxruntime", "openvino"}, self._export_onnx), ({"openvino"}, self._export_openvino)):
+            done = self.folder / f"{export.__name__}.done"
+            if users.intersection(runners) and not done.exists():
+                export()
+                done.touch()
+
+    def _export_onnx(self) -> None:
+        import torch
+
+        inputs = self.arrays("inputs")
+        module = self.workload.module(self.arrays("constants") | inputs)
+        arguments = tuple(map(torch.from_numpy, inputs.values()))
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            torch.onnx.export(module, arguments, self.onnx, external_data=False, verbose=False)
+
+    def _export_openvino(self) -> None:
+        import openvino
+
+        model = openvino.Core().read_model(self.onnx)
+        openvino.save_model(model, self.openvino, compress_to_fp16=self.workload.half_weights)

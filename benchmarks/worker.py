@@ -1,0 +1,32 @@
+"""One runner on one workload, in a process of its own. It takes seconds to measure on stdin, and replies in JSON."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.case import Case
+from benchmarks.runners import RUNNERS
+from benchmarks.workloads import WORKLOADS, largest_error
+from graphweld.explain.timing import time_calls
+
+
+def serve(runner: str, workload: str, threads: str, dumps: str, folder: str) -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # whatever a library prints must not be taken for a reply
+    case = Case(WORKLOADS[workload], Path(dumps), Path(folder))
+    call, facts = RUNNERS[runner].start(case, int(threads))
+    answer = [np.asarray(output) for output in call()]
+    print(json.dumps(facts), file=replies)
+    expected, error = (
+        ("dump_answer", case.workload.error) if runner == "graphweld" else ("module_answer", largest_error)
+    )
+    print(json.dumps(error(answer, list(case.arrays(expected).values()))), file=replies)
+    for seconds in sys.stdin:
+        print(json.dumps(time_calls(call, float(seconds))), file=replies)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])
