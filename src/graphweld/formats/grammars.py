@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from importlib import resources
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from lark import Lark, Transformer, UnexpectedInput, UnexpectedToken
@@ -13,9 +14,9 @@ from graphweld.errors import Origin, ReadError
 _BRACE = re.compile(r'[{}]|"(?:[^"\\\n]|\\.)*"|/\*.*?\*/|(?<!\S)(?://|# ).*')
 
 
-def load_grammar(package: str, transformer: Transformer[Any, Any], start: list[str]) -> Lark:
-    """The LALR parser for a package's `grammar.lark`. It builds the transformer's nodes directly, with no tree."""
-    grammar = (resources.files(package) / "grammar.lark").read_text(encoding="utf-8")
+def load_grammar(beside: str, transformer: Transformer[Any, Any], start: list[str]) -> Lark:
+    """The LALR parser for the `grammar.lark` beside a file. It builds the transformer's nodes, with no tree."""
+    grammar = Path(beside).with_name("grammar.lark").read_text(encoding="utf-8")
     return Lark(grammar, parser="lalr", transformer=transformer, start=start)
 
 
@@ -26,6 +27,12 @@ def end_of_braces(text: str, start: int, depth: int = 0) -> int:
         if depth <= 0 and match[0] == "}":
             return match.end()
     return len(text)
+
+
+def distinct(name: str, taken: Collection[str]) -> str:
+    """`name`, or `name#2` and so on: a log often holds the same function after each pass."""
+    count = sum(other.partition("#")[0] == name for other in taken)
+    return f"{name}#{count + 1}" if count else name
 
 
 def parse(parser: Lark, rule: str, text: str, start: int, end: int, where: Origin) -> Any:

@@ -11,7 +11,7 @@ from graphweld import ops
 from graphweld.formats.reading import Assembly
 from graphweld.interpreter import Interpreter
 from graphweld.ir import Array, Dim, Expr, Node, Value, current, dims
-from graphweld.ir.types import INTEGERS
+from graphweld.ir.types import INTEGERS, extremes
 
 # NumPy evaluates these on arrays of size expressions just as it does on numbers.
 _EXACT_ON_SIZES = (ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.concat, ops.add, ops.sub, ops.mul, ops.neg)
@@ -69,7 +69,11 @@ def _on_sizes(node: Node, operands: list[Array]) -> Array | None:
         return op.evaluate(*sizes, **node.attrs)
     if op is ops.gather and all(index.dtype != object for index in operands[1:]):
         return op.evaluate(*operands)
-    if op is ops.cast and node.output.dtype in INTEGERS and node.output.dtype.itemsize >= 4:
+    if op is ops.cast and node.output.dtype in INTEGERS:
+        if node.output.dtype.itemsize < 4:  # converters pass shapes through 16 bits, which is exact while they fit
+            low, high = extremes(node.output.dtype)
+            for margin in (margin for size in sizes[0].flat for margin in (size - low, high - size)):
+                ops.require(margin, f"a size does not fit the {node.output.dtype} that the model holds it in")
         return sizes[0]
     if op in (ops.minimum, ops.maximum):
         return np.frompyfunc(dims.minimum if op is ops.minimum else dims.maximum, 2, 1)(*sizes)

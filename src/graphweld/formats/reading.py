@@ -137,6 +137,10 @@ def needs_shapes(names: Iterable[str], where: Origin) -> InputError:
     )
 
 
+def undefined_value(name: str, where: Origin | None = None) -> ReadError:
+    return ReadError(f"{name} is not defined", where=where, remedy="Check for a line that was lost in copying.")
+
+
 def unknown_operations(first_uses: Mapping[str, Origin]) -> UnsupportedError:
     """The one error that lists every operation that a format's table lacks."""
     places = (f"{name} (line {at.line})" if at.line is not None else name for name, at in first_uses.items())

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.errors import UnsupportedError
+from graphweld.formats.tables import as_python
 from graphweld.ir import Array, Dim, Value, dims
 from graphweld.ir.types import FLOATS
 from graphweld.ops.windows import Window
@@ -43,7 +44,8 @@ def softplus(x: Value) -> Value:
     return ops.relu(x) + ops.log1p(ops.exp(-ops.abs(x)))
 
 
-def arange(start: Any, stop: Any, step: Any, dtype: Any) -> Value:
+def arange(first: Value, end: Value, stride: Value, dtype: Any) -> Value:
+    start, stop, step = (as_python("a range's bound", ops.reshape(x, ())) for x in (first, end, stride))
     is_real = any(isinstance(bound, float) for bound in (start, stop, step))
     count = math.ceil((stop - start) / step) if is_real else -((start - stop) // step)
     return ops.cast(ops.iota(dims.maximum(count, 0)), dtype) * step + start

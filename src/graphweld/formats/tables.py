@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -14,11 +15,14 @@ from graphweld.formats.known import known
 from graphweld.ir import Value
 
 Rule = Callable[..., Any]
+Raw = Any  # annotates a parameter that takes its argument as the reader holds it
 _R = TypeVar("_R", bound=Rule)
 _T = TypeVar("_T")
 
 # What Python raises when a rule meets, say, a string where it takes a list of axes.
 _MISFITS = (TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError)
+
+_signature = functools.cache(inspect.signature)
 
 
 class Table:
@@ -50,7 +54,7 @@ class Table:
     def apply(self, name: str, positional: Sequence[Any], named: Mapping[str, Any], **context: Any) -> Any:
         """Builds one operation. The rule also gets each item of `context` that it names."""
         rule = self._rules[name]
-        signature = inspect.signature(rule)
+        signature = _signature(rule)
         accepted = [key for key in signature.parameters if key not in context]
         if unknown := [key for key in named if key not in accepted]:
             remedy = f"It takes {', '.join(accepted)}."
@@ -59,9 +63,9 @@ class Table:
         try:
             bound = signature.bind(*positional, **named, **wanted)
             for key in bound.arguments.keys() - wanted.keys():
-                takes_tensors = "Value" in str(signature.parameters[key].annotation)
-                given = bound.arguments[key]
-                bound.arguments[key] = as_tensors(given) if takes_tensors else _as_python(key, given)
+                annotation, given = str(signature.parameters[key].annotation), bound.arguments[key]
+                if annotation != "Raw":
+                    bound.arguments[key] = as_tensors(given) if "Value" in annotation else as_python(key, given)
             return rule(*bound.args, **bound.kwargs)
         except _MISFITS as error:
             remedy = f"Check them against {name}({', '.join(accepted)})."
@@ -75,7 +79,8 @@ def as_tensors(given: Any) -> Any:
     return ops.constant(given) if isinstance(given, np.ndarray) else given
 
 
-def _as_python(key: str, given: Any) -> Any:
+def as_python(key: str, given: Any) -> Any:
+    """The argument `key` as Python numbers, sizes or lists of those."""
     if isinstance(given, Value) and (given := known(given)) is None:
         remedy = "Fix the inputs and constants that it comes from, with weights= or --weights."
         raise UnsupportedError(f"{key} must be known while reading, but depends on data", remedy=remedy)

@@ -38,7 +38,7 @@ class Records:
             derived = self._derive(operation, operands, printed, given or {})
             if derived is None and given is None:
                 raise InputError(
-                    f"the dump omits the attributes of {operation} (record {record.id}), and its types do not show them",
+                    f"the dump omits the attributes of {operation} (record {record.id}), which no type shows",
                     remedy=f"Give them by TVM's names, as in attributes={{{record.id}: {{'axis': 1}}}}.",
                 )
             self._decided[key] = {**(derived or {}), **(given or {})}

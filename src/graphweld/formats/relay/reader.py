@@ -12,7 +12,7 @@ from graphweld import ops
 from graphweld.errors import InputError, Origin, ReadError, UnsupportedError
 from graphweld.formats.known import known
 from graphweld.formats.printed import Printed, contradiction
-from graphweld.formats.reading import Assembly, Request, needs_shapes, unknown_operations
+from graphweld.formats.reading import Assembly, Request, needs_shapes, undefined_value, unknown_operations
 from graphweld.formats.relay import syntax
 from graphweld.formats.relay.omitted import Records
 from graphweld.formats.relay.operations import OPERATIONS
@@ -113,7 +113,7 @@ class _Program:
                 return Closure(node, scope)
             case syntax.Global(called, line):
                 if called not in self.module.spans:
-                    raise _undefined(f"@{called}", self.origin(line))
+                    raise undefined_value(f"@{called}", self.origin(line))
                 return Closure(self.module.function(called), Scope())
             case Block():
                 return self.evaluate(node.result, self.bind(node, scope), printed, name)
@@ -128,7 +128,7 @@ class _Program:
         while name not in scope:
             name, _, field = name.rpartition(".")
             if not field.isdecimal() or not name:
-                raise _undefined(f"%{variable.name}", self.origin(variable.line))
+                raise undefined_value(f"%{variable.name}", self.origin(variable.line))
             fields.insert(0, int(field))
         value = scope[name]
         for at in fields:
@@ -293,7 +293,3 @@ def _flatten(value: Any) -> list[Value]:
 
 def _nest(values: Iterator[Value], like: Any) -> Any:
     return next(values) if isinstance(like, Value) else tuple(_nest(values, field) for field in like)
-
-
-def _undefined(name: str, where: Origin) -> ReadError:
-    return ReadError(f"{name} is not defined", where=where, remedy="Check for a line that was lost in copying.")

@@ -215,7 +215,7 @@ class _Nodes(Transformer[Token, Any]):
 
 @functools.cache
 def _parser() -> Lark:
-    return grammars.load_grammar(__package__, _Nodes(), ["definition", "type"])
+    return grammars.load_grammar(__file__, _Nodes(), ["definition", "type"])
 
 
 def _annotated(comment: Token) -> Type:
@@ -245,10 +245,7 @@ class Module:
         end = 0
         while match := _DEFINITION.search(text, end):
             end = grammars.end_of_braces(text, match.start())
-            name = stem = match[1] or "main"
-            while name in self.spans:  # a log often holds the same module after each pass
-                name = f"{stem}#{sum(other.partition('#')[0] == stem for other in self.spans) + 1}"
-            self.spans[name] = match.start(), end
+            self.spans[grammars.distinct(match[1] or "main", self.spans)] = match.start(), end
 
     def function(self, name: str) -> Function:
         if name not in self._parsed:

@@ -1,4 +1,4 @@
-"""Relay's operators, one family to a file. Attributes have TVM's names, and the defaults that its printer leaves out."""
+"""Relay's operators, one family to a file. Attributes have TVM's names and defaults."""
 
 from graphweld.formats.relay.operations import arithmetic, layers, shapes, vision  # noqa: F401
 from graphweld.formats.relay.operations.table import OPERATIONS

@@ -235,7 +235,13 @@ def full(fill_value: Value, shape: list[Dim], dtype: str = "") -> Value:
 
 @rule("arange")
 def arange(
-    first: Any, end: Any, stride: Any, start: Any = None, stop: Any = None, step: Any = None, dtype: str = "float32"
+    first: Value,
+    end: Value,
+    stride: Value,
+    start: Any = None,
+    stop: Any = None,
+    step: Any = None,
+    dtype: str = "float32",
 ) -> Value:
     """The attributes `start`, `stop` and `step` only refer to the operands again."""
     return recipes.arange(first, end, stride, dtype)

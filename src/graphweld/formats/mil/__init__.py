@@ -1,0 +1,1 @@
+"""MIL, the text form of a compiled Core ML program."""

@@ -1,0 +1,199 @@
+"""Elementwise operations, activations, reductions and sorting."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+from graphweld import ops
+from graphweld.formats import recipes
+from graphweld.formats.mil.dtypes import dtype_named
+from graphweld.formats.mil.operations.table import rule
+from graphweld.formats.tables import only
+from graphweld.ir import Dim, Value
+
+Axes = list[int] | None
+
+_UNARY: dict[str, Callable[[Value], Value]] = {
+    **{op.name: op for op in (ops.abs, ops.ceil, ops.cos, ops.erf, ops.exp, ops.floor, ops.relu, ops.round)},
+    **{op.name: op for op in (ops.sigmoid, ops.sin, ops.sqrt, ops.tanh)},
+    "identity": lambda x: x,
+    "logical_not": ops.bit_not,
+    "sign": recipes.sign,
+    "softplus": recipes.softplus,
+    "atan": lambda x: ops.atan2(x, 1),
+    "exp2": lambda x: ops.pow(2, x),
+    "relu6": lambda x: recipes.clamp(x, 0, 6),
+    "silu": lambda x: x * ops.sigmoid(x),
+    "softsign": lambda x: x / (1 + ops.abs(x)),
+    "square": lambda x: x * x,
+    "tan": lambda x: ops.sin(x) / ops.cos(x),
+}
+
+_BINARY: dict[str, Callable[[Value, Value], Value]] = {
+    **{op.name: op for op in (ops.add, ops.sub, ops.mul, ops.pow, ops.maximum, ops.minimum)},
+    **{op.name: op for op in (ops.equal, ops.not_equal, ops.less, ops.less_equal)},
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "real_div": ops.div,
+    "floor_div": recipes.floor_divide,
+    "mod": recipes.floor_mod,
+    "logical_and": ops.bit_and,
+    "logical_or": ops.bit_or,
+    "logical_xor": ops.bit_xor,
+}
+
+
+def _log_sum_exp(x: Value, axes: Axes, keep: bool) -> Value:
+    peak = ops.reduce(x, "max", axes, keepdims=True)
+    peak = ops.select(ops.abs(peak) < float("inf"), peak, 0)
+    total = ops.log(ops.reduce(ops.exp(x - peak), "sum", axes, keep))
+    return total + ops.reshape(peak, total.shape)
+
+
+_REDUCTIONS: dict[str, Callable[[Value, Axes, bool], Value]] = {
+    "sum": lambda x, axes, keep: ops.reduce(x, "sum", axes, keep),
+    "prod": lambda x, axes, keep: ops.reduce(x, "prod", axes, keep),
+    "max": lambda x, axes, keep: ops.reduce(x, "max", axes, keep),
+    "min": lambda x, axes, keep: ops.reduce(x, "min", axes, keep),
+    "mean": lambda x, axes, keep: ops.mean(x, axes=axes, keepdims=keep),
+    "l1_norm": lambda x, axes, keep: ops.reduce(ops.abs(x), "sum", axes, keep),
+    "l2_norm": lambda x, axes, keep: ops.sqrt(ops.reduce(x * x, "sum", axes, keep)),
+    "sum_square": lambda x, axes, keep: ops.reduce(x * x, "sum", axes, keep),
+    "log_sum": lambda x, axes, keep: ops.log(ops.reduce(x, "sum", axes, keep)),
+    "log_sum_exp": _log_sum_exp,
+}
+
+
+def _add_unary(name: str, function: Callable[[Value], Value]) -> None:
+    @rule(name)
+    def unary(x: Value) -> Value:
+        return function(x)
+
+
+def _add_binary(name: str, function: Callable[[Value, Value], Value]) -> None:
+    @rule(name)
+    def binary(x: Value, y: Value) -> Value:
+        return function(x, y)
+
+
+def _add_reduction(name: str, function: Callable[[Value, Axes, bool], Value]) -> None:
+    @rule(f"reduce_{name}")
+    def reduction(x: Value, axes: Axes = None, keep_dims: bool = False) -> Value:
+        return function(x, axes, keep_dims)
+
+
+def _add_search(kind: str) -> None:
+    @rule(f"reduce_arg{kind}")
+    def search(x: Value, axis: int = -1, keep_dims: bool = False, output_dtype: str = "int32") -> Value:
+        return ops.cast(ops.arg_reduce(x, kind, axis, keep_dims), dtype_named(output_dtype))
+
+
+for _name, _unary in _UNARY.items():
+    _add_unary(_name, _unary)
+for _name, _binary in _BINARY.items():
+    _add_binary(_name, _binary)
+for _name, _reduction in _REDUCTIONS.items():
+    _add_reduction(_name, _reduction)
+for _name in ("max", "min"):
+    _add_search(_name)
+
+
+@rule("cast")
+def cast(x: Value, dtype: str) -> Value:
+    return ops.cast(x, dtype_named(dtype))
+
+
+@rule("select")
+def select(cond: Value, a: Value, b: Value) -> Value:
+    return ops.select(cond, a, b)
+
+
+@rule("clip")
+def clip(x: Value, alpha: float, beta: float) -> Value:
+    return recipes.clamp(x, alpha, beta)
+
+
+@rule("threshold")
+def threshold(x: Value, alpha: float) -> Value:
+    return ops.maximum(x, alpha)
+
+
+@rule("log")
+def log(x: Value, epsilon: float = 1e-45) -> Value:
+    return ops.log(x + epsilon)
+
+
+@rule("rsqrt")
+def rsqrt(x: Value, epsilon: float = 1e-12) -> Value:
+    return 1 / ops.sqrt(x + epsilon)
+
+
+@rule("inverse")
+def inverse(x: Value, epsilon: float = 1e-4) -> Value:
+    return 1 / (x + epsilon)
+
+
+@rule("gelu")
+def gelu(x: Value, mode: str = "EXACT") -> Value:
+    only("mode", mode, "EXACT", "TANH_APPROXIMATION", "SIGMOID_APPROXIMATION")
+    return x * ops.sigmoid(1.702 * x) if mode == "SIGMOID_APPROXIMATION" else ops.gelu(x, approximate=mode != "EXACT")
+
+
+@rule("leaky_relu")
+def leaky_relu(x: Value, alpha: float = 0.01) -> Value:
+    return ops.select(x >= 0, x, x * alpha)
+
+
+@rule("prelu")
+def prelu(x: Value, alpha: Value) -> Value:
+    return ops.select(x >= 0, x, x * ops.per_channel(ops.cast(alpha, x.dtype), x.rank))
+
+
+@rule("elu")
+def elu(x: Value, alpha: float = 1.0) -> Value:
+    return ops.select(x > 0, x, alpha * ops.expm1(x))
+
+
+@rule("sigmoid_hard")
+def sigmoid_hard(x: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return recipes.clamp(alpha * x + beta, 0, 1)
+
+
+@rule("linear_activation")
+def linear_activation(x: Value, alpha: float, beta: float = 0.0) -> Value:
+    return alpha * x + beta
+
+
+@rule("softmax")
+def softmax(x: Value, axis: int = -1) -> Value:
+    return ops.softmax(x, axis=axis)
+
+
+@rule("cumsum")
+def cumsum(x: Value, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Value:
+    x = ops.flip(x, axis) if reverse else x
+    if exclusive:
+        x = ops.pad(x, [(1, -1) if at == axis % x.rank else (0, 0) for at in range(x.rank)])
+    totals = ops.cumulate(x, "sum", axis)
+    return ops.flip(totals, axis) if reverse else totals
+
+
+@rule("topk")
+def topk(
+    x: Value,
+    k: Dim = 1,
+    axis: int = -1,
+    ascending: bool = False,
+    sort: bool = True,
+    return_indices: bool = True,
+    output_indices_dtype: str = "int32",
+) -> list[Value]:
+    """Without `sort` any order is allowed, so the results are always sorted."""
+    values, places = ops.top_k(x, k, axis, largest=not ascending)
+    return [values, ops.cast(places, dtype_named(output_indices_dtype))] if return_indices else [values]
+
+
+@rule("argsort")
+def argsort(x: Value, axis: int = -1, ascending: bool = False) -> Value:
+    return topk(x, x.shape[axis], axis, ascending)[1]

@@ -1,0 +1,6 @@
+"""The table that every family adds its rules to. A rule that names `states` gets what each state input holds now."""
+
+from graphweld.formats.tables import Table
+
+OPERATIONS = Table()
+rule = OPERATIONS.rule
