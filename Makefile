@@ -1,0 +1,40 @@
+# Each target sets up what it needs in .venv. Only Python 3.11 or later and make are required.
+
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-all lint bench
+.NOTPARALLEL:
+
+demo: .venv/core.stamp
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+test-all: lint
+	$(BIN)/pytest -m "" $(ARGS)
+
+lint: .venv/test.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Byte code is written first, as an installer would, so that start-up times do not include compiling Python.
+bench: .venv/bench.stamp
+	$(BIN)/python -m pip uninstall --quiet --quiet --yes openvino-telemetry
+	$(BIN)/python -m compileall -q src benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/core.stamp: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/%.stamp: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable ".[$*]"
+	touch $@
