@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import importlib.metadata
-import io
+import logging
 import shutil
 import warnings
 from collections.abc import Collection
@@ -60,12 +59,13 @@ class Case:
                 done.touch()
 
     def _export_onnx(self) -> None:
-        import torch
+        import torch.onnx
 
         inputs = self.arrays("inputs")
         module = self.workload.module(self.arrays("constants") | inputs)
         arguments = tuple(map(torch.from_numpy, inputs.values()))
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(module, arguments, self.onnx, external_data=False, verbose=False)
 
     def _export_openvino(self) -> None:

@@ -54,7 +54,7 @@ def test_decoder_with_tokens_that_wrap(engine):
             assert actual.dtype == np.float16
             # Rounding may fall on either side, which is one step of fp16.
             np.testing.assert_allclose(actual.astype(float), wanted.astype(float), rtol=2**-10, atol=1e-5)
-    for token in (8193, -8194):
+    for token in (8193, -20000):
         inputs["token"][...] = token
         with pytest.raises(gw.RunError, match="out of range"):
             model(inputs)

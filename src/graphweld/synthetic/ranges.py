@@ -76,14 +76,16 @@ class _Rehearsal:
         self.rng = np.random.default_rng(0)
         self.unscaled = unscaled
         self.gains: dict[Tensor, float] = {}
-        self.samples = {leaf: self.rng.uniform(range.low, range.high, _SAMPLE) for leaf, range in ranges.items()}
+        self.samples: dict[Tensor, Array] = {
+            leaf: self.rng.uniform(range.low, range.high, _SAMPLE) for leaf, range in ranges.items()
+        }
         self.samples |= {leaf: np.floor(self.samples[leaf]) for leaf, range in ranges.items() if range.whole}
 
     def run(self, steps: Sequence[Step]) -> dict[Tensor, float]:
         for step in steps if self.unscaled else ():
             if step.op is not ops.missing and step.op not in VIEWS:
                 self._scale_operands(step)
-                self.samples.update(dict.fromkeys(step.outputs, self._result(step)))
+                self.samples |= dict.fromkeys(step.outputs, self._result(step))
         return self.gains
 
     def _scale_operands(self, step: Step) -> None:
