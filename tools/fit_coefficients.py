@@ -47,6 +47,7 @@ HALF_LN2 = 0.3467
 LOG_REACH = 0.1716**2  # s = (m - 1) / (m + 1), for m within a factor of sqrt(2) of 1
 QUARTER_TURN = 0.79**2  # a little over pi / 4, since the quadrant comes from a rounded product
 
+SATURATING = ("TANH", "ERF")
 APPROXIMATIONS = [
     Approximation("EXP", "exp(r)", mp.exp, {"F32": Form(-HALF_LN2, HALF_LN2, 5), "F64": Form(-HALF_LN2, HALF_LN2, 11)}),
     Approximation(
@@ -55,7 +56,7 @@ APPROXIMATIONS = [
         lambda r: (mp.expm1(r) - r) / r**2,
         {"F32": Form(-HALF_LN2, HALF_LN2, 5), "F64": Form(-HALF_LN2, HALF_LN2, 10)},
     ),
-    Approximation("TANH", "tanh(x) / x, in x²", of_square(lambda x: mp.tanh(x) / x), {"F32": Form(0, 9.1**2, 4, 4)}),
+    Approximation("TANH", "tanh(x) / x, in x²", of_square(lambda x: mp.tanh(x) / x), {"F32": Form(0, 8.4**2, 4, 4)}),
     Approximation(
         "LOG",
         "(2 atanh(s) - 2s) / s³, in s²",
@@ -68,7 +69,7 @@ APPROXIMATIONS = [
         of_square(lambda s: 2 * (mp.atanh(s) - s - s**3 / 3) / s**5),
         {"F64": Form(0, LOG_REACH, 7)},
     ),
-    Approximation("ERF", "erf(x) / x, in x²", of_square(lambda x: mp.erf(x) / x), {"F32": Form(0, 4.0**2, 5, 5)}),
+    Approximation("ERF", "erf(x) / x, in x²", of_square(lambda x: mp.erf(x) / x), {"F32": Form(0, 3.85**2, 5, 5)}),
     Approximation(
         "ERF_NEAR_ZERO", "erf(x) / x - 1, in x²", of_square(lambda x: mp.erf(x) / x - 1), {"F64": Form(0, 0.75**2, 10)}
     ),
@@ -137,6 +138,23 @@ def fit(function: Callable[[mp.mpf], mp.mpf], form: Form, type: type) -> tuple[l
     return [*map(float, known[:split])], [1.0, *map(float, known[split:])], float(max(errors(known)[0]))
 
 
+def first_to_reach_one(numerator: list[float], denominator: list[float]) -> float:
+    """The least float32 at which x P(x²) / Q(x²), rounded as in the generated code, is 1."""
+    x = np.arange(*np.float32([3, 10]).view(np.int32), dtype=np.int32).view(np.float32)
+    square = (x * x).astype(np.float64)
+
+    def horner(coefficients: list[float]) -> np.ndarray:
+        result = np.float32(0)
+        for coefficient in reversed(coefficients):
+            result = (result * square + coefficient).astype(np.float32)
+        return result
+
+    values = x * horner(numerator) / horner(denominator)
+    first = np.argmax(values >= 1)
+    assert values[first] == 1, "this fit steps over 1: change its interval a little"
+    return float(x[first])
+
+
 def pieces(value: mp.mpf, type: type, count: int) -> list[float]:
     result: list[float] = []
     for _ in range(count):
@@ -164,6 +182,8 @@ def lines() -> Iterator[str]:
         yield table(name, {dtype: numerator for dtype, (numerator, _, _) in fits.items()})
         if any(form.denominator_degree for form in forms.values()):
             yield table(f"{name}_DENOMINATOR", {dtype: denominator for dtype, (_, denominator, _) in fits.items()})
+        if name in SATURATING:
+            yield f"{name}_REACHES_ONE = {first_to_reach_one(*fits['F32'][:2])}"
     with mp.workprec(2 * TWO_OVER_PI_BITS):
         digits = f"{int(mp.ldexp(2 / mp.pi, TWO_OVER_PI_BITS)):x}"
     yield "\n# The hexadecimal digits of 2 / pi, after the point."

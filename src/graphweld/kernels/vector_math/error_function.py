@@ -4,19 +4,25 @@ from __future__ import annotations
 
 from graphweld import loops as k
 from graphweld.ir.types import F32, F64
-from graphweld.kernels.vector_math.coefficients import ERF, ERF_DENOMINATOR, ERF_NEAR_ZERO, ERFC, ERFC_DENOMINATOR
+from graphweld.kernels.vector_math.coefficients import (
+    ERF,
+    ERF_DENOMINATOR,
+    ERF_NEAR_ZERO,
+    ERF_REACHES_ONE,
+    ERFC,
+    ERFC_DENOMINATOR,
+)
 from graphweld.kernels.vector_math.exponentials import exp_nonpositive, saturating_rational
 from graphweld.kernels.vector_math.floats import exact_product, polynomial
 from graphweld.loops import Reg
 
-_ERF_SATURATES_AT = 4.0  # in float32
 _NEAR_ZERO = 0.75  # below this, 1 - erfc(x) would cancel
 _ERFC_VANISHES_AT = {F32: 10.25, F64: 27.5}
 
 
 def erf(x: Reg) -> Reg:
     if x.dtype == F32:
-        return saturating_rational(x, _ERF_SATURATES_AT, ERF[F32], ERF_DENOMINATOR[F32])
+        return saturating_rational(x, ERF_REACHES_ONE, ERF[F32], ERF_DENOMINATOR[F32])
     near_zero = k.fma(x, polynomial(x * x, ERF_NEAR_ZERO[F64]), x)
     return k.select(abs(x) < _NEAR_ZERO, near_zero, k.copysign(1 - _tail(x), x))
 

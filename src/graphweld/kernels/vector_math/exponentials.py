@@ -6,14 +6,13 @@ from collections.abc import Sequence
 
 from graphweld import loops as k
 from graphweld.ir.types import F32, F64
-from graphweld.kernels.vector_math.coefficients import EXP, EXPM1, LN2, TANH, TANH_DENOMINATOR
+from graphweld.kernels.vector_math.coefficients import EXP, EXPM1, LN2, TANH, TANH_DENOMINATOR, TANH_REACHES_ONE
 from graphweld.kernels.vector_math.floats import BIAS, FRACTION_BITS, nearest_multiple, polynomial, power_of_two
 from graphweld.loops import Reg
 
 _VANISHES_BELOW = {F32: -104.0, F64: -745.2}
 _OVERFLOWS_AT = {F32: 89.0, F64: 710.0}
 _NEGLIGIBLE_BELOW = -40.0  # where exp(x) is lost beside 1
-_TANH_SATURATES_AT = {F32: 9.1, F64: 20.0}
 _HEADROOM = 64  # powers of two that lift the smallest denormal into the normal range
 
 
@@ -54,15 +53,14 @@ def sigmoid(x: Reg) -> Reg:
 
 
 def tanh(x: Reg) -> Reg:
-    limit = _TANH_SATURATES_AT[x.dtype]
     if x.dtype == F32:
-        return saturating_rational(x, limit, TANH[F32], TANH_DENOMINATOR[F32])
-    growth = expm1(2 * k.minimum(abs(x), limit))
+        return saturating_rational(x, TANH_REACHES_ONE, TANH[F32], TANH_DENOMINATOR[F32])
+    growth = expm1(2 * k.minimum(abs(x), -_NEGLIGIBLE_BELOW / 2))
     return k.copysign(growth / (growth + 2), x)
 
 
 def saturating_rational(x: Reg, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Reg:
-    """The odd function x P(x²) / Q(x²), which reaches 1 by `limit`, and which rounding must not carry past 1."""
-    size = k.minimum(abs(x), limit)
-    square = size * size
-    return k.copysign(k.minimum(size * polynomial(square, numerator) / polynomial(square, denominator), 1), x)
+    """x P(x²) / Q(x²). `limit` is the first float at which that rounds to 1, so the result needs no clamp."""
+    x = k.maximum(k.minimum(x, limit), -limit)
+    square = x * x
+    return x * polynomial(square, numerator) / polynomial(square, denominator)
