@@ -7,6 +7,7 @@ remainder: `x % d` is `x - d * (x // d)`, so splitting an index and joining it a
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
@@ -333,27 +334,43 @@ def _long_divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
 
 def upper_bound(dim: Dim, limits: Mapping[str, Dim]) -> Dim:
     """A value that the size `dim` never exceeds while each named symbol stays between 0 and its limit."""
-    return _extreme(dim, limits, highest=True)
+    return _interval(dim, limits)[1]
 
 
-def _extreme(dim: Dim, limits: Mapping[str, Dim], *, highest: bool) -> Dim:
+def _interval(dim: Dim, limits: Mapping[str, Dim]) -> tuple[Dim, Dim]:
     if symbols(dim).isdisjoint(limits):
-        return dim
-
-    def of_atom(atom: Atom, high: bool) -> Dim:
-        if atom.symbols.isdisjoint(limits):
-            return Expr({(atom,): 1})
-        if isinstance(atom, Symbol):
-            return limits[atom.name] if high else min(atom.low or 0, 0)
-        assert isinstance(atom, Call)
-        if atom.function == "//":
-            return _extreme(atom.a, limits, highest=high) // maximum(_extreme(atom.b, limits, highest=not high), 1)
-        return _FUNCTIONS[atom.function](_extreme(atom.a, limits, highest=high), _extreme(atom.b, limits, highest=high))
-
-    total: Dim = 0
+        return dim, dim
+    lowest: Dim = 0
+    highest: Dim = 0
     for atoms, factor in terms(dim).items():
-        total = total + factor * product(of_atom(atom, highest == (factor > 0)) for atom in atoms)
-    return total
+        low, high = _atom_interval(atoms[0], limits) if atoms else (1, 1)
+        for atom in atoms[1:]:
+            least, most = _atom_interval(atom, limits)
+            if proves(low) and proves(least):
+                low, high = low * least, high * most
+            else:
+                low, high = _span([low * least, low * most, high * least, high * most])
+        low, high = (low, high) if factor > 0 else (high, low)
+        lowest, highest = lowest + factor * low, highest + factor * high
+    return lowest, highest
+
+
+def _atom_interval(atom: Atom, limits: Mapping[str, Dim]) -> tuple[Dim, Dim]:
+    if atom.symbols.isdisjoint(limits):
+        return Expr({(atom,): 1}), Expr({(atom,): 1})
+    if isinstance(atom, Symbol):
+        return min(atom.low or 0, 0), limits[atom.name]
+    assert isinstance(atom, Call)
+    (low, high), (least, most) = _interval(atom.a, limits), _interval(atom.b, limits)
+    if atom.function != "//":
+        return _FUNCTIONS[atom.function](low, least), _FUNCTIONS[atom.function](high, most)
+    least, most = maximum(least, 1), maximum(most, 1)
+    return minimum(low // least, low // most), high // least if proves(low) else maximum(high // least, high // most)
+
+
+def _span(values: Iterable[Dim]) -> tuple[Dim, Dim]:
+    distinct = list(dict.fromkeys(values))
+    return functools.reduce(minimum, distinct), functools.reduce(maximum, distinct)
 
 
 def solve(declared: Iterable[Dim], actual: Iterable[Any]) -> dict[str, Any]:
