@@ -1,0 +1,147 @@
+"""Each operation written again in PyTorch or plain Python. An entry takes the arguments of the operation's call.
+
+Floating-point operands arrive as float64 tensors. The caller rounds the results to the operation's dtypes.
+"""
+
+import itertools
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+
+def _pad(x, pads, fill=0):
+    """The pairs are for the last axes."""
+    return F.pad(x, [amount for pair in reversed(pads or ()) for amount in pair], value=fill)
+
+
+def _slice(x, starts, sizes, steps=None):
+    for axis, (start, size, step) in enumerate(zip(starts, sizes, steps or itertools.repeat(1))):
+        x = x.index_select(axis, start + step * torch.arange(size))
+    return x
+
+
+def _cast(x, dtype):
+    if x.is_floating_point() and dtype.kind in "iu":
+        limits = np.iinfo(dtype if dtype.itemsize >= 4 else np.int32)
+        return np.array([min(max(math.trunc(v), limits.min), limits.max) for v in x.tolist()], limits.dtype)
+    return x.to(getattr(torch, dtype.name))
+
+
+def _shift(function):
+    def shift(a, b):
+        inside = (b >= 0) & (b < 8 * a.element_size())
+        gone = torch.where((a < 0) & (function is torch.bitwise_right_shift), -1, 0).to(a.dtype)
+        return torch.where(inside, function(a, torch.where(inside, b, 0)), gone)
+
+    return shift
+
+
+def _conv(x, weight, strides=None, pads=None, dilations=None, groups=1):
+    function = (F.conv1d, F.conv2d, F.conv3d)[x.dim() - 3]
+    return function(_pad(x.double(), pads), weight.double(), None, strides or 1, 0, dilations or 1, groups)
+
+
+def _pool(x, kind, sizes, strides=None, pads=None, dilations=None):
+    count, ones = len(sizes), (1,) * len(sizes)
+    x, first = _pad(x.double(), pads, 0 if kind == "sum" else -math.inf), x.dim() - count
+    for axis, size, stride, gap in zip(itertools.count(first), sizes, strides or ones, dilations or ones):
+        x = x.unfold(axis, (size - 1) * gap + 1, stride)[..., ::gap]
+    return _reduce(x, kind, range(-count, 0))
+
+
+def _reduce(x, kind, axes=None, keepdims=False):
+    axes = range(x.dim()) if axes is None else [axes] if isinstance(axes, int) else axes
+    function = {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}[kind]
+    for axis in sorted((axis % x.dim() for axis in axes), reverse=True):
+        x = function(x, axis, keepdim=keepdims)
+    return x
+
+
+def _cumulate(x, kind, axis):
+    result = getattr(torch, f"cum{kind}")(x, axis)
+    return result.values if kind in ("max", "min") else result
+
+
+def _top_k(x, k, axis=-1, largest=True):
+    return [part.narrow(axis, 0, k) for part in torch.sort(x, dim=axis, descending=largest, stable=True)]
+
+
+def _scatter(x, indices, updates, kind="set"):
+    combine = {"set": lambda _, b: b, "sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
+    x, indices = x.clone(), torch.broadcast_tensors(*indices)
+    for at in np.ndindex(*indices[0].shape):
+        place = tuple(int(index[at]) for index in indices)
+        x[place] = combine[kind](x[place], updates[at])
+    return x
+
+
+def _overlap(a, b):
+    common = max(min(a[2], b[2]) - max(a[0], b[0]), 0) * max(min(a[3], b[3]) - max(a[1], b[1]), 0)
+    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - common
+    return common / union if union > 0 else 0
+
+
+def _suppress(boxes, classes, valid, threshold, inclusive):
+    keep = torch.zeros_like(valid)
+    for image, rows in enumerate(zip(boxes.tolist(), classes.tolist(), valid.tolist())):
+        kept = []
+        for at, (box, kind, is_valid) in enumerate(zip(*rows)):
+            ratios = [_overlap(box, other) for other, other_kind in kept if other_kind == kind]
+            if is_valid and not any(r > threshold or (inclusive and r == threshold) for r in ratios):
+                kept.append((box, kind))
+                keep[image, at] = True
+    return keep
+
+
+def _compact(mask):
+    rows = [row.nonzero().flatten() for row in torch.atleast_2d(mask)]
+    return torch.stack([F.pad(row, (0, mask.shape[-1] - len(row))) for row in rows]).view(mask.shape), mask.sum(-1)
+
+
+def _layer_norm(x, scale=None, bias=None, *, axes, epsilon=1e-5):
+    return F.layer_norm(x, x.shape[min(axes) :], scale, bias, epsilon)
+
+
+_SAME_NAME = """abs add atan2 ceil cos erf erfc exp expm1 floor less less_equal log log1p matmul maximum minimum mul neg
+not_equal pow relu reshape round sigmoid sin sqrt sub tanh trunc"""
+
+REFERENCES = {name: getattr(torch, name) for name in _SAME_NAME.split()} | {
+    "arg_reduce": lambda x, kind, axis: getattr(torch, f"arg{kind}")(x.double(), axis),
+    "batch_norm": lambda x, scale, bias, mean, variance: F.batch_norm(x, mean, variance, scale, bias),
+    "bit_and": torch.bitwise_and,
+    "bit_not": torch.bitwise_not,
+    "bit_or": torch.bitwise_or,
+    "bit_xor": torch.bitwise_xor,
+    "bitcast": lambda x, dtype: x.float().view(getattr(torch, dtype.name)),
+    "broadcast": torch.broadcast_to,
+    "cast": _cast,
+    "compact": _compact,
+    "concat": torch.cat,
+    "conv": _conv,
+    "cumulate": _cumulate,
+    "div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "equal": torch.eq,
+    "gather": lambda x, indices: x[tuple(indices)],
+    "gelu": lambda x, approximate=False: F.gelu(x, approximate="tanh" if approximate else "none"),
+    "iota": torch.arange,
+    "layer_norm": _layer_norm,
+    "linear": F.linear,
+    "log_softmax": lambda x, axis=-1: F.log_softmax(x, axis),
+    "mean": lambda x, axes=None, keepdims=False: x.mean(axes, keepdims),
+    "pad": _pad,
+    "pool": _pool,
+    "reduce": _reduce,
+    "rem": torch.fmod,
+    "scatter": _scatter,
+    "select": torch.where,
+    "shift_left": _shift(torch.bitwise_left_shift),
+    "shift_right": _shift(torch.bitwise_right_shift),
+    "size_value": torch.tensor,
+    "slice": _slice,
+    "softmax": lambda x, axis=-1: F.softmax(x, axis),
+    "suppress": _suppress,
+    "top_k": _top_k,
+    "transpose": torch.permute,
+}
