@@ -74,6 +74,16 @@ def test_what_reaches_a_root_a_logarithm_or_a_divisor_is_positive():
     assert random_inputs(graph)["x0"].min() < 0  # a square asks nothing of its operand
 
 
+def test_filters_between_a_power_spectrum_and_a_logarithm_are_positive():
+    def features(x):
+        real, imaginary = x @ absent("cos", 32, 17), x @ absent("sin", 32, 17)
+        return ops.log((real * real + imaginary * imaginary) @ absent("filters", 17, 8))
+
+    graph = trace(features, TensorType((5, 32)))
+    assert np.isfinite(run(graph)[0]).all()
+    assert gw.stand_ins(graph)["cos"].min() < 0
+
+
 @pytest.mark.parametrize(
     ("dtype", "index", "limit"),
     [

@@ -80,7 +80,17 @@ def positives(flow: Flow) -> set[Tensor]:
                 found.update(step.inputs)
             elif step.op is ops.sub and any(tensor.base.made_by(ops.constant) for tensor in step.inputs):
                 found.update(step.inputs)  # as in 1 - beta: positive stand-ins are also below 1
+            elif step.op in (ops.matmul, ops.conv) and any(map(_is_magnitude, step.inputs)):
+                found.update(step.inputs)  # as in the filter bank over a power spectrum
     return found
+
+
+def _is_magnitude(tensor: Tensor) -> bool:
+    """Whether the tensor is a power, an absolute value or a square, or a sum of such."""
+    while step := tensor.base.made_by(ops.reduce, ops.add):
+        tensor = step.inputs[0]
+    step = tensor.base.maker
+    return step is not None and (step.op in (ops.pow, ops.abs, ops.sqrt) or _is_square(step))
 
 
 def _is_whole(tensor: Tensor) -> bool:
