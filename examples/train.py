@@ -41,9 +41,7 @@ def train() -> Classifier:
 
 def write(model: Classifier) -> None:
     program = torch.export.export(model, (torch.zeros(1, 1, SIDE, SIDE),))
-    text = program.graph_module.print_readable(print_output=False)
-    code = [line for line in text.splitlines() if line.strip() and not line.strip().startswith("#")]  # those hold paths
-    (HERE / "figures.txt").write_text("\n".join(code) + "\n")
+    (HERE / "figures.txt").write_text(f"{program.graph}\n")
     weights = {name: program.state_dict[key] for name, key in program.graph_signature.inputs_to_parameters.items()}
     save_file(weights, HERE / "figures.safetensors")
 
