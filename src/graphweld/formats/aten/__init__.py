@@ -1,0 +1,26 @@
+"""PyTorch's operations in terms of ours: the one table behind TorchScript, FX and live PyTorch.
+
+A reader makes a `Program`, declares its inputs, and then calls `call(name, args, kwargs)` for each operation. Tensors
+are `Tensor` handles; lists, tuples, numbers and sizes are themselves, and a number that depends on data is a `Number`.
+"""
+
+# ruff: noqa: F401, I001
+# Overloads are tried in the order of their definition, so plain numbers and lists come before tensors.
+from graphweld.formats.aten import plain
+from graphweld.formats.aten import (
+    activations,
+    creation,
+    elementwise,
+    indexing,
+    norms,
+    pooling,
+    products,
+    reductions,
+    views,
+)
+from graphweld.formats.aten.program import Program
+from graphweld.formats.aten.scalars import Number
+from graphweld.formats.aten.table import call, supported, supports
+from graphweld.formats.aten.tensors import Tensor
+
+__all__ = ["Number", "Program", "Tensor", "call", "supported", "supports"]

@@ -1,0 +1,121 @@
+"""Activation functions, and the backward operations that autograd records for them."""
+
+from __future__ import annotations
+
+import math
+
+from graphweld import ops
+from graphweld.formats.aten.elementwise import clamp, unary
+from graphweld.formats.aten.scalars import Operand, convert, promote
+from graphweld.formats.aten.table import row
+from graphweld.ir import DType, Value
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+
+@row(result="pointwise")
+def gelu(self: Value, approximate: str = "none") -> Value:
+    return ops.gelu(self, approximate={"none": False, "tanh": True}[approximate])
+
+
+@row(result="pointwise")
+def leaky_relu(self: Value, negative_slope: float = 0.01) -> Value:
+    return ops.select(self > 0, self, self * negative_slope)
+
+
+@row("prelu", "_prelu_kernel", result="pointwise")
+def prelu(self: Value, weight: Value) -> Value:
+    slope = ops.per_channel(weight, self.rank) if self.rank > 1 and weight.rank == 1 else weight
+    return ops.select(self > 0, self, self * slope)
+
+
+@row(result="pointwise")
+def elu(self: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    return ops.select(self > 0, self * scale, ops.expm1(ops.minimum(self, 0) * input_scale) * (alpha * scale))
+
+
+@row(result="pointwise")
+def celu(self: Value, alpha: float = 1) -> Value:
+    return elu(self, alpha, 1, 1 / alpha)
+
+
+@row(result="pointwise")
+def hardtanh(self: Value, min_val: Operand = -1, max_val: Operand = 1) -> Value:
+    return clamp(self, convert(min_val, self.dtype), convert(max_val, self.dtype))
+
+
+@row(result="pointwise")
+def threshold(self: Value, threshold: Operand, value: Operand) -> Value:
+    return ops.select(self <= convert(threshold, self.dtype), convert(value, self.dtype), self)
+
+
+@row(result="pointwise")
+def softplus(self: Value, beta: float = 1, threshold: float = 20) -> Value:
+    return ops.select(self * beta > threshold, self, ops.log1p(ops.exp(ops.minimum(self * beta, threshold))) / beta)
+
+
+@row()
+def glu(self: Value, dim: int = -1) -> Value:
+    value, gate = ops.split(self, dim, [self.shape[dim] // 2] * 2)
+    return value * ops.sigmoid(gate)
+
+
+def _hard_sigmoid(x: Value) -> Value:
+    return clamp(x + 3, 0, 6) / 6
+
+
+unary("relu", ops.relu, promote)
+unary("relu6", lambda x: clamp(x, 0, 6), promote)
+unary("selu", lambda x: elu(x, _SELU_ALPHA, _SELU_SCALE))
+unary("silu", lambda x: x * ops.sigmoid(x))
+unary("mish", lambda x: x * ops.tanh(softplus(x)))
+unary("hardsigmoid", _hard_sigmoid)
+unary("hardswish", lambda x: x * _hard_sigmoid(x))
+unary("log_sigmoid", lambda x: ops.minimum(x, 0) - ops.log1p(ops.exp(-ops.abs(x))))
+
+
+def _normalising(name: str, function: ops.Composite) -> None:
+    @row(name)
+    def public(self: Value, dim: int, dtype: DType | None = None) -> Value:
+        x = ops.reshape(ops.cast(self, dtype or self.dtype), self.shape or (1,))
+        return ops.reshape(function(x, axis=dim), self.shape)
+
+    @row(f"_{name}")
+    def internal(self: Value, dim: int, half_to_float: bool) -> Value:
+        return public(ops.cast(self, "float32") if half_to_float else self, dim)
+
+
+_normalising("softmax", ops.softmax)
+_normalising("log_softmax", ops.log_softmax)
+
+
+@row("_safe_softmax")
+def safe_softmax(self: Value, dim: int, dtype: DType | None = None) -> Value:
+    """A row that is masked throughout gives zeros."""
+    x = ops.cast(self, dtype or self.dtype)
+    return ops.select(ops.equal(ops.reduce(x, "max", dim, keepdims=True), -math.inf), 0, ops.softmax(x, axis=dim))
+
+
+@row(result="pointwise")
+def tanh_backward(grad_output: Value, output: Value) -> Value:
+    return grad_output * (1 - output * output)
+
+
+@row(result="pointwise")
+def sigmoid_backward(grad_output: Value, output: Value) -> Value:
+    return grad_output * (1 - output) * output
+
+
+@row(result="pointwise")
+def threshold_backward(grad_output: Value, self: Value, threshold: Operand) -> Value:
+    return ops.select(self <= convert(threshold, self.dtype), 0, grad_output)
+
+
+@row("_softmax_backward_data")
+def softmax_backward(grad_output: Value, output: Value, dim: int, input_dtype: DType) -> Value:
+    return ops.cast(output * (grad_output - ops.reduce(grad_output * output, "sum", dim, keepdims=True)), input_dtype)
+
+
+@row("_log_softmax_backward_data")
+def log_softmax_backward(grad_output: Value, output: Value, dim: int, input_dtype: DType) -> Value:
+    return ops.cast(grad_output - ops.exp(output) * ops.reduce(grad_output, "sum", dim, keepdims=True), input_dtype)

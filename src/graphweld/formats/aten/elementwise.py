@@ -1,0 +1,266 @@
+"""Arithmetic, comparisons and logic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+
+from graphweld import ops
+from graphweld.errors import GraphError
+from graphweld.formats.aten.scalars import Operand, convert, known, promote, promote_to_float, result_type
+from graphweld.formats.aten.table import row
+from graphweld.ir import DType, Expr, Value, dims
+from graphweld.ir.types import BOOL, F32, FLOATS, I64, NARROW_FLOATS
+
+Promotion = Callable[..., list[Value]]
+
+
+def unary(names: str, function: Callable[[Value], Value], promotion: Promotion = promote_to_float) -> None:
+    @row(*names.split(), result="pointwise")
+    def apply(self: Operand) -> Value:
+        return function(*promotion(self))
+
+
+def binary(names: str, function: Callable[[Value, Value], Value], promotion: Promotion = promote) -> None:
+    @row(*names.split(), result="pointwise")
+    def apply(self: Operand, other: Operand) -> Value:
+        return function(*promotion(self, other))
+
+
+def _as_bools(*operands: Operand) -> list[Value]:
+    return [convert(x, BOOL) for x in operands]
+
+
+def _on_sizes(on_sizes: Callable[..., Any], otherwise: Callable[..., Value]) -> Callable[[Value, Value], Value]:
+    """A trace does its shape arithmetic on tensors. Doing that now keeps the results usable as sizes."""
+
+    def apply(a: Value, b: Value) -> Value:
+        sizes = [known(x) if x.dtype == I64 and not x.rank else None for x in (a, b)]
+        if all(isinstance(size, int | Expr) for size in sizes) and (result := on_sizes(*sizes)) is not None:
+            return ops.scalar(result, I64)
+        return otherwise(a, b)
+
+    return apply
+
+
+def _if_positive(function: Callable[..., dims.Dim]) -> Callable[..., dims.Dim | None]:
+    return lambda a, b: function(a, b) if dims.proves(a) and dims.proves(b) and b != 0 else None
+
+
+def _needs_flooring(rest: Value, divisor: Value) -> Value:
+    return ops.not_equal(rest, 0) & ((rest < 0) ^ (divisor < 0))
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    rest = ops.rem(a, b)
+    return ops.select(_needs_flooring(rest, b), rest + b, rest)
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    rest = ops.rem(a, b)
+    lower = ops.cast(_needs_flooring(rest, b), a.dtype)
+    if a.dtype not in FLOATS:
+        return a / b - lower
+    # floor(a / b) would be one too high where the quotient rounds up to a whole number.
+    return ops.select(ops.equal(b, 0), a / b, ops.round((a - rest) / b) - lower)
+
+
+def _if_float(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    return lambda x: function(x) if x.dtype in FLOATS else x
+
+
+_sum = _on_sizes(lambda a, b: a + b, lambda a, b: a | b if a.dtype == BOOL else a + b)
+_difference = _on_sizes(lambda a, b: a - b, ops.sub)
+_product = _on_sizes(lambda a, b: a * b, lambda a, b: a & b if a.dtype == BOOL else a * b)
+_floor_quotient = _on_sizes(_if_positive(lambda a, b: a // b), _floor_divide)
+_whole_quotient = _on_sizes(_if_positive(lambda a, b: a // b), lambda a, b: _if_float(ops.trunc)(a / b))
+
+
+def scaled(x: Value, factor: Operand) -> Value:
+    return x if known(factor) == 1 else _scaling(_product, x, factor, x.dtype)
+
+
+def _scaling(function: Callable[[Value, Value], Value], a: Operand, b: Operand, dtype: DType) -> Value:
+    """A scalar factor keeps its range and precision even when the tensor is a 16-bit float."""
+    numbers = [x for x in (a, b) if isinstance(x, int | float)]
+    inexact = dtype in NARROW_FLOATS and any(abs(x) > 2**15 or float(dtype.type(x)) != x for x in numbers)
+    working = F32 if inexact else dtype
+    return ops.cast(function(convert(a, working), convert(b, working)), dtype)
+
+
+@row(result="pointwise")
+def add(self: Operand, other: Operand, alpha: Operand = 1) -> Value:
+    a, b = promote(self, other)
+    return _sum(a, scaled(b, alpha))
+
+
+@row("sub", "subtract", result="pointwise")
+def sub(self: Operand, other: Operand, alpha: Operand = 1) -> Value:
+    a, b = promote(self, other)
+    return _difference(a, scaled(b, alpha))
+
+
+@row(result="pointwise")
+def rsub(self: Operand, other: Operand, alpha: Operand = 1) -> Value:
+    return sub(other, self, alpha)
+
+
+@row("mul", "multiply", result="pointwise")
+def mul(self: Operand, other: Operand) -> Value:
+    return _scaling(_product, self, other, result_type(self, other))
+
+
+@row("div", "divide", "true_divide", result="pointwise")
+def div(self: Operand, other: Operand, rounding_mode: str | None = None) -> Value:
+    if rounding_mode is None:
+        return _scaling(ops.div, self, other, result_type(self, other, 0.0))
+    return {"floor": _floor_quotient, "trunc": _whole_quotient}[rounding_mode](*promote(self, other))
+
+
+@row(result="pointwise")
+def addcmul(self: Operand, tensor1: Operand, tensor2: Operand, value: Operand = 1) -> Value:
+    x, a, b = promote(self, tensor1, tensor2)
+    return x + scaled(a, value) * b
+
+
+@row(result="pointwise")
+def addcdiv(self: Operand, tensor1: Operand, tensor2: Operand, value: Operand = 1) -> Value:
+    x, a, b = promote_to_float(self, tensor1, tensor2)
+    return x + scaled(a, value) / b
+
+
+@row(result="pointwise")
+def lerp(self: Operand, end: Operand, weight: Operand) -> Value:
+    a, b, t = promote_to_float(self, end, weight)
+    return ops.select(ops.abs(t) < 0.5, a + t * (b - a), b - (b - a) * (1 - t))
+
+
+_POWERS: dict[float, Callable[[Value], Value]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: ops.sqrt,
+    -0.5: lambda x: 1 / ops.sqrt(x),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+@row("pow", result="pointwise")
+def power(self: Operand, exponent: Operand) -> Value:
+    base, raised_to = promote(self, exponent)
+    if isinstance(exponent, int | float) and exponent in _POWERS and (base.dtype in FLOATS or exponent > 0):
+        return _POWERS[exponent](base)  # as PyTorch itself does
+    return ops.pow(base, raised_to)
+
+
+@row("clamp", "clip", "clamp_min", result="pointwise")
+def clamp(self: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
+    dtype = result_type(self, *(bound for bound in (min, max) if bound is not None))
+    x = ops.cast(self, dtype)
+    x = x if min is None else ops.maximum(x, convert(min, dtype))
+    return x if max is None else ops.minimum(x, convert(max, dtype))
+
+
+@row(result="pointwise")
+def clamp_max(self: Value, max: Operand) -> Value:
+    return clamp(self, None, max)
+
+
+@row("round", result="pointwise")
+def round_to(self: Value, decimals: int = 0) -> Value:
+    if self.dtype not in FLOATS or not decimals:
+        return _if_float(ops.round)(self)
+    scale = 10.0 ** abs(decimals)
+    return ops.round(self * scale) / scale if decimals > 0 else ops.round(self / scale) * scale
+
+
+@row(result="pointwise")
+def where(condition: Value, self: Operand, other: Operand) -> Value:
+    return ops.select(ops.cast(condition, BOOL), *promote(self, other))
+
+
+@row(result="pointwise")
+def masked_fill(self: Value, mask: Value, value: Operand) -> Value:
+    if mask.dtype in FLOATS:
+        raise GraphError(f"a mask must be bool, not {mask.dtype}")
+    return ops.select(ops.cast(mask, BOOL), convert(value, self.dtype), self)
+
+
+@row(result="pointwise")
+def nan_to_num(
+    self: Value, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
+) -> Value:
+    if self.dtype not in FLOATS:
+        return self
+    largest = float(ml_dtypes.finfo(self.dtype).max)
+    x = ops.select(ops.equal(self, math.inf), largest if posinf is None else posinf, self)
+    x = ops.select(ops.equal(self, -math.inf), -largest if neginf is None else neginf, x)
+    return ops.select(ops.not_equal(self, self), nan or 0.0, x)
+
+
+def sign(x: Value) -> Value:
+    return x if x.dtype == BOOL else ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype)
+
+
+def _is_infinite(x: Value) -> Value:
+    return ops.equal(ops.abs(x), math.inf)
+
+
+def _log_add_exp(a: Value, b: Value) -> Value:
+    gap = ops.select(ops.equal(a, b), 0, ops.abs(a - b))  # equal infinities have no difference
+    return ops.maximum(a, b) + ops.log1p(ops.exp(-gap))
+
+
+def _sinh(x: Value) -> Value:
+    return (ops.expm1(x) - ops.expm1(-x)) / 2
+
+
+for _name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc", "sin", "cos"):
+    unary(_name, getattr(ops, _name))
+for _name in ("floor", "ceil", "trunc"):
+    unary(_name, _if_float(getattr(ops, _name)), promote)
+unary("rsqrt", lambda x: 1 / ops.sqrt(x))
+unary("reciprocal", lambda x: 1 / x)
+unary("exp2", lambda x: ops.pow(2, x))
+unary("log2", lambda x: ops.log(x) / math.log(2))
+unary("log10", lambda x: ops.log(x) / math.log(10))
+unary("tan", lambda x: ops.sin(x) / ops.cos(x))
+unary("asin arcsin", lambda x: ops.atan2(x, ops.sqrt((1 - x) * (1 + x))))
+unary("acos arccos", lambda x: ops.atan2(ops.sqrt((1 - x) * (1 + x)), x))
+unary("atan arctan", lambda x: ops.atan2(x, 1))
+unary("sinh", _sinh)
+unary("cosh", lambda x: (ops.exp(x) + ops.exp(-x)) / 2)
+unary("atanh", lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2)
+unary("frac", lambda x: x - ops.trunc(x))
+unary("isnan", lambda x: ops.not_equal(x, x))
+unary("isinf", _is_infinite)
+unary("isfinite", lambda x: ops.abs(x) < math.inf)
+unary("neg negative", ops.neg, promote)
+unary("abs absolute", ops.abs, promote)
+unary("square", lambda x: x * x, promote)
+unary("sign sgn", sign, promote)
+unary("bitwise_not", ops.bit_not, promote)
+unary("logical_not", ops.bit_not, _as_bools)
+
+binary("floor_divide floordiv", _floor_quotient)
+binary("remainder", _on_sizes(_if_positive(lambda a, b: a % b), _remainder))
+binary("fmod", ops.rem)
+binary("maximum", ops.maximum)
+binary("minimum", ops.minimum)
+binary("atan2 arctan2", ops.atan2, promote_to_float)
+binary("logaddexp", _log_add_exp, promote_to_float)
+binary("eq", ops.equal)
+binary("ne not_equal", ops.not_equal)
+binary("lt less", ops.less)
+binary("le less_equal", ops.less_equal)
+binary("gt greater", lambda a, b: a > b)
+binary("ge greater_equal", lambda a, b: a >= b)
+for _name in ("and", "or", "xor"):
+    binary(f"bitwise_{_name} __{_name}__", getattr(ops, f"bit_{_name}"))
+    binary(f"logical_{_name}", getattr(ops, f"bit_{_name}"), _as_bools)
+binary("bitwise_left_shift __lshift__", ops.shift_left)
+binary("bitwise_right_shift __rshift__", ops.shift_right)

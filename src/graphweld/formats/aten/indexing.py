@@ -1,0 +1,161 @@
+"""Reading and writing at positions that other tensors give."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from graphweld import ops
+from graphweld.errors import GraphError, UnsupportedError
+from graphweld.formats.aten.elementwise import scaled
+from graphweld.formats.aten.scalars import Operand, convert
+from graphweld.formats.aten.table import row
+from graphweld.formats.aten.tensors import Tensor
+from graphweld.ir import Dim, Value, dims
+from graphweld.ir.types import BOOL, I64, U8
+
+_REDUCTIONS = {"sum": "sum", "add": "sum", "prod": "prod", "multiply": "prod", "amax": "max", "amin": "min"}
+
+
+@row()
+def embedding(
+    weight: Value, indices: Value, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Value:
+    return ops.gather(weight, [indices])
+
+
+@row()
+def index_select(self: Value, dim: int, index: Value) -> Value:
+    return ops.take(self, ops.reshape(index, [index.type.size]), dim)
+
+
+@row()
+def gather(self: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
+    return ops.take_along(self, index, dim)
+
+
+@row()
+def scatter(self: Value, dim: int, index: Value, src: Operand, reduce: str | None = None) -> Value:
+    updates = convert(src, self.dtype)
+    if updates.rank:
+        updates = ops.slice(updates, [0] * index.rank, index.shape)
+    return ops.scatter(self, ops.indices_along(index, dim), updates, "set" if reduce is None else _kind(reduce))
+
+
+@row("scatter")
+def scatter_value(self: Value, dim: int, index: Value, value: Operand, reduce: str | None = None) -> Value:
+    return scatter(self, dim, index, value, reduce)
+
+
+@row()
+def scatter_add(self: Value, dim: int, index: Value, src: Value) -> Value:
+    return scatter(self, dim, index, src, "sum")
+
+
+@row()
+def scatter_reduce(self: Value, dim: int, index: Value, src: Value, reduce: str, include_self: bool = True) -> Value:
+    if not include_self:
+        self = scatter(self, dim, index, ops.reductions.identity(_kind(reduce), self.dtype))
+    return scatter(self, dim, index, src, reduce)
+
+
+def _kind(reduce: str) -> str:
+    if reduce not in _REDUCTIONS:
+        raise UnsupportedError(f"reduce={reduce!r} is not supported", remedy=f"Use one of {', '.join(_REDUCTIONS)}.")
+    return _REDUCTIONS[reduce]
+
+
+def _put_rows(x: Value, dim: int, index: Value, rows: Value, kind: str) -> Value:
+    updates = ops.move_axis(rows, dim, 0) if rows.rank else rows
+    written = ops.scatter(ops.move_axis(x, dim, 0), [ops.reshape(index, [index.type.size])], updates, kind)
+    return ops.move_axis(written, 0, dim)
+
+
+@row()
+def index_add(self: Value, dim: int, index: Value, source: Value, alpha: Operand = 1) -> Value:
+    return _put_rows(self, dim, index, scaled(source, alpha), "sum")
+
+
+@row()
+def index_copy(self: Value, dim: int, index: Value, source: Value) -> Value:
+    return _put_rows(self, dim, index, source, "set")
+
+
+@row()
+def index_fill(self: Value, dim: int, index: Value, value: Operand) -> Value:
+    return _put_rows(self, dim, ops.wrap_index(index, self.shape[dim]), convert(value, self.dtype), "set")
+
+
+def _coordinates(mask: Value) -> list[Value]:
+    """For each axis, the positions at which `mask` holds."""
+    flat, count = ops.compact(ops.reshape(ops.cast(mask, BOOL), [mask.type.size]))
+    flat = ops.narrow(flat, 0, 0, ops.define_size(count, mask.type.size))
+    strides = [dims.maximum(dims.product(mask.shape[axis + 1 :]), 1) for axis in range(mask.rank)]
+    return [ops.rem(flat / stride, dims.maximum(size, 1)) for size, stride in zip(mask.shape, strides)]
+
+
+@row()
+def nonzero(self: Value) -> Value:
+    return ops.stack(_coordinates(self), 1)
+
+
+@row()
+def masked_select(self: Value, mask: Value) -> Value:
+    shape = ops.broadcast_shape(self.shape, mask.shape)
+    return ops.gather(ops.broadcast(self, shape), _coordinates(ops.broadcast(mask, shape)))
+
+
+class _Advanced:
+    """NumPy's advanced indexing, as an order of axes that brings the indexed ones to the front."""
+
+    def __init__(self, x: Value, indices: Sequence[Any]) -> None:
+        by_axis: list[Value | None] = []
+        for index in indices:
+            if index is None:
+                by_axis.append(None)
+            elif not isinstance(index, Tensor):
+                raise GraphError(f"an index must be a tensor or None, not {index!r}")
+            elif index.dtype in (BOOL, U8):
+                by_axis += _coordinates(ops.relabel(index.value, x.shape[len(by_axis) :][: len(index.shape)]))
+            else:
+                by_axis.append(ops.wrap_index(index.value, x.shape[len(by_axis)]))
+        axes = [axis for axis, index in enumerate(by_axis) if index is not None]
+        self.indices = [index for index in by_axis if index is not None]
+        self.order = [*axes, *(axis for axis in range(x.rank) if axis not in axes)]
+        block = ops.broadcast_shape(*(index.shape for index in self.indices))
+        self.gathered: list[Dim] = [*block, *(x.shape[axis] for axis in self.order[len(axes) :])]
+        # The indices' own axes take the place of the indexed ones if those are adjacent, and otherwise stay in front.
+        ahead = range(len(block), len(block) + (axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0))
+        self.result_order = [*ahead, *range(len(block)), *range(ahead.stop, len(self.gathered))]
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
+@row("index", "_unsafe_index")
+def index(self: Value, indices: Sequence[Any]) -> Value:
+    plan = _Advanced(self, indices)
+    return ops.transpose(ops.gather(ops.transpose(self, plan.order), plan.indices), plan.result_order)
+
+
+@row("index_put", "_unsafe_index_put", "_index_put_impl")
+def index_put(
+    self: Value, indices: Sequence[Any], values: Operand, accumulate: bool = False, unsafe: bool = False
+) -> Value:
+    updates = convert(values, self.dtype)
+    match indices:
+        case [Tensor() as mask] if mask.dtype == BOOL and not updates.rank and not accumulate:
+            return ops.select(ops.unsqueeze(mask.value, range(len(mask.shape), self.rank)), updates, self)
+    plan = _Advanced(self, indices)
+    updates = ops.squeeze(updates, range(updates.rank - len(plan.gathered)))
+    updates = ops.broadcast(updates, [plan.gathered[axis] for axis in plan.result_order])
+    updates = ops.transpose(updates, _inverse(plan.result_order))
+    written = ops.scatter(ops.transpose(self, plan.order), plan.indices, updates, "sum" if accumulate else "set")
+    return ops.transpose(written, _inverse(plan.order))
+
+
+@row()
+def one_hot(self: Value, num_classes: Dim = -1) -> Value:
+    classes = ops.define_size(ops.reduce(self, "max") + 1) if num_classes == -1 else num_classes
+    return scatter(ops.full((*self.shape, classes), 0, I64), -1, ops.unsqueeze(self, -1), 1)

@@ -1,0 +1,66 @@
+"""The strides that PyTorch would give a tensor. They decide one thing: whether an operation aliases or copies."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from graphweld import ops
+from graphweld.ir import Dim, Node, Shape, dims
+
+
+def dense(shape: Sequence[Dim], like: Sequence[Dim] | None = None) -> Shape:
+    """Strides without gaps: row-major, or with the axes in the order that the strides `like` have."""
+    order = list(range(len(shape)))
+    if like is not None and 0 not in like:
+        by_stride = functools.cmp_to_key(lambda a, b: -_exceeds(a, b))
+        order.sort(key=lambda axis: by_stride(like[axis]))
+    strides: list[Dim] = [0] * len(shape)
+    step: Dim = 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
+
+
+def _exceeds(a: Dim, b: Dim) -> int:
+    larger_than_one = dict.fromkeys(dims.symbols(a) | dims.symbols(b), 2)
+    return int(a != b and dims.proves(dims.substitute(a - b, larger_than_one)))
+
+
+def is_contiguous(shape: Shape, strides: Shape | None) -> bool:
+    return strides is not None and all(size == 1 or a == b for size, a, b in zip(shape, strides, dense(shape)))
+
+
+def after(view: Node, strides: Shape | None) -> Shape | None:
+    """The strides of a view's result, or None if no strides describe it."""
+    source, result = view.inputs[0].shape, view.output.shape
+    if strides is None:
+        return None
+    if view.op is ops.transpose:
+        return tuple(strides[axis] for axis in view.attrs["axes"])
+    if view.op is ops.slice:
+        return tuple(stride * step for stride, step in zip(strides, view.attrs["steps"]))
+    if view.op is ops.broadcast:
+        kept = (stride if a == b else 0 for stride, a, b in zip(strides, source, result[len(result) - len(source) :]))
+        return (*[0] * (len(result) - len(source)), *kept)
+    if view.op is ops.gather:
+        return strides[1:] if len(view.inputs) == 2 and not view.inputs[1].rank else None
+    return _reshaped(source, strides, result)
+
+
+def _reshaped(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
+    """Each run of axes that is evenly spaced in memory must become a whole number of the target's axes."""
+    runs: list[tuple[Dim, Dim]] = []  # (elements, stride), innermost first
+    for size, stride in zip(shape[::-1], strides[::-1]):
+        if runs and stride == runs[-1][0] * runs[-1][1]:
+            runs[-1] = runs[-1][0] * size, runs[-1][1]
+        elif size != 1:
+            runs.append((size, stride))
+    found: list[Dim] = []
+    filled: Dim = 1
+    for size in target[::-1]:
+        if len(runs) > 1 and filled == runs[0][0]:
+            runs, filled = runs[1:], 1
+        found.append(filled * (runs[0][1] if runs else 1))
+        filled = filled * size
+    return tuple(found[::-1]) if len(runs) <= 1 else None

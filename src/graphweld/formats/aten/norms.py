@@ -1,0 +1,212 @@
+"""Normalisation layers and losses."""
+
+from __future__ import annotations
+
+import ml_dtypes
+
+from graphweld import ops
+from graphweld.errors import UnsupportedError
+from graphweld.formats.aten.scalars import Dims, promote
+from graphweld.formats.aten.table import row
+from graphweld.formats.aten.tensors import Tensor
+from graphweld.ir import Dim, Value, dims
+from graphweld.ir.types import F32, F64, FLOATS
+
+_NONE, _MEAN, _SUM = range(3)  # ATen's codes for a loss's reduction
+
+
+def _like(x: Value, *parameters: Value | None) -> list[Value | None]:
+    """Parameters may be wider than a 16-bit input."""
+    return [None if parameter is None else ops.cast(parameter, x.dtype) for parameter in parameters]
+
+
+def _moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
+    mean = ops.mean(x, axes=axes, keepdims=True)
+    centred = x - mean
+    return mean, ops.mean(centred * centred, axes=axes, keepdims=True)
+
+
+def _trailing(x: Value, shape: Dims) -> tuple[int, ...]:
+    ops.relabel(x, (*x.shape[: x.rank - len(shape)], *shape))
+    return tuple(range(x.rank - len(shape), x.rank))
+
+
+def _per_channel_affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
+    weight, bias = _like(x, weight, bias)
+    x = x if weight is None else x * ops.per_channel(weight, x.rank)
+    return x if bias is None else x + ops.per_channel(bias, x.rank)
+
+
+@row()
+def layer_norm(
+    input: Value,
+    normalized_shape: Dims,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Value:
+    return ops.layer_norm(input, *_like(input, weight, bias), axes=_trailing(input, normalized_shape), epsilon=eps)
+
+
+@row()
+def native_layer_norm(
+    input: Value, normalized_shape: Dims, weight: Value | None, bias: Value | None, eps: float
+) -> tuple[Value, Value, Value]:
+    mean, variance = _moments(input, _trailing(input, normalized_shape))
+    return layer_norm(input, normalized_shape, weight, bias, eps), mean, 1 / ops.sqrt(variance + eps)
+
+
+@row()
+def rms_norm(input: Value, normalized_shape: Dims, weight: Value | None = None, eps: float | None = None) -> Value:
+    x = ops.cast(input, F64 if input.dtype == F64 else F32)
+    squares = ops.mean(x * x, axes=_trailing(x, normalized_shape), keepdims=True)
+    x = x * (1 / ops.sqrt(squares + (float(ml_dtypes.finfo(x.dtype).eps) if eps is None else eps)))
+    return ops.cast(x if weight is None else x * ops.cast(weight, x.dtype), input.dtype)
+
+
+@row()
+def group_norm(
+    input: Value,
+    num_groups: int,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Value:
+    normal = ops.layer_norm(_grouped(input, num_groups), axes=(2,), epsilon=eps)
+    return _per_channel_affine(ops.reshape(normal, input.shape), weight, bias)
+
+
+def _grouped(x: Value, groups: Dim) -> Value:
+    return ops.reshape(x, (x.shape[0], groups, x.shape[1] // groups * dims.product(x.shape[2:])))
+
+
+@row()
+def native_group_norm(
+    input: Value, weight: Value | None, bias: Value | None, N: Dim, C: Dim, HxW: Dim, group: int, eps: float
+) -> tuple[Value, Value, Value]:
+    mean, variance = (ops.squeeze(moment, 2) for moment in _moments(_grouped(input, group), (2,)))
+    return group_norm(input, group, weight, bias, eps), mean, 1 / ops.sqrt(variance + eps)
+
+
+@row("native_batch_norm", "_native_batch_norm_legit")
+def native_batch_norm(
+    input: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Value, Value, Value]:
+    """In training, this updates the running statistics in place."""
+    if not training and running_mean is not None and running_var is not None:
+        parameters = _like(input, weight, bias, running_mean.value, running_var.value)
+        nothing = ops.full([0], 0, input.dtype)
+        return ops.batch_norm(input, *parameters, epsilon=eps), nothing, nothing
+    axes = (0, *range(2, input.rank))
+    mean, variance = (ops.squeeze(moment, axes) for moment in _moments(input, axes))
+    count = ops.scalar(dims.product(input.shape[axis] for axis in axes), F64)
+    unbiased = variance * ops.cast(count / (count - 1), input.dtype)
+    for running, seen in ((running_mean, mean), (running_var, unbiased)):
+        if running is not None:
+            running.write(running.value * (1 - momentum) + ops.cast(seen, running.dtype) * momentum)
+    normal = ops.batch_norm(input, *_like(input, weight, bias), mean, variance, epsilon=eps)
+    return normal, mean, 1 / ops.sqrt(variance + eps)
+
+
+@row("_native_batch_norm_legit_no_training")
+def batch_norm_for_inference(
+    input: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Tensor,
+    running_var: Tensor,
+    momentum: float,
+    eps: float,
+) -> tuple[Value, Value, Value]:
+    return native_batch_norm(input, weight, bias, running_mean, running_var, False, momentum, eps)
+
+
+@row()
+def batch_norm(
+    input: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool = True,
+) -> Value:
+    return native_batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps)[0]
+
+
+@row()
+def instance_norm(
+    input: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool = True,
+) -> Value:
+    if not use_input_stats:
+        return batch_norm(input, weight, bias, running_mean, running_var, False, momentum, eps)
+    if running_mean is not None:
+        raise UnsupportedError("instance_norm cannot update running_mean", remedy="Call the model's eval().")
+    return _per_channel_affine(ops.layer_norm(input, axes=tuple(range(2, input.rank)), epsilon=eps), weight, bias)
+
+
+def _reduced(losses: Value, reduction: int) -> Value:
+    return losses if reduction == _NONE else ops.mean(losses) if reduction == _MEAN else ops.reduce(losses, "sum")
+
+
+@row()
+def mse_loss(self: Value, target: Value, reduction: int = _MEAN) -> Value:
+    error = ops.sub(*promote(self, target))
+    return _reduced(error * error, reduction)
+
+
+@row()
+def l1_loss(self: Value, target: Value, reduction: int = _MEAN) -> Value:
+    return _reduced(ops.abs(ops.sub(*promote(self, target))), reduction)
+
+
+@row("nll_loss_forward", "nll_loss2d_forward")
+def nll_loss_forward(
+    self: Value, target: Value, weight: Value | None, reduction: int, ignore_index: int
+) -> tuple[Value, Value]:
+    counted = ops.not_equal(target, ignore_index)
+    classes, axis = ops.select(counted, target, 0), min(1, self.rank - 1)
+    picked = ops.squeeze(ops.take_along(self, ops.unsqueeze(classes, axis), axis), axis)
+    weights = ops.cast(counted, self.dtype) if weight is None else ops.select(counted, ops.gather(weight, [classes]), 0)
+    losses, total = ops.select(counted, -picked * weights, 0), ops.reduce(weights, "sum")
+    return ops.reduce(losses, "sum") / total if reduction == _MEAN else _reduced(losses, reduction), total
+
+
+@row("nll_loss", "nll_loss2d", "nll_loss_nd")
+def nll_loss(
+    self: Value, target: Value, weight: Value | None = None, reduction: int = _MEAN, ignore_index: int = -100
+) -> Value:
+    return nll_loss_forward(self, target, weight, reduction, ignore_index)[0]
+
+
+@row()
+def cross_entropy_loss(
+    self: Value,
+    target: Value,
+    weight: Value | None = None,
+    reduction: int = _MEAN,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Value:
+    if label_smoothing or target.dtype in FLOATS:
+        raise UnsupportedError("label_smoothing and soft targets are not supported", remedy="Use class indices.")
+    return nll_loss(ops.log_softmax(self, axis=min(1, self.rank - 1)), target, weight, reduction, ignore_index)

@@ -1,0 +1,217 @@
+"""Matrix products, attention, recurrent cells and convolutions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from graphweld import ops
+from graphweld.errors import GraphError, UnsupportedError
+from graphweld.formats.aten.activations import safe_softmax
+from graphweld.formats.aten.creation import native_dropout, tril
+from graphweld.formats.aten.elementwise import scaled
+from graphweld.formats.aten.scalars import Ints, Operand, Values, known, promote
+from graphweld.formats.aten.table import row
+from graphweld.formats.aten.views import chunk, repeat_interleave
+from graphweld.ir import Dim, Value, dims
+from graphweld.ir.types import BOOL
+from graphweld.ops.windows import same_pads
+
+
+@row()
+def matmul(self: Value, other: Value) -> Value:
+    return self @ other
+
+
+def _product(name: str, a: Value, b: Value, ranks: tuple[int, int]) -> Value:
+    if (a.rank, b.rank) != ranks:
+        raise GraphError(f"{name} needs operands of ranks {ranks[0]} and {ranks[1]}, not {a.type} and {b.type}")
+    return a @ b
+
+
+def _accumulate(x: Value, product: Value, beta: Operand, alpha: Operand) -> Value:
+    """With beta at 0, `x` is ignored even where it is NaN."""
+    result = scaled(product, alpha)
+    return result if known(beta) == 0 else result + ops.broadcast(scaled(x, beta), product.shape)
+
+
+@row()
+def mm(self: Value, mat2: Value) -> Value:
+    return _product("mm", self, mat2, (2, 2))
+
+
+@row()
+def bmm(self: Value, mat2: Value) -> Value:
+    return _product("bmm", self, mat2, (3, 3))
+
+
+@row()
+def mv(self: Value, vec: Value) -> Value:
+    return _product("mv", self, vec, (2, 1))
+
+
+@row()
+def dot(self: Value, tensor: Value) -> Value:
+    return _product("dot", self, tensor, (1, 1))
+
+
+@row("outer", "ger")
+def outer(self: Value, vec2: Value) -> Value:
+    return ops.mul(*promote(ops.unsqueeze(self, 1), vec2))
+
+
+@row()
+def addmm(self: Value, mat1: Value, mat2: Value, beta: Operand = 1, alpha: Operand = 1) -> Value:
+    return _accumulate(self, mm(mat1, mat2), beta, alpha)
+
+
+@row()
+def addmv(self: Value, mat: Value, vec: Value, beta: Operand = 1, alpha: Operand = 1) -> Value:
+    return _accumulate(self, mv(mat, vec), beta, alpha)
+
+
+@row()
+def baddbmm(self: Value, batch1: Value, batch2: Value, beta: Operand = 1, alpha: Operand = 1) -> Value:
+    return _accumulate(self, bmm(batch1, batch2), beta, alpha)
+
+
+@row()
+def linear(input: Value, weight: Value, bias: Value | None = None) -> Value:
+    return ops.linear(input, weight, bias)
+
+
+@row()
+def scaled_dot_product_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    if enable_gqa:
+        key, value = (repeat_interleave(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = query @ ops.swap_axes(key)
+    depth = query.shape[-1]
+    if scale is None and not isinstance(depth, int):
+        scores = scores / ops.sqrt(ops.scalar(depth, scores.dtype))
+    else:
+        scores = scores * (1 / math.sqrt(known(depth)) if scale is None else scale)
+    if is_causal:
+        scores = ops.select(tril(ops.full(scores.shape[-2:], True, BOOL)), scores, -math.inf)
+    if attn_mask is None:
+        weights = ops.softmax(scores, axis=-1)
+    elif attn_mask.dtype == BOOL:
+        weights = safe_softmax(ops.select(attn_mask, scores, -math.inf), -1)
+    else:
+        weights = safe_softmax(scores + ops.cast(attn_mask, scores.dtype), -1)
+    return (native_dropout(weights, dropout_p, True)[0] if dropout_p else weights) @ value
+
+
+@row()
+def lstm_cell(
+    input: Value, hx: Values, w_ih: Value, w_hh: Value, b_ih: Value | None = None, b_hh: Value | None = None
+) -> tuple[Value, Value]:
+    hidden, cell = hx
+    admit, keep, candidate, emit = chunk(linear(input, w_ih, b_ih) + linear(hidden, w_hh, b_hh), 4, -1)
+    cell = ops.sigmoid(keep) * cell + ops.sigmoid(admit) * ops.tanh(candidate)
+    return ops.sigmoid(emit) * ops.tanh(cell), cell
+
+
+@row()
+def gru_cell(
+    input: Value, hx: Value, w_ih: Value, w_hh: Value, b_ih: Value | None = None, b_hh: Value | None = None
+) -> Value:
+    fresh, old = chunk(linear(input, w_ih, b_ih), 3, -1), chunk(linear(hx, w_hh, b_hh), 3, -1)
+    reset, keep = ops.sigmoid(fresh[0] + old[0]), ops.sigmoid(fresh[1] + old[1])
+    candidate = ops.tanh(fresh[2] + reset * old[2])
+    return candidate + keep * (hx - candidate)
+
+
+def per_axis(values: Sequence[Any] | None, count: int, default: Any = None) -> list[Any]:
+    """One value stands for every axis."""
+    listed = list(values or [default])
+    if len(listed) not in (1, count):
+        raise GraphError(f"{listed} should have one value, or one for each of {count} axes")
+    return listed * count if len(listed) == 1 else listed
+
+
+@row("convolution", "_convolution")
+def convolution(
+    input: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Ints | None,
+    padding: Ints | str | None,
+    dilation: Ints | None,
+    transposed: bool,
+    output_padding: Ints | None,
+    groups: int,
+    *cudnn_options: Any,
+) -> Value:
+    count = weight.rank - 2
+    if count < 1 or input.rank not in (count + 1, count + 2):
+        raise GraphError(f"cannot convolve {input.type} with weights {weight.type}")
+    x = input if input.rank == weight.rank else ops.unsqueeze(input, 0)
+    strides, dilations = per_axis(stride, count, 1), per_axis(dilation, count, 1)
+    pads: list[tuple[Dim, Dim]]
+    if padding == "same":
+        pads = same_pads(x.shape[2:], weight.shape[2:], strides, dilations)
+    elif isinstance(padding, str) and padding != "valid":
+        raise UnsupportedError(f"padding={padding!r} is not supported", remedy="Use numbers, 'same' or 'valid'.")
+    else:
+        pads = [(pad, pad) for pad in per_axis(None if padding == "valid" else padding, count, 0)]
+    if transposed:
+        y = _transposed(x, weight, strides, pads, per_axis(output_padding, count, 0), dilations, groups)
+    else:
+        y = ops.conv(x, weight, strides, pads, dilations, groups)
+    y = y if bias is None else y + ops.per_channel(bias, y.rank)
+    return y if input.rank == weight.rank else ops.squeeze(y, 0)
+
+
+def _transposed(
+    x: Value, weight: Value, strides: Ints, pads: Sequence[tuple[Dim, Dim]], extra: Ints, dilations: Ints, groups: int
+) -> Value:
+    """A convolution of the input, spread out with zeros, by the mirrored weights."""
+    inputs, outputs, *taps = weight.shape
+    weight = ops.swap_axes(ops.reshape(weight, (groups, inputs // groups, outputs, *taps)), 1, 2)
+    weight = ops.flip(ops.reshape(weight, (groups * outputs, inputs // groups, *taps)), range(2, x.rank))
+    gaps = [pair for stride in strides for pair in ((0, 0), (0, stride - 1))]
+    spread = ops.pad(ops.unsqueeze(x, range(3, 2 * x.rank - 2, 2)), [(0, 0), (0, 0), *gaps])
+    spread = ops.reshape(spread, (*x.shape[:2], *(size * stride for size, stride in zip(x.shape[2:], strides))))
+    margins = [
+        ((size - 1) * dilation - before, (size - 1) * dilation - after + more - (stride - 1))
+        for size, dilation, (before, after), more, stride in zip(taps, dilations, pads, extra, strides)
+    ]
+    cropped = ops.pad(spread, [(0, 0), (0, 0), *([dims.minimum(n, 0) for n in pair] for pair in margins)])
+    return ops.conv(cropped, weight, None, [[dims.maximum(n, 0) for n in pair] for pair in margins], dilations, groups)
+
+
+@row("conv1d", "conv2d", "conv3d", "_convolution_mode")
+def conv(
+    input: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Ints | None = None,
+    padding: Ints | str | None = None,
+    dilation: Ints | None = None,
+    groups: int = 1,
+) -> Value:
+    return convolution(input, weight, bias, stride, padding, dilation, False, None, groups)
+
+
+@row("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def conv_transpose(
+    input: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Ints | None = None,
+    padding: Ints | None = None,
+    output_padding: Ints | None = None,
+    groups: int = 1,
+    dilation: Ints | None = None,
+) -> Value:
+    return convolution(input, weight, bias, stride, padding, dilation, True, output_padding, groups)

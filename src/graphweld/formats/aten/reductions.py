@@ -1,0 +1,172 @@
+"""Sums, extremes, statistics, running totals and ordering."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from graphweld import ops
+from graphweld.formats.aten.elementwise import power
+from graphweld.formats.aten.scalars import Dims, Ints, Operand, promote
+from graphweld.formats.aten.table import row
+from graphweld.ir import Dim, DType, Value, dims
+from graphweld.ir.types import BOOL, FLOATS, I64, U8
+from graphweld.ops.operands import axes_of
+
+
+def _axes(x: Value, dim: Ints | None) -> tuple[int, ...]:
+    """An empty list means every axis, and a tensor of rank 0 accepts the axes 0 and -1."""
+    return axes_of(dim if dim and x.rank else None, x.rank)
+
+
+def _summand(x: Value, dtype: DType | None) -> Value:
+    return ops.cast(x, dtype or (x.dtype if x.dtype in FLOATS else I64))
+
+
+def _total(name: str) -> None:
+    def total(x: Value, axes: tuple[int, ...], keepdim: bool) -> Value:
+        return ops.mean(x, axes=axes, keepdims=keepdim) if name == "mean" else ops.reduce(x, name, axes, keepdim)
+
+    # In ATen, `sum(x, 6)` gives a dtype; in Python, an axis. Readers of Python pass that axis by name.
+    @row(name)
+    def of_all(self: Value, dtype: DType | None = None) -> Value:
+        return total(_summand(self, dtype), _axes(self, None), False)
+
+    @row(name)
+    def over_axes(self: Value, dim: Ints | None, keepdim: bool = False, dtype: DType | None = None) -> Value:
+        return total(_summand(self, dtype), _axes(self, dim), keepdim)
+
+
+def _extreme(kind: str) -> None:
+    @row(kind)
+    def of_two(self: Value, other: Value) -> Value:
+        return (ops.maximum if kind == "max" else ops.minimum)(*promote(self, other))
+
+    @row(kind)
+    def with_position(self: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
+        return over_axes(self, [dim], keepdim), position(self, dim, keepdim)
+
+    @row(kind, f"a{kind}")
+    def over_axes(self: Value, dim: Ints | None = None, keepdim: bool = False) -> Value:
+        for axis in _axes(self, dim):
+            ops.require(self.shape[axis] - 1, f"the empty {self.type} has no {kind}")
+        return ops.reduce(self, kind, _axes(self, dim), keepdim)
+
+    @row(f"arg{kind}")
+    def position(self: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+        if dim is not None and self.rank:
+            return ops.arg_reduce(self, kind, dim, keepdim)
+        return ops.reshape(ops.arg_reduce(ops.reshape(self, [self.type.size]), kind, 0), [1] * self.rank * keepdim)
+
+
+def _quantifier(name: str, kind: str) -> None:
+    @row(name)
+    def holds(self: Value, dim: Ints | None = None, keepdim: bool = False) -> Value:
+        axes = () if dim == [] else _axes(self, dim)
+        return ops.cast(ops.reduce(ops.cast(self, BOOL), kind, axes, keepdim), U8 if self.dtype == U8 else BOOL)
+
+
+def _running(kind: str) -> None:
+    @row(f"cum{kind}")
+    def running(self: Value, dim: int, dtype: DType | None = None) -> Value:
+        return ops.cumulate(_summand(self, dtype), kind, dim) if self.rank else _summand(self, dtype)
+
+
+def _spread(name: str, *, root: bool, with_mean: bool) -> None:
+    @row(name)
+    def of_all(self: Value, unbiased: bool) -> Any:
+        return over_axes(self, None, unbiased)
+
+    @row(name)
+    def over_axes(
+        self: Value,
+        dim: Ints | None = None,
+        correction: float | None = None,
+        keepdim: bool = False,
+        *,
+        unbiased: bool = True,
+    ) -> Any:
+        axes = _axes(self, dim)
+        mean = ops.mean(self, axes=axes, keepdims=True)
+        count = ops.scalar(dims.product(self.shape[axis] for axis in axes), "float64")
+        freedom = ops.maximum(count - float(unbiased if correction is None else correction), 0)
+        centred = self - mean
+        wide = "float64" if self.dtype.itemsize == 8 else "float32"  # a count can overflow a 16-bit float
+        squares = ops.reduce(ops.cast(centred * centred, wide), "sum", axes, keepdim)
+        variance = ops.cast(squares / ops.cast(freedom, wide), self.dtype)
+        result = ops.sqrt(variance) if root else variance
+        return (result, ops.reshape(mean, result.shape)) if with_mean else result
+
+
+for _name in ("sum", "prod", "mean"):
+    _total(_name)
+for _name in ("max", "min"):
+    _extreme(_name)
+for _name in ("sum", "prod"):
+    _running(_name)
+for _name in ("var", "std", "var_mean", "std_mean"):
+    _spread(_name, root=_name.startswith("std"), with_mean=_name.endswith("mean"))
+_quantifier("any", "max")
+_quantifier("all", "min")
+
+
+@row()
+def logsumexp(self: Value, dim: Ints, keepdim: bool = False) -> Value:
+    x, _ = promote(self, 0.0)
+    top = ops.reduce(x, "max", _axes(x, dim), keepdims=True)
+    shift = ops.select(ops.equal(ops.abs(top), math.inf), 0, top)
+    result = ops.log(ops.reduce(ops.exp(x - shift), "sum", _axes(x, dim), keepdims=True)) + shift
+    return result if keepdim else ops.squeeze(result, _axes(x, dim))
+
+
+@row("linalg_vector_norm")
+def vector_norm(
+    self: Value, ord: float = 2, dim: Ints | None = None, keepdim: bool = False, dtype: DType | None = None
+) -> Value:
+    x, axes = ops.abs(ops.cast(self, dtype or self.dtype)), _axes(self, dim)
+    if math.isinf(ord):
+        return ops.reduce(x, "max" if ord > 0 else "min", axes, keepdim)
+    if ord == 0:
+        return ops.reduce(ops.cast(x > 0, x.dtype), "sum", axes, keepdim)
+    return power(ops.reduce(power(x, ord), "sum", axes, keepdim), 1 / ord)
+
+
+@row()
+def norm(
+    self: Value, p: float | None = None, dim: Ints | None = None, keepdim: bool = False, dtype: DType | None = None
+) -> Value:
+    return vector_norm(self, 2 if p is None else p, dim, keepdim, dtype)
+
+
+@row("sum_to_size", "_grad_sum_to_size", "SumToSize")
+def sum_to_size(self: Value, size: Dims | None) -> Value:
+    if size is None:
+        return self
+    padded: list[Operand] = [*[1] * (self.rank - len(size)), *size]
+    axes = [axis for axis, (have, want) in enumerate(zip(self.shape, padded)) if want == 1 and have != 1]
+    return ops.reshape(ops.reduce(self, "sum", axes), size)
+
+
+@row()
+def topk(self: Value, k: Dim, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Value, Value]:
+    return ops.top_k(self, k, dim, largest)
+
+
+@row()
+def sort(self: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Value, Value]:
+    return ops.top_k(self, self.shape[dim], dim, descending)
+
+
+@row("sort")
+def sort_stably(self: Value, stable: bool | None, dim: int, descending: bool) -> tuple[Value, Value]:
+    return sort(self, dim, descending)
+
+
+@row()
+def argsort(self: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Value:
+    return sort(self, dim, descending)[1]
+
+
+@row("argsort")
+def argsort_stably(self: Value, stable: bool, dim: int, descending: bool) -> Value:
+    return argsort(self, dim, descending)

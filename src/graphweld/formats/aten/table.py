@@ -1,0 +1,156 @@
+"""The table of ATen operations, and calling into it.
+
+A row is a function with ATen's argument names that builds its result from our operations. A name may have several
+rows, its overloads; the first whose annotations accept the arguments runs. Rows are pure: `op_`, `op(out=)`, a view's
+`op_copy` and `_foreach_op` all derive from `op`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from graphweld.errors import GraphError, ReadError, UnsupportedError
+from graphweld.formats.aten import layout
+from graphweld.formats.aten.scalars import category
+from graphweld.formats.aten.signatures import Mismatch, bind
+from graphweld.formats.aten.tensors import Tensor, new_list
+from graphweld.ir import Value
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# What a row's tensors are: new and row-major; new and laid out like an operand; aliases of `self`; or aliases of
+# `self` where its strides allow that, and otherwise new.
+Result = Literal["new", "pointwise", "view", "view or copy"]
+
+
+class Row(NamedTuple):
+    function: Callable[..., Any]
+    result: Result
+
+
+_ROWS: dict[str, list[Row]] = {}
+
+
+def row(*names: str, result: Result = "new") -> Callable[[F], F]:
+    """Enters a function in the table, under these names or else its own."""
+
+    def enter(function: F) -> F:
+        for name in names or (function.__name__,):
+            _ROWS.setdefault(name, []).append(Row(function, result))
+        return function
+
+    return enter
+
+
+def supported() -> list[str]:
+    """The names that have rows, without the variants that derive from them."""
+    return sorted(_ROWS)
+
+
+def supports(name: str) -> bool:
+    return _derivation(name) is not None
+
+
+def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Any:
+    """Runs the operation called `name`, without its namespace and overload, in the open builder."""
+    found = _derivation(name)
+    if found is None:
+        raise UnsupportedError(f"unsupported operation: {name}", remedy="See docs/operations.md.")
+    variant, base = found
+    options = dict(kwargs or {})
+    out = options.pop("out", None)
+    result = variant(base, args, options)
+    return result if out is None else _store(out, result)
+
+
+def _derivation(name: str) -> tuple[Callable[..., Any], str] | None:
+    if name in _ROWS:
+        return _run, name
+    if name.startswith("_foreach_") and supports(base := name.removeprefix("_foreach_")):
+        return _for_each, base
+    if name.endswith("_") and name[:-1] in _ROWS:
+        return _in_place, name[:-1]
+    if name.startswith("__i") and f"__{name[3:]}" in _ROWS:
+        return _in_place, f"__{name[3:]}"
+    if name.endswith("_copy") and _is_view(base := name.removesuffix("_copy")):
+        return _copied, base
+    return None
+
+
+def _is_view(name: str) -> bool:
+    return any(overload.result == "view" for overload in _ROWS.get(name, ()))
+
+
+def _run(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    reasons = []
+    for function, result in _ROWS[name]:
+        try:
+            bound = bind(function, args, kwargs)
+        except Mismatch as mismatch:
+            reasons.append(str(mismatch))
+            continue
+        try:
+            values = function(*bound.args, **bound.kwargs)
+        except (ArithmeticError, LookupError, ValueError) as error:
+            raise GraphError(f"{name} cannot take {_describe(args, kwargs)}: {error}") from error
+        tensors = [argument for argument in (*args, *kwargs.values()) if isinstance(argument, Tensor)]
+        return _handles(values, result, tensors, bound.args[0] if bound.args else None)
+    raise ReadError(
+        f"{name} cannot take {_describe(args, kwargs)}: {'; or '.join(dict.fromkeys(reasons))}",
+        remedy="Check the arguments. One that must be known while reading needs fixed shapes, and no data.",
+    )
+
+
+def _describe(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    return f"({', '.join([*map(repr, args), *(f'{name}={argument!r}' for name, argument in kwargs.items())])})"
+
+
+def _handles(values: Any, result: Result, tensors: Sequence[Tensor], source: Any) -> Any:
+    if isinstance(values, list | tuple) and any(isinstance(value, Value) for value in values):
+        handles = [_handles(value, result, tensors, source) for value in values]
+        return new_list(handles) if isinstance(values, list) else tuple(handles)
+    if not isinstance(values, Value):
+        return values
+    if result == "pointwise":
+        like = next((tensor.strides for tensor in tensors if tensor.shape == values.shape), None)
+        return Tensor(values, layout.dense(values.shape, like))
+    if result == "new":
+        return Tensor(values)
+    alias = tensors[0].view(source, values)
+    return alias if result == "view" or alias.strides is not None or values is source else Tensor(values)
+
+
+def _in_place(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    target = args[0] if args else kwargs.get("self", kwargs.get("input"))
+    if name == "add" and isinstance(target, list):
+        return _run("extend", args, kwargs)
+    result = _run(name, args, kwargs)
+    if not isinstance(target, Tensor):
+        return result
+    if _is_view(name):
+        target.become(result)
+        return target
+    return _store(target, result)
+
+
+def _store(target: Any, result: Any) -> Tensor:
+    if not isinstance(target, Tensor) or not isinstance(result, Tensor):
+        raise UnsupportedError(f"cannot write {result!r} to {target!r}", remedy="Use the operation's result instead.")
+    if category(result.dtype) > category(target.dtype) or len(result.shape) != len(target.shape):
+        raise GraphError(f"the result {result} does not fit in place in {target}")
+    target.write(result.value)
+    return target
+
+
+def _copied(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    views = _run(name, args, kwargs)
+    return Tensor(views.value) if isinstance(views, Tensor) else new_list([Tensor(view.value) for view in views])
+
+
+def _for_each(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    lengths = {len(argument) for argument in args if isinstance(argument, list | tuple)}
+    if len(lengths) != 1:
+        raise GraphError(f"_foreach_{name} needs lists of one length, not {_describe(args, kwargs)}")
+    rows = ([x[at] if isinstance(x, list | tuple) else x for x in args] for at in range(lengths.pop()))
+    return new_list([call(name, operands, kwargs) for operands in rows])

@@ -1,0 +1,1 @@
+"""The text that PyTorch prints for an FX graph."""

@@ -1,0 +1,184 @@
+"""What an FX node's target means. Python's operators, methods and `torch` functions all lead to the ATen table."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from graphweld.errors import GraphError, UnsupportedError
+from graphweld.formats import aten
+from graphweld.formats.aten import Number, Tensor
+from graphweld.formats.aten.signatures import Mismatch, bind
+from graphweld.ir import Expr
+
+Target = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+
+_ATEN = re.compile(r"(?:[\w.]+\.)?aten\.(\w+)(?:\.(\w+))?")
+_MODULES = ("torch", "torch.nn.functional", "torch._C._nn", "torch.functional", "torch._VF", "torch.special", "math")
+_OPERATORS = {
+    **{name: name for name in ("add", "sub", "mul", "pow", "matmul", "floordiv", "neg", "abs")},
+    **{name: name for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{"truediv": "div", "mod": "remainder", "invert": "bitwise_not", "not_": "__not__"},
+    **{"and_": "__and__", "or_": "__or__", "xor": "__xor__", "lshift": "__lshift__", "rshift": "__rshift__"},
+    **{"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_", "iand": "__iand__", "ior": "__ior__"},
+}
+# Python lets these take a list's items as separate arguments: the list starts at this position.
+_SPREAD = {
+    **dict.fromkeys(("view", "reshape", "permute", "expand", "repeat", "tile", "flip"), 1),
+    **dict.fromkeys(("new_zeros", "new_ones", "new_empty"), 1),
+    **dict.fromkeys(("zeros", "ones", "empty", "rand", "randn"), 0),
+}
+_REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
+
+
+def resolve(opcode: str, target: str) -> Target | None:
+    """The function for a `call_function` or `call_method` node, or None if there is none."""
+    module, _, name = target.rpartition(".")
+    if opcode == "call_method":
+        return _python(target)
+    if opcode != "call_function":
+        return None
+    if match := _ATEN.fullmatch(target):
+        return _by_overload(match[1], match[2]) if aten.supports(match[1]) else None
+    if module in ("operator", "_operator", "builtins"):
+        if name in _BUILTINS:
+            return functools.partial(_checked, _BUILTINS[name])
+        return functools.partial(aten.call, _OPERATORS[name]) if name in _OPERATORS else None
+    if module == "torch.nn.functional" and name in _FUNCTIONAL:
+        return functools.partial(_checked, _FUNCTIONAL[name])
+    return _python(name) if module in _MODULES else None
+
+
+def _by_overload(name: str, overload: str | None) -> Target | None:
+    if (name, overload) == ("view", "dtype"):
+        return None
+    if overload is not None and overload.startswith("dim"):
+        return _python(name)
+    return functools.partial(aten.call, name)
+
+
+def _python(name: str) -> Target | None:
+    def call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        options = {key: value for key, value in kwargs.items() if key != "_stacklevel"}
+        at = _SPREAD.get(name)
+        if at is not None and args[at:] and not isinstance(args[at], list | tuple):
+            args = [*args[:at], list(args[at:])]
+        if name in ("sum", "prod", "mean") and len(args) > 1 and isinstance(args[1], int):
+            args = [args[0], [args[1]], *args[2:]]  # to ATen, a lone number here is a dtype
+        if name == "split" and "split_size_or_sections" in options:
+            args = [*args, options.pop("split_size_or_sections")]
+        if "loss" in name:
+            options = _loss_options(options)
+        return aten.call(f"{name}_" if options.pop("inplace", False) else name, args, options)
+
+    return call if aten.supports(name) else None
+
+
+def _loss_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in options.items() if value is not None}
+    return {key: _REDUCTIONS.get(value, value) if key == "reduction" else value for key, value in given.items()}
+
+
+def _checked(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    try:
+        bound = bind(function, args, kwargs)
+    except Mismatch as mismatch:
+        raise UnsupportedError(f"cannot take these arguments: {mismatch}", remedy="Print an ATen graph.") from None
+    return function(*bound.args, **bound.kwargs)
+
+
+def _subscript(x: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None]]:
+    """The view that a subscript's numbers and slices make, and the index tensors that remain, by axis."""
+    parts = [aten.call("tensor", [k]) if isinstance(k, list) else k for k in (key if type(key) is tuple else [key])]
+    widths = [len(k.shape) if isinstance(k, Tensor) and k.dtype.kind == "b" else k not in (None, ...) for k in parts]
+    axis, indices = 0, list[Tensor | None]()
+    for part, width in zip(parts, widths):
+        if isinstance(part, bool):
+            raise UnsupportedError("a bool as an index is not supported", remedy="Use None to add an axis.")
+        if isinstance(part, int | Expr | Number):
+            x = aten.call("select", [x, axis, part])
+            continue
+        if part is None:
+            x, width = aten.call("unsqueeze", [x, axis]), 1
+        elif part is ...:
+            width = len(x.shape) - axis - sum(widths[parts.index(...) :])
+        elif isinstance(part, slice):
+            x = aten.call("slice", [x, axis, part.start, part.stop, 1 if part.step is None else part.step])
+        indices += [None] * width if part is None or part is ... or isinstance(part, slice) else [part]
+        axis += width
+    return x, indices if any(indices) else []
+
+
+def _getitem(self: Any, key: Any) -> Any:
+    if isinstance(self, Tensor):
+        view, indices = _subscript(self, key)
+        return aten.call("index", [view, indices]) if indices else view
+    if isinstance(key, slice):
+        return aten.call("slice", [self, key.start, key.stop, key.step or 1])
+    return aten.call("__getitem__", [self, key])
+
+
+def _setitem(self: Tensor, key: Any, value: Any) -> None:
+    view, indices = _subscript(self, key)
+    aten.call("index_put_" if indices else "copy_", [view, indices, value] if indices else [view, value])
+
+
+def _getattr(self: Any, name: str) -> Any:
+    if isinstance(self, tuple) and name in ("values", "indices"):
+        return aten.call("__getitem__", [self, int(name == "indices")])
+    if name not in ("shape", "dtype", "device", "ndim", "T", "mT", "data", "is_cuda", "requires_grad"):
+        raise GraphError(f"{self!r} has no attribute {name}")
+    return aten.call(name, [self])
+
+
+def _batch_norm(
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    return aten.call("batch_norm", [input, weight, bias, running_mean, running_var, training, momentum, eps])
+
+
+def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    return aten.call("dropout_" if inplace and training else "dropout", [input, p, training])
+
+
+def _embedding(
+    input: Any,
+    weight: Any,
+    padding_idx: Any = None,
+    max_norm: None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    return aten.call("embedding", [weight, input])
+
+
+def _max_pool(count: int) -> Callable[..., Any]:
+    def max_pool(*args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
+        return aten.call(f"max_pool{count}d{'_with_indices' * return_indices}", args, kwargs)
+
+    return max_pool
+
+
+def _cross_entropy(input: Any, target: Any, **options: Any) -> Any:
+    return aten.call("cross_entropy_loss", [input, target], _loss_options(options))
+
+
+_BUILTINS: dict[str, Callable[..., Any]] = {"getitem": _getitem, "setitem": _setitem, "getattr": _getattr}
+# The functions whose arguments differ from those of their ATen namesakes.
+_FUNCTIONAL: dict[str, Callable[..., Any]] = {
+    "batch_norm": _batch_norm,
+    "cross_entropy": _cross_entropy,
+    "dropout": _dropout,
+    "embedding": _embedding,
+    **{f"max_pool{count}d": _max_pool(count) for count in (1, 2, 3)},
+}

@@ -1,0 +1,243 @@
+"""Running a parsed TorchScript graph against the builder. `prim::` operations are here; the rest are ATen's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphweld import ops
+from graphweld.errors import ReadError, UnsupportedError
+from graphweld.formats import aten
+from graphweld.formats.aten import Number, Program, Tensor, control
+from graphweld.formats.aten.tensors import new_list, reading
+from graphweld.formats.printed import Printed, contradiction
+from graphweld.formats.torchscript.syntax import Block, Node, PrintedTensor, Type, Use
+from graphweld.ir import Expr, current
+from graphweld.ir.types import BOOL, F32, F64, FLOATS, I64
+
+SCALAR_TYPES = {"int": I64, "float": F64, "bool": BOOL, "Scalar": F64}
+_CONVERSIONS = {"int": "Int", "float": "Float", "bool": "Bool"}
+
+
+class Module(NamedTuple):
+    """A submodule. Its tensors are the missing constants whose names start with `prefix`."""
+
+    prefix: str
+
+
+def weight_names(graph: Block) -> list[str]:
+    """The dotted names of the tensors that the graph takes from its module without printing their sizes."""
+    paths: dict[str, str] = {}
+    names = []
+    for node in graph.walk():
+        if node.kind == "prim::GetAttr" and node.results and node.operands:
+            path = f"{paths.get(node.operands[0].name, '')}{node.attributes.get('name')}"
+            paths[node.results[0].name] = f"{path}."
+            if node.results[0].type.is_tensor and node.results[0].type.shape is None:
+                names.append(path)
+    return names
+
+
+def _table_name(kind: str) -> str | None:
+    namespace, _, name = kind.rpartition("::")
+    return name if namespace in ("aten", "prim", "") else None
+
+
+def is_known(kind: str) -> bool:
+    name = _table_name(kind)
+    return name is not None and (name in _PRIMITIVES or aten.supports(name))
+
+
+class Execution:
+    """The values of one graph or subgraph, by name."""
+
+    def __init__(self, program: Program, graph: Block, *, is_outermost: bool = False) -> None:
+        self.program, self.graph, self.is_outermost = program, graph, is_outermost
+        self.values: dict[str, Any] = {}
+
+    def run(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
+        if len(arguments) != len(block.parameters):
+            raise ReadError(f"a block takes {len(block.parameters)} values, but is given {len(arguments)}")
+        outer = self.values
+        self.values = dict(outer)  # what a block defines ends with it
+        try:
+            for (name, type, line), argument in zip(block.parameters, arguments):
+                with self._at(line, None, name):
+                    _check(type, argument)
+                self.values[name] = argument
+            for node in block.nodes:
+                with self._at(node.line, node.kind, node.results[0].name if node.results else None):
+                    self._define(node, self._apply(node, [self._use(use) for use in node.operands]), block)
+            return [self._use(use) for use in block.results]
+        finally:
+            self.values = outer
+
+    def _at(self, line: int, operation: str | None, name: str | None) -> Any:
+        return current().at(self.program.request.origin(line, operation, name))
+
+    def _use(self, use: Use) -> Any:
+        if use.name not in self.values:
+            remedy = "Check that no line above this one was lost in copying."
+            raise ReadError(f"%{use.name} is not defined", where=self.program.request.origin(use.line), remedy=remedy)
+        return self.values[use.name]
+
+    def _apply(self, node: Node, operands: list[Any]) -> Sequence[Any]:
+        if subgraph := self.graph.subgraphs.get(node.kind):
+            return Execution(self.program, subgraph).run(subgraph, operands)
+        name = _table_name(node.kind) or ""
+        if name in _PRIMITIVES:
+            try:
+                return _PRIMITIVES[name](self, node, operands)
+            except (LookupError, ValueError, TypeError, OverflowError) as error:
+                raise ReadError(f"{node.kind} is malformed: {error}") from error
+        # Until 2018 scalar arguments were attributes, and a list's items were separate operands and results.
+        attributes = {key: _scalar_attribute(value) for key, value in node.attributes.items()}
+        is_spread = name in ("cat", "stack") and operands and isinstance(operands[0], Tensor)
+        result = aten.call(name, [operands] if is_spread else operands, attributes)
+        type = node.results[0].type if len(node.results) == 1 else None
+        if type is None or (isinstance(result, list) and type.is_tensor and type.name != "?"):
+            return result if isinstance(result, list | tuple) else [result] * len(node.results[:1])
+        if type.name in _CONVERSIONS and isinstance(result, int | float | Number):
+            result = aten.call(_CONVERSIONS[type.name], [result])
+        return [result]
+
+    def _define(self, node: Node, results: Sequence[Any], block: Block) -> None:
+        if len(results) != len(node.results):
+            raise ReadError(f"{len(node.results)} results are printed, but the operation gives {len(results)}")
+        for (name, type, _), result in zip(node.results, results):
+            _check(type, result)
+            self.values[name] = result
+            if self.is_outermost and block is self.graph:
+                self.program.name(name, result)
+
+    def constant(self, node: Node, operands: list[Any]) -> Sequence[Any]:
+        ((name, type, _),) = node.results
+        return [self._literal(node.attributes.get("value"), type, f"const_{name}" if name.isdigit() else name)]
+
+    def _literal(self, value: Any, type: Type, name: str) -> Any:
+        if type.name == "optional":
+            return self._literal(value, type.items[0], name)
+        if isinstance(value, PrintedTensor):
+            return self._tensor(value.elements, type, name)
+        if isinstance(value, list):
+            types = type.items if type.name == "tuple" else (type.items or (type,)) * len(value)
+            items = [self._literal(item, of, f"{name}.{at}") for at, (item, of) in enumerate(zip(value, types))]
+            return tuple(items) if type.name == "tuple" else new_list(items)
+        if isinstance(value, str) and value.startswith("<") and type.name not in ("str", "string"):
+            raise UnsupportedError(f"the dump leaves out the value {value}", remedy="Print a traced graph instead.")
+        return aten.call(_CONVERSIONS[type.name], [value]) if type.name in _CONVERSIONS else value
+
+    def _tensor(self, elements: list[Any] | None, type: Type, name: str) -> Tensor:
+        sizes: Any = type.shape
+        if elements is None or (sizes and len(elements) != math.prod(size or 0 for size in sizes)):
+            return self.program.weight(name, sizes, type.dtype)
+        dtype = type.dtype or (
+            I64 if all(isinstance(element, int) for element in elements) else F64 if not sizes else F32
+        )
+        array = np.array(elements).astype(dtype).reshape(sizes or (() if len(elements) == 1 else -1))
+        if not array.ndim:
+            return Tensor(ops.constant(array), wrapped=dtype in (I64, F64))
+        if dtype in FLOATS and name not in self.program.request.weights:
+            self.program.note(f"{name} has only the few digits that the source prints; --weights can replace it")
+        return self.program.weight(name, array=array)
+
+    def get_attribute(self, node: Node, operands: list[Any]) -> Sequence[Any]:
+        ((_, type, _),), (module,) = node.results, operands
+        if not isinstance(module, Module):
+            raise UnsupportedError(
+                f"{module!r} is not a module", remedy="Print the graph of a traced or frozen module."
+            )
+        path, request = module.prefix + node.attributes["name"], self.program.request
+        if type.name == "optional" and (path in request.shapes or path in request.weights):
+            type = type.items[0]
+        if type.is_tensor:
+            return [self.program.weight(path, type.shape, type.dtype)]
+        if type.name.startswith("__torch__"):
+            return [Module(f"{path}.")]
+        if type.name in ("optional", "None", "NoneType") or node.attributes["name"] == "training":
+            assumed = False if type.name == "bool" else None
+            self.program.note(f"{path} is taken as {assumed}")
+            return [assumed]
+        if type.name not in SCALAR_TYPES:
+            remedy = "Print the graph of a traced or frozen module."
+            raise UnsupportedError(f"the dump does not hold the {type.name} {path}", remedy=remedy)
+        value = self.program.weight(path, (), SCALAR_TYPES[type.name]).value
+        return [request.weights[path].astype(value.dtype).item() if path in request.weights else Number(value)]
+
+    def set_attribute(self, node: Node, operands: list[Any]) -> Sequence[Any]:
+        module, tensor = operands
+        if not isinstance(module, Module) or not isinstance(tensor, Tensor):
+            raise UnsupportedError("only a module's tensors can be assigned", remedy="Return the value instead.")
+        self.program.weight(module.prefix + node.attributes["name"], tensor.shape, tensor.dtype).write(tensor.value)
+        return []
+
+    def branch(self, node: Node, operands: list[Any]) -> Sequence[Any]:
+        then, otherwise = node.blocks
+        return control.branch(aten.call("Bool", operands), lambda: self.run(then, []), lambda: self.run(otherwise, []))
+
+    def loop(self, node: Node, operands: list[Any]) -> Sequence[Any]:
+        (block,), (count, condition, *initial) = node.blocks, operands
+
+        def body(step: Any, carried: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+            again, *following = self.run(block, [step, *carried])
+            if len(following) != len(carried):
+                raise ReadError(f"the loop carries {len(carried)} values, but its block returns {len(following)}")
+            return aten.call("Bool", [again]), following
+
+        count = aten.call("Int", [count])
+        steps = ops.define_size(ops.maximum(count.value, 0)) if isinstance(count, Number) else count
+        return control.loop(steps, aten.call("Bool", [condition]), initial, body)
+
+    def raise_exception(self, node: Node, operands: list[Any]) -> Sequence[Any]:
+        raise control.Raised(f"the model raises an exception: {operands[0]}", remedy="Check the inputs' shapes.")
+
+
+def _scalar_attribute(value: Any) -> Any:
+    match value:
+        case PrintedTensor([element]):
+            return element
+    return value
+
+
+def _check(type: Type, value: Any) -> None:
+    """Refuses a value that contradicts its printed type."""
+    if isinstance(value, tuple) and type.name == "tuple":
+        if len(value) != len(type.items):
+            raise contradiction(f"a tuple of {len(type.items)}", value)
+        for item_type, item in zip(type.items, value):
+            _check(item_type, item)
+    elif isinstance(value, Tensor):
+        if type.name in (*SCALAR_TYPES, "tuple", "list"):
+            raise contradiction(type.name, value)
+        if type.shape is not None:
+            Printed(type.shape, type.dtype or value.dtype).check(value.type)
+    elif type.dtype is not None and isinstance(value, int | float | Expr | Number | list | tuple):
+        raise contradiction(type.name, value)
+
+
+def _simple(function: Callable[..., Sequence[Any]]) -> Callable[[Execution, Node, list[Any]], Sequence[Any]]:
+    return lambda execution, node, operands: function(*operands)
+
+
+_PRIMITIVES: dict[str, Callable[[Execution, Node, list[Any]], Sequence[Any]]] = {
+    "Constant": Execution.constant,
+    "GetAttr": Execution.get_attribute,
+    "SetAttr": Execution.set_attribute,
+    "If": Execution.branch,
+    "Loop": Execution.loop,
+    "RaiseException": Execution.raise_exception,
+    "FusedConcat": lambda execution, node, operands: [aten.call("cat", [operands], node.attributes)],
+    "ListConstruct": _simple(lambda *items: [new_list(list(items))]),
+    "TupleConstruct": _simple(lambda *items: [items]),
+    "DictConstruct": _simple(lambda *items: [dict(zip(items[::2], items[1::2], strict=True))]),
+    "TupleIndex": _simple(lambda items, index: [aten.call("__getitem__", [items, index])]),
+    "Uninitialized": _simple(lambda: [control.UNINITIALIZED]),
+    **dict.fromkeys(("ListUnpack", "TupleUnpack"), _simple(reading)),
+    **dict.fromkeys(("None", "Undefined", "AutogradZero"), _simple(lambda: [None])),
+    **dict.fromkeys(
+        ("unchecked_cast", "unchecked_unwrap_optional", "_unwrap_optional", "profile"), _simple(lambda *same: same)
+    ),
+}

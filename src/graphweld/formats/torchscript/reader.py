@@ -1,0 +1,121 @@
+"""Reading a TorchScript dump: choosing its graph, and declaring that graph's inputs and outputs."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from graphweld.errors import InputError, Origin, ReadError, UnsupportedError
+from graphweld.formats.aten import Number, Program
+from graphweld.formats.aten.tensors import Tensor
+from graphweld.formats.printed import Printed
+from graphweld.formats.reading import Request, needs_shapes, unknown_operations
+from graphweld.formats.torchscript import syntax
+from graphweld.formats.torchscript.execution import SCALAR_TYPES, Execution, Module, is_known, weight_names
+from graphweld.formats.torchscript.syntax import Block, Section, Type
+from graphweld.ir import Graph, TensorType
+
+_ABSENT = ("None", "NoneType", "Undefined", "UndefinedTensor")
+
+
+def read(text: str, request: Request) -> Graph:
+    with Program(request) as program:
+        graph = syntax.parse(text, _chosen(syntax.sections(text), program), request.origin())
+        if unknown := _unknown(graph, request):
+            raise unknown_operations(unknown)
+        arguments = _Inputs(program).declare(graph)
+        with program.assuming_scalars(weight_names(graph)):
+            results = Execution(program, graph, is_outermost=True).run(graph, arguments)
+        return program.returning([(use.name, result) for use, result in zip(graph.results, results)])
+
+
+def _chosen(sections: list[Section], program: Program) -> list[Section]:
+    """The sections from the wanted graph on. A graph goes by its number, or by a word in the lines above it."""
+    starts = [at for at, section in enumerate(sections) if section.label is None]
+    if not starts:
+        raise ReadError("found no TorchScript graph", remedy="Give the whole dump, from `graph(` on.")
+    wanted = program.request.function
+    if wanted is None:
+        if len(starts) > 1:
+            program.note(f"the source has {len(starts)} graphs; the first was read, and function= picks another")
+        return sections[starts[0] :]
+    for number, at in enumerate(starts):
+        if wanted == str(number) or (not wanted.isdigit() and wanted in re.findall(r"[\w.]+", sections[at].title)):
+            return sections[at:]
+    remedy = f"Give a number from 0 to {len(starts) - 1}, or a name that is printed just above a graph."
+    raise InputError(f"the source has no graph {wanted!r}", remedy=remedy)
+
+
+def _unknown(graph: Block, request: Request) -> dict[str, Origin]:
+    found: dict[str, Origin] = {}
+    for node in graph.walk():
+        if node.kind in graph.subgraphs or is_known(node.kind):
+            continue
+        origin = request.origin(node.line, node.kind)
+        if re.fullmatch(r"(prim::[A-Z]\w*|fusion_group)_\d+", node.kind):
+            raise syntax.cut_off(origin, f"the end of the subgraph `with {node.kind}`")
+        found.setdefault(node.kind, origin)
+    for subgraph in graph.subgraphs.values():
+        found = found | _unknown(subgraph, request) | found
+    return found
+
+
+class _Inputs:
+    """Declares inputs. The items of a tuple or list `x` are the inputs `x.0`, `x.1` and so on."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.request = program, program.request
+        self.shapeless: list[str] = []
+
+    def declare(self, graph: Block) -> list[Any]:
+        nodes = list(graph.walk())
+        uses = [*graph.results, *(use for node in nodes for use in node.operands)]
+        used = {use.name for use in (*uses, *(u for node in nodes for block in node.blocks for u in block.results))}
+        arguments = []
+        for name, type, line in graph.parameters:
+            with self.program.at(self.request.origin(line, name=name)):
+                arguments.append(self._input(name, type, name in used))
+        if self.shapeless:
+            raise needs_shapes(self.shapeless, self.request.origin(graph.parameters[0].line))
+        return arguments
+
+    def _is_given(self, name: str) -> bool:
+        return name in self.request.shapes or name in self.request.weights
+
+    def _input(self, name: str, type: Type, is_used: bool) -> Any:
+        if type.name in _ABSENT:
+            return None
+        if type.name.startswith("__torch__") or type.name == "ClassType":
+            return Module("")
+        if type.name == "tuple":
+            return tuple(self._input(f"{name}.{at}", item, is_used) for at, item in enumerate(type.items))
+        if type.name == "optional":
+            if self._is_given(name):
+                return self._input(name, type.items[0], is_used)
+            self.program.note(f"the optional input {name} has no given shape, so it is taken as None")
+            return None
+        if type.name == "list" and self._is_given(f"{name}.0"):
+            items: list[Any] = []
+            while self._is_given(item := f"{name}.{len(items)}"):
+                items.append(self._input(item, type.items[0], is_used))
+            return items
+        if type.name in SCALAR_TYPES:
+            value = self.program.input(name, TensorType((), SCALAR_TYPES[type.name]))
+            given = self.request.weights.get(name)
+            return Number(value) if given is None or given.ndim else given.astype(value.dtype).item()
+        if type.is_tensor and (tensor := self._tensor(name, type)):
+            return tensor
+        if not is_used:
+            self.program.note(f"the input {name} has no shape and nothing uses it, so it was dropped")
+        elif type.is_tensor or type.name == "list":
+            self.shapeless.append(name if type.is_tensor else f"{name}.0")
+        else:
+            raise UnsupportedError(f"an input of type {type.name} is not supported", remedy="Pass tensors and numbers.")
+        return None
+
+    def _tensor(self, name: str, type: Type) -> Tensor | None:
+        found = self.program.type_of(name, type.shape, type.dtype)
+        if found is None and type.shape is not None and type.dtype is not None:
+            found = TensorType(Printed(type.shape, type.dtype).with_symbols(name), type.dtype)
+            self.program.note(f"the source leaves sizes of {name} open, so it is {found}; --shape fixes them")
+        return None if found is None else self.program.argument(name, found)

@@ -1,0 +1,203 @@
+"""Finding the graphs in a text, and parsing one with the subgraphs that follow it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from lark import Lark, Token, Transformer, UnexpectedInput, v_args
+
+from graphweld.errors import Origin, ReadError
+from graphweld.formats.aten.scalars import PRINTED_DTYPES
+from graphweld.formats.grammars import load_grammar
+from graphweld.ir import DType
+
+
+class Type(NamedTuple):
+    """`name` is as printed, or "tuple", "list" or "optional". A tensor's sizes are None where they are not printed."""
+
+    name: str
+    items: tuple[Type, ...] = ()
+    shape: tuple[int | None, ...] | None = None
+
+    @property
+    def dtype(self) -> DType | None:
+        return PRINTED_DTYPES.get(self.name)
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.name in PRINTED_DTYPES or self.name in ("Tensor", "Dynamic", "?")
+
+
+UNPRINTED = Type("?")
+
+
+class Definition(NamedTuple):
+    name: str
+    type: Type
+    line: int
+
+
+class Use(NamedTuple):
+    name: str
+    line: int
+
+
+class PrintedTensor(NamedTuple):
+    """`elements` is None where the printer left them out."""
+
+    elements: list[int | float] | None
+
+
+@dataclass
+class Block:
+    parameters: list[Definition]
+    nodes: list[Node]
+    results: list[Use]
+    subgraphs: dict[str, Block] = field(default_factory=dict)
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those of nested blocks included, but not those of subgraphs."""
+        for node in self.nodes:
+            yield node
+            for block in node.blocks:
+                yield from block.walk()
+
+
+class Node(NamedTuple):
+    results: list[Definition]
+    kind: str
+    attributes: dict[str, Any]
+    operands: list[Use]
+    blocks: Sequence[Block]
+    line: int
+
+
+def _number(text: str) -> int | float:
+    return int(text) if re.fullmatch(r"[-+]?\d{1,20}", text) else float(text)
+
+
+def _tensor(text: str) -> PrintedTensor:
+    body = re.sub(r"\[ \w.*|\([\d,.]*\) =|Columns? \d+( to \d+)?|[{}]", " ", text)
+    scale, _, elements = body.rpartition("*")
+    try:
+        return PrintedTensor([_number(word) * _number(scale.strip() or "1") for word in elements.split()])
+    except ValueError:
+        return PrintedTensor(None)
+
+
+def _literal(item: Any) -> Any:
+    if not isinstance(item, Token):
+        return item
+    if item.type == "STRING":
+        return re.sub(r"\\(.)", lambda match: {"n": "\n", "t": "\t"}.get(match[1], match[1]), item[1:-1])
+    words = {"True": True, "False": False, "None": None, "<Tensor>": PrintedTensor(None)}
+    readers: dict[str, Any] = {"NUMBER": _number, "TENSOR": _tensor, "WORD": lambda word: words.get(word, word)}
+    return readers[item.type](str(item))
+
+
+@v_args(inline=True)
+class _Syntax(Transformer[Token, Any]):
+    def graph(self, parameters: Sequence[Definition], nodes: Sequence[Node], results: Sequence[Use]) -> Block:
+        return Block([*parameters], [*nodes], [*results])
+
+    def parameters(self, *items: Any) -> Sequence[Any]:
+        return items
+
+    block = graph
+    nodes = results = fields = parameters
+
+    def node(self, results: Any, kind: Token, attributes: Any, operands: Any, *blocks: Block) -> Node:
+        return Node([*results], str(kind), attributes or {}, [*operands], blocks, kind.line or 0)
+
+    def definition(self, name: Token, type: Type | None) -> Definition:
+        return Definition(name[1:], type or UNPRINTED, name.line or 0)
+
+    def uses(self, *names: Token) -> Sequence[Use]:
+        return [Use(name[1:], name.line or 0) for name in names]
+
+    def named(self, name: Token, fields: Sequence[Any] | None) -> Type:
+        if fields is None or (name not in PRINTED_DTYPES and name != "Tensor"):
+            items = tuple(item for item in fields or () if isinstance(item, Type))
+            return Type("tuple" if name == "NamedTuple" else str(name), items)
+        sizes = [re.match(r"\d*", item) for item in fields if isinstance(item, Token) and item.type == "SIZE"]
+        is_ranked = bool(sizes or not fields or name != "Tensor")
+        return Type(str(name), (), tuple(int(m[0]) if m and m[0] else None for m in sizes) if is_ranked else None)
+
+    def tuple_of(self, fields: Sequence[Any]) -> Type:
+        return Type("tuple", tuple(item for item in fields if isinstance(item, Type)))
+
+    def list_of(self, item: Type) -> Type:
+        return Type("list", (item,))
+
+    def optional(self, item: Type) -> Type:
+        return Type("optional", (item,))
+
+    def labelled(self, label: Token, type: Type) -> Type:
+        return type
+
+    def attributes(self, *pairs: tuple[str, Any]) -> dict[str, Any]:
+        return dict(pairs)
+
+    def attribute(self, name: Token, literal: Any) -> tuple[str, Any]:
+        return str(name), _literal(literal)
+
+    def items(self, *literals: Any) -> list[Any]:
+        return [_literal(literal) for literal in literals]
+
+
+@functools.cache
+def _parser() -> Lark:
+    return load_grammar(__file__, _Syntax(), ["graph"])
+
+
+_HEADER = re.compile(r"(?:\bwith +([\w:]+) *= *)?\b(graph) ?\((?=\s*%|\)\s*[:{])")
+_RETURN = re.compile(r"(?:^|(?<=\)))\s*return ?\((\s*%[\w.]+\s*,?)*\)", re.MULTILINE)
+
+
+class Section(NamedTuple):
+    """Where one graph's text lies. `label` is the name after `with`, and `title` is the text just above."""
+
+    label: str | None
+    title: str
+    start: int
+    end: int
+
+
+def sections(text: str) -> list[Section]:
+    def line_before(at: int) -> str:
+        return text[text.rfind("\n", 0, at) + 1 : at]
+
+    headers = [match for match in _HEADER.finditer(text) if not line_before(match.start()).strip().startswith("//")]
+    found: list[Section] = []
+    for header, limit in zip(headers, [*(match.start() for match in headers[1:]), len(text)]):
+        above = text[found[-1].end if found else 0 : header.start()].strip().split("\n")[-2:]
+        ending = _RETURN.search(text, header.end(), limit)
+        found.append(Section(header[1], " ".join(above), header.start(2), ending.end() if ending else limit))
+    return found
+
+
+def parse(text: str, following: list[Section], where: Origin) -> Block:
+    """Takes a graph off the front of `following`, with its subgraphs, which are printed depth first."""
+    section = following.pop(0)
+    piece = "\n" * text.count("\n", 0, section.start) + text[section.start : section.end].rstrip()
+    last_line = piece.count("\n") + 1
+    try:
+        graph: Any = _parser().parse(piece)
+    except UnexpectedInput as error:
+        if not _RETURN.search(piece) and (error.line == last_line or getattr(error, "token", None) == ""):
+            raise cut_off(where._replace(line=last_line)) from None
+        found = piece[error.pos_in_stream :].partition("\n")[0][:40]
+        remedy = "Check this line and the one above for text that was lost or added in copying."
+        raise ReadError(f"did not expect {found!r}", where=where._replace(line=error.line), remedy=remedy) from None
+    wanted = {node.kind for node in graph.walk()}
+    while following and (label := following[0].label) in wanted and label not in graph.subgraphs:
+        graph.subgraphs[label] = parse(text, following, where)
+    return graph
+
+
+def cut_off(where: Origin, missing: str = "its last `return`") -> ReadError:
+    return ReadError("the dump is cut off", where=where, remedy=f"Copy all of it, down to {missing}.")
