@@ -13,7 +13,7 @@ def dense(shape: Sequence[Dim], like: Sequence[Dim] | None = None) -> Shape:
     """Strides without gaps: row-major, or with the axes in the order that the strides `like` have."""
     order = list(range(len(shape)))
     if like is not None and 0 not in like:
-        by_stride = functools.cmp_to_key(lambda a, b: -_exceeds(a, b))
+        by_stride = functools.cmp_to_key(_larger_first)
         order.sort(key=lambda axis: by_stride(like[axis]))
     strides: list[Dim] = [0] * len(shape)
     step: Dim = 1
@@ -22,9 +22,9 @@ def dense(shape: Sequence[Dim], like: Sequence[Dim] | None = None) -> Shape:
     return tuple(strides)
 
 
-def _exceeds(a: Dim, b: Dim) -> int:
+def _larger_first(a: Dim, b: Dim) -> int:
     larger_than_one = dict.fromkeys(dims.symbols(a) | dims.symbols(b), 2)
-    return int(a != b and dims.proves(dims.substitute(a - b, larger_than_one)))
+    return -int(a != b and dims.proves(dims.substitute(a - b, larger_than_one)))
 
 
 def is_contiguous(shape: Shape, strides: Shape | None) -> bool:
