@@ -1,0 +1,21 @@
+"""What a kernel generator hands to the driver."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from graphweld.ir import Dim
+from graphweld.loops import Pointer
+
+
+@dataclass(frozen=True)
+class Routine:
+    """Work split into tasks that may run at once. The split never depends on the number of threads.
+
+    `body(operands, task, scratch)` emits one task. It may use the graph's symbols freely.
+    """
+
+    body: Callable[[Sequence[Pointer], Dim, Pointer], None]
+    tasks: Dim = 1
+    scratch_bytes: Dim = 0
