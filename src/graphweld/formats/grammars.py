@@ -11,7 +11,7 @@ from lark import Lark, Transformer, UnexpectedInput, UnexpectedToken
 
 from graphweld.errors import Origin, ReadError
 
-_BRACE = re.compile(r'[{}]|"(?:[^"\\\n]|\\.)*"|/\*.*?\*/|(?<!\S)(?://|# ).*')
+_BRACE = re.compile(r'[{}]|"(?:[^"\\\n]|\\.)*(?:"|\Z)|/\*.*?\*/|(?<!\S)(?://|# ).*')
 
 
 def load_grammar(beside: str, transformer: Transformer[Any, Any], start: list[str]) -> Lark:
@@ -43,7 +43,8 @@ def parse(parser: Lark, rule: str, text: str, start: int, end: int, where: Origi
     except UnexpectedInput as error:
         last_line = piece.count("\n") + 1
         ran_out = isinstance(error, UnexpectedToken) and error.token.type == "$END"
-        is_closed = piece.count("{") <= piece.count("}") > 0
+        braces = _BRACE.findall(piece)
+        is_closed = braces.count("{") <= braces.count("}") > 0
         if ran_out or (error.line == last_line and not is_closed):
             problem, remedy = "the dump is cut off here", "Copy all of it, down to its closing brace."
             raise ReadError(problem, where=where._replace(line=last_line), remedy=remedy) from None

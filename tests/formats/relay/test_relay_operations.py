@@ -1,0 +1,155 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import graphweld as gw
+from tests.graphs import assert_close, normal
+
+IMAGE, ROWS = (2, 4, 7, 6), (3, 5)
+INDEX = np.int64([[4, 0], [1, 1], [2, 3]])
+
+
+def run(expression, *arrays, **options):
+    """The value of an expression of %a, %b and so on."""
+    named = dict(zip("abcde", arrays))
+    text = f"fn ({', '.join(f'%{name}' for name in named)}) {{\n{expression}\n}}"
+    return gw.interpret(gw.loads(text, shapes={n: (x.shape, x.dtype) for n, x in named.items()}, **options), named)
+
+
+CASES = {
+    **{f"{name}(%a)": (getattr(torch, name), ROWS) for name in ("tanh", "negative", "sign", "atan", "tan", "isnan")},
+    **{
+        f"{name}(abs(%a))": (lambda a, name=name: getattr(a.abs(), name)(), ROWS) for name in ("rsqrt", "log2", "log10")
+    },
+    **{
+        f"{name}(%a, %b)": (getattr(torch, name), ROWS, (5,))
+        for name in ("subtract", "divide", "floor_divide", "maximum", "greater", "greater_equal", "less")
+    },
+    "floor_mod(%a, %b)": (torch.remainder, ROWS, ROWS),
+    "floor_divide(%a, -2i64)": (lambda a: a // -2, INDEX - 2),
+    "round(%a)": (lambda a: torch.tensor([-3.0, 0, 1, 3]), np.float32([-2.5, 0.49999997, 0.5, 2.5])),
+    "clip(%a, a_min=-0.5f, a_max=inff)": (lambda a: a.clamp(min=-0.5), ROWS),
+    "where(greater(%a, 0f), %a, ones_like(%a))": (lambda a: a.where(a > 0, 1), ROWS),
+    "sum(%a, axis=[1], exclude=True)": (lambda a: a.sum((0, 2, 3)), IMAGE),
+    "variance(%a, mean(%a, axis=[1], keepdims=True), axis=[1], unbiased=True)": (lambda a: a.var(1), ROWS),
+    "argmax(%a, axis=[2, 3])": (lambda a: a.flatten(2).argmax(2).int(), IMAGE),
+    "cumsum(%a, axis=1)": (lambda a: a.cumsum(1), ROWS),
+    'topk(%a, k=2, dtype="int64")': (lambda a: a.topk(2), ROWS),
+    "argsort(%a, axis=0)": (lambda a: a.argsort(0).int(), ROWS),
+    "reshape(%a, newshape=[0, -4, -1, 2, -3])": (lambda a: a.reshape(2, 2, 2, 42), IMAGE),
+    "reshape(%a, newshape=[-3, -2, 1])": (lambda a: a.reshape(8, 7, 6, 1), IMAGE),
+    "transpose(%a)": (lambda a: a.T, ROWS),
+    "expand_dims(%a, axis=-1, num_newaxis=2)": (lambda a: a[..., None, None], ROWS),
+    "split(%a, indices_or_sections=[1, 3], axis=1)": (lambda a: a.tensor_split([1, 3], 1), ROWS),
+    "stack((%a, %b), axis=-1)": (lambda a, b: torch.stack([a, b], -1), ROWS, ROWS),
+    "strided_slice(%a, begin=[0, -4], end=[None, 99], strides=[1, 2])": (lambda a: a[:, -4::2], ROWS),
+    'strided_slice(%a, begin=[1], end=[2], slice_mode="size", axes=[1])': (lambda a: a[:, 1:3], ROWS),
+    "slice_like(%a, %b, axes=[1])": (lambda a, b: a[:, :2], ROWS, (9, 2)),
+    "repeat(%a, repeats=2, axis=1)": (lambda a: a.repeat_interleave(2, 1), ROWS),
+    "take(%a, %b, axis=1)": (lambda a, b: a[:, b.clamp(0, 4)], ROWS, INDEX * 2 - 1),
+    'take(%a, %b, axis=1, mode="wrap")': (lambda a, b: a[:, b % 5], ROWS, INDEX * 2 - 1),
+    "gather(%a, %b, axis=1)": (lambda a, b: a.gather(1, b), ROWS, INDEX),
+    "gather_nd(%a, %b)": (lambda a, b: a[b[0], b[1]], (5, 5, 2), INDEX.T),
+    "adv_index((%a, %b))": (lambda a, b: a[b], (5, 2), INDEX - 2),
+    "meshgrid((%a, %b))": (lambda a, b: torch.meshgrid(a, b, indexing="ij"), (2,), (3,)),
+    'add(%a, arange(1f, 3.1f, 0.5f, dtype="float32"))': (lambda a: a + torch.arange(1, 3.1, 0.5), ROWS),
+    "nn.pad(%a, 2, pad_width=[[1, 0], [0, 2]])": (lambda a: F.pad(a, (0, 2, 1, 0), value=2), ROWS),
+    'nn.pad(%a, pad_width=[[0, 0], [2, 1]], pad_mode="reflect")': (lambda a: F.pad(a, (2, 1), "reflect"), ROWS),
+    'nn.pad(%a, pad_width=[[0, 0], [0, 3]], pad_mode="edge")': (lambda a: F.pad(a, (0, 3), "replicate"), ROWS),
+    'layout_transform(%a, src_layout="NCHW", dst_layout="NCHW2c")': (
+        lambda a: a.reshape(2, 2, 2, 7, 6).permute(0, 1, 3, 4, 2),
+        IMAGE,
+    ),
+    "nn.conv2d(%a, %b, strides=[2, 1], padding=[1, 0, 2, 1], dilation=[1, 2], groups=2)": (
+        lambda a, b: F.conv2d(F.pad(a, (0, 1, 1, 2)), b, None, (2, 1), 0, (1, 2), 2),
+        *(IMAGE, (6, 2, 3, 2)),
+    ),
+    'nn.conv2d(%a, %b, groups=6, channels=12, data_layout="NHWC", kernel_layout="HWOI")': (
+        lambda a, b: F.conv2d(a.movedim(3, 1), b.permute(2, 3, 0, 1).reshape(12, 1, 3, 3), groups=6).movedim(1, 3),
+        *(IMAGE, (3, 3, 6, 2)),
+    ),
+    "nn.conv2d_transpose(%a, %b, strides=[2, 3], padding=[1, 2], output_padding=[1, 0], groups=2)": (
+        lambda a, b: F.conv_transpose2d(a, b, None, (2, 3), (1, 2), (1, 0), 2),
+        *(IMAGE, (4, 3, 3, 2)),
+    ),
+    "nn.max_pool2d(%a, pool_size=[2, 3], strides=[2, 2], padding=[1, 1], ceil_mode=True)": (
+        lambda a: F.max_pool2d(a, (2, 3), 2, 1, ceil_mode=True),
+        IMAGE,
+    ),
+    **{
+        f"nn.avg_pool2d(%a, pool_size=[3, 3], strides=[2, 2], padding=[1], ceil_mode=True, count_include_pad={n})": (
+            lambda a, n=n: F.avg_pool2d(a, 3, 2, 1, True, n),
+            IMAGE,
+        )
+        for n in (False, True)
+    },
+    "nn.adaptive_avg_pool2d(%a, output_size=[3, 4])": (lambda a: F.adaptive_avg_pool2d(a, (3, 4)), IMAGE),
+    'nn.global_max_pool2d(%a, layout="NHWC")': (lambda a: a.amax((1, 2), True), IMAGE),
+    "nn.bias_add(nn.dense(%a, %b, units=4), %c)": (F.linear, ROWS, (4, 5), (4,)),
+    "nn.batch_matmul(%a, %b)": (lambda a, b: a @ b.mT, (2, 3, 5), (2, 4, 5)),
+    "nn.batch_matmul(%a, %b, transpose_a=True)": (lambda a, b: a.mT @ b, (2, 5, 3), (2, 5, 4)),
+    "nn.batch_norm(%a, %b, %c, %d, exp(%d), epsilon=0.1f).0": (
+        lambda a, b, c, d: F.batch_norm(a, d, d.exp(), b, c, eps=0.1),
+        *(IMAGE, (4,), (4,), (4,)),
+    ),
+    "nn.layer_norm(%a, %b, %c)": (lambda a, b, c: F.layer_norm(a, (5,), b, c), ROWS, (5,), (5,)),
+    "nn.instance_norm(%a, %b, %c)": (lambda a, b, c: F.instance_norm(a, weight=b, bias=c), IMAGE, (4,), (4,)),
+    "nn.log_softmax(%a, axis=0)": (lambda a: a.log_softmax(0), ROWS),
+    "nn.prelu(%a, %b)": (F.prelu, IMAGE, (4,)),
+    "image.resize2d(%a, size=[9, 4])": (lambda a: F.interpolate(a, (9, 4), mode="bilinear"), IMAGE),
+    "nn.upsampling(%a, scale_h=2f, scale_w=3f)": (lambda a: F.interpolate(a, (14, 18)), IMAGE),
+    'nn.upsampling(%a, scale=2, method="BILINEAR", align_corners=True)': (
+        lambda a: F.interpolate(a, (14, 12), mode="bilinear", align_corners=True),
+        IMAGE,
+    ),
+}
+
+
+@pytest.mark.parametrize("expression", CASES)
+def test_against_pytorch(expression):
+    reference, *operands = CASES[expression]
+    arrays = [normal(*x, seed=at) if isinstance(x, tuple) else x for at, x in enumerate(operands)]
+    expected = reference(*map(torch.tensor, arrays))
+    for found, wanted in zip(
+        run(expression, *arrays), expected if isinstance(expected, tuple) else [expected], strict=True
+    ):
+        assert_close(found, wanted.numpy())
+
+
+def test_an_unsupported_value_is_refused_by_name():
+    with pytest.raises(gw.UnsupportedError, match="method='cubic'"):
+        run('image.resize2d(%a, size=[2, 2], method="cubic")', normal(*IMAGE))
+
+
+DETECTIONS = np.float32(
+    [
+        [0, 0.25, 8, 8, 9, 9],  # at the score threshold
+        [0, 0.6, 0, 0, 1, 1],  # overlaps the best by exactly a half
+        [1, 0.7, 0, 0, 2, 1],  # the best's box, in another class
+        [0, 0.9, 0, 0, 2, 1],
+        [0, 0.6, 5, 5, 6, 6],  # ties with row 1
+        [0, 0.3, 7, 7, 8, 8],
+    ]
+)
+
+
+@pytest.mark.parametrize(
+    ("changes", "rows"),
+    [
+        ({}, [3, 2, 4, 5, None, None]),
+        ({"iou_threshold": 0.51}, [3, 2, 1, 4, 5, None]),
+        ({"top_k": 3}, [3, 2, None, None, None, None]),
+        ({"force_suppress": True}, [3, 4, 5, None, None, None]),
+        ({"invalid_to_bottom": False}, [3, 2, None, 4, 5, None]),
+    ],
+)
+def test_detection(changes, rows):
+    program = """%0 = vision.get_valid_counts(%a, meta.relay.attrs.GetValidCountsAttrs(id=0))
+    (%0.0, %0.1, vision.nms(%0.1, %0.0, meta.relay.attrs.NMSAttrs(id=1)))"""
+    batch = np.stack([DETECTIONS * np.float32([1, 0, 1, 1, 1, 1]), DETECTIONS])
+    attributes = {0: {"score_threshold": 0.25}, 1: {"iou_threshold": 0.5, **changes}}
+    counts, valid, kept = run(program, batch, attributes=attributes)
+    assert counts.tolist() == [0, 5]
+    assert valid[1].tolist() == [*DETECTIONS[1:].tolist(), [-1] * 6]
+    assert kept.tolist() == [[[-1] * 6] * 6, [[-1] * 6 if at is None else DETECTIONS[at].tolist() for at in rows]]

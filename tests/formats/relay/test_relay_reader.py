@@ -1,0 +1,183 @@
+import numpy as np
+import pytest
+
+import graphweld as gw
+from tests.formats.damage import damaged
+from tests.graphs import shared
+
+EARLY = """\
+A page about fn and such.
+fn (%x: Tensor[(2, 6), float32])
+    -> Tuple[Tensor[(2, 2), float32], Tensor[(2, 4), float32]] {
+  %0 = meta.relay.Constant(id=0) # ty=Tensor[(2,), float32]
+  %1 = fn(%p0: Tensor[(2, 6), float32], %p1: Tensor[(2,), float32]) -> Tensor[(2, 2), float32] {
+    %2 = slice_axis(%p0, meta.relay.attrs.SliceAxisAttrs(id=1)) # ty=Tensor[(2, 2), float32]
+    %3 = multiply(%2, %p1) # ty=Tensor[(2, 2), float32]
+    %3
+  }
+  %4 = %1(%x, %0) # ty=Tensor[(2, 2), float32]
+  %5 = slice_axis(%x, meta.relay.attrs.SliceAxisAttrs(id=2)) # ty=Tensor[(2, 4), float32]
+  %6 = add(%5, -0.5f)
+  (%4, %6)
+}
+Sign in to comment }
+"""
+
+LATE = """\
+#[version = "0.0.5"]
+type List[A] { Cons(A, List[A]), Nil, }
+def @hd[A](%xs: List[A]) -> A { match? (%xs) { Cons(%x, _) => %x, } }
+def @halves(%a.0: Tensor[(?, 6), float32], Primitive=1, hash="}") {
+  split(%a.0, indices_or_sections=2, axis=1) /* ty=(Tensor[(?, 3), float32], Tensor[(?, 3), float32]) */
+}
+def @main(%in::x: Tensor[(?, 6), float32] /* ty=Tensor[(?, 6), float32] span=a:0:0 */) {
+  let %pair = @halves(%in::x);
+  %0 = subtract(%pair.1, %pair.0) /* a comment */ /* ty=Tensor[(?, 3), float32] span=b:0:0 */;
+  %1 = shape_of(%0, dtype="int64");
+  %2 = (%1, %1);
+  %3 = concatenate(%2);
+  %4 = strided_slice(%3, begin=[1], end=[3], strides=[1]);
+  dyn.reshape(%0, %4, newshape=[])
+}
+"""
+
+LOOP = """\
+def @main(%x: Tensor[(2), float32], %n: int32) {
+  %9 = (
+    let %loop: fn (int32, Tensor[(2), float32]) -> (int32, Tensor[(2), float32]) = fn (%i: int32, %a) {
+      %0 = less(%i, %n);
+      if (%0) {
+        %1 = sum(%a);
+        %2 = greater(%1, 10f);
+        %3 = if (%2) { subtract(%a, 1f) } else { multiply(%a, 2f) };
+        %loop(add(%i, 1), %3)
+      } else {
+        (%i, %a)
+      }
+    };
+    %loop
+  );
+  %10 = %9(0, %x);
+  %10.1
+}
+"""
+
+X = np.arange(12, dtype=np.float32).reshape(2, 6)
+WEIGHTS = {"const_0": [2, 3]}
+
+
+def run(text, *arrays, **options):
+    return [array.tolist() for array in gw.interpret(gw.loads(text, **options), *arrays)]
+
+
+def test_omitted_slices_lie_end_to_end_through_calls():
+    assert run(EARLY, X, weights=WEIGHTS) == [(X[:, :2] * [2, 3]).tolist(), (X[:, 2:] - 0.5).tolist()]
+    assert gw.loads(EARLY).notes[1].endswith("assumed axis=1, begin=2, end=6")
+
+
+@pytest.mark.parametrize("attributes", [{1: {"begin": 3}}, {"1": {"axis": -1, "begin": -3, "end": -1}}])
+def test_an_override_moves_only_its_own_slice(attributes):
+    assert run(EARLY, X, weights=WEIGHTS, attributes=attributes) == [
+        (X[:, 3:5] * [2, 3]).tolist(),
+        (X[:, 2:] - 0.5).tolist(),
+    ]
+
+
+def test_outputs_reach_inside_functions():
+    assert run(EARLY, X, outputs=["%2"]) == [X[:, :2].tolist()]
+
+
+def test_nodes_know_their_origin():
+    assert (None, 7, "multiply", "3") in [node.origin for node in gw.loads(EARLY).body.nodes]
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_late_syntax_with_a_variable_batch(rows):
+    x = X[:rows] ** 2
+    assert run(LATE, x) == [(x[:, 3:] - x[:, :3]).reshape(3, rows).tolist()]
+
+
+def test_choosing_a_function():
+    assert run(LATE, X, function="halves") == [X[:, :3].tolist(), X[:, 3:].tolist()]
+
+
+def test_a_log_of_two_modules():
+    text = "before:\ndef @main(%x: int32) { add(%x, 1) }\nafter:\ndef @main(%x: int32) { add(%x, 2) }"
+    assert (run(text, 5), run(text, 5, function="main#2")) == ([6], [7])
+    assert "main#2" in gw.loads(text).notes[0]
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(0, [1, 2]), (2, [4, 8]), (4, [6, 14])])
+def test_recursion_as_a_loop(steps, expected):
+    assert run(LOOP, np.float32([1, 2]), steps) == [expected]
+
+
+def test_shapes_that_the_source_lacks():
+    text = "fn (%a, %b, %unused) { add(add(%a, %b), meta[relay.Constant][3]) }"
+    with pytest.raises(gw.InputError, match="no shape for a, b\n"):
+        gw.loads(text)
+    graph = gw.loads(text, shapes={"a": (2,), "b": (2,)})
+    assert (list(graph.inputs), graph.missing["const_3"].shape, len(graph.notes)) == (["a", "b"], (), 2)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "error", "message", "line"),
+    [
+        ("add(%5,", "add(%55,", gw.ReadError, "%55 is not defined", 12),
+        ("%p1) # ty=Tensor[(2, 2)", "%p1) # ty=Tensor[(2, 3)", gw.ReadError, r"printed type is float32\[2, 3\]", 7),
+        ("-0.5f)", "-0.5f, axis=1)", gw.UnsupportedError, "add with axis", 12),
+        ("-0.5f)", "-0.5f))", gw.ReadError, "did not expect", 12),
+        ("%1(%x, %0)", "%1(%x)", gw.ReadError, "takes 2 arguments", 10),
+        ("add(%5, -0.5f)", "fft(ifft(%5))", gw.UnsupportedError, r"fft \(line 12\), ifft \(line 12\)", 12),
+        ("add(%5, -0.5f)", "cumsum(%5, meta[relay.attrs.ScanopAttrs][0])", gw.InputError, "attributes=", 12),
+    ],
+)
+def test_bad_dumps(old, new, error, message, line):
+    with pytest.raises(error, match=message) as caught:
+        gw.loads(EARLY.replace(old, new))
+    assert caught.value.where.line == line
+
+
+def test_a_dump_cut_off_anywhere():
+    for end in range(EARLY.index("%x") + 2, EARLY.index("}\nSign")):
+        with pytest.raises(gw.ReadError, match="cut off") as caught:
+            gw.loads(EARLY[:end])
+        assert caught.value.where.line == EARLY[:end].rstrip().count("\n") + 1
+
+
+@pytest.mark.parametrize("text", [EARLY, LATE, LOOP], ids=["early", "late", "loop"])
+def test_damage_gives_a_graph_or_a_remedy(text):
+    for variant in damaged(text, 300):
+        try:
+            assert isinstance(gw.loads(variant), gw.Graph)
+        except gw.Error as error:
+            assert error.remedy
+
+
+def test_the_reference_ssd():
+    path = shared("dumps/ssd512.txt")
+    graph = gw.load(path)
+    assert [type.shape for type in graph.outputs.values()] == [(1, 100, 1), (1, 100, 1), (1, 100, 4)]
+    assert len(graph.missing) == 195 and next(iter(graph.missing)) == "const_0"
+    assumed = {int(note.split()[1]): note.partition("assumed ")[2] for note in graph.notes}
+    slices = {183: (2, 0, 1), 202: (2, 1, 21), 245: (1, 0, 100), 246: (2, 0, 1), 247: (2, 1, 2), 248: (2, 2, 6)}
+    slices |= {203 + n: (2, n // 2, n // 2 + 1) for n in range(40)}
+    assert assumed == {
+        **{id: "axis={}, begin={}, end={}".format(*place) for id, place in slices.items()},
+        **dict.fromkeys(range(196, 202), "axes=[2, 3]"),
+        243: "score_threshold=0.01",
+        244: "iou_threshold=0.45, top_k=400, force_suppress=False, invalid_to_bottom=True",
+    }
+    changed = gw.load(path, attributes={244: {"top_k": 50}})
+    assert [node.attrs["k"] for node in changed.body.nodes if node.op.name == "top_k"] == [50]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("3la_resnet50_tf", "cutlass_resnet50_partitioned", "glenside_mobilenet", "glenside_ssd_r34"),
+        *("pytorch_swin_fused", "pytorch_while_loop_if", "v001_resnet18_def_main", "v001_resnet18_folded"),
+    ],
+)
+def test_typed_dumps_from_the_wild_agree_with_their_printed_types(name):
+    assert gw.load(shared(f"corpus/relay/{name}.relay")).outputs

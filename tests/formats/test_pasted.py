@@ -1,0 +1,51 @@
+import pytest
+
+from graphweld.formats.pasted import clean, decode
+
+LINES = ["graph(%x : Tensor):", '  %y : str = prim::Constant[value="a"]()', "", "  return (%y)"]
+TEXT = "\n".join(LINES)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_encodings(encoding):
+    assert clean(decode(f"café\n{TEXT}".encode(encoding))) == f"café\n{TEXT}"
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{line}\r",
+        "{line}  \t",
+        "\x1b[1;32m{line}\x1b[0m",
+        "> {line}",
+        "> > {line}",
+        "| {line} |",
+        "| {n} | {line} |",
+        "|     | {line} |",
+        "{n:6}\t{line}",
+        "{n}: {line}",
+        "{n:3} | {line}",
+        "{n} {line}",
+        "> | {line} |",
+    ],
+)
+def test_lines_keep_their_numbers_and_indentation(form):
+    assert clean("\n".join(form.format(n=n, line=line) for n, line in enumerate(LINES, 9)) + "\n") == TEXT + "\n"
+
+
+def test_lookalike_characters():
+    assert clean(TEXT.replace(" ", "\u00a0").replace('"a"', "\u201ca\u201d\u200b")) == TEXT
+    assert clean("tensor&lt;fp16&gt; &quot;a&quot;") == 'tensor<fp16> "a"'
+
+
+def test_furniture_becomes_empty_lines():
+    assert clean("```python\n|\na\n| --- | :-: |\nb\n```").split("\n") == ["", "", "a", "", "b", ""]
+
+
+def test_a_gutter_on_lines_of_its_own():
+    assert clean("1\na\n2\nb\n3\nc").split("\n") == ["", "a", "", "b", "", "c"]
+
+
+def test_numbers_of_the_dump_stay():
+    text = "if (%c) {\n  1\n} else {\n  2\n}"
+    assert clean(text) == text
