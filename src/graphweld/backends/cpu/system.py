@@ -1,0 +1,79 @@
+"""All that depends on the operating system: cores, memory, clocks and forks. Only Linux is tested."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from graphweld.errors import RunError
+from graphweld.ir.types import U8, Array
+
+HUGE_PAGE = 2 << 20
+
+# For generated code that calls the C library.
+CLOCK = time.CLOCK_MONOTONIC
+COARSE_CLOCK = 6 if sys.platform == "linux" else CLOCK  # good to a few milliseconds, and several times cheaper
+SET_SIGNAL_MASK = int(signal.SIG_SETMASK)
+OPAQUE_BYTES = 128  # room for a mutex, a condition or a set of signals
+
+
+def usable_cores() -> int:
+    """How many threads this process can keep running, given its affinity and its control groups' quotas."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Rounded down, since threads that outspend a quota are all stopped for the rest of its period.
+    return max(1, int(min([cores, *cpu_quotas()])))
+
+
+def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
+    """The limit, in cores, of each control group that has one and holds this process."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):  # a container sees its own group at the top
+            match " ".join(_read(root / "sys/fs/cgroup" / controllers / folder / name) for name in files).split():
+                case [quota, period] if quota.isdigit():
+                    yield int(quota) / int(period)
+
+
+def _read(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
+
+
+def allocate(nbytes: int) -> Array:
+    """Zeroed bytes on pages of their own, which go back to the system when the array is dropped."""
+    is_huge = nbytes >= HUGE_PAGE // 2  # so that rounding up at most doubles it
+    page = HUGE_PAGE if is_huge else mmap.PAGESIZE
+    size = max(nbytes + -nbytes % page, page)
+    try:
+        mapping = mmap.mmap(-1, size + page - mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise out_of_memory(f"{nbytes:,} bytes") from None
+    memory = np.frombuffer(mapping, U8)
+    start = -memory.ctypes.data % page
+    if is_huge and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel built without them
+            mapping.madvise(mmap.MADV_HUGEPAGE, start, size)
+    return memory[start : start + nbytes]
+
+
+def out_of_memory(what: str) -> RunError:
+    return RunError(f"there is not enough memory for {what}", remedy="Use smaller inputs, or free some memory.")
+
+
+def after_fork(action: Callable[[], None]) -> None:
+    """Has every child process do this first."""
+    os.register_at_fork(after_in_child=action)
