@@ -1,0 +1,67 @@
+"""What the thread pool and the Python entry share: records of words, the clock, and the floating-point mode."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from graphweld import loops as k
+from graphweld.backends.cpu.targets import Target
+from graphweld.ir import DType
+from graphweld.ir.types import I32, I64
+
+T = TypeVar("T")
+
+_MXCSR_DEFAULT, _MXCSR_CONTROLS = 0x1F80, 0xFFC0  # the other bits only record exceptions
+
+
+def pointer(word: k.Reg, dtype: DType = I64) -> k.Pointer:
+    """What a word points to."""
+    return k.Pointer(k.convert(word, k.ADDRESS), dtype)
+
+
+def word(address: k.Pointer | k.Reg) -> k.Reg:
+    """An address as a word."""
+    return k.convert(address.address if isinstance(address, k.Pointer) else address, I64)
+
+
+def c_call(name: str, *arguments: Any, returns: DType | None = None) -> Any:
+    return k.call(k.External(name, returns), *arguments)
+
+
+def c_int(value: int) -> k.Reg:
+    return k.literal(value, I32)
+
+
+def nanoseconds(clock: int) -> k.Reg:
+    time = k.stack(I64, 2)
+    c_call("clock_gettime", c_int(clock), time.address)
+    return time[0] * 1_000_000_000 + time[1]
+
+
+@contextmanager
+def ieee_mode(target: Target) -> Iterator[None]:
+    """Keeps denormals and rounds to nearest inside the block, whatever another library has made of this thread."""
+    if target.architecture == "x86_64":
+        modes = k.stack(I32, 2)
+        c_call("llvm.x86.sse.stmxcsr", modes.address)
+        is_altered = k.not_equal(modes[0] & _MXCSR_CONTROLS, _MXCSR_DEFAULT)
+        modes[1] = _MXCSR_DEFAULT
+        setter, default, former = "llvm.x86.sse.ldmxcsr", (modes + 1).address, modes.address
+    else:
+        former = c_call("llvm.aarch64.get.fpcr", returns=I64)
+        is_altered = k.not_equal(former, 0)
+        setter, default = "llvm.aarch64.set.fpcr", k.literal(0, I64)
+    with k.when(is_altered):
+        c_call(setter, default)
+    yield
+    with k.when(is_altered):
+        c_call(setter, former)
+
+
+def immortal(value: T) -> T:
+    """Keeps an object even through the interpreter's shutdown, when other threads may still be using its memory."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value

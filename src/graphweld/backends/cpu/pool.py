@@ -1,0 +1,243 @@
+"""The thread pool, in loop IR.
+
+The caller deals the tasks into one queue for each thread, itself included. A thread takes tasks from the front of its
+own queue, so that it meets the same weights call after call, and then steals from the backs of the others. The caller
+waits for the tasks and never for the threads, so a worker that is asleep, descheduled or missing only costs its help.
+
+A thread reads a queue's job only after it has claimed a task there. The job cannot end before that task is reported
+done, so a worker that arrives late never mixes up two jobs.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from enum import IntEnum
+
+from graphweld import loops as k
+from graphweld.backends.cpu import system
+from graphweld.backends.cpu.host import c_call, c_int, ieee_mode, immortal, nanoseconds, pointer, word
+from graphweld.backends.cpu.machine_code import Library, object_code
+from graphweld.backends.cpu.targets import Target, find_target
+from graphweld.ir import Dim
+from graphweld.ir.types import BOOL, I32, I64, U8, Array
+from graphweld.kernels.frame import Word
+
+_LINE = system.OPAQUE_BYTES // 8  # words; processors fetch cache lines in pairs
+_SPINS = 512  # pauses, some 10 us, between offers of the core to another thread
+_LINGER_NS = 100_000  # after a call, for the next one to find the workers awake
+_LINGER_IN_CALL_NS = 5_000_000  # past this much serial work, waking the workers again costs next to nothing
+_HALF = 32  # bits
+_MOST_TASKS = 2**31 - 1
+
+
+class _Pool(IntEnum):
+    """A pool's words, on separate lines where different threads write them. All but the first start as zeros."""
+
+    THREADS = 0
+    ASLEEP = 1  # whether any worker is
+    WORKERS = 2  # how many have begun
+    STARTED = 3
+    BUSY = _LINE  # whether a caller has the pool
+    CALLS = _LINE + 1  # the calls in progress that may use it
+    MUTEX = 2 * _LINE
+    CONDITION = 3 * _LINE
+    QUEUES = 4 * _LINE
+
+
+class _Queue(IntEnum):
+    """One line, which is all that passes between the caller and a worker."""
+
+    RANGE = 0  # the first unclaimed task in the low half, and the end in the high half
+    PENDING = 1  # the tasks not yet done
+    FRAME = 2
+    KERNEL = 3
+    OPERANDS = 4
+
+
+def attach(frame: Array, threads: int) -> None:
+    """Points a frame at the process's pool of that many threads, which start when they are first needed."""
+    frame[Word.THREADS] = threads
+    frame[Word.PARALLEL] = _library().address("parallel")
+    frame[Word.POOL] = _pool(threads).ctypes.data
+
+
+@functools.cache
+def _library() -> Library:
+    target = find_target(None)
+    return immortal(Library(object_code([define_parallel(target)], target), ["parallel"]))
+
+
+@functools.cache
+def _pool(threads: int) -> Array:
+    words = immortal(system.allocate(8 * (_Pool.QUEUES + threads * _LINE)).view(I64))
+    words[_Pool.THREADS] = threads
+    system.after_fork(lambda: words[1:].fill(0))  # a child has none of the workers, and starts its own
+    return words
+
+
+def count_call(frame: k.Pointer, change: int) -> None:
+    """Emits the note that a call begins (1) or ends (-1), which keeps the workers awake through its serial parts."""
+    with k.when(k.not_equal(frame[Word.POOL], 0)):
+        k.atomic("add", pointer(frame[Word.POOL]) + _Pool.CALLS, change)
+
+
+def define_parallel(target: Target) -> k.Function:
+    work = _define_work()
+    worker = _define_worker(work, target)
+
+    @k.function("parallel", [I64], k.ADDRESS, k.ADDRESS, k.INDEX)
+    def parallel(frame: k.Pointer, kernel: k.Reg, operands: k.Reg, tasks: Dim) -> None:
+        pool = pointer(frame[Word.POOL])
+        threads, count = pool[_Pool.THREADS], k.index(tasks)
+        with k.when((threads > 1) & (count > 1) & (count <= _MOST_TASKS)):
+            with k.when(k.equal(k.atomic("xchg", pool + _Pool.BUSY, 1), 0)):
+                with k.when(k.equal(pool[_Pool.STARTED], 0)):
+                    _start(pool, worker)
+                _deal(pool, frame, kernel, operands, count)
+                _wake(pool)
+                k.call(work, pool, 0)
+                _join(pool)
+                k.atomic("xchg", pool + _Pool.BUSY, 0)
+                k.finish()
+        for task in k.loop(tasks):
+            k.call(kernel, operands, task, pointer(frame[Word.WORKSPACE]).address, frame.address)
+
+    return parallel
+
+
+def _queue(pool: k.Pointer, thread: Dim) -> k.Pointer:
+    return (pool + _Pool.QUEUES + thread * _LINE).view(I64)
+
+
+def _start(pool: k.Pointer, worker: k.Function) -> None:
+    pool[_Pool.STARTED] = 1
+    c_call("pthread_mutex_init", (pool + _Pool.MUTEX).address, k.NULL)
+    c_call("pthread_cond_init", (pool + _Pool.CONDITION).address, k.NULL)
+    # Workers inherit a mask of every signal, so that signals reach the threads that wait for them.
+    every, former = (k.stack(U8, system.OPAQUE_BYTES).address for _ in range(2))
+    c_call("sigfillset", every)
+    c_call("pthread_sigmask", c_int(system.SET_SIGNAL_MASK), every, former)
+    for _ in k.loop(1, k.as_index(pool[_Pool.THREADS])):
+        c_call("pthread_create", k.stack(I64, 1).address, k.NULL, k.address_of(worker), pool.address, returns=I32)
+    c_call("pthread_sigmask", c_int(system.SET_SIGNAL_MASK), former, k.NULL)
+
+
+def _deal(pool: k.Pointer, frame: k.Pointer, kernel: k.Reg, operands: k.Reg, tasks: k.Reg) -> None:
+    threads, end = k.as_index(pool[_Pool.THREADS], low=1), k.Var(tasks)
+    for dealt in k.loop(threads):
+        thread = threads - 1 - dealt  # the caller's own comes last
+        queue, first = _queue(pool, thread), (tasks * thread + (threads - 1)) / threads
+        queue[_Queue.PENDING] = end.value - first
+        queue[_Queue.FRAME] = word(frame)
+        queue[_Queue.KERNEL] = word(kernel)
+        queue[_Queue.OPERANDS] = word(operands)
+        k.atomic("xchg", queue + _Queue.RANGE, end.value << _HALF | first)
+        end.value = first
+
+
+def _unclaimed(queue: k.Pointer) -> tuple[k.Reg, k.Reg, k.Reg]:
+    """A queue's range, packed and as its two ends."""
+    packed = k.atomic("load", queue + _Queue.RANGE)
+    return packed, packed & (2**_HALF - 1), packed >> _HALF
+
+
+def _has_tasks(queue: k.Pointer) -> k.Reg:
+    _, first, end = _unclaimed(queue)
+    return first < end
+
+
+def _define_work() -> k.Function:
+    @k.function("work", [I64], I64)
+    def work(pool: k.Pointer, thread: k.Reg) -> None:
+        threads = pool[_Pool.THREADS]
+        for step in k.loop(k.as_index(threads)):
+            owner = thread + step
+            queue = _queue(pool, k.as_index(k.select(owner < threads, owner, owner - threads)))
+            is_own, done = k.equal(step, 0), k.Var(0)
+            with k.repeat():
+                packed, first, end = _unclaimed(queue)
+                k.leave_if(first >= end)
+                rest = packed + k.select(is_own, 1, -(2**_HALF))
+                with k.when(k.equal(k.atomic("cmpxchg", queue + _Queue.RANGE, packed, rest), packed)):
+                    _run(queue, k.select(is_own, first, end - 1), thread)
+                    done.value += 1
+            with k.when(done.value > 0):
+                k.atomic("add", queue + _Queue.PENDING, -done.value)
+
+    return work
+
+
+def _run(queue: k.Pointer, task: k.Reg, thread: k.Reg) -> None:
+    frame = pointer(queue[_Queue.FRAME])
+    scratch = pointer(frame[Word.WORKSPACE] + thread * frame[Word.SCRATCH_BYTES])
+    kernel, operands = pointer(queue[_Queue.KERNEL]), pointer(queue[_Queue.OPERANDS])
+    k.call(kernel.address, operands.address, task, scratch.address, frame.address)
+
+
+def _spin(condition: Callable[[], k.Reg]) -> k.Reg:
+    """Whether the condition comes to hold within a short spin. If not, the core is offered to another thread."""
+    met = k.Var(k.literal(False, BOOL))
+    for _ in k.loop(_SPINS):
+        met.value = condition()
+        k.leave_if(met.value)
+        k.pause()
+    with k.when(~met.value):
+        c_call("sched_yield")
+    return met.value
+
+
+def _join(pool: k.Pointer) -> None:
+    for thread in k.loop(k.as_index(pool[_Pool.THREADS])):
+        pending = _queue(pool, thread) + _Queue.PENDING
+        with k.repeat():
+            k.leave_if(_spin(functools.partial(_is_zero, pending)))
+
+
+def _is_zero(counter: k.Pointer) -> k.Reg:
+    return k.equal(k.atomic("load", counter), 0)
+
+
+def _define_worker(work: k.Function, target: Target) -> k.Function:
+    @k.function("worker", [I64])
+    def worker(pool: k.Pointer) -> None:
+        thread = k.atomic("add", pool + _Pool.WORKERS, 1) + 1
+        queue = _queue(pool, k.as_index(thread))
+        with ieee_mode(target), k.repeat():
+            k.call(work, pool, thread)
+            _await_tasks(pool, queue)
+
+    return worker
+
+
+def _await_tasks(pool: k.Pointer, queue: k.Pointer) -> None:
+    """Spins, then sleeps. It may return with no task there."""
+    idle_since = nanoseconds(system.CLOCK)
+    last_call = k.Var(idle_since)
+    with k.repeat():
+        k.leave_if(_spin(lambda: _has_tasks(queue)))
+        now = nanoseconds(system.CLOCK)
+        last_call.value = k.select(k.atomic("load", pool + _Pool.CALLS) > 0, now, last_call.value)
+        with k.when((now - last_call.value > _LINGER_NS) | (now - idle_since > _LINGER_IN_CALL_NS)):
+            _sleep(pool, queue)
+            k.leave_if(k.literal(True, BOOL))
+
+
+def _sleep(pool: k.Pointer, queue: k.Pointer) -> None:
+    # The worker raises ASLEEP and then looks for tasks; the caller deals tasks and then looks at ASLEEP. So at least
+    # one of them sees the other.
+    mutex = (pool + _Pool.MUTEX).address
+    c_call("pthread_mutex_lock", mutex)
+    k.atomic("xchg", pool + _Pool.ASLEEP, 1)
+    with k.when(~_has_tasks(queue)):
+        c_call("pthread_cond_wait", (pool + _Pool.CONDITION).address, mutex)
+    c_call("pthread_mutex_unlock", mutex)
+
+
+def _wake(pool: k.Pointer) -> None:
+    with k.when(~_is_zero(pool + _Pool.ASLEEP)):
+        mutex = (pool + _Pool.MUTEX).address
+        c_call("pthread_mutex_lock", mutex)
+        k.atomic("xchg", pool + _Pool.ASLEEP, 0)
+        c_call("pthread_mutex_unlock", mutex)
+        c_call("pthread_cond_broadcast", (pool + _Pool.CONDITION).address)

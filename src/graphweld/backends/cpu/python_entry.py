@@ -1,0 +1,307 @@
+"""The native function through which Python calls every model, in loop IR.
+
+It knows nothing of any one model: its `self` is a tuple of a table that describes one, and a fallback. It serves
+arguments that generated code can use as they are, and passes all others to the fallback. What is rare (a new frame, a
+larger workspace, an error) it leaves to Python too. See `binding` for that side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum, auto
+
+from graphweld import loops as k
+from graphweld.backends.cpu import pool, system
+from graphweld.backends.cpu.host import c_call, c_int, ieee_mode, nanoseconds, pointer, word
+from graphweld.backends.cpu.python_objects import WRITABLE, NumpyArray, items_of, python_call, type_of
+from graphweld.backends.cpu.targets import Target
+from graphweld.ir import Dim
+from graphweld.ir.types import I32, I64
+from graphweld.kernels.frame import Status, Word
+
+_POLL_NS = 50_000_000  # Ctrl-C feels prompt, and waiting for the interpreter's lock (up to 5 ms) costs little
+
+# Beside `Status` and the faults.
+RAISED = -1  # a Python exception is set
+NO_ROOM_FOR_OUTPUT = -2
+
+
+class Process(IntEnum):
+    """The words that all models share."""
+
+    ARRAY_TYPE = 0
+    NEW_ARRAY = auto()
+    SAME_DTYPE = auto()
+    MAIN_THREAD = auto()
+    SEED = auto()
+
+
+class Table(IntEnum):
+    """A model's words. The Python objects among them are borrowed."""
+
+    PROCESS = 0
+    INPUTS = auto()
+    OUTPUTS = auto()
+    MEASURE = auto()
+    RUN = auto()
+    IS_BRIEF = auto()
+    WRITES = auto()  # whether any input is written
+    HAS_LATE = auto()
+    FIRST_SEAT = auto()
+    ADD_SEAT = auto()  # Python's () -> the address of a seat, already taken
+    ROWS = auto()  # from here on: a `Row` for each input, then for each output
+
+
+class Row(IntEnum):
+    DTYPE = 0
+    ITEMSIZE = auto()
+    RANK = auto()
+    SHAPE = auto()  # where its dimensions start among the frame's
+    FLAGS = auto()  # those that an input must have
+    IS_LATE = auto()
+
+
+class Seat(IntEnum):
+    """What one call at a time needs. A model's seats form a list that only grows."""
+
+    NEXT = 0
+    TAKEN = auto()
+    IS_MEASURED = auto()  # `measure` has passed the dimensions now in the frame
+    CAPACITY = auto()  # the workspace's bytes
+    ENDS = auto()  # address[]: the end of each input
+    OWN_WORDS = auto()  # how many of the frame's words are the generated code's own
+    STATUS = auto()  # of a call that failed
+    RESERVE = auto()  # Python's () -> None, which makes the workspace large enough
+    FAIL = auto()  # Python's () -> never, which raises the error for STATUS
+    PROCESS = auto()
+    THREAD_STATE = auto()  # null while the interpreter's lock is held
+    NEXT_POLL = auto()
+    FRAME = 16  # from here on
+
+
+@dataclass(frozen=True)
+class _Call:
+    table: k.Pointer
+    seat: k.Pointer
+
+    @property
+    def frame(self) -> k.Pointer:
+        return self.seat + Seat.FRAME
+
+    @property
+    def process(self) -> k.Pointer:
+        return pointer(self.table[Table.PROCESS])
+
+    @property
+    def tensors(self) -> k.Pointer:
+        return pointer(self.frame[Word.TENSORS])
+
+    def inputs(self) -> Iterator[Dim]:
+        return k.loop(k.as_index(self.table[Table.INPUTS]))
+
+    def outputs(self) -> Iterator[tuple[Dim, Dim]]:
+        """Each output's place among the outputs, and among all the tensors."""
+        first = k.as_index(self.table[Table.INPUTS])
+        return ((at, first + at) for at in k.loop(k.as_index(self.table[Table.OUTPUTS])))
+
+    def row(self, tensor: Dim) -> k.Pointer:
+        return self.table + Table.ROWS + tensor * len(Row)
+
+    def shape(self, tensor: Dim) -> k.Pointer:
+        return pointer(self.frame[Word.SHAPES]) + k.as_index(self.row(tensor)[Row.SHAPE])
+
+    def nbytes(self, tensor: Dim) -> k.Reg:
+        shape, total = self.shape(tensor), k.Var(self.row(tensor)[Row.ITEMSIZE])
+        for axis in k.loop(k.as_index(self.row(tensor)[Row.RANK])):
+            total.value *= shape[axis]
+        return total.value
+
+
+def define_entry(target: Target) -> k.Function:
+    serve = _define_serve(target)
+
+    @k.function("entry", I64, [I64], I64, I64, returns=I64)
+    def entry(owner: k.Reg, arguments: k.Pointer, count: k.Reg, keywords: k.Reg) -> k.Reg:
+        table = pointer(NumpyArray(items_of(owner)[0]).data)
+        with k.when(k.equal(count, table[Table.INPUTS]) & k.equal(keywords, 0)):
+            call, outputs = _Call(table, _take_seat(table)), k.stack(I64, 1)
+            outputs[0] = 0
+            status = k.call(serve, table, call.seat, arguments, outputs)
+            with k.when(k.not_equal(status, Status.DONE)):
+                c_call("Py_DecRef", outputs[0])
+                outputs[0] = 0
+                _fail(call, status)
+            k.atomic("xchg", call.seat + Seat.TAKEN, 0)
+            with k.when(k.not_equal(status, Status.MISMATCH)):
+                k.finish(outputs[0])
+        return python_call("PyObject_Vectorcall", items_of(owner)[1], word(arguments), count, keywords)
+
+    return entry
+
+
+def _take_seat(table: k.Pointer) -> k.Pointer:
+    seat = k.Var(table[Table.FIRST_SEAT])
+    with k.repeat():
+        k.leave_if(k.equal(seat.value, 0))
+        k.leave_if(k.equal(k.atomic("xchg", pointer(seat.value) + Seat.TAKEN, 1), 0))
+        seat.value = pointer(seat.value)[Seat.NEXT]
+    with k.when(k.equal(seat.value, 0)):
+        address = python_call("PyObject_CallNoArgs", table[Table.ADD_SEAT])
+        _finish_if(k.equal(address, 0), 0)
+        seat.value = python_call("PyLong_AsSsize_t", address)
+        c_call("Py_DecRef", address)
+    return pointer(seat.value)
+
+
+def _fail(call: _Call, status: k.Reg) -> None:
+    """Raises the error unless that is done or the fallback's to do, and makes the frame as new."""
+    with k.when((status >= Status.FIRST_FAULT) | k.equal(status, Status.TOO_LARGE) | (status < RAISED)):
+        c_call("PyErr_Clear")
+        call.seat[Seat.STATUS] = status
+        python_call("PyObject_CallNoArgs", call.seat[Seat.FAIL])
+    call.seat[Seat.IS_MEASURED] = 0
+    for at in k.loop(k.as_index(call.seat[Seat.OWN_WORDS])):  # or room that grew too far would fail every later call
+        call.frame[Word.FAULT + at] = 0
+
+
+def _finish_if(condition: k.Reg, result: k.Reg | int) -> None:
+    with k.when(condition):
+        k.finish(result)
+
+
+def _define_serve(target: Target) -> k.Function:
+    new_output = _define_new_output()
+
+    @k.function("serve", [I64], [I64], [I64], [I64], returns=I64)
+    def serve(table: k.Pointer, seat: k.Pointer, arguments: k.Pointer, outputs: k.Pointer) -> k.Reg:
+        call, status = _Call(table, seat), k.Var(0)
+        _read_inputs(call, arguments)
+        with k.when(k.not_equal(table[Table.WRITES], 0)):
+            _refuse_overlaps(call)
+        call.frame[Word.ENTROPY] = _entropy(call.process)
+        with k.repeat():
+            with k.when(k.equal(seat[Seat.IS_MEASURED], 0)):
+                _measure(call)
+            with k.when(k.equal(outputs[0], 0)):
+                outputs[0] = python_call("PyTuple_New", table[Table.OUTPUTS])
+                _finish_if(k.equal(outputs[0], 0), NO_ROOM_FOR_OUTPUT)
+                _make_outputs(call, outputs[0], new_output, late=False)
+            status.value = _run(call, target)
+            k.leave_if(k.not_equal(status.value, Status.GROW))
+            seat[Seat.IS_MEASURED] = 0
+        with k.when(k.equal(status.value, Status.DONE) & k.not_equal(table[Table.HAS_LATE], 0)):
+            _make_outputs(call, outputs[0], new_output, late=True)
+        return status.value
+
+    return serve
+
+
+def _read_inputs(call: _Call, arguments: k.Pointer) -> None:
+    process, tensors, changes = call.process, call.tensors, k.Var(0)
+    for at in call.inputs():
+        array, row = NumpyArray(arguments[at]), call.row(at)
+        _finish_if(k.not_equal(type_of(array.address), process[Process.ARRAY_TYPE]), Status.MISMATCH)
+        rank, flags = row[Row.RANK], row[Row.FLAGS]
+        _finish_if(k.not_equal(array.rank, rank) | k.not_equal(array.flags & flags, flags), Status.MISMATCH)
+        with k.when(k.not_equal(array.dtype, row[Row.DTYPE])):  # an unpickled array has a dtype object of its own
+            same = k.call(pointer(process[Process.SAME_DTYPE]).address, array.dtype, row[Row.DTYPE], returns=I32)
+            _finish_if(k.equal(same & 0xFF, 0), Status.MISMATCH)
+        given, shape = array.shape, call.shape(at)
+        for axis in k.loop(k.as_index(rank)):
+            size = given[axis]
+            changes.value |= shape[axis] ^ size
+            shape[axis] = size
+        tensors[at] = array.data
+    with k.when(k.not_equal(changes.value, 0)):
+        call.seat[Seat.IS_MEASURED] = 0
+
+
+def _refuse_overlaps(call: _Call) -> None:
+    starts, ends = call.tensors, pointer(call.seat[Seat.ENDS])
+    for at in call.inputs():
+        ends[at] = starts[at] + call.nbytes(at)
+    for at in call.inputs():
+        with k.when(k.not_equal(call.row(at)[Row.FLAGS] & WRITABLE, 0)):
+            start, end = starts[at], ends[at]
+            for other in call.inputs():
+                overlaps = k.maximum(start, starts[other]) < k.minimum(end, ends[other])
+                _finish_if(overlaps & k.not_equal(at, other), Status.MISMATCH)
+
+
+def _entropy(process: k.Pointer) -> k.Reg:
+    """SplitMix64."""
+    bits = k.atomic("add", process + Process.SEED, 0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = (bits ^ (bits >> shift & 2 ** (64 - shift) - 1)) * factor
+    return bits
+
+
+def _measure(call: _Call) -> None:
+    status = k.call(pointer(call.table[Table.MEASURE]).address, call.frame.address, returns=I64)
+    _finish_if(k.not_equal(status, Status.DONE), status)
+    with k.when(call.frame[Word.WORKSPACE_BYTES] > call.seat[Seat.CAPACITY]):
+        result = python_call("PyObject_CallNoArgs", call.seat[Seat.RESERVE])
+        _finish_if(k.equal(result, 0), RAISED)
+        c_call("Py_DecRef", result)
+    call.seat[Seat.IS_MEASURED] = 1
+
+
+def _define_new_output() -> k.Function:
+    @k.function("new_output", [I64], [I64], k.INDEX, returns=I64)
+    def new_output(table: k.Pointer, seat: k.Pointer, tensor: Dim) -> k.Reg:
+        call = _Call(table, seat)
+        row, new = call.row(tensor), pointer(call.process[Process.NEW_ARRAY]).address
+        c_call("Py_IncRef", row[Row.DTYPE])  # NumPy takes the reference
+        described = row[Row.DTYPE], k.convert(row[Row.RANK], I32), call.shape(tensor).address
+        return k.call(new, call.process[Process.ARRAY_TYPE], *described, k.NULL, k.NULL, c_int(0), k.NULL, returns=I64)
+
+    return new_output
+
+
+def _make_outputs(call: _Call, outputs: k.Reg, new_output: k.Function, *, late: bool) -> None:
+    for at, tensor in call.outputs():
+        with k.when(k.equal(call.row(tensor)[Row.IS_LATE], int(late))):
+            array = NumpyArray(k.call(new_output, call.table, call.seat, tensor))
+            _finish_if(k.equal(array.address, 0), NO_ROOM_FOR_OUTPUT)
+            items_of(outputs)[at] = array.address
+            if late:
+                source = pointer(call.tensors[tensor]).address
+                c_call("memcpy", pointer(array.data).address, source, call.nbytes(tensor), returns=k.ADDRESS)
+            else:
+                call.tensors[tensor] = array.data
+
+
+def _run(call: _Call, target: Target) -> k.Reg:
+    seat, is_long = call.seat, k.equal(call.table[Table.IS_BRIEF], 0)
+    seat[Seat.NEXT_POLL] = 0
+    with k.when(is_long):
+        seat[Seat.THREAD_STATE] = python_call("PyEval_SaveThread")
+    pool.count_call(call.frame, 1)
+    with ieee_mode(target):
+        status = k.call(pointer(call.table[Table.RUN]).address, call.frame.address, returns=I64)
+    pool.count_call(call.frame, -1)
+    with k.when(is_long):
+        c_call("PyEval_RestoreThread", seat[Seat.THREAD_STATE])
+    return status
+
+
+def define_poll() -> k.Function:
+    @k.function("check_signals", [I64], returns=I64)
+    def check_signals(frame: k.Pointer) -> k.Reg:
+        seat = pointer(frame[Word.HOST])
+        now, due = nanoseconds(system.COARSE_CLOCK), seat[Seat.NEXT_POLL]
+        _finish_if(now < due, 0)
+        seat[Seat.NEXT_POLL] = now + _POLL_NS
+        # A call's first poll only starts the clock, and Python handles signals on its main thread alone.
+        main_thread = pointer(seat[Seat.PROCESS])[Process.MAIN_THREAD]
+        _finish_if(k.equal(due, 0) | k.not_equal(python_call("PyThread_get_thread_ident"), main_thread), 0)
+        is_unlocked = k.not_equal(seat[Seat.THREAD_STATE], 0)
+        with k.when(is_unlocked):
+            c_call("PyEval_RestoreThread", seat[Seat.THREAD_STATE])
+        raised = c_call("PyErr_CheckSignals", returns=I32)
+        with k.when(is_unlocked):
+            python_call("PyEval_SaveThread")
+        return k.convert(raised, I64)
+
+    return check_signals

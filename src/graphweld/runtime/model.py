@@ -1,0 +1,100 @@
+"""A compiled graph that can be called."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from numbers import Integral
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from graphweld.backends.cpu import system
+from graphweld.errors import InputError
+from graphweld.ir.arguments import match_arguments
+from graphweld.ir.types import Array, TensorType
+from graphweld.runtime.binding import Binding
+from graphweld.runtime.executable import Executable, Stats
+
+_MOST_THREADS = 1024  # more is a mistake, and a pool's threads are never ended
+
+
+class Model:
+    """Call it as `model(*arrays)` or `model({name: array})`, from any number of threads, for a tuple of new arrays."""
+
+    # `__call__` is a slot that holds a built-in function, so that a call runs no Python at all.
+    __slots__ = ("__call__", "__weakref__", "_executable", "_threads")
+    __call__: Callable[..., tuple[Array, ...]]
+
+    def __init__(self, executable: Executable, threads: int | None = None) -> None:
+        self._executable, self._threads = executable, thread_count(threads)
+        binding = Binding(executable, self._threads)
+        attempt = binding.function(fallback=lambda *arguments: None)
+        self.__call__ = binding.function(fallback=functools.partial(_convert_and_call, executable, attempt))
+
+    @property
+    def inputs(self) -> Mapping[str, TensorType]:
+        return MappingProxyType(self._executable.inputs)
+
+    @property
+    def outputs(self) -> Mapping[str, TensorType]:
+        return MappingProxyType(self._executable.outputs)
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    @property
+    def stats(self) -> Stats:
+        return self._executable.stats
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{name}: {type}" for name, type in side.items()) for side in (self.inputs, self.outputs)
+        )
+        return f"<Model ({inputs}) -> ({outputs}), kernels={self.stats.kernels}, threads={self.threads}>"
+
+
+def thread_count(threads: Any) -> int:
+    """The `threads` option, checked, or by default every core that the process may use."""
+    if threads is None:
+        return min(system.usable_cores(), _MOST_THREADS)
+    if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= int(threads) <= _MOST_THREADS:
+        remedy = f"Pass a whole number from 1 to {_MOST_THREADS}, or leave it out to use every core."
+        raise InputError(f"threads cannot be {threads!r}", remedy=remedy)
+    return int(threads)
+
+
+def _convert_and_call(
+    executable: Executable, attempt: Callable[..., Any], /, *arguments: Any, **keywords: Any
+) -> tuple[Array, ...]:
+    """Serves the arguments that the native entry does not. `attempt` is that entry, giving None for those."""
+    inputs = executable.inputs
+    if keywords:
+        remedy = "Pass inputs in order, or by name as one mapping: model({name: array})."
+        raise InputError(f"a model takes no keyword arguments, but got {', '.join(keywords)}", remedy=remedy)
+    if len(arguments) == 1 and isinstance(named := arguments[0], dict) and len(named) == len(inputs):
+        outputs = attempt(*map(named.get, inputs))
+        if outputs is not None:
+            return outputs
+    arrays, _ = match_arguments(inputs, executable.written, arguments)
+    dense = [_dense(name, type, array) for (name, type), array in zip(inputs.items(), arrays)]
+    outputs = attempt(*dense)
+    if outputs is None:
+        given = ", ".join(f"{name}: {list(array.shape)}" for name, array in zip(inputs, arrays))
+        raise InputError(f"the inputs' shapes do not fit together: {given}", remedy="Pass inputs of sizes that fit.")
+    for name, array, copy in zip(inputs, arrays, dense):
+        if copy is not array and name in executable.written:
+            array[...] = copy
+    return outputs
+
+
+def _dense(name: str, type: TensorType, array: Array) -> Array:
+    """The array itself if generated code can use it, or else a copy."""
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype == type.dtype:
+        return array
+    try:
+        return np.array(array, type.dtype, order="C")
+    except MemoryError:
+        raise system.out_of_memory(f"a dense copy of input {name!r}") from None
