@@ -35,8 +35,11 @@ def distinct(name: str, taken: Collection[str]) -> str:
     return f"{name}#{count + 1}" if count else name
 
 
-def parse(parser: Lark, rule: str, text: str, start: int, end: int, where: Origin) -> Any:
-    """Parses `text[start:end]`. Tokens and errors carry line numbers of the whole text."""
+def parse(parser: Lark, rule: str, text: str, start: int, end: int, where: Origin, is_whole: bool = False) -> Any:
+    """Parses `text[start:end]`. Tokens and errors carry line numbers of the whole text.
+
+    An error at the end is taken for a cut-off dump, unless the caller knows that it `is_whole`.
+    """
     piece = "\n" * text.count("\n", 0, start) + text[start:end].rstrip()
     try:
         return parser.parse(piece, start=rule)
@@ -45,7 +48,7 @@ def parse(parser: Lark, rule: str, text: str, start: int, end: int, where: Origi
         ran_out = isinstance(error, UnexpectedToken) and error.token.type == "$END"
         braces = _BRACE.findall(piece)
         is_closed = braces.count("{") <= braces.count("}") > 0
-        if ran_out or (error.line == last_line and not is_closed):
+        if not is_whole and (ran_out or (error.line == last_line and not is_closed)):
             problem, remedy = "the dump is cut off here", "Copy all of it, down to its closing brace."
             raise ReadError(problem, where=where._replace(line=last_line), remedy=remedy) from None
         found = piece[error.pos_in_stream :].partition("\n")[0][:40]

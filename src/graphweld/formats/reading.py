@@ -58,7 +58,7 @@ class Assembly(Builder):
         fits = shape is None or (
             len(shape) == len(given) and all(a == b or not isinstance(a, int) for a, b in zip(shape, given))
         )
-        if not fits or dtype not in (None, found.dtype):
+        if not fits or (dtype is not None and dtype != found.dtype):
             printed = f"{dtype or ''}[{', '.join('?' if size is None else str(size) for size in shape or ())}]"
             raise InputError(f"{name!r} is given as {found}, but the source says {printed}", remedy="Make them agree.")
         return found

@@ -51,21 +51,26 @@ def arange(first: Value, end: Value, stride: Value, dtype: Any) -> Value:
     return ops.cast(ops.iota(dims.maximum(count, 0)), dtype) * step + start
 
 
-def pool(x: Value, kind: str, window: Window, ceil_mode: bool, count_pads: bool = False) -> Value:
-    """The "max" or the "mean" over a window. With `ceil_mode`, a last window may overhang if it starts inside."""
-    extents = x.shape[x.rank - len(window.sizes) :]
-    overhangs: list[Dim] = []
-    for extent, size, stride, (before, after), dilation in zip(extents, *window):
+def with_overhang(x: Value, window: Window) -> Window:
+    """`window`, padded further so that a last position may overhang the end if it starts inside."""
+    pads = []
+    for extent, size, stride, (before, after), dilation in zip(x.shape[x.rank - len(window.sizes) :], *window):
         slack = extent + before + after - (size - 1) * dilation - 1
         last = dims.minimum(dims.ceil_div(slack, stride), (extent + before - 1) // stride)
-        overhangs.append(dims.maximum(last * stride - slack, 0) if ceil_mode else 0)
-    pads = [(before, after + more) for (before, after), more in zip(window.pads, overhangs)]
+        pads.append((before, after + dims.maximum(last * stride - slack, 0)))
+    return window._replace(pads=tuple(pads))
+
+
+def pool(x: Value, kind: str, window: Window, ceil_mode: bool, count_pads: bool = False) -> Value:
+    """The "max" or the "mean" over a window, which with `ceil_mode` may overhang."""
+    extents = x.shape[x.rank - len(window.sizes) :]
+    pads = with_overhang(x, window).pads if ceil_mode else window.pads
     if kind == "max":
         return ops.pool(x, "max", window.sizes, window.strides, pads, window.dilations)
     total = ops.pool(x, "sum", window.sizes, window.strides, pads, window.dilations)
     if count_pads:
         extents = tuple(extent + sum(pair) for extent, pair in zip(extents, window.pads))
-        pads = [(0, more) for more in overhangs]
+        pads = tuple((0, whole - after) for (_, whole), (_, after) in zip(pads, window.pads))
     if all(pair == (0, 0) for pair in pads):
         return total / dims.product(window.sizes)
     return total / ops.pool(ops.full(extents, 1, x.dtype), "sum", window.sizes, window.strides, pads, window.dilations)
@@ -82,6 +87,10 @@ def adaptive_pool(x: Value, kind: str, sizes: Sequence[Dim]) -> Value:
         return combine(x, axes)
     for axis, count in zip(axes, sizes):
         extent = x.shape[axis]
+        if extent % count == 0:
+            groups = ops.reshape(x, (*x.shape[:axis], count, extent // count, *x.shape[axis + 1 :]))
+            x = ops.squeeze(combine(groups, [axis + 1]), axis + 1)
+            continue
         bins = [(at * extent // count, dims.ceil_div((at + 1) * extent, count)) for at in range(fixed(count))]
         x = ops.concat([combine(ops.narrow(x, axis, start, end - start), [axis]) for start, end in bins], axis)
     return x

@@ -10,11 +10,13 @@ from graphweld.formats.aten import plain
 from graphweld.formats.aten import (
     activations,
     creation,
+    einsum,
     elementwise,
     indexing,
     norms,
     pooling,
     products,
+    recurrence,
     reductions,
     views,
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from graphweld import ops
+from graphweld.formats import recipes
 from graphweld.formats.aten.elementwise import clamp, unary
 from graphweld.formats.aten.scalars import Operand, convert, promote
 from graphweld.formats.aten.table import row
@@ -44,7 +45,7 @@ def hardtanh(self: Value, min_val: Operand = -1, max_val: Operand = 1) -> Value:
     return clamp(self, convert(min_val, self.dtype), convert(max_val, self.dtype))
 
 
-@row(result="pointwise")
+@row("threshold", "_threshold", result="pointwise")
 def threshold(self: Value, threshold: Operand, value: Operand) -> Value:
     return ops.select(self <= convert(threshold, self.dtype), convert(value, self.dtype), self)
 
@@ -64,6 +65,16 @@ def _hard_sigmoid(x: Value) -> Value:
     return clamp(x + 3, 0, 6) / 6
 
 
+def _log_sigmoid(x: Value) -> Value:
+    return -recipes.softplus(-x)
+
+
+@row(result="pointwise")
+def log_sigmoid_forward(self: Value) -> tuple[Value, None]:
+    """The second result is for PyTorch's own backward kernel."""
+    return _log_sigmoid(self), None
+
+
 unary("relu", ops.relu, promote)
 unary("relu6", lambda x: clamp(x, 0, 6), promote)
 unary("selu", lambda x: elu(x, _SELU_ALPHA, _SELU_SCALE))
@@ -71,7 +82,7 @@ unary("silu", lambda x: x * ops.sigmoid(x))
 unary("mish", lambda x: x * ops.tanh(softplus(x)))
 unary("hardsigmoid", _hard_sigmoid)
 unary("hardswish", lambda x: x * _hard_sigmoid(x))
-unary("log_sigmoid", lambda x: ops.minimum(x, 0) - ops.log1p(ops.exp(-ops.abs(x))))
+unary("log_sigmoid", _log_sigmoid)
 
 
 def _normalising(name: str, function: ops.Composite) -> None:

@@ -181,7 +181,7 @@ def copy(self: Tensor, src: Operand, non_blocking: bool = False) -> Value:
     return ops.broadcast(ops.squeeze(value, range(value.rank - len(self.shape))), self.shape)
 
 
-@row("_to_copy", result="pointwise")
+@row("_to_copy", "convert_element_type", result="pointwise")
 def to_copy(self: Value, dtype: DType | None = None, *placement: Any) -> Value:
     return ops.cast(self, dtype or self.dtype)
 
@@ -190,7 +190,7 @@ def to_copy(self: Value, dtype: DType | None = None, *placement: Any) -> Value:
 def to_dtype(
     self: Tensor, dtype: DType | None = None, non_blocking: bool = False, copy: bool = False, memory_format: Any = None
 ) -> Tensor:
-    if dtype in (None, self.dtype) and not copy:
+    if (dtype is None or dtype == self.dtype) and not copy:
         return self
     return Tensor(ops.cast(self.value, dtype or self.dtype), layout.dense(self.shape, self.strides))
 

@@ -10,6 +10,7 @@ import ml_dtypes
 
 from graphweld import ops
 from graphweld.errors import GraphError
+from graphweld.formats import recipes
 from graphweld.formats.aten.scalars import Operand, convert, known, promote, promote_to_float, result_type
 from graphweld.formats.aten.table import row
 from graphweld.ir import DType, Expr, Value, dims
@@ -50,18 +51,9 @@ def _if_positive(function: Callable[..., dims.Dim]) -> Callable[..., dims.Dim | 
     return lambda a, b: function(a, b) if dims.proves(a) and dims.proves(b) and b != 0 else None
 
 
-def _needs_flooring(rest: Value, divisor: Value) -> Value:
-    return ops.not_equal(rest, 0) & ((rest < 0) ^ (divisor < 0))
-
-
-def _remainder(a: Value, b: Value) -> Value:
-    rest = ops.rem(a, b)
-    return ops.select(_needs_flooring(rest, b), rest + b, rest)
-
-
 def _floor_divide(a: Value, b: Value) -> Value:
     rest = ops.rem(a, b)
-    lower = ops.cast(_needs_flooring(rest, b), a.dtype)
+    lower = ops.cast(ops.not_equal(rest, 0) & ((rest < 0) ^ (b < 0)), a.dtype)
     if a.dtype not in FLOATS:
         return a / b - lower
     # floor(a / b) would be one too high where the quotient rounds up to a whole number.
@@ -202,7 +194,7 @@ def nan_to_num(
     return ops.select(ops.not_equal(self, self), nan or 0.0, x)
 
 
-def sign(x: Value) -> Value:
+def _sign(x: Value) -> Value:
     return x if x.dtype == BOOL else ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype)
 
 
@@ -242,12 +234,12 @@ unary("isfinite", lambda x: ops.abs(x) < math.inf)
 unary("neg negative", ops.neg, promote)
 unary("abs absolute", ops.abs, promote)
 unary("square", lambda x: x * x, promote)
-unary("sign sgn", sign, promote)
+unary("sign sgn", _sign, promote)
 unary("bitwise_not", ops.bit_not, promote)
 unary("logical_not", ops.bit_not, _as_bools)
 
 binary("floor_divide floordiv", _floor_quotient)
-binary("remainder", _on_sizes(_if_positive(lambda a, b: a % b), _remainder))
+binary("remainder", _on_sizes(_if_positive(lambda a, b: a % b), recipes.floor_mod))
 binary("fmod", ops.rem)
 binary("maximum", ops.maximum)
 binary("minimum", ops.minimum)

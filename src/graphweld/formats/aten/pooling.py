@@ -7,25 +7,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphweld import ops
+from graphweld.formats import recipes
 from graphweld.formats.aten.products import per_axis
 from graphweld.formats.aten.scalars import Dims, Ints
 from graphweld.formats.aten.table import row
+from graphweld.formats.tables import only
 from graphweld.ir import Dim, Value, dims
 from graphweld.ir.types import F32, F64, I64
 from graphweld.ops.windows import Window
 
 
-def _window(x: Value, sizes: Ints, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Window:
+def _window(sizes: Ints, stride: Ints | None, padding: Ints | None, dilation: Ints | None = None) -> Window:
     count = len(sizes)
-    strides, dilations = per_axis(stride or sizes, count), per_axis(dilation, count, 1)
-    pads = []
-    for extent, size, step, pad, gap in zip(x.shape[-count:], sizes, strides, per_axis(padding, count, 0), dilations):
-        reach, after = (size - 1) * gap + 1, pad
-        if ceil_mode:  # one more window, unless it would start in the padding
-            last = dims.minimum(dims.ceil_div(extent + 2 * pad - reach, step), (extent + pad - 1) // step)
-            after = dims.maximum(last * step + reach - extent - pad, 0)
-        pads.append((pad, after))
-    return Window.of(sizes, strides, pads, dilations)
+    pads = [(pad, pad) for pad in per_axis(padding, count, 0)]
+    return Window.of(sizes, per_axis(stride or sizes, count), pads, per_axis(dilation, count, 1))
 
 
 def _winners(x: Value, best: Value, window: Window) -> Value:
@@ -45,22 +40,6 @@ def _winners(x: Value, best: Value, window: Window) -> Value:
     return found
 
 
-def _adaptive(x: Value, sizes: Dims) -> Value:
-    for axis, count in enumerate(sizes, x.rank - len(sizes)):
-        extent = x.shape[axis]
-        if extent % count == 0:
-            groups = ops.reshape(x, (*x.shape[:axis], count, extent // count, *x.shape[axis + 1 :]))
-            x = ops.mean(groups, axes=(axis + 1,))
-            continue
-        at = ops.unsqueeze(ops.iota(count), 1)
-        first, end = at * extent / count, (at * extent + (extent + count - 1)) / count
-        wanted = first + ops.iota(extent // count + 2)
-        groups = ops.take(ops.move_axis(x, axis, -1), ops.minimum(wanted, end - 1), -1)
-        totals = ops.reduce(ops.select(wanted < end, groups, 0), "sum", -1)
-        x = ops.move_axis(totals / ops.cast(ops.squeeze(end - first, 1), x.dtype), -1, axis)
-    return x
-
-
 def _pools(count: int) -> None:
     @row(f"max_pool{count}d_with_indices")
     def max_pool_with_indices(
@@ -71,7 +50,8 @@ def _pools(count: int) -> None:
         dilation: Ints | None = None,
         ceil_mode: bool = False,
     ) -> tuple[Value, Value]:
-        window = _window(self, per_axis(kernel_size, count), stride, padding, dilation, ceil_mode)
+        window = _window(per_axis(kernel_size, count), stride, padding, dilation)
+        window = recipes.with_overhang(self, window) if ceil_mode else window
         best = ops.pool(self, "max", *window)
         return best, _winners(self, best, window)
 
@@ -84,7 +64,7 @@ def _pools(count: int) -> None:
         dilation: Ints | None = None,
         ceil_mode: bool = False,
     ) -> Value:
-        return ops.pool(self, "max", *_window(self, per_axis(kernel_size, count), stride, padding, dilation, ceil_mode))
+        return recipes.pool(self, "max", _window(per_axis(kernel_size, count), stride, padding, dilation), ceil_mode)
 
     @row(f"avg_pool{count}d")
     def avg_pool(
@@ -96,22 +76,14 @@ def _pools(count: int) -> None:
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Value:
-        window = _window(self, per_axis(kernel_size, count), stride, padding, None, ceil_mode)
-        total = ops.pool(self, "sum", *window)
-        if divisor_override or (not ceil_mode and (count_include_pad or not any(map(any, window.pads)))):
-            return total / (divisor_override or dims.product(window.sizes))
-        counted = [before * count_include_pad for before, _ in window.pads]
-        ones = ops.full([extent + 2 * pad for extent, pad in zip(self.shape[-count:], counted)], 1, self.dtype)
-        rest = [[dims.maximum(amount - pad, 0) for amount in pair] for pair, pad in zip(window.pads, counted)]
-        counts = ops.pool(ones, "sum", window.sizes, window.strides, rest)
-        return total / ops.slice(counts, [0] * count, total.shape[-count:])
+        window = _window(per_axis(kernel_size, count), stride, padding)
+        if divisor_override is None:
+            return recipes.pool(self, "mean", window, ceil_mode, count_include_pad)
+        return ops.pool(self, "sum", *(recipes.with_overhang(self, window) if ceil_mode else window)) / divisor_override
 
     @row(f"adaptive_avg_pool{count}d", f"_adaptive_avg_pool{count}d")
     def adaptive_avg_pool(self: Value, output_size: Dims) -> Value:
-        sizes = per_axis(output_size, count)
-        if sizes == [1] * count:
-            return ops.mean(self, axes=tuple(range(self.rank - count, self.rank)), keepdims=True)
-        return _adaptive(self, sizes)
+        return recipes.adaptive_pool(self, "mean", per_axis(output_size, count))
 
 
 def _targets(x: Value, output_size: Dims | None, scales: Sequence[Any]) -> list[tuple[int, Dim, Value]]:
@@ -135,6 +107,25 @@ def upsample_nearest(self: Value, output_size: Dims | None, *scales: Any) -> Val
         source = ops.cast(ops.cast(ops.iota(size), step.dtype) * step, I64)
         self = ops.take(self, ops.minimum(source, self.shape[axis] - 1), axis)
     return self
+
+
+@row("__interpolate", "interpolate")
+def interpolate(
+    input: Value,
+    size: Dims | None = None,
+    scale_factor: list[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Value:
+    only("mode", mode, "nearest", "linear", "bilinear", "trilinear")
+    only("antialias", antialias, False)
+    if recompute_scale_factor:
+        size, scale_factor = [size for _, size, _ in _targets(input, size, [scale_factor])], None
+    if mode == "nearest":
+        return upsample_nearest(input, size, scale_factor)
+    return upsample_linear(input, size, bool(align_corners), scale_factor)
 
 
 @row("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")

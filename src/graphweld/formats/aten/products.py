@@ -1,4 +1,4 @@
-"""Matrix products, attention, recurrent cells and convolutions."""
+"""Matrix products, attention and convolutions."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
+from graphweld.formats import recipes
 from graphweld.formats.aten.activations import safe_softmax
 from graphweld.formats.aten.creation import native_dropout, tril
 from graphweld.formats.aten.elementwise import scaled
-from graphweld.formats.aten.scalars import Ints, Operand, Values, known, promote
+from graphweld.formats.aten.scalars import Ints, Operand, known, promote
 from graphweld.formats.aten.table import row
-from graphweld.formats.aten.views import chunk, repeat_interleave
-from graphweld.ir import Dim, Value, dims
+from graphweld.formats.aten.views import repeat_interleave
+from graphweld.ir import Dim, Value
 from graphweld.ir.types import BOOL
-from graphweld.ops.windows import same_pads
+from graphweld.ops.windows import Window, same_pads
 
 
 @row()
@@ -111,24 +112,19 @@ def scaled_dot_product_attention(
     return (native_dropout(weights, dropout_p, True)[0] if dropout_p else weights) @ value
 
 
-@row()
-def lstm_cell(
-    input: Value, hx: Values, w_ih: Value, w_hh: Value, b_ih: Value | None = None, b_hh: Value | None = None
-) -> tuple[Value, Value]:
-    hidden, cell = hx
-    admit, keep, candidate, emit = chunk(linear(input, w_ih, b_ih) + linear(hidden, w_hh, b_hh), 4, -1)
-    cell = ops.sigmoid(keep) * cell + ops.sigmoid(admit) * ops.tanh(candidate)
-    return ops.sigmoid(emit) * ops.tanh(cell), cell
-
-
-@row()
-def gru_cell(
-    input: Value, hx: Value, w_ih: Value, w_hh: Value, b_ih: Value | None = None, b_hh: Value | None = None
-) -> Value:
-    fresh, old = chunk(linear(input, w_ih, b_ih), 3, -1), chunk(linear(hx, w_hh, b_hh), 3, -1)
-    reset, keep = ops.sigmoid(fresh[0] + old[0]), ops.sigmoid(fresh[1] + old[1])
-    candidate = ops.tanh(fresh[2] + reset * old[2])
-    return candidate + keep * (hx - candidate)
+@row("_scaled_dot_product_flash_attention_for_cpu")
+def flash_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> tuple[Value, None]:
+    """The second result is for PyTorch's own backward kernel."""
+    is_grouped = query.shape[-3] != key.shape[-3]
+    return scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, is_grouped), None
 
 
 def per_axis(values: Sequence[Any] | None, count: int, default: Any = None) -> list[Any]:
@@ -165,29 +161,12 @@ def convolution(
     else:
         pads = [(pad, pad) for pad in per_axis(None if padding == "valid" else padding, count, 0)]
     if transposed:
-        y = _transposed(x, weight, strides, pads, per_axis(output_padding, count, 0), dilations, groups)
+        window = Window.of(weight.shape[2:], strides, pads, dilations)
+        y = recipes.conv_transpose(x, weight, window, groups, per_axis(output_padding, count, 0))
     else:
         y = ops.conv(x, weight, strides, pads, dilations, groups)
     y = y if bias is None else y + ops.per_channel(bias, y.rank)
     return y if input.rank == weight.rank else ops.squeeze(y, 0)
-
-
-def _transposed(
-    x: Value, weight: Value, strides: Ints, pads: Sequence[tuple[Dim, Dim]], extra: Ints, dilations: Ints, groups: int
-) -> Value:
-    """A convolution of the input, spread out with zeros, by the mirrored weights."""
-    inputs, outputs, *taps = weight.shape
-    weight = ops.swap_axes(ops.reshape(weight, (groups, inputs // groups, outputs, *taps)), 1, 2)
-    weight = ops.flip(ops.reshape(weight, (groups * outputs, inputs // groups, *taps)), range(2, x.rank))
-    gaps = [pair for stride in strides for pair in ((0, 0), (0, stride - 1))]
-    spread = ops.pad(ops.unsqueeze(x, range(3, 2 * x.rank - 2, 2)), [(0, 0), (0, 0), *gaps])
-    spread = ops.reshape(spread, (*x.shape[:2], *(size * stride for size, stride in zip(x.shape[2:], strides))))
-    margins = [
-        ((size - 1) * dilation - before, (size - 1) * dilation - after + more - (stride - 1))
-        for size, dilation, (before, after), more, stride in zip(taps, dilations, pads, extra, strides)
-    ]
-    cropped = ops.pad(spread, [(0, 0), (0, 0), *([dims.minimum(n, 0) for n in pair] for pair in margins)])
-    return ops.conv(cropped, weight, None, [[dims.maximum(n, 0) for n in pair] for pair in margins], dilations, groups)
 
 
 @row("conv1d", "conv2d", "conv3d", "_convolution_mode")

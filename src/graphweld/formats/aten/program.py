@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from graphweld import ops
-from graphweld.errors import GraphError, ReadError
+from graphweld.errors import GraphError, InputError, ReadError
 from graphweld.formats.aten.scalars import Number, convert, python_dtype
 from graphweld.formats.aten.tensors import Storage, Tensor, reading
 from graphweld.formats.reading import Assembly, Request
@@ -20,6 +21,22 @@ class Program(Assembly):
         self._arguments: dict[str, Storage] = {}
         self._weights: dict[str, tuple[Tensor, Value]] = {}
         self._names: dict[Tensor | Number, str] = {}
+
+    def choose_graph(self, titles: Sequence[str]) -> int:
+        """Which of a text's graphs to read. One goes by its number, or by a word in its title: the lines above it."""
+        wanted = self.request.function
+        if wanted is None:
+            if len(titles) > 1:
+                self.note(f"the source has {len(titles)} graphs; the first was read, and function= picks another")
+            return 0
+        for number, title in enumerate(titles):
+            if wanted == str(number) or (not wanted.isdigit() and wanted in re.findall(r"[\w.]+", title)):
+                return number
+        remedy = f"Give a number from 0 to {len(titles) - 1}, or a name that is printed just above a graph."
+        raise InputError(f"the source has no graph {wanted!r}", remedy=remedy)
+
+    def drop_input(self, name: str) -> None:
+        self.note(f"the input {name} has no shape and nothing uses it, so it was dropped")
 
     def argument(self, name: str, type: TensorType) -> Tensor:
         tensor = Tensor(self.input(name, type))

@@ -138,6 +138,11 @@ def norm(
     return vector_norm(self, 2 if p is None else p, dim, keepdim, dtype)
 
 
+@row(result="pointwise")
+def normalize(input: Value, p: float = 2, dim: Ints | None = None, eps: float = 1e-12) -> Value:
+    return input / ops.maximum(vector_norm(input, p, [1] if dim is None else dim, keepdim=True), eps)
+
+
 @row("sum_to_size", "_grad_sum_to_size", "SumToSize")
 def sum_to_size(self: Value, size: Dims | None) -> Value:
     if size is None:

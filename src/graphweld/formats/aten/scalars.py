@@ -48,6 +48,10 @@ _ELEMENT_TYPES = (
 )
 DTYPE_CODES = {dtype: code for dtype, code, _, _ in _ELEMENT_TYPES}
 PRINTED_DTYPES = {printed: dtype for dtype, _, printed, _ in _ELEMENT_TYPES}
+ABBREVIATED_DTYPES = {  # as FX prints them
+    "b8" if dtype == BOOL else "bf16" if dtype == BF16 else f"{name[0]}{8 * dtype.itemsize}": dtype
+    for dtype, _, _, name in _ELEMENT_TYPES
+}
 _SPELLINGS = {key: dtype for dtype, code, _, name in _ELEMENT_TYPES for key in (dtype, code, f"torch.{name}")}
 
 

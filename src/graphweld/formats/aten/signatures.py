@@ -33,7 +33,8 @@ def _expect(argument: Any, types: Any) -> Any:
 
 def _operand(argument: Any) -> Any:
     if isinstance(argument, Tensor):
-        return known(argument.value) if argument.wrapped and known(argument.value) is not None else argument.value
+        number = known(argument.value) if argument.wrapped else None
+        return argument.value if number is None else number
     return _expect(argument, int | float | Expr | Number)
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError
+from graphweld.formats import recipes
 from graphweld.formats.aten import layout
 from graphweld.formats.aten.scalars import Dims, Ints, Number, Operand, Values, convert, promote
 from graphweld.formats.aten.table import call, row
 from graphweld.formats.aten.tensors import Rows, Tensor, new_list, with_view_replaced
+from graphweld.formats.tables import only
 from graphweld.ir import Dim, Value, dims
 from graphweld.ops.operands import axis_of
 
@@ -200,6 +201,11 @@ def select_scatter(self: Value, src: Value, dim: int, index: Number | Dim) -> Va
 
 
 @row()
+def diagonal_scatter(self: Value, src: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    return with_view_replaced(self, diagonal(self, offset, dim1, dim2), src)
+
+
+@row()
 def slice_backward(grad_output: Value, input_sizes: Dims, dim: int, start: Dim, end: Dim, step: int) -> Value:
     return slice_scatter(ops.full(input_sizes, 0, grad_output.dtype), grad_output, dim, start, end, step)
 
@@ -263,30 +269,33 @@ def roll(self: Value, shifts: Dims, dims: Ints | None = None) -> Value:
     return self
 
 
+def _pairs(x: Value, pad: Dims) -> list[tuple[Dim, Dim]]:
+    """ATen lists the amounts from the last axis backwards."""
+    pairs = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
+    return [(0, 0)] * (x.rank - len(pairs)) + pairs
+
+
 @row()
 def constant_pad_nd(self: Value, pad: Dims, value: Operand | None = None) -> Value:
-    pairs = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
-    return ops.pad(self, [(0, 0)] * (self.rank - len(pairs)) + pairs, convert(value or 0, self.dtype))
+    return ops.pad(self, _pairs(self, pad), convert(value or 0, self.dtype))
 
 
 @row("pad")
 def pad_by_mode(self: Value, pad: Dims, mode: str = "constant", value: Operand | None = None) -> Value:
     if mode == "constant":
         return constant_pad_nd(self, pad, value)
-    for axis, before, after in zip(itertools.count(-1, -1), pad[::2], pad[1::2]):
-        size = self.shape[axis]
-        at = ops.iota(before + size + after) - before
-        if mode == "reflect":
-            ops.require(size - 1 - dims.maximum(before, after), f"{self.type} is too small to reflect by {pad}")
-            at = (size - 1) - ops.abs(ops.abs(at) - (size - 1))
-        elif mode == "replicate":
-            at = ops.minimum(ops.maximum(at, 0), size - 1)
-        elif mode == "circular":
-            at = ops.rem(at + size, size)
-        else:
-            raise GraphError(f"there is no padding mode {mode!r}")
-        self = ops.take(self, at, axis)
-    return self
+    only("mode", mode, "constant", "reflect", "replicate", "circular")
+    growth = [[dims.maximum(amount, 0) for amount in pair] for pair in _pairs(self, pad)]
+    cuts = [[dims.minimum(amount, 0) for amount in pair] for pair in _pairs(self, pad)]
+    if mode != "circular":
+        return ops.pad(recipes.pad_from_inside(self, growth, reflect=mode == "reflect"), cuts)
+    x = ops.pad(self, cuts)
+    for axis, (before, after) in enumerate(growth):
+        if (before, after) != (0, 0):
+            x = ops.concat(
+                [ops.narrow(x, axis, x.shape[axis] - before, before), x, ops.narrow(x, axis, 0, after)], axis
+            )
+    return x
 
 
 def _padding(stem: str, mode: str) -> None:

@@ -15,21 +15,24 @@ from graphweld.ir import Expr
 
 Target = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 
-_ATEN = re.compile(r"(?:[\w.]+\.)?aten\.(\w+)(?:\.(\w+))?")
-_MODULES = ("torch", "torch.nn.functional", "torch._C._nn", "torch.functional", "torch._VF", "torch.special", "math")
+_ATEN = re.compile(r"(?:[\w.]+\.)?(?:aten|prims(?=\.convert_element_type))\.(\w+)(?:\.(\w+))?")
+_MODULES = re.compile(r"math|torch(\.(nn\.functional|functional|special|_VF|_C\._nn|_C\._linalg))?")
 _OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "pow", "matmul", "floordiv", "neg", "abs")},
     **{name: name for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{"truediv": "div", "mod": "remainder", "invert": "bitwise_not", "not_": "__not__"},
     **{"and_": "__and__", "or_": "__or__", "xor": "__xor__", "lshift": "__lshift__", "rshift": "__rshift__"},
+    **{"len": "len", "max": "max", "min": "min", "is_": "__is__", "is_not": "__isnot__"},
     **{"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_", "iand": "__iand__", "ior": "__ior__"},
 }
 # Python lets these take a list's items as separate arguments: the list starts at this position.
 _SPREAD = {
-    **dict.fromkeys(("view", "reshape", "permute", "expand", "repeat", "tile", "flip"), 1),
-    **dict.fromkeys(("new_zeros", "new_ones", "new_empty"), 1),
-    **dict.fromkeys(("zeros", "ones", "empty", "rand", "randn"), 0),
+    **dict.fromkeys(("view", "reshape", "permute", "expand", "repeat", "tile", "flip", "sum_to_size"), 1),
+    **dict.fromkeys(("new_zeros", "new_ones", "new_empty", "einsum"), 1),
+    **dict.fromkeys(("zeros", "ones", "empty", "rand", "randn", "broadcast_tensors"), 0),
 }
+# To Python, a number after the tensor is an axis. To ATen it is a dtype or a flag.
+_AXIS_SECOND = ("sum", "prod", "mean", "var", "std", "var_mean", "std_mean")
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 
 
@@ -48,13 +51,13 @@ def resolve(opcode: str, target: str) -> Target | None:
         return functools.partial(aten.call, _OPERATORS[name]) if name in _OPERATORS else None
     if module == "torch.nn.functional" and name in _FUNCTIONAL:
         return functools.partial(_checked, _FUNCTIONAL[name])
-    return _python(name) if module in _MODULES else None
+    return _python(name) if _MODULES.fullmatch(module) else None
 
 
 def _by_overload(name: str, overload: str | None) -> Target | None:
     if (name, overload) == ("view", "dtype"):
         return None
-    if overload is not None and overload.startswith("dim"):
+    if overload is not None and overload.startswith(("dim", "correction")):
         return _python(name)
     return functools.partial(aten.call, name)
 
@@ -65,8 +68,8 @@ def _python(name: str) -> Target | None:
         at = _SPREAD.get(name)
         if at is not None and args[at:] and not isinstance(args[at], list | tuple):
             args = [*args[:at], list(args[at:])]
-        if name in ("sum", "prod", "mean") and len(args) > 1 and isinstance(args[1], int):
-            args = [args[0], [args[1]], *args[2:]]  # to ATen, a lone number here is a dtype
+        if name in _AXIS_SECOND and len(args) > 1 and type(args[1]) is int:
+            args = [args[0], [args[1]], *args[2:]]
         if name == "split" and "split_size_or_sections" in options:
             args = [*args, options.pop("split_size_or_sections")]
         if "loss" in name:
@@ -133,6 +136,10 @@ def _getattr(self: Any, name: str) -> Any:
     return aten.call(name, [self])
 
 
+def _same(a: Any) -> Any:
+    return a
+
+
 def _batch_norm(
     input: Any,
     running_mean: Any,
@@ -148,6 +155,10 @@ def _batch_norm(
 
 def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
     return aten.call("dropout_" if inplace and training else "dropout", [input, p, training])
+
+
+def _channel_dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    return aten.call("feature_dropout", [input, p, training])
 
 
 def _embedding(
@@ -173,12 +184,13 @@ def _cross_entropy(input: Any, target: Any, **options: Any) -> Any:
     return aten.call("cross_entropy_loss", [input, target], _loss_options(options))
 
 
-_BUILTINS: dict[str, Callable[..., Any]] = {"getitem": _getitem, "setitem": _setitem, "getattr": _getattr}
+_BUILTINS: dict[str, Callable[..., Any]] = {"getitem": _getitem, "setitem": _setitem, "getattr": _getattr, "pos": _same}
 # The functions whose arguments differ from those of their ATen namesakes.
 _FUNCTIONAL: dict[str, Callable[..., Any]] = {
     "batch_norm": _batch_norm,
     "cross_entropy": _cross_entropy,
     "dropout": _dropout,
     "embedding": _embedding,
-    **{f"max_pool{count}d": _max_pool(count) for count in (1, 2, 3)},
+    **{f"dropout{count}d": _channel_dropout for count in (1, 2, 3)},
+    **{f"max_pool{count}d{suffix}": _max_pool(count) for count in (1, 2, 3) for suffix in ("", "_with_indices")},
 }

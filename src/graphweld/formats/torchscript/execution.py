@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphweld import ops
-from graphweld.errors import ReadError, UnsupportedError
+from graphweld.errors import Error, Origin, ReadError, UnsupportedError
 from graphweld.formats import aten
 from graphweld.formats.aten import Number, Program, Tensor, control
 from graphweld.formats.aten.tensors import new_list, reading
 from graphweld.formats.printed import Printed, contradiction
-from graphweld.formats.torchscript.syntax import Block, Node, PrintedTensor, Type, Use
+from graphweld.formats.reading import Request, undefined_value, unknown_operations
+from graphweld.formats.torchscript.syntax import Block, Node, PrintedTensor, Type, Use, cut_off
 from graphweld.ir import Expr, current
 from graphweld.ir.types import BOOL, F32, F64, FLOATS, I64
 
@@ -46,9 +48,29 @@ def _table_name(kind: str) -> str | None:
     return name if namespace in ("aten", "prim", "") else None
 
 
-def is_known(kind: str) -> bool:
+def is_known(kind: str, graph: Block) -> bool:
+    if kind in graph.subgraphs:
+        return all(is_known(node.kind, graph.subgraphs[kind]) for node in graph.subgraphs[kind].nodes)
     name = _table_name(kind)
     return name is not None and (name in _PRIMITIVES or aten.supports(name))
+
+
+def unsupported(graph: Block, request: Request) -> Error:
+    """The one error that lists every unknown operation of a graph and its subgraphs."""
+    found: dict[str, Origin] = {}
+    pending = [graph]
+    for block in pending:
+        pending += block.subgraphs.values()
+        for node in block.walk():
+            if node.kind not in block.subgraphs and not is_known(node.kind, block):
+                found.setdefault(node.kind, request.origin(node.line))
+    for kind, origin in found.items():
+        if re.fullmatch(r"(prim::[A-Z]\w*|fusion_group)_\d+", kind):
+            return cut_off(origin, f"the end of the subgraph `with {kind}`")
+    error = unknown_operations(found)
+    if found.keys() & {"prim::CallMethod", "prim::CallFunction"}:
+        error.remedy = "The dump does not hold what it calls. Print the module's inlined_graph instead of its graph."
+    return error
 
 
 class Execution:
@@ -80,13 +102,16 @@ class Execution:
 
     def _use(self, use: Use) -> Any:
         if use.name not in self.values:
-            remedy = "Check that no line above this one was lost in copying."
-            raise ReadError(f"%{use.name} is not defined", where=self.program.request.origin(use.line), remedy=remedy)
+            raise undefined_value(f"%{use.name}", self.program.request.origin(use.line))
         return self.values[use.name]
 
     def _apply(self, node: Node, operands: list[Any]) -> Sequence[Any]:
         if subgraph := self.graph.subgraphs.get(node.kind):
-            return Execution(self.program, subgraph).run(subgraph, operands)
+            results = Execution(self.program, subgraph).run(subgraph, operands)
+            # A differentiable graph goes on to return what its backward pass needs.
+            return results[: len(node.results)] if "Differentiable" in node.kind else results
+        if not is_known(node.kind, self.graph):
+            raise unsupported(self.graph, self.program.request)
         name = _table_name(node.kind) or ""
         if name in _PRIMITIVES:
             try:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
-from graphweld.errors import InputError, Origin, ReadError, UnsupportedError
+from graphweld.errors import ReadError, UnsupportedError
 from graphweld.formats.aten import Number, Program
 from graphweld.formats.aten.tensors import Tensor
 from graphweld.formats.printed import Printed
-from graphweld.formats.reading import Request, needs_shapes, unknown_operations
+from graphweld.formats.reading import Request, needs_shapes
 from graphweld.formats.torchscript import syntax
-from graphweld.formats.torchscript.execution import SCALAR_TYPES, Execution, Module, is_known, weight_names
-from graphweld.formats.torchscript.syntax import Block, Section, Type
+from graphweld.formats.torchscript.execution import SCALAR_TYPES, Execution, Module, is_known, unsupported, weight_names
+from graphweld.formats.torchscript.syntax import Block, Type
 from graphweld.ir import Graph, TensorType
 
 _ABSENT = ("None", "NoneType", "Undefined", "UndefinedTensor")
@@ -20,44 +19,19 @@ _ABSENT = ("None", "NoneType", "Undefined", "UndefinedTensor")
 
 def read(text: str, request: Request) -> Graph:
     with Program(request) as program:
-        graph = syntax.parse(text, _chosen(syntax.sections(text), program), request.origin())
-        if unknown := _unknown(graph, request):
-            raise unknown_operations(unknown)
+        sections = syntax.sections(text)
+        starts = [at for at, section in enumerate(sections) if section.label is None]
+        if not starts:
+            raise ReadError("found no TorchScript graph", remedy="Give the whole dump, from `graph(` on.")
+        first = starts[program.choose_graph([sections[at].title for at in starts])]
+        graph = syntax.parse(text, sections[first:], request.origin())
+        # A scripted module is full of branches that its shapes rule out, so only the top level is sure to run.
+        if not all(is_known(node.kind, graph) for node in graph.nodes):
+            raise unsupported(graph, request)
         arguments = _Inputs(program).declare(graph)
         with program.assuming_scalars(weight_names(graph)):
             results = Execution(program, graph, is_outermost=True).run(graph, arguments)
         return program.returning([(use.name, result) for use, result in zip(graph.results, results)])
-
-
-def _chosen(sections: list[Section], program: Program) -> list[Section]:
-    """The sections from the wanted graph on. A graph goes by its number, or by a word in the lines above it."""
-    starts = [at for at, section in enumerate(sections) if section.label is None]
-    if not starts:
-        raise ReadError("found no TorchScript graph", remedy="Give the whole dump, from `graph(` on.")
-    wanted = program.request.function
-    if wanted is None:
-        if len(starts) > 1:
-            program.note(f"the source has {len(starts)} graphs; the first was read, and function= picks another")
-        return sections[starts[0] :]
-    for number, at in enumerate(starts):
-        if wanted == str(number) or (not wanted.isdigit() and wanted in re.findall(r"[\w.]+", sections[at].title)):
-            return sections[at:]
-    remedy = f"Give a number from 0 to {len(starts) - 1}, or a name that is printed just above a graph."
-    raise InputError(f"the source has no graph {wanted!r}", remedy=remedy)
-
-
-def _unknown(graph: Block, request: Request) -> dict[str, Origin]:
-    found: dict[str, Origin] = {}
-    for node in graph.walk():
-        if node.kind in graph.subgraphs or is_known(node.kind):
-            continue
-        origin = request.origin(node.line, node.kind)
-        if re.fullmatch(r"(prim::[A-Z]\w*|fusion_group)_\d+", node.kind):
-            raise syntax.cut_off(origin, f"the end of the subgraph `with {node.kind}`")
-        found.setdefault(node.kind, origin)
-    for subgraph in graph.subgraphs.values():
-        found = found | _unknown(subgraph, request) | found
-    return found
 
 
 class _Inputs:
@@ -106,7 +80,7 @@ class _Inputs:
         if type.is_tensor and (tensor := self._tensor(name, type)):
             return tensor
         if not is_used:
-            self.program.note(f"the input {name} has no shape and nothing uses it, so it was dropped")
+            self.program.drop_input(name)
         elif type.is_tensor or type.name == "list":
             self.shapeless.append(name if type.is_tensor else f"{name}.0")
         else:

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lark import Lark, Token, Transformer, UnexpectedInput, v_args
+from lark import Lark, Token, Transformer, v_args
 
 from graphweld.errors import Origin, ReadError
+from graphweld.formats import grammars
 from graphweld.formats.aten.scalars import PRINTED_DTYPES
-from graphweld.formats.grammars import load_grammar
 from graphweld.ir import DType
 
 
@@ -151,10 +151,12 @@ class _Syntax(Transformer[Token, Any]):
 
 @functools.cache
 def _parser() -> Lark:
-    return load_grammar(__file__, _Syntax(), ["graph"])
+    return grammars.load_grammar(__file__, _Syntax(), ["graph"])
 
 
 _HEADER = re.compile(r"(?:\bwith +([\w:]+) *= *)?\b(graph) ?\((?=\s*%|\)\s*[:{])")
+# `^Name(free text)(%x)` calls back into Python. It is parsed only so that it can be refused along with the rest.
+_PYTHON_CALL = re.compile(r"(?<== )\^<?(\w+)[^%]*\)(?=\(%)")
 _RETURN = re.compile(r"(?:^|(?<=\)))\s*return ?\((\s*%[\w.]+\s*,?)*\)", re.MULTILINE)
 
 
@@ -183,20 +185,19 @@ def sections(text: str) -> list[Section]:
 def parse(text: str, following: list[Section], where: Origin) -> Block:
     """Takes a graph off the front of `following`, with its subgraphs, which are printed depth first."""
     section = following.pop(0)
-    piece = "\n" * text.count("\n", 0, section.start) + text[section.start : section.end].rstrip()
-    last_line = piece.count("\n") + 1
-    try:
-        graph: Any = _parser().parse(piece)
-    except UnexpectedInput as error:
-        if not _RETURN.search(piece) and (error.line == last_line or getattr(error, "token", None) == ""):
-            raise cut_off(where._replace(line=last_line)) from None
-        found = piece[error.pos_in_stream :].partition("\n")[0][:40]
-        remedy = "Check this line and the one above for text that was lost or added in copying."
-        raise ReadError(f"did not expect {found!r}", where=where._replace(line=error.line), remedy=remedy) from None
+    piece = _PYTHON_CALL.sub(_as_operation, text[section.start : section.end].rstrip())
+    if not _RETURN.search(piece):
+        raise cut_off(where._replace(line=text.count("\n", 0, section.start) + piece.count("\n") + 1))
+    whole = text[: section.start] + piece
+    graph: Block = grammars.parse(_parser(), "graph", whole, section.start, len(whole), where, is_whole=True)
     wanted = {node.kind for node in graph.walk()}
     while following and (label := following[0].label) in wanted and label not in graph.subgraphs:
         graph.subgraphs[label] = parse(text, following, where)
     return graph
+
+
+def _as_operation(call: re.Match[str]) -> str:
+    return f"python::{call[1]}" + "\n" * call[0].count("\n")
 
 
 def cut_off(where: Origin, missing: str = "its last `return`") -> ReadError:

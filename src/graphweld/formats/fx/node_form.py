@@ -1,0 +1,80 @@
+"""The form that `print(graph)` writes: `%add : [num_users=1] = call_function[target=...](args = ..., kwargs = ...)`."""
+
+from __future__ import annotations
+
+import ast
+import re
+from typing import Any
+
+from graphweld.errors import Origin
+from graphweld.formats.fx.nodes import STRING, Listing, Node, Use, argument, closing, parsing
+
+_NODE = re.compile(r"%(\w+) ?:.*?\[#?(?:num_)?users=\d+\] = (\w+)\[target=(.*?)\](?:\((args = .*|default=.*)\))?$")
+_START = re.compile(r"%\w+ ?:[^%]*\[#?(num_)?users=")
+_RETURN = re.compile(r"return\b ?")
+# Strings are printed without quotes. These are the ones that are more than a word, by a word of their target.
+_FREE_TEXT = {
+    "_assert": re.compile(r"^(args = \(%\w+, )(?!\[|None)(.*)(\), kwargs = \{\})$"),
+    "einsum": re.compile(r"^(args = \()(.*?)(, [\[(]?%)"),
+}
+_NOT_PYTHON = re.compile(rf"{STRING}|%(\w+)|(?<=[{{ (])(\w+(?=: )|[a-z]+:\d+|[a-z]+-[a-z]+)")
+_NODE_MARK = "_node_"
+
+
+def listings(text: str) -> list[Listing]:
+    """Each graph runs from its first node to its `return`, or else to the end of the text."""
+    lines = [re.sub(r"^\s*-+> ", "", line).strip() for line in text.split("\n")]  # an error may point at a node
+    found: list[Listing] = []
+    is_open = False
+    for number, line in enumerate(lines, 1):
+        if not is_open and _START.match(line):
+            is_open = True
+            found.append(Listing(" ".join(lines[max(number - 4, 0) : number - 1]), []))
+        if is_open and line and not line.startswith("#"):
+            found[-1].add(number, line, may_continue=not (_START.match(line) or _RETURN.match(line)))
+            is_open = not found[-1].is_whole
+    return found
+
+
+def parse(listing: Listing, where: Origin) -> list[Node]:
+    """The nodes, of which the last is the output."""
+    nodes = []
+    for number, line in listing.statements:
+        with parsing(line, where._replace(line=number)):
+            nodes.append(_output(line, number) if _RETURN.match(line) else _node(line, number))
+    return nodes
+
+
+def _node(line: str, number: int) -> Node:
+    match = _NODE.match(line)
+    if match is None:
+        raise ValueError("it is not a node")
+    name, opcode, target, arguments = match.groups()
+    if opcode == "placeholder" or arguments is None:
+        return Node(name, opcode, target, (), {}, number)
+    for word, text in _FREE_TEXT.items():
+        if word in target:
+            arguments = text.sub(lambda parts: f"{parts[1]}{parts[2]!r}{parts[3]}", arguments)
+    match _expression(f"call({arguments})"):
+        case ast.Call(keywords=[ast.keyword("args", ast.Tuple() as args), ast.keyword("kwargs", ast.Dict() as kwargs)]):
+            return Node(name, opcode, target, argument(args, _word), argument(kwargs, _word), number)
+    raise ValueError("it has no args and kwargs")
+
+
+def _output(line: str, number: int) -> Node:
+    """The result is printed without `%`, and other text may be glued to its end."""
+    rest = _RETURN.sub("", line, count=1).replace("%", "")
+    word = re.match(r"\w+", rest)
+    source = word[0] if word else rest[: closing(rest, first=True)]
+    return Node("output", "output", "output", (argument(_expression(source)),), {}, number)
+
+
+def _expression(source: str) -> ast.expr:
+    def as_python(match: re.Match[str]) -> str:
+        return _NODE_MARK + match[1] if match[1] else repr(match[2]) if match[2] else match[0]
+
+    return ast.parse(_NOT_PYTHON.sub(as_python, source), mode="eval").body
+
+
+def _word(word: str) -> Any:
+    return Use(word.removeprefix(_NODE_MARK)) if word.startswith(_NODE_MARK) else word
