@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,8 +43,7 @@ def assembly(exported: Sequence[Function], target: Target) -> str:
     return _generate(exported, target, lambda machine, module: machine.emit_assembly(module))
 
 
-@functools.cache
-def _linker() -> Any:
+def _new_linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler(use_jit_link=True)
@@ -53,14 +52,19 @@ def _linker() -> Any:
 class Library:
     """An object file linked into this process, and unloaded when this is dropped."""
 
-    _numbers = itertools.count()
-
     def __init__(self, code: bytes, names: Sequence[str]) -> None:
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in names:
             builder.export_symbol(name)
         with _lock:
-            self._resources = builder.link(_linker(), f"graphweld{next(self._numbers)}")
+            linker = _new_linker()  # a shared one would keep 9 KB of every library for good
+            self._resources = builder.link(linker, "graphweld")
+        weakref.finalize(self, _unload, self._resources, linker).atexit = False
 
     def address(self, name: str) -> int:
         return self._resources[name]
+
+
+def _unload(resources: Any, linker: Any) -> None:
+    resources.close()  # first, since it refers to the linker
+    linker.close()
