@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from graphweld.formats.pasted import clean, decode
@@ -27,10 +29,25 @@ def test_encodings(encoding):
         "{n:3} | {line}",
         "{n} {line}",
         "> | {line} |",
+        "2024-03-01T10:22:{n:02}.1234567Z {line}",
+        "[2024-03-01 10:22:{n:02},123] [rank0]: {line}",
+        "E   {line}",
+        "+{line}",
     ],
 )
 def test_lines_keep_their_numbers_and_indentation(form):
     assert clean("\n".join(form.format(n=n, line=line) for n, line in enumerate(LINES, 9)) + "\n") == TEXT + "\n"
+
+
+@pytest.mark.parametrize("show", [repr, json.dumps, "Out[3]: {!r}\n".format, lambda text: repr(text.encode())])
+def test_a_dump_shown_as_a_string(show):
+    text = TEXT + " # it's in C:\\new"
+    assert clean(show(text)) == text
+
+
+def test_comments_and_removed_lines_do_not_come_to_life():
+    text = "# %a = f()\n// %b = f()\n-%c = f()"
+    assert clean(text) == text
 
 
 def test_lookalike_characters():

@@ -23,7 +23,16 @@ _PLAIN = {ord(odd): plain for plain, odds in _LOOKALIKES.items() for odd in odds
 
 _LINE_END = re.compile(r"\r*\n|[\r\x85\u2028\u2029]")
 _COLOUR = re.compile(r"\x1b(\[[0-9;?]*[A-Za-z]|\(B)")
-_QUOTE = re.compile(r"^ {0,3}(> ?)+")
+_MARGINS = (
+    r" {0,3}> ?",  # a quotation
+    r"\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?Z?\]? ?",  # a build log
+    r"\[rank\d+\]: ?",  # torchrun
+    r"E(?:   |$)",  # pytest
+    r"\+",  # a patch
+)
+_MARGIN = re.compile(f"^(?:{'|'.join(_MARGINS)})+")
+_STRING = re.compile(r"""\s*(?:Out ?\[\d+\]:\s*)?b?(["'])(.*)\1\s*""")
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", '"': '"', "'": "'"}
 _FURNITURE = re.compile(r"\s*((```|~~~)[`~]*[\w+ -]*|\|[\s|:-]*)")  # a fence, a lone bar or a table's rule
 _ROW = re.compile(r"\s*\|(?:\s*\|)* ?(.*?)\s*\|")
 _NUMBER = re.compile(r"\s*(\d{1,7})(?: ?[|│:→] ?|[.)] |[\t ]|$)")
@@ -48,12 +57,19 @@ def decode(data: bytes) -> str:
 
 
 def clean(text: str) -> str:
-    """`text` without colour codes, odd spaces, Markdown fences, quote marks, table bars and line numbers."""
+    """`text` without colour codes, odd spaces, Markdown fences, margins, table bars and line numbers."""
+    text = _unquoted(text)
     lines = _LINE_END.split(_COLOUR.sub("", text).translate(_PLAIN))
     if "&gt;" in text or "&lt;" in text or "&quot;" in text:
         lines = [html.unescape(line).translate(_PLAIN) for line in lines]
-    lines = [_unframed(_QUOTE.sub("", line).rstrip()) for line in lines]
+    lines = [_unframed(_MARGIN.sub("", line).rstrip()) for line in lines]
     return "\n".join(_unnumbered(lines))
+
+
+def _unquoted(text: str) -> str:
+    """What `text` stands for, if it is all one string literal: a prompt or a notebook shows a dump that way."""
+    literal = _STRING.fullmatch(text)
+    return re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[0]), literal[2]) if literal else text
 
 
 def _unframed(line: str) -> str:

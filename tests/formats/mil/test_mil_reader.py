@@ -114,6 +114,7 @@ def test_state_is_an_input_that_the_call_updates():
         (", y = half", "", gw.ReadError, "missing a required argument: 'y'", 9),
         ("> scaled =", "> product =", gw.ReadError, "defined twice", 9),
         ("= cast(", "= kast(", gw.UnsupportedError, r"operations: kast \(line 11\)\n", 11),
+        ("mul(x = product, y = half)", "cond(pred = x) { a() { } -> (x); }", gw.UnsupportedError, "cond is not", 9),
         ("-> (y)", "-> (z)", gw.ReadError, "z is not defined", 16),
     ],
 )

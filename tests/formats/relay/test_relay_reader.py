@@ -120,6 +120,13 @@ def test_shapes_that_the_source_lacks():
     assert (list(graph.inputs), graph.missing["const_3"].shape, len(graph.notes)) == (["a", "b"], (), 2)
 
 
+def test_a_misfit_names_the_constants_that_were_taken_as_scalars():
+    text = "fn (%x: Tensor[(2, 6), float32]) { nn.dense(force_cast(%x), meta[relay.Constant][3]) }"
+    with pytest.raises(gw.Error, match="no shape for const_3"):
+        gw.loads(text)
+    assert run(text, X, weights={"const_3": np.ones((1, 6))}) == [[[15], [51]]]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "error", "message", "line"),
     [

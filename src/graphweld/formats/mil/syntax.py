@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from lark import Lark, Token, Transformer
 
-from graphweld.errors import Origin
+from graphweld.errors import Origin, UnsupportedError
 from graphweld.formats import grammars
 
 
@@ -99,6 +99,7 @@ def _parser() -> Lark:
 
 
 _FUNCTION = re.compile(r"\bfunc +(\w+) ?<\w+> ?\(")
+_CONTROL_FLOW = re.compile(r"= ?(cond|while_loop) ?\(")  # their nested blocks are not in the grammar
 _RESULTS = re.compile(r"\s*->\s*\([^()]*\);?")
 
 
@@ -116,4 +117,8 @@ def find_functions(text: str) -> dict[str, tuple[int, int]]:
 
 
 def parse_function(text: str, span: tuple[int, int], where: Origin) -> Function:
+    if found := _CONTROL_FLOW.search(text, *span):
+        place = where._replace(line=text.count("\n", 0, found.start()) + 1)
+        remedy = "Convert a traced model, in which loops are unrolled and branches decided."
+        raise UnsupportedError(f"{found[1]} is not supported", where=place, remedy=remedy)
     return grammars.parse(_parser(), "function", text, *span, where)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphweld import ops
-from graphweld.errors import InputError, Origin, ReadError, UnsupportedError
+from graphweld.errors import GraphError, InputError, Origin, ReadError, UnsupportedError
 from graphweld.formats.known import known
 from graphweld.formats.printed import Printed, contradiction
 from graphweld.formats.reading import Assembly, Request, needs_shapes, undefined_value, unknown_operations
@@ -53,10 +53,19 @@ class _Program:
         self.module, self.assembly, self.origin = module, assembly, assembly.request.origin
         self.records = Records(assembly)
         self.running: list[Function] = []
+        self.shapeless: dict[str, None] = {}  # the constants so far that were taken as scalars
 
     def run(self, main: Function) -> Graph:
         with self.assembly.at(self.origin(main.line)):
-            result = self.body(main, self.inputs(main))
+            try:
+                result = self.body(main, self.inputs(main))
+            except (GraphError, ReadError) as error:
+                if self.shapeless and not error.remedy:
+                    error.remedy = (
+                        f"The source gives no shape for {', '.join(self.shapeless)}, so each was taken as a scalar. "
+                        "Give the constants' values with --weights, or their shapes with --shape."
+                    )
+                raise
             outputs = [(None, value) for value in _flatten(result)]
         self.records.check_all_used()
         return self.assembly.graph(outputs)
@@ -102,9 +111,7 @@ class _Program:
                 return _literal(value, printed.dtype if isinstance(printed, Printed) else dtype)
             case Meta("Constant", id, line):
                 with current().at(self.origin(line)):
-                    if isinstance(printed, Printed) and None not in printed.shape:
-                        return self.assembly.absent_constant(f"const_{id}", printed.with_symbols(id), printed.dtype)
-                    return self.assembly.absent_constant(f"const_{id}")
+                    return self.constant(f"const_{id}", printed)
             case syntax.Group(items):
                 return tuple(self.evaluate(item, scope) for item in items)
             case syntax.Projection(inner, field):
@@ -121,6 +128,13 @@ class _Program:
                 with current().at(self.origin(node.line, "if", name)):
                     return self.branch(node, scope)
         raise ReadError(f"{node!r} is not a value", remedy="Check this line for text that was lost in copying.")
+
+    def constant(self, name: str, printed: Type) -> Value:
+        if isinstance(printed, Printed) and None not in printed.shape:
+            return self.assembly.absent_constant(name, printed.with_symbols(name), printed.dtype)
+        if name not in self.assembly.named and self.assembly.type_of(name) is None:
+            self.shapeless[name] = None
+        return self.assembly.absent_constant(name)
 
     def look_up(self, variable: Variable, scope: Scope) -> Any:
         """Names may hold dots, so `%a.0` is a field of `%a` only if there is no such name."""

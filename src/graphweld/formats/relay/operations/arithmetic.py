@@ -27,6 +27,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     **{op.name: op for op in (ops.abs, ops.ceil, ops.cos, ops.erf, ops.exp, ops.floor, ops.log, ops.sigmoid)},
     **{op.name: op for op in (ops.sin, ops.sqrt, ops.tanh, ops.trunc)},
     **dict.fromkeys(("copy", "stop_fusion", "annotation.stop_fusion"), lambda x: x),
+    **dict.fromkeys(("force_cast", "annotation.force_cast"), lambda x: x),  # a hint to the quantiser
     "negative": ops.neg,
     "nn.relu": ops.relu,
     "logical_not": ops.bit_not,
