@@ -51,7 +51,7 @@ class Listing(NamedTuple):
     @property
     def is_whole(self) -> bool:
         _, last = self.statements[-1]
-        return re.match(r"return\b", last) is not None and closing(last) is not None
+        return re.match(r"return\b\s*\S", last) is not None and closing(last) is not None
 
 
 def closing(line: str, *, first: bool = False) -> int | None:

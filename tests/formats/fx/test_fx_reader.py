@@ -1,0 +1,145 @@
+import contextlib
+
+import numpy as np
+import pytest
+
+import graphweld as gw
+from graphweld.synthetic import random_inputs
+from tests.formats.damage import damaged
+from tests.graphs import assert_close, normal, shared
+
+NODES = """\
+graph():
+    %x : [num_users=1] = placeholder[target=x]
+    %unused : [num_users=0] = placeholder[target=unused]
+    %head_weight : [num_users=1] = get_attr[target=head.weight]
+    %mm : [num_users=1] = call_function[target=torch.ops.aten.mm.default](args = (%x, %head_weight), kwargs = {})
+    %to : [#users=1] = call_method[target=to](args = (%mm,), kwargs = {device: cuda:0})
+    %cpu : [num_users=1] = call_function[target=operator.mul](args = (%to, 2), kwargs = {})
+    return (cpu, None)
+"""
+
+CODE = """\
+class <lambda>(torch.nn.Module):
+    def forward(self, size: "Sym(s0)", x: "f32[s0, 3][3, 1]cuda:0", shift: f32[s0, 1], scale: f32[]):
+        # File: model.py:3, code: return (x @ self.head.weight)
+        head_weight: "f32[3, 4]" = getattr(self, "head").weight
+        mm: "f32[s0, 4]" = torch.ops.aten.mm.default(
+            x, head_weight
+        );  x = head_weight = None
+        mm += shift;  iadd = mm;  mm = shift = None
+        count: "Sym(4*s0)" = size * 4
+        view: "f32[4*s0]" = iadd.view(count);  iadd = count = None
+        mul: "f32[4*s0]" = view * scale;  view = scale = None
+        return (mul,)
+"""
+SHAPES = {"x": (2, 3), "head.weight": (3, 4)}
+
+
+def test_node_form():
+    x, w = normal(2, 3), normal(3, 4)
+    graph = gw.loads(NODES, shapes=SHAPES)
+    assert (list(graph.inputs), list(graph.missing), list(graph.outputs)) == (["x"], ["head.weight"], ["cpu"])
+    assert "unused" in graph.notes[0]
+    assert_close(gw.interpret(graph.bind({"head.weight": w}), x)[0], x @ w * 2)
+
+
+def test_code_form_keeps_its_sizes_variable():
+    w = normal(3, 4)
+    graph = gw.loads(CODE, {"head.weight": w})
+    assert list(graph.inputs) == ["x", "shift", "scale"]
+    for rows in (1, 5):
+        x, shift = normal(rows, 3), normal(rows, 1)
+        assert_close(gw.interpret(graph, x, shift, np.float32(3))[0], ((x @ w + shift) * 3).ravel())
+
+
+def test_one_given_shape_fixes_a_symbol_everywhere():
+    graph = gw.loads(CODE, shapes=SHAPES)
+    assert (graph.inputs["shift"].shape, graph.outputs["mul"].shape) == ((2, 1), (8,))
+
+
+@pytest.mark.parametrize("text", [NODES, CODE], ids=["nodes", "code"])
+def test_the_graph_is_found_after_its_own_source(text):
+    source = "class Net(nn.Module):\n    def forward(self, z):\n        return z.exp() + 1\n\nIt prints:\n"
+    assert next(iter(gw.loads(f"{source}{text}Why is it slow?", shapes=SHAPES).inputs)) == "x"
+
+
+def test_a_graph_is_chosen_by_number_or_title():
+    text = f"Forward\n{NODES}\nBackward\n{NODES.replace('(cpu, None)', '(mm,)')}"
+    assert "2 graphs" in gw.loads(text, shapes=SHAPES).notes[0]
+    for function in ("1", "Backward"):
+        assert list(gw.loads(text, shapes=SHAPES, function=function).outputs) == ["mm"]
+
+
+def test_every_missing_shape_is_named():
+    with pytest.raises(gw.InputError, match="no shape for x, unused"):
+        gw.loads(NODES.replace("(%to, 2)", "(%to, %unused)"))
+    with pytest.raises(gw.Error, match=r"no shape for head.weight, so"):
+        gw.loads(NODES, shapes={"x": (2, 3)})
+
+
+@pytest.mark.parametrize(
+    ("text", "old", "new", "line", "message"),
+    [
+        (NODES, "(%x, ", "(%z, ", 5, "%z is not defined"),
+        (NODES, "(cpu, None)", "(gpu,)", 8, "%gpu is not defined"),
+        (NODES, "(%to, 2)", "(%to 2)", 7, "cannot read"),
+        (NODES, "(%to, 2)", "(%to, open(name))", 7, "is not a value"),
+        (NODES, "(%x, %head_weight)", "(%x, %x)", 5, r"\[2, 3\]"),
+        (NODES, "call_method[target=to]", "call_module[target=fc]", 6, "torch.export"),
+        (NODES, "device: cuda:0", "colour: 3", 6, "colour"),
+        (CODE, "view * scale", "view * offset", 11, "offset is not defined"),
+        (CODE, '"f32[s0, 4]"', '"f32[s0, 5]"', 5, r"printed type is float32\[\?, 5\]"),
+        (CODE, '"f32[s0, 4]"', '"i64[s0, 4]"', 5, "printed type is int64"),
+        (CODE, '"f32[s0, 4]"', '"c64[s0, 4]"', 5, "c64 is not supported"),
+        (CODE, "view(count)", "view(count", 10, "cannot read"),
+        (CODE, "size * 4", "__import__('os').getpid()", 9, "unsupported operations"),
+    ],
+    ids=lambda value: "" if "\n" in str(value) else None,
+)
+def test_errors_give_the_place_and_a_remedy(text, old, new, line, message):
+    with pytest.raises(gw.Error, match=f"(?s){message}") as caught:
+        gw.loads(text.replace(old, new), shapes=SHAPES)
+    assert caught.value.where.line == line
+    assert caught.value.remedy
+
+
+def test_unknown_operations_are_listed_at_once():
+    with pytest.raises(gw.UnsupportedError, match=r"aten.mn.default \(line 5\), my.mul \(line 7\)"):
+        gw.loads(NODES.replace("aten.mm", "aten.mn").replace("operator", "my"))
+
+
+@pytest.mark.parametrize("text", [NODES, CODE], ids=["nodes", "code"])
+def test_every_cut_is_reported(text):
+    for end in range(text.index("\n", 40), text.rindex(")")):
+        with pytest.raises(gw.ReadError, match="cut off"):
+            gw.loads(text[:end], shapes=SHAPES)
+
+
+@pytest.mark.parametrize("text", [NODES, CODE], ids=["nodes", "code"])
+def test_damage_gives_a_graph_or_an_error(text):
+    refused = 0
+    for copy in damaged(text, 300):
+        refused += 1
+        with contextlib.suppress(gw.Error):
+            gw.loads(copy, shapes=SHAPES)
+            refused -= 1
+    assert refused > 50
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "result"),
+    [
+        ("aot2023_cnn_inference_log", {}, (16, 10)),
+        ("exported_program_dynamic_batch", {"arg5_1": (3, 64)}, (3, 32)),
+        ("tlparse_aot_backward_mlp", {}, (16, 10)),
+        ("tlparse_aot_joint_mlp", {}, (8, 16)),
+        ("tlparse_dynamo_mlp", {}, (8, 16)),
+        ("tlparse_postgrad_getattr", {}, (8, 16)),
+        ("torchtrt_symsize_view", {"arg0_1": (3, 512, 2, 2)}, (3, 512)),
+    ],
+)
+def test_public_dumps_run(name, shapes, result):
+    graph = gw.load(shared(f"corpus/fx/{name}.txt"), shapes=shapes)
+    graph = graph.bind(gw.stand_ins(graph))
+    assert gw.interpret(graph, random_inputs(graph))[0].shape == result
