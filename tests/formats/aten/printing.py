@@ -5,6 +5,7 @@ A program is Python text. The names that it uses pick its inputs from `INPUTS`, 
 
 import ast
 import math
+import re
 import warnings
 from operator import attrgetter
 from typing import NamedTuple
@@ -99,6 +100,13 @@ def python_code(program):
     return of_fx(module, module.code)
 
 
+def dynamo_code(program):
+    """Unlike symbolic tracing, Dynamo keeps arguments positional where the program has them so."""
+    module = torch._dynamo.export(program.function)(*program.tensors()).graph_module
+    dump = of_fx(module, module.print_readable(print_output=False))
+    return dump._replace(inputs=re.search(r"(.*), = fx_pytree", dump.text)[1].strip().split(", "))
+
+
 def aten_nodes(program):
     return of_fx(make_fx(program.function)(*program.tensors()))
 
@@ -110,6 +118,7 @@ def core_aten_code(program):
 
 
 FORMS = [traced, scripted, python_nodes, python_code, aten_nodes, core_aten_code]
+FORMS.append(pytest.param(dynamo_code, marks=pytest.mark.exhaustive))
 
 
 def printed(form, program):

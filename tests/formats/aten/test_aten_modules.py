@@ -43,7 +43,7 @@ def made(name):
 
 
 def check_torchscript(module, graph, x):
-    _, data = graph.inputs()
+    _, data, *_ = graph.inputs()
     weights = {name: value for name, value in module.state_dict().items() if value.is_floating_point()}
     loaded = gw.loads(str(graph), weights, {data.debugName(): x.shape})
     assert_same(gw.interpret(loaded, x.numpy()), module(x))

@@ -32,7 +32,6 @@ from tests.formats.aten.printing import (
     a = x.t().contiguous(); a.zero_(); b = y.contiguous(); b.zero_(); x * 1, y * 1
     a = x.t() + 1; b = a.flatten(); c = a.t().flatten(); b.zero_(); c.add_(5); a, b
     x.float().add_(1); y.double().add_(1); x.detach().mul_(2); x * y
-    a = x * 1; b = a[0]; a.unsqueeze_(0).transpose_(1, 2); b.zero_(); a
     half.add_(x); i.mul_(j); mask.logical_not_(); half * 1
     x.masked_fill_(mask, 0).index_add_(0, index, y).scatter_(1, places, 2.0).clamp_(max=1); x * 1
     x[0].unsqueeze(0).expand(1, 4).add_(1); x * 1
@@ -43,10 +42,11 @@ def test_writes(text, form):
 
 @pytest.mark.parametrize("form", [aten_nodes, python_code])
 @programs("""
+    a = x * 1; b = a[0]; a.unsqueeze_(0).transpose_(1, 2); b.zero_(); a
     a = torch.zeros_like(x); torch.add(x, y, out=a); F.relu(a[0], inplace=True); a
     torch._foreach_add_([x, y], [y * 2, positive], alpha=2); torch._foreach_mul_([x, y], 3.0); x + y
 """)
-def test_writes_to_an_out_argument_and_to_lists(text, form):
+def test_writes_to_shapes_out_arguments_and_lists(text, form):
     check(text, form)
 
 
@@ -62,6 +62,13 @@ def test_writes_to_an_out_argument_and_to_lists(text, form):
     a = v\\nfor n in range(3):\\n  for m in range(n):\\n    a = a + x[m] * n\\na
     a = x * 1\\nfor n in range(3):\\n  a.mul_(2)\\n  a = a + y\\na
     a = v\\nfor row in x.unbind(0):\\n  a = a * row\\na, int(index[0]) + 1, float(s) * 2
+    a, n = (x, 1) if bool(s > 0) else (y, 2)\\na * n
+    if bool(s > 0):\\n  return x, [v, u]\\ny * 2, [v + 1, u]
+    items = [x, y]\\nitems.insert(0, positive)\\nitems.reverse()\\nitems[1] = items.pop() * 2\\nitems + items[:1]
+    [x, y][int(index[2])] + {"a": v}["a"], [4, 5, 6][int(index[0])], 3 in x.shape, x.shape != y.shape
+    math.floor(float(s) * 5), math.sqrt(int(index[0])), int(index[0]) // -3, -float(s), not bool(s)
+    torch.tensor([[float(s), 1.0], [2.0, 3.0]]), torch.arange(int(index[0])), x[: int(index[0])]
+    a = v\\nfor n in range(int(index[0])):\\n  a = a + x[n]\\n  y[n].zero_()\\na
 """)
 def test_branches_and_loops(text):
     check(text.replace("\\n", "\n"), scripted)

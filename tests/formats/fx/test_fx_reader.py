@@ -143,3 +143,8 @@ def test_public_dumps_run(name, shapes, result):
     graph = gw.load(shared(f"corpus/fx/{name}.txt"), shapes=shapes)
     graph = graph.bind(gw.stand_ins(graph))
     assert gw.interpret(graph, random_inputs(graph))[0].shape == result
+
+
+def test_functional_unfold_is_not_taken_for_the_method():
+    with pytest.raises(gw.UnsupportedError, match=r"functional\.unfold"):
+        gw.loads("def forward(self, x: f32[4, 4, 4]):\n  y = torch.nn.functional.unfold(x, 2, 1, 1)\n  return y")

@@ -95,6 +95,27 @@ def test_tuple_inputs_open_sizes_and_attributes():
         assert_close(gw.interpret(graph.bind({"inner.factor": np.float32(2)}), x, np.int64(count))[0], x * 2**count)
 
 
+def test_list_optional_and_scalar_inputs():
+    text = """graph(%parts : Tensor[], %weight : Tensor?, %axis : int, %label : str):
+      %whole : Tensor = aten::cat(%parts, %axis)
+      %sizes : int[] = aten::size(%whole)
+      %y : Tensor = aten::layer_norm(%whole, %sizes, %weight)
+      return (%y)"""
+    graph = gw.loads(text, {"axis": np.int64(0)}, {"parts.0": (1,), "parts.1": (1,)})
+    assert ["weight" in graph.notes[0], "label" in graph.notes[1]] == [True, True]
+    assert_close(gw.interpret(graph, np.float32([10]), np.float32([30]))[0], np.float32([-1, 1]))
+
+
+def test_an_assigned_attribute_holds_for_one_call():
+    text = """graph(%self : __torch__.Net, %x : Float(2)):
+       = prim::SetAttr[name="last"](%self, %x)
+      %last : Tensor = prim::GetAttr[name="last"](%self)
+      return (%last)"""
+    graph = gw.loads(text, {"last": np.zeros(2)})
+    assert "every call starts again" in graph.notes[0]
+    assert_close(gw.interpret(graph, normal(2))[0], normal(2))
+
+
 def test_a_graph_is_chosen_by_number_or_title():
     text = f"Before:\n{AFFINE}\nAfter fusion:\n{FUSED}"
     assert "2 graphs" in gw.loads(text).notes[0]

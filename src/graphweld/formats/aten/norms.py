@@ -133,13 +133,13 @@ def batch_norm_for_inference(
 @row()
 def batch_norm(
     input: Value,
-    weight: Value | None,
-    bias: Value | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Value:
     return native_batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps)[0]
@@ -148,13 +148,13 @@ def batch_norm(
 @row()
 def instance_norm(
     input: Value,
-    weight: Value | None,
-    bias: Value | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    use_input_stats: bool,
-    momentum: float,
-    eps: float,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Value:
     if not use_input_stats:

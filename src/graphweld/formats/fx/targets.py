@@ -16,7 +16,7 @@ from graphweld.ir import Expr
 Target = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 
 _ATEN = re.compile(r"(?:[\w.]+\.)?(?:aten|prims(?=\.convert_element_type))\.(\w+)(?:\.(\w+))?")
-_MODULES = re.compile(r"math|torch(\.(nn\.functional|functional|special|_VF|_C\._nn|_C\._linalg))?")
+_MODULES = re.compile(r"math|torch(\.(functional|special|_VF|_C\._nn|_C\._linalg))?")
 _OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "pow", "matmul", "floordiv", "neg", "abs")},
     **{name: name for name in ("eq", "ne", "lt", "le", "gt", "ge")},
@@ -33,6 +33,20 @@ _SPREAD = {
 }
 # To Python, a number after the tensor is an axis. To ATen it is a dtype or a flag.
 _AXIS_SECOND = ("sum", "prod", "mean", "var", "std", "var_mean", "std_mean")
+# The parameters after the first of those torch.nn.functional functions that order them differently from ATen.
+_OPTIONS = {
+    **dict.fromkeys(("relu", "relu6", "selu", "silu", "mish", "hardsigmoid", "hardswish"), "inplace"),
+    **dict.fromkeys(("elu", "celu"), "alpha inplace"),
+    **dict.fromkeys(("threshold", "_threshold"), "threshold value inplace"),
+    **dict.fromkeys(("softmax", "log_softmax"), "dim _stacklevel dtype"),
+    **dict.fromkeys(("mse_loss", "l1_loss"), "target size_average reduce reduction"),
+    "leaky_relu": "negative_slope inplace",
+    "hardtanh": "min_val max_val inplace",
+    "nll_loss": "target weight size_average ignore_index reduce reduction",
+    "cross_entropy_loss": "target weight size_average ignore_index reduce reduction label_smoothing",
+    "instance_norm": "running_mean running_var weight bias use_input_stats momentum eps",
+    "batch_norm": "running_mean running_var weight bias training momentum eps",
+}
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 
 
@@ -40,7 +54,7 @@ def resolve(opcode: str, target: str) -> Target | None:
     """The function for a `call_function` or `call_method` node, or None if there is none."""
     module, _, name = target.rpartition(".")
     if opcode == "call_method":
-        return _python(target)
+        return functools.partial(_checked, _where) if target == "where" else _python(target)
     if opcode != "call_function":
         return None
     if match := _ATEN.fullmatch(target):
@@ -49,9 +63,24 @@ def resolve(opcode: str, target: str) -> Target | None:
         if name in _BUILTINS:
             return functools.partial(_checked, _BUILTINS[name])
         return functools.partial(aten.call, _OPERATORS[name]) if name in _OPERATORS else None
-    if module == "torch.nn.functional" and name in _FUNCTIONAL:
-        return functools.partial(_checked, _FUNCTIONAL[name])
+    if module == "torch.nn.functional":
+        return _functional(name)
     return _python(name) if _MODULES.fullmatch(module) else None
+
+
+def _functional(name: str) -> Target | None:
+    if name in _FUNCTIONAL:
+        return functools.partial(_checked, _FUNCTIONAL[name])
+    name = "cross_entropy_loss" if name == "cross_entropy" else name
+    function = None if name == "unfold" else _python(name)  # it has only its name in common with ATen's
+    if function is None or name not in _OPTIONS:
+        return function
+    options = _OPTIONS[name].split()
+
+    def call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return function([*args[:1], *args[1 + len(options) :]], {**dict(zip(options, args[1:])), **kwargs})
+
+    return call
 
 
 def _by_overload(name: str, overload: str | None) -> Target | None:
@@ -73,15 +102,11 @@ def _python(name: str) -> Target | None:
         if name == "split" and "split_size_or_sections" in options:
             args = [*args, options.pop("split_size_or_sections")]
         if "loss" in name:
-            options = _loss_options(options)
+            given = {key: value for key, value in options.items() if value is not None}
+            options = {key: _REDUCTIONS.get(x, x) if key == "reduction" else x for key, x in given.items()}
         return aten.call(f"{name}_" if options.pop("inplace", False) else name, args, options)
 
     return call if aten.supports(name) else None
-
-
-def _loss_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    given = {key: value for key, value in options.items() if value is not None}
-    return {key: _REDUCTIONS.get(value, value) if key == "reduction" else value for key, value in given.items()}
 
 
 def _checked(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -140,17 +165,8 @@ def _same(a: Any) -> Any:
     return a
 
 
-def _batch_norm(
-    input: Any,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Any:
-    return aten.call("batch_norm", [input, weight, bias, running_mean, running_var, training, momentum, eps])
+def _where(self: Any, condition: Any, other: Any) -> Any:
+    return aten.call("where", [condition, self, other])
 
 
 def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
@@ -175,20 +191,14 @@ def _embedding(
 
 def _max_pool(count: int) -> Callable[..., Any]:
     def max_pool(*args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
-        return aten.call(f"max_pool{count}d{'_with_indices' * return_indices}", args, kwargs)
+        return aten.call(f"max_pool{count}d{'_with_indices' * any([return_indices, *args[6:]])}", args[:6], kwargs)
 
     return max_pool
-
-
-def _cross_entropy(input: Any, target: Any, **options: Any) -> Any:
-    return aten.call("cross_entropy_loss", [input, target], _loss_options(options))
 
 
 _BUILTINS: dict[str, Callable[..., Any]] = {"getitem": _getitem, "setitem": _setitem, "getattr": _getattr, "pos": _same}
 # The functions whose arguments differ from those of their ATen namesakes.
 _FUNCTIONAL: dict[str, Callable[..., Any]] = {
-    "batch_norm": _batch_norm,
-    "cross_entropy": _cross_entropy,
     "dropout": _dropout,
     "embedding": _embedding,
     **{f"dropout{count}d": _channel_dropout for count in (1, 2, 3)},
