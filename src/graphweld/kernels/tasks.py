@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from graphweld import loops as k
 from graphweld.ir import Dim, Expr, dims
 
 _TASK_NANOSECONDS = 4000  # several times what it costs to hand a task to another core
@@ -34,3 +36,17 @@ def split(items: Dim, nanoseconds_each: Dim | float) -> Split:
     else:
         return Split(items, 1)
     return Split(items, dims.maximum(dims.minimum(items // fewest_items, _MOST_TASKS), 1))
+
+
+def share(start: Dim, stop: Dim, count: Dim, inner: Dim) -> Iterator[tuple[Dim, Dim, Dim]]:
+    """Loops over the outer axis of the items `start` to `stop` of a `count` by `inner` grid.
+
+    Yields each step's number, and the range of the inner items that are left to it.
+    """
+    is_whole = (start, stop) == (0, count * inner)
+    for step in k.loop(*((0, count) if is_whole else (start // inner, dims.ceil_div(stop, inner))), below=count):
+        if is_whole or inner == 1:
+            yield step, 0, inner
+        else:
+            first, last = dims.maximum(start - step * inner, 0), dims.minimum(stop - step * inner, inner)
+            yield step, k.as_index(k.index(first)), k.as_index(k.index(last))

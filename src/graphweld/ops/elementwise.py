@@ -37,6 +37,9 @@ from graphweld.ops.views import broadcast, broadcast_shape
 
 _BITS = INTEGERS | {BOOL}
 
+DIVISION_PROBLEM = "integer division by zero"
+DIVISION_REMEDY = "Check the values that reach this divisor."
+
 
 class Elementwise(Op):
     """An operation whose operands and result have one shape."""
@@ -101,7 +104,7 @@ class Arithmetic(Elementwise):
 
 def _nonzero(divisor: Array) -> Array:
     if not divisor.all():
-        raise RunError("integer division by zero", remedy="Check the values that reach this divisor.")
+        raise RunError(DIVISION_PROBLEM, remedy=DIVISION_REMEDY)
     return divisor
 
 

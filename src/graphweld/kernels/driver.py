@@ -1,0 +1,195 @@
+"""`run`, the function that takes a plan's steps, and the kernel functions that it launches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from graphweld import loops as k
+from graphweld import ops
+from graphweld.ir import Dim
+from graphweld.ir.types import I64, U8
+from graphweld.kernels.cumulate import cumulate
+from graphweld.kernels.frame import KERNEL_PARAMETERS, Status, Word
+from graphweld.kernels.nest import nest
+from graphweld.kernels.product import product
+from graphweld.kernels.routine import Routine
+from graphweld.kernels.sizes import FrameLayout
+from graphweld.kernels.suppress import suppress
+from graphweld.kernels.top_k import top_k
+from graphweld.loops import ADDRESS, Function, Pointer, Reg
+from graphweld.schedule.arena import Arena
+from graphweld.schedule.faults import Fault
+from graphweld.schedule.formula import Operand
+from graphweld.schedule.machine import Machine
+from graphweld.schedule.nests import Nest
+from graphweld.schedule.steps import Branch, Check, Define, Kernel, Launch, Loop, Opaque, Plan, Require, Step
+from graphweld.schedule.storage import Address, Buffer
+
+_OPAQUE: dict[Any, Callable[..., Routine]] = {ops.top_k: top_k, ops.suppress: suppress, ops.cumulate: cumulate}
+
+_STEPS_PER_FUNCTION = 24  # LLVM's time grows faster than a function's length
+
+
+class Driver:
+    def __init__(
+        self, plan: Plan, arena: Arena, weights: Mapping[Buffer, int], layout: FrameLayout, machine: Machine
+    ) -> None:
+        self.plan, self.arena, self.weights, self.layout, self.machine = plan, arena, weights, layout, machine
+        self.kernels: dict[Kernel, tuple[Function, Routine]] = {}
+        self.progress: Callable[[], None] = lambda: None
+
+    def run(self) -> Function:
+        @k.function("run", [I64], returns=I64)
+        def run(frame: Pointer) -> Dim:
+            self.layout.open(frame)
+            self._take(self.plan.steps, frame)
+            if self.plan.late:
+                k.call(self._report_late_outputs(), frame)
+            return Status.DONE
+
+        return run
+
+    def _report_late_outputs(self) -> Function:
+        @k.function("report", [I64])
+        def report(frame: Pointer) -> None:
+            self.layout.open(frame)
+            for at, buffer in self.plan.late.items():
+                _tensors(frame)[len(self.plan.inputs) + at] = self._pointer(Address(buffer), frame).address
+                self.layout.report_shape(frame, at)
+
+        return report
+
+    def _take(self, steps: Sequence[Step], frame: Pointer) -> None:
+        """Calls a function for each run of steps. A function reads its symbols on entry, so it ends if it sets one."""
+        for chunk in _chunks(steps):
+
+            @k.function("steps", [I64], returns=I64)
+            def function(frame: Pointer, chunk: Sequence[Step] = chunk) -> Dim:
+                self.layout.open(frame)
+                count = max((len(step.operands) for step in chunk if isinstance(step, Launch)), default=0)
+                table = k.stack(ADDRESS, count)
+                for step in chunk:
+                    self._step(step, frame, table)
+                return Status.DONE
+
+            status = k.call(function, frame)
+            _stop_if(k.not_equal(status, Status.DONE), status)
+
+    def _step(self, step: Step, frame: Pointer, table: Pointer) -> None:
+        layout = self.layout
+        match step:
+            case Launch():
+                self._launch(step, frame, table)
+            case Require():
+                _stop_if(~k.holds(step.condition), layout.fault(step.fault))
+            case Check():
+                _stop_if(~self._pointer(step.flag, frame)[0], layout.fault(step.fault))
+            case Define():
+                count = self._pointer(step.count, frame)[0]
+                _stop_if((count < 0) | (step.bound is not None and count > step.bound), layout.fault(step.fault))
+                if step.bound is None:
+                    self._make_room(step.symbol, count, frame)
+                frame[layout.word(step.symbol)] = count
+            case Branch():
+                with k.when(self._pointer(step.flag, frame)[0]):
+                    self._take(step.then, frame)
+                with k.otherwise():
+                    self._take(step.otherwise, frame)
+            case Loop():
+                self._loop(step, frame)
+
+    def _loop(self, loop: Loop, frame: Pointer) -> None:
+        count = k.Var(0)
+        with k.repeat():
+            frame[self.layout.word(loop.counter)] = count.value
+            if loop.limit is not None:
+                k.leave_if(count.value >= loop.limit)
+            if loop.flag:
+                k.leave_if(~self._pointer(loop.flag, frame)[0])
+            if loop.stacks_rows:
+                self._make_room(loop.counter, count.value + 1, frame)
+            self._take(loop.body, frame)
+            poll = frame.view(ADDRESS)[Word.POLL]
+            with k.when(k.not_equal(frame[Word.POLL], 0)):
+                _stop_if(k.not_equal(k.call(poll, frame, returns=I64), 0), Status.CANCELLED)
+            count.value += 1
+        if loop.flag and loop.counter in self.arena.rooms:
+            self._make_room(loop.counter, count.value, frame)
+
+    def _make_room(self, name: str, needed: Reg, frame: Pointer) -> None:
+        with k.when(needed > self.arena.limits[name]):
+            frame[self.layout.word(self.arena.rooms[name])] = k.maximum(needed + needed / 2, needed)
+            k.finish(Status.GROW)
+
+    def _launch(self, launch: Launch, frame: Pointer, table: Pointer) -> None:
+        function, routine = self._kernel(launch)
+        for at, operand in enumerate(launch.operands):
+            if isinstance(operand, Fault):
+                table.view(I64)[at] = self.layout.fault(operand)
+            else:
+                table[at] = self._pointer(operand, frame).address
+        words = frame.view(ADDRESS)
+        if routine.tasks == 1:
+            k.call(function, table, 0, words[Word.WORKSPACE], frame)
+        else:
+            k.call(words[Word.PARALLEL], frame.base, k.address_of(function), table.base, routine.tasks)
+        if any(isinstance(operand, Fault) for operand in launch.operands):
+            _stop_if(k.not_equal(frame[Word.FAULT], 0), frame[Word.FAULT])
+        self.progress()
+
+    def _pointer(self, address: Address, frame: Pointer) -> Pointer:
+        buffer, words = address.buffer, frame.view(ADDRESS)
+        if buffer.tensor is not None:
+            start = Pointer(_tensors(frame)[buffer.tensor], U8)
+        elif buffer.fill:
+            start = Pointer(words[Word.WEIGHTS], U8, self.weights[buffer])
+        else:
+            start = Pointer(words[Word.WORKSPACE], U8, self.layout.arena_start).view(U8) + self.arena.offsets[buffer]
+        return (start + address.offset * buffer.dtype.itemsize).view(buffer.dtype)
+
+    def _kernel(self, launch: Launch) -> tuple[Function, Routine]:
+        spec = launch.kernel
+        if spec not in self.kernels:
+            frames: list[Pointer] = []
+            if isinstance(spec, Opaque):
+                routine = _OPAQUE[spec.op](self.machine, *spec.types, **dict(spec.attrs))
+            elif isinstance(spec, Nest):
+                routine = nest(self.machine, spec, lambda: frames[0])
+            else:
+                routine = product(self.machine, spec, lambda: frames[0])
+
+            @k.function(spec.op.name if isinstance(spec, Opaque) else type(spec).__name__.lower(), *KERNEL_PARAMETERS)
+            def function(table: Pointer, task: Dim, scratch: Pointer, frame: Pointer) -> None:
+                self.layout.open(frame)
+                frames.append(frame)
+                routine.body(
+                    [Pointer(table[at], _dtype(item)) for at, item in enumerate(launch.operands)], task, scratch
+                )
+
+            self.kernels[spec] = function, routine
+        return self.kernels[spec]
+
+
+def _dtype(operand: Operand) -> Any:
+    return U8 if isinstance(operand, Fault) else operand.buffer.dtype
+
+
+def _tensors(frame: Pointer) -> Pointer:
+    return Pointer(frame.view(ADDRESS)[Word.TENSORS], ADDRESS)
+
+
+def _stop_if(condition: Reg, status: Reg | int) -> None:
+    with k.when(condition):
+        k.finish(status)
+
+
+def _chunks(steps: Sequence[Step]) -> Iterator[list[Step]]:
+    chunk: list[Step] = []
+    for step in steps:
+        chunk.append(step)
+        if len(chunk) == _STEPS_PER_FUNCTION or isinstance(step, Define | Loop):
+            yield chunk
+            chunk = []
+    if chunk:
+        yield chunk

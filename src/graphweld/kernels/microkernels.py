@@ -1,0 +1,126 @@
+"""The innermost loops of matrix products. One function serves every product with the same kind of tile.
+
+Each takes a table with a pointer for each tap and row of the left operand, and leaves its sums in a small tile in
+memory, where the epilogue finds them.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from graphweld import loops as k
+from graphweld.ir import Dim, DType, dims
+from graphweld.ir.types import BOOL
+from graphweld.kernels.arithmetic import cast
+from graphweld.kernels.evaluation import vector_steps
+from graphweld.loops import ADDRESS, INDEX, Function, Pointer, Reg
+from graphweld.schedule.machine import CACHE_LINE, Machine
+from graphweld.schedule.tiles import DOT_SIDE
+
+
+class Tile(NamedTuple):
+    """What a microkernel is specialised for. A stride that is None comes as an argument."""
+
+    machine: Machine
+    dtype: DType
+    right_dtype: DType
+    rows: int
+    width: int  # the distance between the rows of the sums
+    table_rows: int  # the distance between the taps of the table
+    vectors: int = 1
+    left_step: int | None = 1
+    right_stride: int | None = None
+    is_masked: bool = False  # the right operand may end within these vectors
+    prefetches: bool = False
+
+
+def _define(name: str, tile: Tile) -> functools.partial[Function]:
+    """table, taps, first, depth, left_step, right, right_stride, columns, sums, resumes, ahead"""
+    right, indices = [tile.right_dtype], [INDEX] * 4
+    parameters = [ADDRESS], *indices, right, INDEX, INDEX, [tile.dtype], BOOL, right
+    return functools.partial(k.function(name, *parameters))
+
+
+@functools.cache
+def outer_products(tile: Tile) -> Function:
+    """Sums, over the depth, one element of each row times a few vectors of the right operand."""
+    lanes = tile.machine.lanes(tile.dtype)
+    places = [(row, vector * lanes + k.lane(lanes)) for row in range(tile.rows) for vector in range(tile.vectors)]
+
+    def body(
+        table: Pointer,
+        taps: Dim,
+        first: Dim,
+        depth: Dim,
+        step: Dim,
+        right: Pointer,
+        stride: Dim,
+        columns: Dim,
+        sums: Pointer,
+        resumes: Reg,
+        ahead: Pointer,
+    ) -> None:
+        step, stride = tile.left_step or step, tile.right_stride or stride
+        masks = [k.first_lanes(columns - v * lanes, lanes) if tile.is_masked else None for v in range(tile.vectors)]
+        totals = [k.Var(k.literal(0, tile.dtype, lanes)) for _ in places]
+        with k.when(resumes):
+            for total, (row, column) in zip(totals, places):
+                total.value = sums[row * tile.width + column]
+        for tap in k.loop(taps, name="tap"):
+            lefts = [Pointer(table[tap * tile.table_rows + row], tile.dtype, first * step) for row in range(tile.rows)]
+            lefts = [left.view(tile.dtype) for left in lefts]
+            for at in k.loop(depth, name="depth"):
+                start = right + (tap * depth + at) * stride + k.lane(lanes)
+                vectors = [cast(k.load(start + v * lanes, mask), tile.dtype) for v, mask in enumerate(masks)]
+                if tile.prefetches:
+                    k.prefetch(ahead + (tap * depth + at) * (CACHE_LINE // tile.right_dtype.itemsize), 2)
+                for row, left in enumerate(lefts):
+                    element = k.splat(left[at * step], lanes)
+                    for total, vector in zip(totals[row * tile.vectors :], vectors):
+                        total.value = k.fma(element, vector, total.value)
+        for total, (row, column) in zip(totals, places):
+            sums[row * tile.width + column] = total.value
+
+    return _define(f"tile_{tile.rows}x{tile.vectors * lanes}", tile)(body)
+
+
+@functools.cache
+def dot_products(tile: Tile) -> Function:
+    """For a right operand whose columns are contiguous: vectors run along the depth, and are summed at the end."""
+    lanes = tile.machine.lanes(tile.dtype)
+    side = min(DOT_SIDE, lanes)
+
+    def body(
+        table: Pointer,
+        taps: Dim,
+        first: Dim,
+        depth: Dim,
+        step: Dim,
+        right: Pointer,
+        stride: Dim,
+        columns: Dim,
+        sums: Pointer,
+        resumes: Reg,
+        ahead: Pointer,
+    ) -> None:
+        lefts = [Pointer(table[row], tile.dtype) for row in range(tile.rows)]
+        for group in k.loop(dims.ceil_div(columns, side), name="group"):
+            rights = [
+                (right + dims.minimum(group * side + at, columns - 1) * stride).view(right.dtype) for at in range(side)
+            ]
+            totals = [[k.Var(k.literal(0, tile.dtype, lanes)) for _ in rights] for _ in lefts]
+            for at, mask in vector_steps(0, dims.ceil_div(depth, lanes), depth, lanes, tile.machine):
+                xs = [_zero_unless(mask, k.load(left + at, mask)) for left in lefts]
+                for column, source in enumerate(rights):
+                    y = cast(_zero_unless(mask, k.load(source + at, mask)), tile.dtype)
+                    for row, x in enumerate(xs):
+                        totals[row][column].value = k.fma(x, y, totals[row][column].value)
+            for row, totals_of_row in enumerate(totals):
+                sums[row * tile.width + group * side + k.lane(side)] = k.sum_each([t.value for t in totals_of_row])
+
+    return _define(f"dots_{tile.rows}", tile)(body)
+
+
+def _zero_unless(mask: Reg | None, x: Reg) -> Reg:
+    return x if mask is None else k.select(mask, x, 0)

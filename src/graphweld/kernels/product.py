@@ -1,0 +1,187 @@
+"""The kernel for matrix products and convolutions.
+
+for each batch, block of rows and panel of columns:      # shared among the tasks
+    for each block of the depth:
+        for each tile of rows:
+            sums[tile] += left[tile] @ right[panel]      # a microkernel
+            after the last block: the epilogue, on sums[tile]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from graphweld import loops as k
+from graphweld.ir import Dim, dims
+from graphweld.kernels.evaluation import Evaluator, vector_steps
+from graphweld.kernels.microkernels import Tile, dot_products, outer_products
+from graphweld.kernels.routine import Routine
+from graphweld.kernels.tasks import share, split
+from graphweld.loops import ADDRESS, Pointer
+from graphweld.schedule.formula import Formula
+from graphweld.schedule.indices import Axis, typical
+from graphweld.schedule.machine import CACHE_LINE, Machine
+from graphweld.schedule.nests import epilogue_lanes
+from graphweld.schedule.steps import Product
+
+_EPILOGUE_STEPS = 8  # what an epilogue costs, as steps of depth
+_CACHED_BYTES = 256 << 10  # a right operand no larger than this is not worth prefetching
+
+
+def product(machine: Machine, spec: Product, frame: Callable[[], Pointer]) -> Routine:
+    return _Generator(machine, spec, frame).routine()
+
+
+def _cases(count: Dim, possible: Sequence[int]) -> Iterator[int]:
+    """Emits the loop's body for each value that `count` may have, and runs the one that it has."""
+    for value in possible:
+        if len(possible) == 1:
+            yield value
+        else:
+            with k.when(k.equal(k.index(count), value)):
+                yield value
+
+
+def _piece_sizes(total: Dim, size: int) -> list[int]:
+    if not isinstance(total, int):
+        return [size] if total % size == 0 else list(range(size, 0, -1))
+    return [size] * (total >= size) + [total % size] * bool(total % size)
+
+
+class _Generator:
+    def __init__(self, machine: Machine, spec: Product, frame: Callable[[], Pointer]) -> None:
+        self.machine, self.spec, self.frame, self.tiling = machine, spec, frame, spec.tiling
+        self.lanes = machine.lanes(spec.dtype)
+        self.taps = typical(dims.product(tap.extent for tap in spec.taps))
+        self.blocks = dims.ceil_div(spec.row.extent, self.tiling.block_rows)
+        self.panels = dims.ceil_div(spec.columns, self.tiling.width)
+        self.sums_bytes = self.tiling.block_rows * self.tiling.width * spec.dtype.itemsize
+
+    def routine(self) -> Routine:
+        spec, tiling = self.spec, self.tiling
+        steps = self.taps * typical(spec.depth) / (self.lanes if spec.right.form == "columns" else 1) + _EPILOGUE_STEPS
+        tiles = -(-min(typical(spec.row.extent), tiling.block_rows) // tiling.rows)
+        work = split(spec.batch.extent * self.blocks * self.panels, tiles * steps * tiling.nanoseconds)
+        # Each thread takes a run of items. It should read a part of the larger operand, and all of the smaller.
+        is_by_panels = self.taps * typical(spec.columns) > typical(spec.row.extent)
+
+        def body(operands: Sequence[Pointer], task: Dim, scratch: Pointer) -> None:
+            self.operands, self.sums = operands, scratch.view(spec.dtype)
+            self.table = (scratch + self.sums_bytes).view(ADDRESS)
+            for batch, start, stop in share(*work.range(task), spec.batch.extent, self.blocks * self.panels):
+                if is_by_panels and self.blocks != 1:
+                    for panel, first, last in share(start, stop, self.panels, self.blocks):
+                        for block in k.loop(first, last, below=self.blocks, name="block"):
+                            self._list_rows(batch, block)
+                            self._multiply(batch, block, panel)
+                else:
+                    for block, first, last in share(start, stop, self.blocks, self.panels):
+                        self._list_rows(batch, block)
+                        for panel in k.loop(first, last, below=self.panels, name="panel"):
+                            self._multiply(batch, block, panel)
+
+        return Routine(body, work.tasks, self.sums_bytes + self.taps * tiling.block_rows * ADDRESS.itemsize)
+
+    def _rows_in(self, block: Dim) -> Dim:
+        return dims.minimum(self.spec.row.extent - block * self.tiling.block_rows, self.tiling.block_rows)
+
+    def _list_rows(self, batch: Dim, block: Dim) -> None:
+        """Fills the table with the address of each row's run for each tap."""
+        spec, size = self.spec, self.tiling.block_rows
+        left, zeros = Pointer(self.operands[0].base, spec.dtype), self.operands[2].base
+
+        def list_taps(taps: Sequence[Axis], values: dict[str, Dim], number: Dim, row: Dim) -> None:
+            if taps:
+                for at in k.loop(taps[0].extent, name="tap"):
+                    list_taps(taps[1:], values | {taps[0].name: at}, number * taps[0].extent + at, row)
+            else:
+                is_inside = k.holds(*(dims.substitute(guard, values) for guard in spec.left.guards))
+                source = left + dims.substitute(spec.left.offset, values)
+                self.table[number * size + row] = k.select(is_inside, source.address, zeros)
+
+        for row in k.loop(self._rows_in(block), below=size, name="row"):
+            list_taps(spec.taps, {spec.batch.name: batch, spec.row.name: block * size + row}, 0, row)
+
+    def _depth_blocks(self) -> Iterator[tuple[Dim, Dim, Dim, Dim, Dim]]:
+        """Loops over even blocks of taps or, if there is one tap, of its run.
+
+        Yields the first tap, the count of taps, the first step, the count of steps, and how many blocks follow.
+        """
+        depth, most = self.spec.depth, self.tiling.block_depth
+        if self.spec.right.form == "columns":
+            yield 0, 1, 0, depth, 0
+            return
+        whole, unit = (self.taps, typical(depth)) if self.taps > 1 else (depth, 1)
+        count = dims.maximum(dims.ceil_div(whole, max(most // unit, 1)), 1)
+        size = dims.ceil_div(whole, count) if isinstance(count, int) else most
+        count = dims.maximum(dims.ceil_div(whole, size), 1)
+        for block in k.loop(count, name="deep"):
+            span = block * size, dims.minimum(whole - block * size, size)
+            yield (*span, 0, depth, count - 1 - block) if self.taps > 1 else (0, 1, *span, count - 1 - block)
+
+    def _multiply(self, batch: Dim, block: Dim, panel: Dim) -> None:
+        spec, tiling, right = self.spec, self.tiling, self.spec.right
+        rows, columns = self._rows_in(block), dims.minimum(spec.columns - panel * tiling.width, tiling.width)
+        apart = {"panels": self.taps * spec.depth, "rows": 1, "columns": right.stride}[right.form] * tiling.width
+        origin = Pointer(self.operands[1].base, right.dtype, dims.substitute(right.offset, {spec.batch.name: batch}))
+        for first_tap, taps, first, depth, following in self._depth_blocks():
+            done = first_tap * spec.depth + first
+            source = origin + panel * apart + done * right.stride
+            for tile in k.loop(dims.ceil_div(rows, tiling.rows), below=tiling.block_rows // tiling.rows, name="tile"):
+                top = tile * tiling.rows
+                count, sums = dims.minimum(rows - top, tiling.rows), self.sums + top * tiling.width
+                # Each tile fetches a line of the next block at every step, until all of it is on its way.
+                line = CACHE_LINE // right.dtype.itemsize
+                ahead = source + taps * depth * (tiling.width + dims.minimum(tile, (tiling.width - 1) // line) * line)
+                left = self.table + first_tap * tiling.block_rows + top, taps, first, depth, spec.left.step
+                for microkernel in self._microkernels(count, columns):
+                    k.call(microkernel, *left, source, right.stride, columns, sums, k.holds(done - 1), ahead)
+                with k.when(k.holds(-following)):
+                    for start, formula in spec.epilogue:
+                        place = batch, block * tiling.block_rows + top, panel * tiling.width - start
+                        self._epilogue(formula, start, place, count, sums)
+
+    def _microkernels(self, rows: Dim, columns: Dim) -> Iterator[k.Function]:
+        spec, tiling, right = self.spec, self.tiling, self.spec.right
+        for count in _cases(rows, _piece_sizes(spec.row.extent, tiling.rows)):
+            tile = Tile(self.machine, spec.dtype, right.dtype, count, tiling.width, 0)
+            if right.form == "columns":
+                yield dot_products(tile)
+                continue
+            is_packed = right.form == "panels"
+            is_large = typical(self.taps * spec.depth * spec.columns) * right.dtype.itemsize > _CACHED_BYTES
+            tile = tile._replace(
+                table_rows=tiling.block_rows if self.taps > 1 else 0,
+                left_step=1 if spec.left.step == 1 else None,
+                right_stride=tiling.width if is_packed else None,
+                prefetches=is_packed and is_large and typical(spec.row.extent) > tiling.rows,
+            )
+            if isinstance(spec.columns, int):
+                for width in _cases(columns, _piece_sizes(spec.columns, tiling.width)):
+                    is_masked = not is_packed and width % self.lanes != 0
+                    yield outer_products(tile._replace(vectors=-(-width // self.lanes), is_masked=is_masked))
+            else:
+                yield outer_products(tile._replace(vectors=tiling.width // self.lanes, is_masked=not is_packed))
+
+    def _epilogue(self, formula: Formula, start: Dim, place: tuple[Dim, Dim, Dim], rows: Dim, sums: Pointer) -> None:
+        """`place` is the tile's batch, first row and first column, in the formula's own coordinates."""
+        (batch, top, left), width = place, self.tiling.width
+        batches, all_rows, columns = formula.axes
+        first = left if start == 0 else dims.maximum(left, 0)
+        is_even = start % width == 0 and columns.extent % width == 0
+        count = dims.minimum(left + width, columns.extent) - first
+        lanes = 1 if columns.extent == 1 else epilogue_lanes(formula, width if is_even else self.lanes, self.machine)
+
+        def fetch(at: Evaluator) -> k.Reg:
+            return sums[(at.values[all_rows.name] - top) * width + at.values[columns.name] - left]
+
+        given = {at: fetch for at, term in enumerate(formula.terms) if term.op == "product"}
+        with k.when(k.holds(count - 1)):
+            count = width if is_even else k.as_index(k.index(count), low=1, high=width)
+            evaluator = Evaluator(formula, self.operands, self.frame(), self.machine, given)
+            with evaluator.at(batches, batch):
+                for row in k.loop(rows, below=self.tiling.rows, name="row"):
+                    with evaluator.at(all_rows, top + row):
+                        for index, mask in vector_steps(0, dims.ceil_div(count, lanes), count, lanes, self.machine):
+                            with evaluator.at(columns, first + index, mask):
+                                evaluator.store()

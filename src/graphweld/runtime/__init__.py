@@ -1,0 +1,1 @@
+"""Compiling a graph, and calling the result."""

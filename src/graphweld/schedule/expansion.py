@@ -1,0 +1,55 @@
+"""The last rewrites before scheduling, which restate a few primitives in forms that the kernels run well."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphweld import ops
+from graphweld.ir import Node, Region, Value
+from graphweld.ir.copying import copy_node, rebuild
+from graphweld.ir.types import FLOATS
+from graphweld.schedule.kinds import is_product, known_array
+
+# Below this many channels, one tap is too short a run for the matrix kernel.
+_FEW_CHANNELS = 16
+
+
+def expand(region: Region) -> Region:
+    return rebuild(region, _visit).pruned()
+
+
+def _visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+    if node.op is ops.arg_reduce:
+        return [_first_best(inputs[0], **node.attrs)]
+    if node.op is ops.check:
+        return copy_node(node, [ops.reduce(inputs[0], "min")])
+    if node.op is ops.conv:
+        return (
+            _padded_stem(node, *inputs) if is_product(node) else copy_node(node, [inputs[0], _outputs_last(inputs[1])])
+        )
+    return copy_node(node, inputs, **{key: expand(region) for key, region in node.regions.items()})
+
+
+def _first_best(x: Value, kind: str, axis: int) -> Value:
+    is_best = ops.equal(x, ops.reduce(x, kind, axis, keepdims=True))
+    if x.dtype in FLOATS:
+        is_best |= ops.not_equal(x, x)
+    return ops.reduce(ops.select(is_best, ops.positions(x.shape, axis), x.shape[axis]), "min", axis, keepdims=True)
+
+
+def _padded_stem(node: Node, x: Value, weight: Value) -> Sequence[Value]:
+    """With its padding in memory, a whole row of a window is one run."""
+    *others, last = node.attrs["pads"]
+    if node.attrs["groups"] > 1 or not isinstance(x.shape[1], int) or x.shape[1] >= _FEW_CHANNELS:
+        return copy_node(node, [x, weight])
+    return copy_node(node, [ops.pad(x, [(0, 0)] * (x.rank - 1) + [last]), weight], pads=(*others, (0, 0)))
+
+
+def _outputs_last(weight: Value) -> Value:
+    """A depthwise convolution reads one tap of many channels at once."""
+    array = known_array(weight, {})
+    if array is None:
+        return weight
+    return ops.move_axis(ops.cast(ops.constant(np.moveaxis(array, 0, -1)), weight.dtype), -1, 0)

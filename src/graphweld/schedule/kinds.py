@@ -1,0 +1,58 @@
+"""How the schedule sees each primitive."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphweld import ops
+from graphweld.ir import Array, Node, Value
+from graphweld.ir.types import F32, F64, NARROW_FLOATS
+
+VIEWS = (ops.reshape, ops.transpose, ops.broadcast, ops.slice)
+FOLDS = (ops.reduce, ops.pool, ops.conv, ops.matmul)  # the last two only where `is_product` says no
+OPAQUE = (ops.top_k, ops.suppress, ops.cumulate)  # these have kernels of their own, on dense operands
+
+# With fewer outputs to a group, a convolution's vectors run across the groups instead.
+_LEAST_GROUP_OUTPUTS = 4
+
+
+def is_view(node: Node) -> bool:
+    """Whether reading the result costs no more than reading the operand."""
+    return node.op in VIEWS or (
+        node.op is ops.cast and node.inputs[0].dtype in NARROW_FLOATS and node.output.dtype == F32
+    )
+
+
+def is_product(node: Node) -> bool:
+    """Whether the node runs on the register-tiled matrix kernels."""
+    if node.op not in (ops.matmul, ops.conv) or node.output.dtype not in (F32, F64):
+        return False
+    if any(value.type.size == 0 for value in node.inputs):
+        return False
+    if node.op is ops.matmul:
+        return True
+    weight, groups = node.inputs[1], node.attrs["groups"]
+    return weight.type.is_static and (groups == 1 or weight.shape[0] // groups >= _LEAST_GROUP_OUTPUTS)  # type: ignore[operator]
+
+
+def viewed(value: Value) -> Value:
+    """What a chain of views looks at."""
+    while value.node and is_view(value.node):
+        value = value.node.inputs[0]
+    return value
+
+
+def known_array(value: Value, captured: dict[Value, Value]) -> Array | None:
+    """The elements of a view of a constant, as narrow as they are stored. `captured` leads out of regions."""
+    views = []
+    while value in captured or (value.node and is_view(value.node) and value.type.is_static):
+        if value.node and value.node.op in VIEWS:
+            views.append(value.node)
+        value = value.node.inputs[0] if value.node else captured[value]
+    constant = value.made_by(ops.constant)
+    if not constant or any(not isinstance(at, int) for view in views for at in view.attrs.get("starts", ())):
+        return None
+    array = constant.attrs["value"]
+    for view in reversed(views):
+        array = view.op.evaluate(array, **view.attrs)
+    return np.asarray(array)

@@ -1,0 +1,257 @@
+"""Scheduling a lowered graph: one walk over its nodes that gives each sink a home and a kernel."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from graphweld import ops
+from graphweld.interpreter import CHECK_REMEDY, SIZE_PROBLEM
+from graphweld.ir import Dim, Graph, Node, Region, Value, dims
+from graphweld.schedule.expansion import expand
+from graphweld.schedule.faults import Fault
+from graphweld.schedule.formula import Store
+from graphweld.schedule.fusion import Fuser, axes_for
+from graphweld.schedule.groups import Group
+from graphweld.schedule.kinds import OPAQUE, is_product
+from graphweld.schedule.layouts import choose_layouts
+from graphweld.schedule.machine import Machine
+from graphweld.schedule.products import schedule_product
+from graphweld.schedule.sinks import choose_sinks
+from graphweld.schedule.steps import Branch, Check, Define, Launch, Loop, Opaque, Plan, Require, bodies, buffers_of
+from graphweld.schedule.storage import Buffer, Placement, dense_strides, new_placement
+from graphweld.schedule.tracing import Scene
+
+_OWN_RULES = (ops.entropy, ops.scatter, ops.require, ops.check, ops.define_size, ops.branch, ops.scan, ops.while_loop)
+
+
+def schedule(graph: Graph, machine: Machine) -> Plan:
+    body, count = expand(graph.body), len(graph.output_names)
+    plan = Plan([value.type for value in body.params], [value.type for value in body.results[:count]])
+    planner = _Planner(plan, machine)
+    homes = planner.scene.homes
+    homes |= {param: new_placement(param.type, tensor=at) for at, param in enumerate(body.params)}
+    targets = []
+    for at, type in enumerate(plan.outputs):
+        is_late = any(not dims.symbols(size) <= planner.given_symbols for size in type.shape)
+        targets.append(new_placement(type, tensor=None if is_late else len(body.params) + at))
+        if is_late:
+            targets[-1].buffer.is_pinned, plan.late[at] = True, targets[-1].buffer
+    written = [homes[body.params[graph.input_names.index(name)]] for name in graph.written]
+    plan.steps = _finish(planner.region(body, targets, written), set(), machine)
+    return plan
+
+
+def _finish(steps: Sequence[Any], read_later: set[Buffer], machine: Machine) -> list[Any]:
+    """Turns groups into launches, from the last to the first, so that each knows which of its results are read."""
+    finished = []
+    for step in reversed(steps):
+        for body in bodies(step):
+            body[:] = _finish(body, read_later, machine)
+        if step := step.finish(read_later, machine) if isinstance(step, Group) else step:
+            read_later.update(buffers_of(step))
+            finished.append(step)
+    return finished[::-1]
+
+
+class _Planner:
+    def __init__(self, plan: Plan, machine: Machine) -> None:
+        self.plan, self.machine = plan, machine
+        self.given_symbols = {name for type in plan.inputs for size in type.shape for name in dims.symbols(size)}
+        self.scene = Scene()
+        self.fuser = Fuser(self.scene)
+        self._wanted: dict[Value, Placement] = {}  # where a region's results must end up
+        self._before_loop: list[Any] | None = None  # the steps around this region, if it is a loop's body
+        self._counters: list[Dim] = []  # of the loops around this region
+        self._depth = 0
+        self._numbers = itertools.count()
+
+    def region(self, region: Region, targets: Sequence[Placement], written: Sequence[Placement] = ()) -> list[Any]:
+        """The steps that leave the results in `targets`, and any further ones in the inputs that are `written`."""
+        scene, fuser = self.scene, self.fuser
+        outer = fuser.steps, fuser.barrier
+        fuser.steps, fuser.barrier = [], fuser.now()
+        captured = {param: scene.layouts[scene.captured[param]] for param in region.params if param in scene.captured}
+        scene.layouts |= choose_layouts(region, captured)
+        self._wanted |= zip(region.results, targets)
+        updates = region.results[len(targets) :]
+        sinks = choose_sinks(region, updates)
+        for node in region.nodes:
+            if node.op in _OWN_RULES or (node.op is ops.concat and node.output in sinks):
+                getattr(self, f"_{node.op}")(node)
+            elif node.op in OPAQUE:
+                self._opaque(node)
+            elif node.output in sinks:
+                self._compute(node)
+        for value, target in zip(region.results, targets):
+            if scene.homes.get(value) != target:
+                fuser.write(value, target)
+        if written:
+            fuser.overwrite([(self._detached(value), target) for value, target in zip(updates, written)])
+        steps = fuser.steps
+        fuser.steps, fuser.barrier = outer
+        return steps
+
+    def _detached(self, value: Value) -> Value:
+        """A value that stays what it is while inputs are overwritten."""
+        if value.node and value in self.scene.homes:
+            return value
+        copy, home = Value(value.type), new_placement(value.type)
+        self.fuser.write(value, home)
+        self.fuser.settle(copy, home)
+        return copy
+
+    def _home(self, value: Value) -> Placement:
+        """A place for a sink: where it must end up anyway, if that is laid out as it likes."""
+        order, wanted = self.scene.layouts[value].order, self._wanted.get(value)
+        return (
+            wanted
+            if wanted and wanted.strides == dense_strides(value.shape, order)
+            else new_placement(value.type, order)
+        )
+
+    def _add(self, step: Any, results: Mapping[Value, Placement] = {}, *, is_barrier: bool = False) -> None:
+        self.fuser.steps.append(step)
+        for value, home in results.items():
+            self.fuser.settle(value, home)
+        if is_barrier:
+            self.fuser.barrier = self.fuser.now()
+
+    # Kernels
+
+    def _compute(self, node: Node) -> None:
+        value, home = node.output, self._home(node.output)
+        if is_product(node) and value.type.size != 0:
+            part, index = point = schedule_product(node, self.fuser, self.machine, self._before_loop)
+            part.stores.append(Store(home.buffer, home.at(index), part.tracer.read(value, index)))
+            self.fuser.settle(value, home, point)
+        else:
+            self.fuser.settle(value, home, self.fuser.write(value, home))
+
+    def _entropy(self, node: Node) -> None:
+        self.scene.draws[node] = (next(self._numbers), *self._counters)
+
+    def _concat(self, node: Node) -> None:
+        """Each piece is written straight into its place, often by the kernel that makes it."""
+        home, axis = self._home(node.output), node.attrs["axis"]
+        piece = home
+        for value in node.inputs:
+            self.fuser.write(value, piece)
+            piece = piece._replace(offset=piece.offset + value.shape[axis] * home.strides[axis])
+        self.fuser.settle(node.output, home)
+
+    def _scatter(self, node: Node) -> None:
+        (x, updates, *indices), home = node.inputs, self._home(node.output)
+        self.fuser.write(x, home)
+        if updates.type.size != 0:
+            axes, index = axes_for(updates.shape)
+            # An extra axis of one step keeps the kernel in order even if the indices are scalars.
+            group = self.fuser.start(ordered=1 + indices[0].rank, nodes={node: None})
+            part = group.add_part([axes_for((1,))[0][0]._replace(name="·once"), *axes])
+            target, checks = part.tracer.pick(node, indices, index, ())
+            term = part.tracer.add("after", x.dtype, part.tracer.read(updates, index), *checks)
+            part.stores.append(Store(home.buffer, home.at(target), term, node.attrs["kind"]))
+            for size in x.shape[: len(indices)]:
+                if not dims.proves(size - 1):  # there is no element to stand in for a bad index
+                    fault = Fault(ops.indexing.INDEX_PROBLEM, node.origin, ops.indexing.INDEX_REMEDY)
+                    self.fuser.steps.insert(-1, Require((size - 1) * updates.type.size, fault))
+        self.fuser.settle(node.output, home)
+
+    def _opaque(self, node: Node) -> None:
+        homes = {value: self._home(value) for value in node.outputs}
+        operands = [place.address for place in (*map(self.fuser.dense, node.inputs), *homes.values())]
+        kernel = Opaque(node.op, tuple(value.type for value in node.inputs), tuple(node.attrs.items()))
+        self._add(Launch(kernel, operands, [node]), homes)
+
+    # Checks and sizes
+
+    def _require(self, node: Node) -> None:
+        condition = node.attrs["condition"]
+        step = Require(
+            condition, Fault(node.attrs["problem"], node.origin, symbols=tuple(sorted(dims.symbols(condition))))
+        )
+        if not self._depth and dims.symbols(condition) <= self.given_symbols:
+            self.plan.requirements.append(step)
+        else:
+            self._add(step, is_barrier=True)
+
+    def _check(self, node: Node) -> None:
+        self._add(
+            Check(self.fuser.dense(node.inputs[0]).address, Fault(node.attrs["problem"], node.origin, CHECK_REMEDY))
+        )
+
+    def _define_size(self, node: Node) -> None:
+        count, fault = self.fuser.dense(node.inputs[0]).address, Fault(SIZE_PROBLEM, node.origin, CHECK_REMEDY)
+        (name,) = dims.symbols(node.attrs["symbol"])
+        self._add(Define(name, count, node.attrs["bound"], fault), is_barrier=True)
+
+    # Control flow
+
+    def _nested(self, region: Region, targets: Sequence[Placement], counter: Dim | None = None) -> list[Any]:
+        outer = self._before_loop, self._counters
+        if counter is not None:
+            self._counters = [*self._counters, counter]
+        self._before_loop = None if counter is None else self.fuser.steps
+        self._depth += 1
+        steps = self.region(region, targets)
+        self._depth -= 1
+        self._before_loop, self._counters = outer
+        return steps
+
+    def _branch(self, node: Node) -> None:
+        flag, homes = self.fuser.dense(node.inputs[0]).address, {value: self._home(value) for value in node.outputs}
+        arms = []
+        for region in (node.attrs["then"], node.attrs["otherwise"]):
+            self.scene.captured |= zip(region.params, node.inputs[1:])
+            arms.append(self._nested(region, list(homes.values())))
+        self._add(Branch(flag, *arms), homes)
+
+    def _scan(self, node: Node) -> None:
+        length, carried, scanned = node.attrs["length"], node.attrs["carried"], node.attrs["scanned"]
+        name = f"·step{next(self._numbers)}"
+        count = dims.symbol(name, 0, length - 1)
+        row = length - 1 - count if node.attrs["reverse"] else count
+        params = node.attrs["body"].params[1 + carried :]
+        self.scene.rows |= {param: (value, row) for param, value in zip(params[:scanned], node.inputs[carried:])}
+        self._loop(
+            node, Loop(name, length, []), node.inputs[:carried], node.inputs[carried + scanned :], count, row, length
+        )
+
+    def _while_loop(self, node: Node) -> None:
+        carried, total = node.attrs["carried"], node.attrs["symbol"]
+        flag = new_placement(node.inputs[0].type)
+        flag.buffer.is_pinned = True
+        self.fuser.write(node.inputs[0], flag)
+        loop = Loop(*dims.symbols(total), node.attrs["limit"], [], flag.address, len(node.outputs) > carried)
+        self._loop(node, loop, node.inputs[1 : 1 + carried], node.inputs[1 + carried :], total, total, total)
+
+    def _loop(
+        self,
+        node: Node,
+        loop: Loop,
+        initial: Sequence[Value],
+        captured: Sequence[Value],
+        count: Dim,
+        row: Dim,
+        total: Dim,
+    ) -> None:
+        """A carried value has two places, and each step reads the one and writes the other."""
+        body, scene = node.attrs["body"], self.scene
+        pairs = [Buffer(value.dtype, 2 * value.type.size, is_pinned=True) for value in initial]
+
+        def state(step: Dim) -> list[Placement]:
+            return [Placement(pair, step % 2 * x.type.size, dense_strides(x.shape)) for pair, x in zip(pairs, initial)]
+
+        for value, target in zip(initial, state(0)):
+            self.fuser.write(value, target)
+        scene.counters[body.params[0]] = row
+        scene.homes |= zip(body.params[1:], state(count))
+        scene.captured |= zip(reversed(body.params), reversed(captured))
+        stacks = [self._home(value) for value in node.outputs[len(initial) :]]
+        for stack in stacks:
+            stack.buffer.is_pinned = True
+        rows = [Placement(stack.buffer, stack.offset + row * stack.strides[0], stack.strides[1:]) for stack in stacks]
+        flags = [Placement(*loop.flag, ())] if loop.flag else []
+        loop.body = self._nested(body, [*flags, *state(count + 1), *rows], count)
+        self._add(loop, dict(zip(node.outputs, [*state(total), *stacks])), is_barrier=bool(loop.flag))

@@ -1,0 +1,182 @@
+"""Scheduling matrix products and convolutions, which are one kernel: a convolution's rows are its pixels, and its
+depth runs over the channels of each tap in turn. Nothing is ever unfolded in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphweld import ops
+from graphweld.ir import Array, Dim, Node, Shape, dims
+from graphweld.ir.types import NARROW_FLOATS
+from graphweld.schedule.formula import Store
+from graphweld.schedule.fusion import Fuser, Point
+from graphweld.schedule.groups import Group
+from graphweld.schedule.indices import Axis, inside, typical, unflatten
+from graphweld.schedule.kinds import known_array, viewed
+from graphweld.schedule.layouts import channels_last
+from graphweld.schedule.machine import Machine
+from graphweld.schedule.steps import Left, Product, Right
+from graphweld.schedule.storage import Address, Buffer, Order, Placement, dense_strides, row_major
+from graphweld.schedule.tiles import DOT_SIDE, Tiling, choose_dot_tiling, choose_tiling
+from graphweld.schedule.tracing import Guards, window_guards, window_of
+
+# With no more rows than this, packing a right operand that changes from call to call costs more than it saves.
+_FEW_ROWS = 12
+_NEAR_BYTES = 16 << 10  # nor does it pay for one that stays in the nearest cache as it is
+
+
+class _Matmul:
+    """Which elements of the operands and the result stand at each place of the product."""
+
+    left_order: Order
+    taps: tuple[Axis, ...] = ()
+
+    def __init__(self, node: Node) -> None:
+        a, b = node.inputs
+        self.batch_shape, self.row_shape = a.shape[: b.rank - 2], a.shape[b.rank - 2 : -1]
+        self._set_axes(b.shape[-2], b.shape[-1])
+        self.left_order = row_major(a.rank)
+
+    def _set_axes(self, depth: Dim, columns: Dim) -> None:
+        self.batch, self.row = (
+            Axis("·batch", dims.product(self.batch_shape)),
+            Axis("·row", dims.product(self.row_shape)),
+        )
+        self.depth, self.column = Axis("·depth", depth), Axis("·column", columns)
+        self.batches, self.rows = (
+            unflatten(self.batch.index, self.batch_shape),
+            unflatten(self.row.index, self.row_shape),
+        )
+
+    def left(self) -> tuple[Shape, Guards]:
+        return (*self.batches, *self.rows, self.depth.index), ()
+
+    def right(self, column: Dim) -> Shape:
+        return (*self.batches, self.depth.index, column)
+
+    def result(self) -> Shape:
+        return (*self.batches, *self.rows, self.column.index)
+
+    def matrices(self, right: Array) -> Array:
+        """A constant right operand as [*batch, *taps, depth, columns]."""
+        return right
+
+
+class _Conv(_Matmul):
+    def __init__(self, node: Node) -> None:
+        (self.x, weight), groups = node.inputs, node.attrs["groups"]
+        self.batch_shape, self.row_shape = (groups,), (self.x.shape[0], *node.output.shape[2:])
+        self._set_axes(weight.shape[1], weight.shape[0] // groups)
+        self.left_order, self.window = channels_last(self.x.rank), window_of(node)
+        self.taps = tuple(Axis(f"·tap{at}", size) for at, size in enumerate(weight.shape[2:]))
+
+    def left(self) -> tuple[Shape, Guards]:
+        source = self.window.source(self.rows[1:], [tap.index for tap in self.taps])
+        channel = self.batch.index * self.depth.extent + self.depth.index
+        return (self.rows[0], channel, *source), window_guards(self.window, source, self.x.shape[2:])
+
+    def right(self, column: Dim) -> Shape:
+        return (self.batch.index * self.column.extent + column, self.depth.index, *(tap.index for tap in self.taps))
+
+    def result(self) -> Shape:
+        return (self.rows[0], self.right(self.column.index)[0], *self.rows[1:])
+
+    def matrices(self, right: Array) -> Array:
+        return np.moveaxis(right.reshape(*self.batch_shape, -1, *right.shape[1:]), (2, 1), (-2, -1))  # type: ignore[call-overload]
+
+
+def schedule_product(node: Node, fuser: Fuser, machine: Machine, before_loops: list[Group] | None) -> Point:
+    """Starts the node's kernel, and returns where it has the result. Work that a loop around the node need not
+    repeat goes into `before_loops`."""
+    shape = _Conv(node) if node.op is ops.conv else _Matmul(node)
+    dtype = node.output.dtype
+    source, left = _left(node, shape, fuser)
+    address, right, tiling = _right(node, shape, left, fuser, machine, before_loops)
+    taps, depth = [tap for tap in shape.taps if tap.extent != 1], shape.depth.extent
+    while taps and _continues_run(taps[-1], depth, left):
+        tap = taps.pop()
+        left, depth = Left(dims.substitute(left.offset, {tap.name: 0}), left.guards, left.step), depth * tap.extent
+    zeros = Address(fuser.scene.weights.zeros(dtype, typical(depth))) if left.guards else source
+    product = Product(dtype, shape.batch, shape.row, shape.column.extent, tuple(taps), depth, left, right, tiling)
+    group = fuser.start(product=product, operands=(source, address, zeros), nodes={node: None})
+    part = group.add_part([shape.batch, shape.row, shape.column])
+    part.tracer.product = node.output
+    return part, shape.result()
+
+
+def _continues_run(tap: Axis, depth: Dim, left: Left) -> bool:
+    is_guarded = any(tap.name in dims.symbols(guard) for guard in left.guards)
+    return not is_guarded and dims.coefficient(left.offset, tap.name) == depth * left.step
+
+
+def _stride(offset: Dim, axis: Axis, others: Sequence[Axis]) -> Dim | None:
+    """How far apart an operand's elements are along an axis, if that is the same everywhere."""
+    stride = 1 if axis.extent == 1 else dims.coefficient(offset, axis.name)
+    return stride if stride is not None and dims.symbols(stride).isdisjoint(dict(others)) else None
+
+
+def _located(buffer: Buffer, offset: Dim, axes: Sequence[Axis]) -> tuple[Address, Dim]:
+    """An operand's address, and what is left of the offset, which varies with the axes."""
+    start = dims.substitute(offset, {axis.name: 0 for axis in axes})
+    return Address(buffer, start), offset - start
+
+
+def _left(node: Node, shape: _Matmul, fuser: Fuser) -> tuple[Address, Left]:
+    (index, guards), axes = shape.left(), [shape.batch, shape.row, *shape.taps]
+    load = fuser.peek(node.inputs[0], index)
+    step = _stride(load.index, shape.depth, axes) if load else None
+    if load and step is not None and (step == 1 or node.op is ops.matmul):
+        buffer, offset = load.operand, load.index
+    else:
+        copy: Placement = fuser.dense(node.inputs[0], shape.left_order)
+        buffer, offset, step = copy.buffer, copy.at(index), 1
+    address, offset = _located(buffer, dims.substitute(offset, {shape.depth.name: 0}), axes)
+    return address, Left(offset, guards, step)
+
+
+def _right(
+    node: Node, shape: _Matmul, left: Left, fuser: Fuser, machine: Machine, before_loops: list[Group] | None
+) -> tuple[Address, Right, Tiling]:
+    value, scene = node.inputs[1], fuser.scene
+    sizes = machine, value.dtype, shape.batch.extent, shape.row.extent, shape.column.extent
+    array = known_array(value, scene.captured)
+    is_invariant = before_loops is not None and viewed(value) in scene.captured
+    if array is None and not is_invariant and (found := _in_place(node, shape, left, fuser)):
+        return *found, (choose_dot_tiling if found[1].form == "columns" else choose_tiling)(*sizes)
+    matrices = None if array is None else shape.matrices(array)
+    tiling = choose_tiling(*sizes, None if matrices is None else scene.weights.packed_width(matrices))
+    panel, within = Axis("·panel", dims.ceil_div(shape.column.extent, tiling.width)), Axis("·within", tiling.width)
+    axes = [shape.batch, panel, *shape.taps, shape.depth, within]
+    strides = dense_strides(tuple(axis.extent for axis in axes))
+    if matrices is not None:
+        buffer = scene.weights.packed(matrices, len(shape.batch_shape), tiling.width)
+    else:
+        buffer = Buffer(value.dtype, dims.product(axis.extent for axis in axes))
+        group = Group(scene, fuser.now(), nodes={node: None})
+        (before_loops if is_invariant and before_loops is not None else fuser.steps).append(group)
+        part, column = group.add_part(axes), panel.index * tiling.width + within.index
+        term = part.tracer.read(value, shape.right(column), inside([column], [shape.column.extent]))
+        part.stores.append(Store(buffer, dims.dot([axis.index for axis in axes], strides), term))
+    return Address(buffer), Right("panels", buffer.dtype, shape.batch.index * strides[0], tiling.width), tiling
+
+
+def _in_place(node: Node, shape: _Matmul, left: Left, fuser: Fuser) -> tuple[Address, Right] | None:
+    """The right operand as it lies, if it is best read so."""
+    load = fuser.peek(node.inputs[1], shape.right(shape.column.index), may_be_narrow=True)
+    if not load or any(tap.extent != 1 for tap in shape.taps) or load.dtype not in (node.output.dtype, *NARROW_FLOATS):
+        return None
+    axes = [shape.batch, shape.depth, shape.column]
+    down, along = _stride(load.index, shape.depth, axes), _stride(load.index, shape.column, axes)
+    if down is None or along is None:
+        return None
+    address, offset = _located(
+        load.operand, dims.substitute(load.index, {shape.depth.name: 0, shape.column.name: 0}), axes
+    )
+    has_few_rows, columns = typical(shape.row.extent) <= _FEW_ROWS, typical(shape.column.extent)
+    if down == 1 and left.step == 1 and (columns <= DOT_SIDE or (has_few_rows and along != 1)):
+        return address, Right("columns", load.dtype, offset, along)
+    if along == 1 and (has_few_rows or typical(shape.depth.extent * down) * load.dtype.itemsize <= _NEAR_BYTES):
+        return address, Right("rows", load.dtype, offset, down)
+    return None

@@ -1,0 +1,77 @@
+"""How a matrix product is cut up: a register tile from a cost model, and blocks that fit the caches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphweld.ir import Dim, DType, dims
+from graphweld.schedule.indices import typical
+from graphweld.schedule.machine import Machine
+
+_MOST_ROWS = 8  # each row of a tile takes a general register for its pointer
+_MOST_VECTORS = 4
+_L2_BYTES_PER_CYCLE = 32
+_LOOP_CYCLES = 0.5  # what a step costs beyond its loads and multiplications
+_BLOCK_ROWS = 192  # rows that share one pass over a panel; their partial sums stay near the core
+_BLOCK_SHARE_OF_L2 = 8  # a block of a panel shares the cache with the next one, and with the left operand
+_LEAST_BLOCKS = 16  # so that threads can balance their loads
+_NANOSECONDS_PER_CYCLE = 0.3
+
+DOT_SIDE = 4  # a tile of dot products has at most this many rows, and this many columns at a time
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int  # of a register tile
+    width: int  # of a register tile, and so of a panel of the right operand
+    block_rows: int
+    block_depth: int
+    nanoseconds: float  # for one tile and one step of depth
+
+
+def choose_tiling(
+    machine: Machine, dtype: DType, batches: Dim, rows: Dim, columns: Dim, width: int | None = None
+) -> Tiling:
+    """For the kernel that multiplies a broadcast element of each row by vectors of columns."""
+    lanes = machine.lanes(dtype)
+    vectors = -(-typical(columns) // lanes)
+
+    def step(m: int, v: int) -> float:
+        limits = m * v / machine.fma_ports, (m + v) / machine.load_ports, v * machine.vector_bytes / _L2_BYTES_PER_CYCLE
+        return max(*limits, machine.fma_latency) + _LOOP_CYCLES
+
+    def total(tile: tuple[int, int]) -> float:
+        return sum(a * b * step(m, v) for m, a in _pieces(typical(rows), tile[0]) for v, b in _pieces(vectors, tile[1]))
+
+    tiles = [
+        (m, v)
+        for v in ([width // lanes] if width else range(min(_MOST_VECTORS, vectors), 0, -1))
+        for m in range(min(_MOST_ROWS, typical(rows)), 0, -1)
+        if m * v + v + 1 <= machine.registers
+    ]
+    m, v = min(tiles, key=total)
+    return _blocked(machine, dtype, batches, rows, columns, m, v * lanes, step(m, v))
+
+
+def choose_dot_tiling(machine: Machine, dtype: DType, batches: Dim, rows: Dim, columns: Dim) -> Tiling:
+    """For the kernel whose vectors run along the depth."""
+    m = min(typical(rows), DOT_SIDE, (machine.registers - 1) // (DOT_SIDE + 1))
+    return _blocked(
+        machine, dtype, batches, rows, columns, m, _MOST_VECTORS * machine.lanes(dtype), 2 * max(m, DOT_SIDE)
+    )
+
+
+def _pieces(count: int, size: int) -> list[tuple[int, int]]:
+    """The sizes of the pieces that `count` is cut into, and how many there are of each."""
+    return [(size, count // size), *[(count % size, 1)] * bool(count % size)]
+
+
+def _blocked(
+    machine: Machine, dtype: DType, batches: Dim, rows: Dim, columns: Dim, m: int, width: int, cycles: float
+) -> Tiling:
+    tiles, others = -(-typical(rows) // m), typical(batches * dims.ceil_div(columns, width))
+    blocks = max(-(-tiles * m // _BLOCK_ROWS), min(-(-_LEAST_BLOCKS // others), tiles // _MOST_ROWS))
+    if not isinstance(rows, int):
+        tiles, blocks = _BLOCK_ROWS // m, 1 if others >= _LEAST_BLOCKS else 4
+    depth = machine.l2_bytes // _BLOCK_SHARE_OF_L2 // (width * dtype.itemsize)
+    return Tiling(m, width, -(-tiles // blocks) * m, depth, cycles * _NANOSECONDS_PER_CYCLE)

@@ -1,0 +1,53 @@
+"""The constants that kernels read, each kept once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from graphweld.ir import Array, DType, dims
+from graphweld.schedule.storage import Buffer, Placement, dense_strides
+
+
+def _identity(array: Array) -> Hashable:
+    """Passes clone constant nodes, but the clones share their memory."""
+    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
+
+
+class Weights:
+    """Hands out buffers that know how to fill themselves. Nothing is copied until the model is put together."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[Hashable, Buffer] = {}
+        self._widths: dict[Hashable, int] = {}
+
+    def _buffer(self, key: Hashable, dtype: DType, size: int, fill: Callable[[Array], None]) -> Buffer:
+        return self._buffers.setdefault(key, Buffer(dtype, size, fill=fill))
+
+    def plain(self, array: Array) -> Placement:
+        def fill(target: Array) -> None:
+            target.reshape(array.shape)[...] = array
+
+        return Placement(self._buffer(_identity(array), array.dtype, array.size, fill), 0, dense_strides(array.shape))
+
+    def zeros(self, dtype: DType, count: int) -> Buffer:
+        return self._buffer((dtype, count), dtype, count, lambda target: None)
+
+    def packed_width(self, matrices: Array) -> int | None:
+        """The width at which these are already packed."""
+        return self._widths.get(_identity(matrices))
+
+    def packed(self, matrices: Array, batch_rank: int, width: int) -> Buffer:
+        """[*batch, *depth, columns] as [*batch, panel, *depth, width], with the last panel filled up with zeros."""
+        columns = matrices.shape[-1]
+        shape = (*matrices.shape[:batch_rank], dims.ceil_div(columns, width), *matrices.shape[batch_rank:-1], width)
+
+        def fill(target: Array) -> None:
+            panels = np.moveaxis(target.reshape(shape), batch_rank, 0)  # type: ignore[arg-type]
+            for start, panel in zip(range(0, columns, width), panels):
+                panel[..., : columns - start] = matrices[..., start : start + width]
+
+        self._widths[_identity(matrices)] = width
+        return self._buffer((_identity(matrices), batch_rank, width), matrices.dtype, math.prod(shape), fill)  # type: ignore[arg-type]
