@@ -117,8 +117,8 @@ def core_aten_code(program):
     return of_fx(module, module.print_readable(print_output=False, include_stride=True, include_device=True))
 
 
-FORMS = [traced, scripted, python_nodes, python_code, aten_nodes, core_aten_code]
-FORMS.append(pytest.param(dynamo_code, marks=pytest.mark.exhaustive))
+FORMS = [traced, scripted, python_code, aten_nodes]
+FORMS += [pytest.param(form, marks=pytest.mark.exhaustive) for form in (python_nodes, core_aten_code, dynamo_code)]
 
 
 def printed(form, program):

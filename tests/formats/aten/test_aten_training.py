@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from tests.formats.aten.printing import Program, aten_nodes, check, programs, traced
+from tests.formats.aten.printing import Program, aten_nodes, check, printed, programs, traced
 from tests.graphs import assert_close
 
 
@@ -19,7 +19,7 @@ def test_backward_graphs(text):
 
 def draw(text):
     program = Program(text)
-    return gw.interpret(traced(program).load(program.inputs.values()), *program.inputs.values())
+    return gw.interpret(printed(traced, program).load(program.inputs.values()), *program.inputs.values())
 
 
 def test_random_numbers_have_their_distributions():
