@@ -21,6 +21,7 @@ def bench(
 ) -> int:
     """Compile a model and time its calls from Python."""
     from graphweld.cli.job import Job
+    from graphweld.ir.arguments import match_arguments
     from graphweld.runtime import peak
 
     job = Job(source, machine, destination)
@@ -28,18 +29,19 @@ def bench(
     model = job.build()
     samples = time_calls(functools.partial(model, *inputs.values()), seconds)
     median, (low, *_, high) = statistics.median(samples), statistics.quantiles(samples, n=10, method="inclusive")
-    gflops, most = model.stats.flops / median / 1e9, peak.measure(model.threads).gflops
+    _, sizes = match_arguments(model.inputs, (), [inputs])
+    gflops, most = model.stats.at(sizes).flops / median / 1e9, peak.measure(model.threads).gflops
     job.report["call_seconds"] = {"median": median, "min": min(samples), "p10": low, "p90": high}
     job.report |= {"samples": len(samples), "gflops": gflops, "peak_gflops": most}
 
-    stats, took = model.stats, job.report["seconds"]
-    sizes = {"arena": stats.arena_bytes, "weights": stats.weight_bytes, "code": stats.code_bytes}
+    stats, took = model.stats.at(sizes), job.report["seconds"]
+    memory = {"arena": stats.arena_bytes, "weights": stats.weight_bytes, "code": stats.code_bytes}
     rows = [
         ["call", f"{format_seconds(median)} (80% of samples from {format_seconds(low)} to {format_seconds(high)})"],
         ["arithmetic", f"{gflops:.1f} GFLOP/s, {gflops / most:.0%} of the measured peak"],
         ["threads", str(model.threads)],
         ["kernels", str(stats.kernels)],
-        ["memory", ", ".join(f"{what} {_format_bytes(size)}" for what, size in sizes.items())],
+        ["memory", ", ".join(f"{what} {_format_bytes(size)}" for what, size in memory.items())],
         ["start", f"load {format_seconds(took['load'])}, compile {format_seconds(took['compile'])}"],
     ]
     job.finish(terminal.table(rows))

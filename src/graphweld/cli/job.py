@@ -110,7 +110,7 @@ class Job:
             "threads": model.threads,
             "precision": self.machine.precision.value,
             "target": self.machine.target,
-            **{field: int(getattr(model.stats, field)) for field in _STATS},
+            **{field: _plain(getattr(model.stats, field)) for field in _STATS},
         }
         return model
 
@@ -125,7 +125,11 @@ class Job:
 
 
 def describe(name: str, shape: Sequence[Any], dtype: Any) -> dict[str, Any]:
-    return {"name": name, "shape": [n if isinstance(n, int) else str(n) for n in shape], "dtype": str(dtype)}
+    return {"name": name, "shape": list(map(_plain, shape)), "dtype": str(dtype)}
+
+
+def _plain(size: Any) -> int | str:
+    return size if isinstance(size, int) else str(size)
 
 
 def _briefly(types: Mapping[str, TensorType]) -> str:

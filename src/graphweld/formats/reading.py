@@ -101,7 +101,8 @@ class Assembly(Builder):
         if unknown := [name for name in self.request.shapes if name not in known]:
             raise InputError(f"the graph has no input or constant {unknown}", remedy=f"Its names include {known[:12]}.")
         if self.request.outputs is not None:
-            named = self.named | {name: value for name, value in outputs if name is not None}
+            named = {f"output_{at}": value for at, (_, value) in enumerate(outputs)} | self.named
+            named |= {name: value for name, value in outputs if name is not None}
             if unknown := [name for name in self.request.outputs if name not in named]:
                 raise InputError(f"the graph has no tensor named {unknown}", remedy="`graphweld show` lists the names.")
             outputs = [(name, named[name]) for name in self.request.outputs]

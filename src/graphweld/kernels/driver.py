@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from graphweld import loops as k
@@ -37,7 +38,7 @@ class Driver:
     ) -> None:
         self.plan, self.arena, self.weights, self.layout, self.machine = plan, arena, weights, layout, machine
         self.kernels: dict[Kernel, tuple[Function, Routine]] = {}
-        self.progress: Callable[[], None] = lambda: None
+        self.around_launch: Callable[[Launch, Pointer], AbstractContextManager[None]] = lambda *_: nullcontext()
 
     def run(self) -> Function:
         @k.function("run", [I64], returns=I64)
@@ -80,7 +81,8 @@ class Driver:
         layout = self.layout
         match step:
             case Launch():
-                self._launch(step, frame, table)
+                with self.around_launch(step, frame):
+                    self._launch(step, frame, table)
             case Require():
                 _stop_if(~k.holds(step.condition), layout.fault(step.fault))
             case Check():
@@ -136,7 +138,6 @@ class Driver:
             k.call(words[Word.PARALLEL], frame.base, k.address_of(function), table.base, routine.tasks)
         if any(isinstance(operand, Fault) for operand in launch.operands):
             _stop_if(k.not_equal(frame[Word.FAULT], 0), frame[Word.FAULT])
-        self.progress()
 
     def _pointer(self, address: Address, frame: Pointer) -> Pointer:
         buffer, words = address.buffer, frame.view(ADDRESS)

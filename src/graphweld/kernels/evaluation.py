@@ -68,13 +68,13 @@ class Evaluator:
     def store(self) -> None:
         for store in self.formula.stores:
             value, mask = self._registers[store.term], self._vector and self._vector[2]
-            target = Pointer(self.operands[store.operand].base, value.dtype, self._index(store.index))
+            target = Pointer(self.operands[store.operand].base, value.dtype, self._index(store.offset))
             if store.kind != "set":
                 value = arithmetic.apply(_COMBINE[store.kind], k.load(target, mask), value)
             k.store(target, value, mask)
 
     def load(self, term: Term, values: Mapping[str, Dim], mask: Reg | None) -> Reg:
-        source = Pointer(self.operands[term.operand].base, term.dtype, dims.substitute(term.index, values))
+        source = Pointer(self.operands[term.operand].base, term.dtype, dims.substitute(term.offset, values))
         return k.load(source, k.both(mask, k.holds(*(dims.substitute(guard, values) for guard in term.guards))))
 
     def _index(self, index: Dim) -> Dim:
@@ -97,15 +97,15 @@ class Evaluator:
             case "literal":
                 return k.literal(np.frombuffer(term.detail, term.dtype)[0], term.dtype)
             case "index":
-                return k.index(self._index(term.index))
+                return k.index(self._index(term.offset))
             case "holds":
                 return self._holds(term)
             case "load":
                 return self.load(term, self.values, mask)
             case "pick":
-                is_good = k.bitcast(args[0], U64) < k.as_reg(term.index, U64)
+                is_good = k.bitcast(args[0], U64) < k.as_reg(term.offset, U64)
                 self._fail_if(term, k.both(self._holds(term, mask), ~is_good))
-                self.values[term.detail] = k.as_index(k.select(is_good, args[0], 0), high=term.index - 1)
+                self.values[term.detail] = k.as_index(k.select(is_good, args[0], 0), high=term.offset - 1)
                 return args[0]
             case "nonzero":
                 self._fail_if(term, k.both(self._holds(term, mask), k.equal(args[0], 0)))
@@ -113,7 +113,7 @@ class Evaluator:
             case "after":
                 return args[0]
             case "entropy":
-                return _mixed(args[0] if args else k.bitcast(self.frame[Word.ENTROPY], U64), term.index)
+                return _mixed(args[0] if args else k.bitcast(self.frame[Word.ENTROPY], U64), term.offset)
             case "cast":
                 return arithmetic.cast(args[0], term.dtype)
             case "bitcast":

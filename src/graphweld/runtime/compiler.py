@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import nullcontext
 
 from graphweld.backends.cpu import machine_code, system
 from graphweld.backends.cpu.emitter import emit_module
@@ -42,83 +43,73 @@ def compile(
             f"this processor cannot run code for {machine.name}",
             remedy="Leave `target` out, or look at the code with `graphweld show --stage asm`.",
         )
-    return Model(build(graph, precision, machine, progress or _quiet), threads)
+    return Model(Compilation(graph, precision, machine, progress).executable(), threads)
 
 
 def show(graph: Graph, stage: str, precision: str = "default", target: str | None = None) -> str:
     """The text of a stage: "fused", "loops", "llvm" or "asm"."""
-    machine = find_target(target)
-    plan = _plan(graph, precision, machine, _quiet)
+    work = Compilation(graph, precision, find_target(target))
     if stage == "fused":
-        return format_plan(plan)
-    functions = _generate(plan, machine, _quiet).functions
+        return format_plan(work.plan)
     if stage == "loops":
-        return format_functions(*functions)
-    return emit_module(functions, machine) if stage == "llvm" else machine_code.assembly(functions, machine)
+        return format_functions(*work.functions())
+    return (emit_module if stage == "llvm" else machine_code.assembly)(work.functions(), work.target)
 
 
-def build(graph: Graph, precision: str, target: Target, progress: Progress) -> Executable:
-    plan = _plan(graph, precision, target, progress)
-    program = _generate(plan, target, progress)
-    progress("compiling", 0, 1)
-    code = machine_code.object_code(program.functions, target)
-    driver, steps = program.driver, list(walk(plan.steps))
-    weights, flops = _fill(program.weights, progress), arithmetic(plan.steps)
-    is_parallel = any(routine.tasks != 1 for _, routine in driver.kernels.values())
-    is_small = isinstance(flops, int) and flops < _BRIEF_FLOPS and not any(isinstance(step, Loop) for step in steps)
-    return Executable(
-        code,
-        weights,
-        graph.inputs,
-        graph.outputs,
-        tuple(graph.written),
-        late=tuple(graph.output_names[at] for at in plan.late),
-        symbols=tuple(driver.layout.symbols),
-        faults=tuple(driver.layout.faults),
-        is_parallel=is_parallel,
-        is_brief=is_small and not is_parallel,
-        stats=Stats(
-            kernels=sum(isinstance(step, Launch) for step in steps),
-            arena_bytes=None if driver.arena.slots else driver.arena.fixed_bytes,
-            weight_bytes=weights.nbytes,
-            code_bytes=len(code),
-            flops=flops if isinstance(flops, int) else None,
-        ),
-    )
+class Compilation:
+    """One graph on its way. It starts out scheduled."""
+
+    def __init__(self, graph: Graph, precision: str, target: Target, progress: Progress | None = None) -> None:
+        graph.require_complete()
+        self.graph, self.target = graph, target
+        self.progress: Progress = progress or (lambda *_: None)
+        self.progress("optimising", 0, 1)
+        lowered = lower(graph, precision)
+        self.progress("scheduling", 0, 1)
+        self.plan = schedule(lowered, target.machine)
+        self.launches = [step for step in walk(self.plan.steps) if isinstance(step, Launch)]
+        self.weights = _lay_out(self.plan)
+        self.driver = Driver(self.plan, plan_arena(self.plan), self.weights, FrameLayout(self.plan), target.machine)
+        done = itertools.count()
+        self.driver.around_launch = lambda *_: nullcontext(self.progress("generating", next(done), len(self.launches)))
+
+    def functions(self) -> list[Function]:
+        driver = self.driver
+        run = driver.run()
+        return [
+            measure(driver.arena, [routine.scratch_bytes for _, routine in driver.kernels.values()], driver.layout),
+            run,
+        ]
+
+    def executable(self) -> Executable:
+        graph, plan, driver = self.graph, self.plan, self.driver
+        functions = self.functions()
+        self.progress("compiling", 0, 1)
+        code = machine_code.object_code(functions, self.target)
+        weights, flops = _fill(self.weights, self.progress), arithmetic(plan.steps)
+        is_parallel = any(routine.tasks != 1 for _, routine in driver.kernels.values())
+        has_loops = any(isinstance(step, Loop) for step in walk(plan.steps))
+        return Executable(
+            code,
+            weights,
+            graph.inputs,
+            graph.outputs,
+            tuple(graph.written),
+            late=tuple(graph.output_names[at] for at in plan.late),
+            symbols=tuple(driver.layout.symbols),
+            faults=tuple(driver.layout.faults),
+            is_parallel=is_parallel,
+            is_brief=isinstance(flops, int) and flops < _BRIEF_FLOPS and not (is_parallel or has_loops),
+            stats=Stats(len(self.launches), driver.arena.nbytes, weights.nbytes, len(code), flops),
+        )
 
 
-def _quiet(stage: str, done: int, total: int) -> None:
-    pass
-
-
-def _plan(graph: Graph, precision: str, target: Target, progress: Progress) -> Plan:
-    graph.require_complete()
-    progress("optimising", 0, 1)
-    lowered = lower(graph, precision)
-    progress("scheduling", 0, 1)
-    return schedule(lowered, target.machine)
-
-
-@dataclass
-class _Program:
-    functions: list[Function]
-    driver: Driver
-    weights: dict[Buffer, int]
-
-
-def _generate(plan: Plan, target: Target, progress: Progress) -> _Program:
-    steps = list(walk(plan.steps))
-    weights, end = {}, 0  # in the order of use, so that prefetching runs on from one kernel's into the next's
-    for buffer in dict.fromkeys(buffer for step in steps for buffer in buffers_of(step) if buffer.fill):
-        weights[buffer], end = end, end + aligned(_nbytes(buffer))
-    arena, layout = plan_arena(plan), FrameLayout(plan)
-    driver = Driver(plan, arena, weights, layout, target.machine)
-    total = sum(isinstance(step, Launch) for step in steps)
-    done = iter(range(1, total + 1))
-    driver.progress = lambda: progress("generating", next(done), total)
-    run = driver.run()
-    scratch = [routine.scratch_bytes for _, routine in driver.kernels.values()]
-    return _Program([measure(arena, scratch, layout), run], driver, weights)
+def _lay_out(plan: Plan) -> dict[Buffer, int]:
+    """Weights lie in the order of their use, so that prefetching runs on from one kernel's into the next's."""
+    offsets, end = {}, 0
+    for buffer in dict.fromkeys(buffer for step in walk(plan.steps) for buffer in buffers_of(step) if buffer.fill):
+        offsets[buffer], end = end, end + aligned(_nbytes(buffer))
+    return offsets
 
 
 def _nbytes(weight: Buffer) -> int:

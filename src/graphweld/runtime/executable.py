@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+from graphweld.ir import dims
 from graphweld.ir.types import Array, TensorType
 from graphweld.schedule.faults import Fault
 
 
 @dataclass(frozen=True)
 class Stats:
-    """A figure that depends on a variable dimension is None."""
+    """The arena and the arithmetic are expressions if they depend on a variable dimension."""
 
     kernels: int
-    arena_bytes: int | None
+    arena_bytes: Any
     weight_bytes: int
     code_bytes: int
-    flops: int | None
+    flops: Any
+
+    def at(self, sizes: Mapping[str, int]) -> Stats:
+        """The figures for one call. A size that is not given counts as 0."""
+        arena, flops = (
+            dims.substitute(figure, {name: sizes.get(name, 0) for name in dims.symbols(figure)})
+            for figure in (self.arena_bytes, self.flops)
+        )
+        return replace(self, arena_bytes=arena, flops=flops)
 
 
 @dataclass(frozen=True)

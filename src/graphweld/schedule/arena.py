@@ -25,6 +25,11 @@ class Arena:
     limits: dict[str, Dim]  # the most that each size that depends on data may be
     rooms: dict[str, str]  # for those with no bound: the symbol for how much room has been added
 
+    @property
+    def nbytes(self) -> Dim:
+        """Roughly, if there are slots: each counts as the size that is usually its largest."""
+        return sum((sizes[0] for sizes in self.slots.values()), start=self.fixed_bytes)
+
     def most(self, size: Dim) -> Dim:
         return dims.upper_bound(size, self.limits)
 

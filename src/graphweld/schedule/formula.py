@@ -19,21 +19,21 @@ class Term(NamedTuple):
     """One value. `op` is an elementwise operation's name, or one of these:
 
     literal  the number whose bytes are `detail`
-    index    `index` as an integer
+    index    `offset` as an integer
     holds    whether the guards hold
-    load     element `index` of `operand`, which is not touched unless the guards hold
-    pick     its argument, which fails with `operand` unless it is below `index`; defines the symbol `detail`
+    load     element `offset` of `operand`, which is not touched unless the guards hold
+    pick     its argument, which fails with `operand` unless it is below `offset`; defines the symbol `detail`
     nonzero  its argument, which fails with `operand` if it is 0
     after    its first argument, once the others have been checked
     fold     its argument combined over more loops, where the guards hold; `detail` is a `Fold`
     product  the element of the matrix product whose epilogue this is
-    entropy  its argument, or else the call's random bits, mixed with `index`
+    entropy  its argument, or else the call's random bits, mixed with `offset`
     """
 
     op: str
     dtype: DType
     args: tuple[int, ...] = ()  # earlier terms
-    index: Dim = 0
+    offset: Dim = 0
     guards: tuple[Dim, ...] = ()  # each holds if it is not negative
     operand: Any = None  # a buffer or a fault while tracing, and then its number among the kernel's operands
     detail: Any = None
@@ -46,7 +46,7 @@ class Fold(NamedTuple):
 
 class Store(NamedTuple):
     operand: Any
-    index: Dim
+    offset: Dim
     term: int
     kind: str = "set"  # or how to combine with what is there
 
@@ -72,7 +72,7 @@ class Formula:
         meaning = {name: frozenset([name]) for name in self.extents}
         needs: list[frozenset[str]] = []
         for term in self.terms:
-            names = (name for dim in (term.index, *term.guards) for name in dims.symbols(dim) if name in meaning)
+            names = (name for dim in (term.offset, *term.guards) for name in dims.symbols(dim) if name in meaning)
             need = frozenset[str]().union(*(needs[arg] for arg in term.args), *(meaning[name] for name in names))
             if term.op == "product":
                 need = frozenset(axis.name for axis in self.axes)
@@ -83,8 +83,8 @@ class Formula:
 
     def indices(self) -> Iterator[Dim]:
         for term in self.terms:
-            yield from (term.index, *term.guards)
-        yield from (store.index for store in self.stores)
+            yield from (term.offset, *term.guards)
+        yield from (store.offset for store in self.stores)
 
     def with_loops(self, change: Callable[[tuple[Axis, ...]], tuple[Axis, ...]], values: dict[str, Dim]) -> Formula:
         """The formula with each list of loops changed, given the old counters' values in terms of the new."""
@@ -92,9 +92,9 @@ class Formula:
         def changed(term: Term) -> Term:
             detail = Fold(term.detail.kind, change(term.detail.axes)) if term.op == "fold" else term.detail
             guards = tuple(dims.substitute(guard, values) for guard in term.guards)
-            return term._replace(index=dims.substitute(term.index, values), guards=guards, detail=detail)
+            return term._replace(offset=dims.substitute(term.offset, values), guards=guards, detail=detail)
 
-        stores = tuple(store._replace(index=dims.substitute(store.index, values)) for store in self.stores)
+        stores = tuple(store._replace(offset=dims.substitute(store.offset, values)) for store in self.stores)
         return Formula(change(self.axes), tuple(map(changed, self.terms)), stores)
 
 
@@ -112,7 +112,7 @@ def extract(
         local.update([term.detail] if term.op == "pick" else dict(term.detail.axes) if term.op == "fold" else ())
 
     def numbered(item: Any) -> Any:
-        operand, index = item.operand, item.index
+        operand, index = item.operand, item.offset
         if isinstance(operand, Buffer):
             # The part of an offset that no loop changes moves into the pointer, so that more kernels come out equal.
             fixed = {
@@ -121,7 +121,9 @@ def extract(
             operand = Address(operand, dims.from_terms(fixed))
             index -= operand.offset
         return (
-            item if operand is None else item._replace(operand=operands.setdefault(operand, len(operands)), index=index)
+            item
+            if operand is None
+            else item._replace(operand=operands.setdefault(operand, len(operands)), offset=index)
         )
 
     return Formula(

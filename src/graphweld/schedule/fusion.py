@@ -30,7 +30,7 @@ Point = tuple[Part, Shape]
 
 def axes_for(shape: Shape) -> tuple[list[Axis], Shape]:
     axes = [Axis(f"·axis{at}", size) for at, size in enumerate(shape)]
-    return axes, tuple(axis.index for axis in axes)
+    return axes, tuple(axis.counter for axis in axes)
 
 
 class Fuser:
@@ -102,7 +102,7 @@ class Fuser:
             if isinstance(group, Group) and group.position >= latest and self._is_open(group) and not group.product:
                 (part,) = group.parts
                 axes, index = axes_for(value.shape)
-                first = part.stores[0].index
+                first = part.stores[0].offset
                 is_alike = list(part.axes) == axes and all(
                     (dims.coefficient(first, axis.name) == 1) == (stride == 1)
                     for axis, stride in zip(axes, target.strides)
@@ -130,7 +130,7 @@ class Fuser:
         strides = dense_strides(value.shape, order)
         axes, index = axes_for(value.shape)
         if load := self.peek(value, index):
-            offset = load.index - dims.dot(index, strides)
+            offset = load.offset - dims.dot(index, strides)
             if dims.symbols(offset).isdisjoint(axis.name for axis in axes):
                 return Placement(load.operand, offset, strides)
         if (value, strides) not in self._copies:
@@ -187,10 +187,10 @@ def _narrowed(node: Node, part: Part, index: Shape) -> Point | None:
     if not part.group.product or len(cut) != 1 or set(node.attrs["steps"]) != {1}:
         return None
     (axis,), column = cut, part.axes[-1]
-    if index[axis] != column.index or x.shape[axis] != column.extent or column.extent == 1:
+    if index[axis] != column.counter or x.shape[axis] != column.extent or column.extent == 1:
         return None
     part = part.group.columns(part.start + starts[axis], sizes[axis])
-    return part, (*index[:axis], part.axes[-1].index, *index[axis + 1 :])
+    return part, (*index[:axis], part.axes[-1].counter, *index[axis + 1 :])
 
 
 def _is_along_columns(point: Point, target: Placement) -> bool:
@@ -201,7 +201,7 @@ def _is_along_columns(point: Point, target: Placement) -> bool:
 def _reads_only_what_it_replaces(part: Part, store: Store) -> bool:
     group = part.group
     return all(address.buffer is not store.operand for address in group.operands) and all(
-        other is part and term.index == store.index
+        other is part and term.offset == store.offset
         for other in group.parts
         for term in other.tracer.terms
         if term.operand is store.operand

@@ -33,7 +33,7 @@ class Part:
         owner, index = self.group.points[value]
         if owner is self:
             return index
-        column = {owner.axes[-1].name: self.axes[-1].index + self.start - owner.start}
+        column = {owner.axes[-1].name: self.axes[-1].counter + self.start - owner.start}
         return tuple(dims.substitute(at, column) for at in index)
 
     def _is_local(self, value: Value, index: Shape, guards: Guards) -> bool:

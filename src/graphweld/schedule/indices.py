@@ -19,7 +19,7 @@ class Axis(NamedTuple):
     extent: Dim
 
     @property
-    def index(self) -> Dim:
+    def counter(self) -> Dim:
         return 0 if self.extent == 1 else dims.symbol(self.name, 0, self.extent - 1)
 
 

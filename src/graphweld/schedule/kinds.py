@@ -32,7 +32,7 @@ def is_product(node: Node) -> bool:
     if node.op is ops.matmul:
         return True
     weight, groups = node.inputs[1], node.attrs["groups"]
-    return weight.type.is_static and (groups == 1 or weight.shape[0] // groups >= _LEAST_GROUP_OUTPUTS)  # type: ignore[operator]
+    return weight.type.is_static and (groups == 1 or weight.shape[0] // groups >= _LEAST_GROUP_OUTPUTS)
 
 
 def viewed(value: Value) -> Value:

@@ -41,15 +41,15 @@ def plan_nest(formula: Formula, machine: Machine, ordered: int = 0) -> Nest:
     """The first `ordered` axes must run one step after another, as they are."""
     fixed = {axis.name for axis in formula.axes[:ordered]}
     formula = _split(formula, fixed)
-    first = formula.stores[0].index
+    first = formula.stores[0].offset
     loops = [axis for axis in formula.axes if axis.extent != 1]
     loops.sort(key=lambda axis: -math.inf if axis.name in fixed else -_reach(first, axis))
     formula = _merge(Formula(tuple(loops), formula.terms, formula.stores), fixed)
 
     free = [axis for axis in formula.axes if axis.name not in fixed]
-    choices = [(axis, None) for axis in reversed(free)] + [(None, None)]
-    tiles = [pair for pair in itertools.permutations(free, 2) if any(is_crosswise(t, *pair) for t in formula.terms)]
-    cycles = {choice: _cycles(formula, machine, *choice) for choice in (*choices, *tiles)}
+    choices: list[tuple[Axis | None, Axis | None]] = [(axis, None) for axis in (*reversed(free), None)]
+    choices += [pair for pair in itertools.permutations(free, 2) if any(is_crosswise(t, *pair) for t in formula.terms)]
+    cycles = {choice: _cycles(formula, machine, *choice) for choice in choices}
     vector, across = min(cycles, key=cycles.__getitem__)
     last = tuple(axis for axis in (across, vector) if axis)
     formula = Formula((*(axis for axis in formula.axes if axis not in last), *last), formula.terms, formula.stores)
@@ -78,10 +78,10 @@ def is_crosswise(term: Term, vector: Axis, across: Axis) -> bool:
     """Whether a term is a load that is contiguous along `across`, but not along `vector`."""
     return (
         term.op == "load"
-        and dims.coefficient(term.index, across.name) == 1
-        and dims.coefficient(term.index, vector.name) not in (0, 1)
+        and dims.coefficient(term.offset, across.name) == 1
+        and dims.coefficient(term.offset, vector.name) not in (0, 1)
         and not any(
-            name.startswith(("·pick", "·fold")) for dim in (term.index, *term.guards) for name in dims.symbols(dim)
+            name.startswith(("·pick", "·fold")) for dim in (term.offset, *term.guards) for name in dims.symbols(dim)
         )
     )
 
@@ -116,7 +116,7 @@ def _split(formula: Formula, fixed: set[str]) -> Formula:
                 and dims.symbols(factor).isdisjoint(extents)
             ):
                 outer, inner = Axis(f"{name}.0", extents[name] // factor), Axis(f"{name}.1", factor)
-                formula = _replace(formula, [name], (outer, inner), {name: outer.index * factor + inner.index})
+                formula = _replace(formula, [name], (outer, inner), {name: outer.counter * factor + inner.counter})
                 break
         else:
             return formula
@@ -130,7 +130,9 @@ def _merge(formula: Formula, fixed: set[str]) -> Formula:
         for outer, inner in pairs:
             if outer.name not in fixed and all(_walks_as_one(index, outer, inner) for index in indices):
                 both = Axis(f"{inner.name}+", outer.extent * inner.extent)
-                formula = _replace(formula, [outer.name, inner.name], (both,), {outer.name: 0, inner.name: both.index})
+                formula = _replace(
+                    formula, [outer.name, inner.name], (both,), {outer.name: 0, inner.name: both.counter}
+                )
                 break
         else:
             return formula
@@ -165,8 +167,8 @@ def _cycles(formula: Formula, machine: Machine, vector: Axis | None, across: Axi
         for name in need & vectors:
             if vector and across and isinstance(item, Term) and is_crosswise(item, vector, across):
                 return _SHUFFLED_CYCLES
-            is_picked = any(name in picks.get(symbol, ()) for symbol in dims.symbols(item.index))
-            if is_picked or dims.coefficient(item.index, name) not in (0, 1):
+            is_picked = any(name in picks.get(symbol, ()) for symbol in dims.symbols(item.offset))
+            if is_picked or dims.coefficient(item.offset, name) not in (0, 1):
                 return lanes * (1.5 if isinstance(item, Store) else 1)
         return 1
 

@@ -223,7 +223,8 @@ class _Planner:
         flag = new_placement(node.inputs[0].type)
         flag.buffer.is_pinned = True
         self.fuser.write(node.inputs[0], flag)
-        loop = Loop(*dims.symbols(total), node.attrs["limit"], [], flag.address, len(node.outputs) > carried)
+        (name,) = dims.symbols(total)
+        loop = Loop(name, node.attrs["limit"], [], flag.address, len(node.outputs) > carried)
         self._loop(node, loop, node.inputs[1 : 1 + carried], node.inputs[1 + carried :], total, total, total)
 
     def _loop(

@@ -42,11 +42,12 @@ def describe(kernel: Kernel) -> str:
         return f"loops {loops}{folds}, {kernel.lanes} lanes" + ", transposing" * kernel.is_transposing
     sizes = [kernel.row.extent, dims.product(tap.extent for tap in kernel.taps) * kernel.depth, kernel.columns]
     batches = f"{kernel.batch.extent} times " * (kernel.batch.extent != 1)
-    return f"product {batches}{sizes}, tile {kernel.tiling.rows}x{kernel.tiling.width}, {kernel.right.dtype} {kernel.right.form}"
+    tiling, right = kernel.tiling, kernel.right
+    return f"product {batches}{sizes}, tile {tiling.rows}x{tiling.width}, {right.dtype} {right.form}"
 
 
 def arithmetic(steps: Sequence[Step]) -> Dim:
-    """The floating-point operations of products and formulas. A branch counts as both arms, and a `while` as one step."""
+    """Floating-point operations. A branch counts as both arms, and a `while` as one step."""
     total: Dim = 0
     for step in steps:
         if isinstance(step, Launch):

@@ -46,18 +46,18 @@ class _Matmul:
         )
         self.depth, self.column = Axis("·depth", depth), Axis("·column", columns)
         self.batches, self.rows = (
-            unflatten(self.batch.index, self.batch_shape),
-            unflatten(self.row.index, self.row_shape),
+            unflatten(self.batch.counter, self.batch_shape),
+            unflatten(self.row.counter, self.row_shape),
         )
 
     def left(self) -> tuple[Shape, Guards]:
-        return (*self.batches, *self.rows, self.depth.index), ()
+        return (*self.batches, *self.rows, self.depth.counter), ()
 
     def right(self, column: Dim) -> Shape:
-        return (*self.batches, self.depth.index, column)
+        return (*self.batches, self.depth.counter, column)
 
     def result(self) -> Shape:
-        return (*self.batches, *self.rows, self.column.index)
+        return (*self.batches, *self.rows, self.column.counter)
 
     def matrices(self, right: Array) -> Array:
         """A constant right operand as [*batch, *taps, depth, columns]."""
@@ -73,18 +73,22 @@ class _Conv(_Matmul):
         self.taps = tuple(Axis(f"·tap{at}", size) for at, size in enumerate(weight.shape[2:]))
 
     def left(self) -> tuple[Shape, Guards]:
-        source = self.window.source(self.rows[1:], [tap.index for tap in self.taps])
-        channel = self.batch.index * self.depth.extent + self.depth.index
+        source = self.window.source(self.rows[1:], [tap.counter for tap in self.taps])
+        channel = self.batch.counter * self.depth.extent + self.depth.counter
         return (self.rows[0], channel, *source), window_guards(self.window, source, self.x.shape[2:])
 
     def right(self, column: Dim) -> Shape:
-        return (self.batch.index * self.column.extent + column, self.depth.index, *(tap.index for tap in self.taps))
+        return (
+            self.batch.counter * self.column.extent + column,
+            self.depth.counter,
+            *(tap.counter for tap in self.taps),
+        )
 
     def result(self) -> Shape:
-        return (self.rows[0], self.right(self.column.index)[0], *self.rows[1:])
+        return (self.rows[0], self.right(self.column.counter)[0], *self.rows[1:])
 
     def matrices(self, right: Array) -> Array:
-        return np.moveaxis(right.reshape(*self.batch_shape, -1, *right.shape[1:]), (2, 1), (-2, -1))  # type: ignore[call-overload]
+        return np.moveaxis(right.reshape(*self.batch_shape, -1, *right.shape[1:]), (2, 1), (-2, -1))
 
 
 def schedule_product(node: Node, fuser: Fuser, machine: Machine, before_loops: list[Group] | None) -> Point:
@@ -126,9 +130,9 @@ def _located(buffer: Buffer, offset: Dim, axes: Sequence[Axis]) -> tuple[Address
 def _left(node: Node, shape: _Matmul, fuser: Fuser) -> tuple[Address, Left]:
     (index, guards), axes = shape.left(), [shape.batch, shape.row, *shape.taps]
     load = fuser.peek(node.inputs[0], index)
-    step = _stride(load.index, shape.depth, axes) if load else None
+    step = _stride(load.offset, shape.depth, axes) if load else None
     if load and step is not None and (step == 1 or node.op is ops.matmul):
-        buffer, offset = load.operand, load.index
+        buffer, offset = load.operand, load.offset
     else:
         copy: Placement = fuser.dense(node.inputs[0], shape.left_order)
         buffer, offset, step = copy.buffer, copy.at(index), 1
@@ -156,23 +160,23 @@ def _right(
         buffer = Buffer(value.dtype, dims.product(axis.extent for axis in axes))
         group = Group(scene, fuser.now(), nodes={node: None})
         (before_loops if is_invariant and before_loops is not None else fuser.steps).append(group)
-        part, column = group.add_part(axes), panel.index * tiling.width + within.index
+        part, column = group.add_part(axes), panel.counter * tiling.width + within.counter
         term = part.tracer.read(value, shape.right(column), inside([column], [shape.column.extent]))
-        part.stores.append(Store(buffer, dims.dot([axis.index for axis in axes], strides), term))
-    return Address(buffer), Right("panels", buffer.dtype, shape.batch.index * strides[0], tiling.width), tiling
+        part.stores.append(Store(buffer, dims.dot([axis.counter for axis in axes], strides), term))
+    return Address(buffer), Right("panels", buffer.dtype, shape.batch.counter * strides[0], tiling.width), tiling
 
 
 def _in_place(node: Node, shape: _Matmul, left: Left, fuser: Fuser) -> tuple[Address, Right] | None:
     """The right operand as it lies, if it is best read so."""
-    load = fuser.peek(node.inputs[1], shape.right(shape.column.index), may_be_narrow=True)
+    load = fuser.peek(node.inputs[1], shape.right(shape.column.counter), may_be_narrow=True)
     if not load or any(tap.extent != 1 for tap in shape.taps) or load.dtype not in (node.output.dtype, *NARROW_FLOATS):
         return None
     axes = [shape.batch, shape.depth, shape.column]
-    down, along = _stride(load.index, shape.depth, axes), _stride(load.index, shape.column, axes)
+    down, along = _stride(load.offset, shape.depth, axes), _stride(load.offset, shape.column, axes)
     if down is None or along is None:
         return None
     address, offset = _located(
-        load.operand, dims.substitute(load.index, {shape.depth.name: 0, shape.column.name: 0}), axes
+        load.operand, dims.substitute(load.offset, {shape.depth.name: 0, shape.column.name: 0}), axes
     )
     has_few_rows, columns = typical(shape.row.extent) <= _FEW_ROWS, typical(shape.column.extent)
     if down == 1 and left.step == 1 and (columns <= DOT_SIDE or (has_few_rows and along != 1)):

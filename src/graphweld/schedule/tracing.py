@@ -77,7 +77,7 @@ class Tracer:
         if value in scene.rows:
             return self.read(scene.rows[value][0], (scene.rows[value][1], *index), guards)
         if value in scene.counters:
-            return self.add("index", I64, index=scene.counters[value])
+            return self.add("index", I64, offset=scene.counters[value])
         assert value.node
         rule = self._elementwise if isinstance(value.node.op, ops.Elementwise) else getattr(self, f"_{value.node.op}")
         return rule(value.node, index, guards)
@@ -86,7 +86,7 @@ class Tracer:
         return self.add("literal", array.dtype, detail=array.tobytes())
 
     def _load(self, home: Placement, index: Shape, guards: Guards) -> int:
-        return self.add("load", home.buffer.dtype, operand=home.buffer, index=home.at(index), guards=guards)
+        return self.add("load", home.buffer.dtype, operand=home.buffer, offset=home.at(index), guards=guards)
 
     def _choose(self, guards: Guards, a: int, b: int) -> int:
         return self.add("select", self.terms[a].dtype, self.add("holds", BOOL, guards=guards), a, b) if guards else a
@@ -100,15 +100,15 @@ class Tracer:
         return self._load(self.scene.weights.plain(array), index, guards)
 
     def _iota(self, node: Node, index: Shape, guards: Guards) -> int:
-        return self.add("index", I64, index=index[0])
+        return self.add("index", I64, offset=index[0])
 
     def _size_value(self, node: Node, index: Shape, guards: Guards) -> int:
-        return self.add("cast", node.output.dtype, self.add("index", I64, index=node.attrs["size"]))
+        return self.add("cast", node.output.dtype, self.add("index", I64, offset=node.attrs["size"]))
 
     def _entropy(self, node: Node, index: Shape, guards: Guards) -> int:
         bits: list[int] = []
         for number in self.scene.draws[node]:
-            bits = [self.add("entropy", U64, *bits, index=number)]
+            bits = [self.add("entropy", U64, *bits, offset=number)]
         return bits[0]
 
     # Views
@@ -163,12 +163,12 @@ class Tracer:
         for value, size in zip(indices, node.inputs[0].shape):
             term = self.read(value, index[:rank], guards)
             given = self.terms[term]
-            if given.op == "index" and not inside([given.index], [size]):
-                chosen.append(given.index)
+            if given.op == "index" and not inside([given.offset], [size]):
+                chosen.append(given.offset)
                 continue
             name = f"·pick{len(self.terms)}"
-            checks.append(self.add("pick", I64, term, index=size, guards=guards, operand=fault, detail=name))
-            chosen.append(Axis(name, size).index)
+            checks.append(self.add("pick", I64, term, offset=size, guards=guards, operand=fault, detail=name))
+            chosen.append(Axis(name, size).counter)
         return (*chosen, *index[rank:]), checks
 
     def _gather(self, node: Node, index: Shape, guards: Guards) -> int:
@@ -182,7 +182,7 @@ class Tracer:
 
     def _fold_axes(self, extents: Sequence[Dim]) -> tuple[list[Axis], Shape]:
         axes = [Axis(f"·fold{len(self._traced)}.{len(self.terms)}.{at}", size) for at, size in enumerate(extents)]
-        return axes, tuple(axis.index for axis in axes)
+        return axes, tuple(axis.counter for axis in axes)
 
     def _fold(self, kind: str, axes: Sequence[Axis], term: int, guards: Guards = ()) -> int:
         fold = Fold(kind, tuple(axis for axis in axes if axis.extent != 1))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from graphweld.ir import Array, DType, dims
+from graphweld.ir import Array, DType
 from graphweld.schedule.storage import Buffer, Placement, dense_strides
 
 
@@ -42,12 +42,12 @@ class Weights:
     def packed(self, matrices: Array, batch_rank: int, width: int) -> Buffer:
         """[*batch, *depth, columns] as [*batch, panel, *depth, width], with the last panel filled up with zeros."""
         columns = matrices.shape[-1]
-        shape = (*matrices.shape[:batch_rank], dims.ceil_div(columns, width), *matrices.shape[batch_rank:-1], width)
+        shape = (*matrices.shape[:batch_rank], -(-columns // width), *matrices.shape[batch_rank:-1], width)
 
         def fill(target: Array) -> None:
-            panels = np.moveaxis(target.reshape(shape), batch_rank, 0)  # type: ignore[arg-type]
+            panels = np.moveaxis(target.reshape(shape), batch_rank, 0)
             for start, panel in zip(range(0, columns, width), panels):
                 panel[..., : columns - start] = matrices[..., start : start + width]
 
         self._widths[_identity(matrices)] = width
-        return self._buffer((_identity(matrices), batch_rank, width), matrices.dtype, math.prod(shape), fill)  # type: ignore[arg-type]
+        return self._buffer((_identity(matrices), batch_rank, width), matrices.dtype, math.prod(shape), fill)
