@@ -36,7 +36,7 @@ class Harness:
         def function(sizes, task, scratch, *pointers):
             for at, name in enumerate(self.names):
                 k.define(name, sizes[at])
-            self.routine.body(pointers, task, scratch)
+            self.routine.body(pointers, task, scratch, None)
 
         self.function, self.native = function, None
 

@@ -34,7 +34,7 @@ def cumulate(machine: Machine, x: TensorType, *, kind: str, axis: int) -> Routin
     strips, is_wide = dims.ceil_div(columns, width), dims.minimum(columns // width, 1)
     shares = split(outer * strips, length)
 
-    def body(operands: Sequence[Pointer], task: Dim, scratch: Pointer) -> None:
+    def body(operands: Sequence[Pointer], task: Dim, scratch: Pointer, frame: Pointer) -> None:
         for item in k.loop(*shares.range(task)):
             source, target = (operand.view(dtype) + item // strips * length * columns for operand in operands)
             if columns == 1 and dtype not in FLOATS:

@@ -4,30 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 from graphweld import loops as k
-from graphweld import ops
-from graphweld.ir import Dim
+from graphweld.ir import Dim, DType
 from graphweld.ir.types import I64, U8
-from graphweld.kernels.cumulate import cumulate
-from graphweld.kernels.frame import KERNEL_PARAMETERS, Status, Word
-from graphweld.kernels.nest import nest
-from graphweld.kernels.product import product
-from graphweld.kernels.routine import Routine
+from graphweld.kernels.catalogue import Catalogue
+from graphweld.kernels.frame import Status, Word
 from graphweld.kernels.sizes import FrameLayout
-from graphweld.kernels.suppress import suppress
-from graphweld.kernels.top_k import top_k
 from graphweld.loops import ADDRESS, Function, Pointer, Reg
 from graphweld.schedule.arena import Arena
 from graphweld.schedule.faults import Fault
 from graphweld.schedule.formula import Operand
 from graphweld.schedule.machine import Machine
-from graphweld.schedule.nests import Nest
-from graphweld.schedule.steps import Branch, Check, Define, Kernel, Launch, Loop, Opaque, Plan, Require, Step
+from graphweld.schedule.steps import Branch, Check, Define, Launch, Loop, Plan, Require, Step
 from graphweld.schedule.storage import Address, Buffer
-
-_OPAQUE: dict[Any, Callable[..., Routine]] = {ops.top_k: top_k, ops.suppress: suppress, ops.cumulate: cumulate}
 
 _STEPS_PER_FUNCTION = 24  # LLVM's time grows faster than a function's length
 
@@ -37,7 +27,7 @@ class Driver:
         self, plan: Plan, arena: Arena, weights: Mapping[Buffer, int], layout: FrameLayout, machine: Machine
     ) -> None:
         self.plan, self.arena, self.weights, self.layout, self.machine = plan, arena, weights, layout, machine
-        self.kernels: dict[Kernel, tuple[Function, Routine]] = {}
+        self.kernels = Catalogue(machine, layout)
         self.around_launch: Callable[[Launch, Pointer], AbstractContextManager[None]] = lambda *_: nullcontext()
 
     def run(self) -> Function:
@@ -125,7 +115,7 @@ class Driver:
             k.finish(Status.GROW)
 
     def _launch(self, launch: Launch, frame: Pointer, table: Pointer) -> None:
-        function, routine = self._kernel(launch)
+        function, routine = self.kernels.get(launch.kernel, [_dtype(operand) for operand in launch.operands])
         for at, operand in enumerate(launch.operands):
             if isinstance(operand, Fault):
                 table.view(I64)[at] = self.layout.fault(operand)
@@ -149,30 +139,8 @@ class Driver:
             start = Pointer(words[Word.WORKSPACE], U8, self.layout.arena_start).view(U8) + self.arena.offsets[buffer]
         return (start + address.offset * buffer.dtype.itemsize).view(buffer.dtype)
 
-    def _kernel(self, launch: Launch) -> tuple[Function, Routine]:
-        spec = launch.kernel
-        if spec not in self.kernels:
-            frames: list[Pointer] = []
-            if isinstance(spec, Opaque):
-                routine = _OPAQUE[spec.op](self.machine, *spec.types, **dict(spec.attrs))
-            elif isinstance(spec, Nest):
-                routine = nest(self.machine, spec, lambda: frames[0])
-            else:
-                routine = product(self.machine, spec, lambda: frames[0])
 
-            @k.function(spec.op.name if isinstance(spec, Opaque) else type(spec).__name__.lower(), *KERNEL_PARAMETERS)
-            def function(table: Pointer, task: Dim, scratch: Pointer, frame: Pointer) -> None:
-                self.layout.open(frame)
-                frames.append(frame)
-                routine.body(
-                    [Pointer(table[at], _dtype(item)) for at, item in enumerate(launch.operands)], task, scratch
-                )
-
-            self.kernels[spec] = function, routine
-        return self.kernels[spec]
-
-
-def _dtype(operand: Operand) -> Any:
+def _dtype(operand: Operand) -> DType:
     return U8 if isinstance(operand, Fault) else operand.buffer.dtype
 
 

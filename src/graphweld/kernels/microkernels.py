@@ -32,7 +32,7 @@ class Tile(NamedTuple):
     left_step: int | None = 1
     right_stride: int | None = None
     is_masked: bool = False  # the right operand may end within these vectors
-    prefetches: bool = False
+    prefetches: int = 0  # lines at each step
 
 
 def _define(name: str, tile: Tile) -> functools.partial[Function]:
@@ -64,21 +64,25 @@ def outer_products(tile: Tile) -> Function:
         step, stride = tile.left_step or step, tile.right_stride or stride
         masks = [k.first_lanes(columns - v * lanes, lanes) if tile.is_masked else None for v in range(tile.vectors)]
         totals = [k.Var(k.literal(0, tile.dtype, lanes)) for _ in places]
-        with k.when(resumes):
-            for total, (row, column) in zip(totals, places):
-                total.value = sums[row * tile.width + column]
         for tap in k.loop(taps, name="tap"):
             lefts = [Pointer(table[tap * tile.table_rows + row], tile.dtype, first * step) for row in range(tile.rows)]
             lefts = [left.view(tile.dtype) for left in lefts]
             for at in k.loop(depth, name="depth"):
                 start = right + (tap * depth + at) * stride + k.lane(lanes)
                 vectors = [cast(k.load(start + v * lanes, mask), tile.dtype) for v, mask in enumerate(masks)]
-                if tile.prefetches:
-                    k.prefetch(ahead + (tap * depth + at) * (CACHE_LINE // tile.right_dtype.itemsize), 2)
+                for line in range(tile.prefetches):
+                    k.prefetch(
+                        ahead
+                        + ((tap * depth + at) * tile.prefetches + line) * (CACHE_LINE // tile.right_dtype.itemsize),
+                        2,
+                    )
                 for row, left in enumerate(lefts):
                     element = k.splat(left[at * step], lanes)
                     for total, vector in zip(totals[row * tile.vectors :], vectors):
                         total.value = k.fma(element, vector, total.value)
+        with k.when(resumes):  # adding the earlier blocks last keeps a deep sum accurate
+            for total, (row, column) in zip(totals, places):
+                total.value += sums[row * tile.width + column]
         for total, (row, column) in zip(totals, places):
             sums[row * tile.width + column] = total.value
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from graphweld import loops as k
 from graphweld.ir import Dim, dims
@@ -10,12 +10,12 @@ from graphweld.kernels.evaluation import Evaluator, vector_steps
 from graphweld.kernels.routine import Routine
 from graphweld.kernels.tasks import Split, share, split
 from graphweld.loops import Pointer, Reg
-from graphweld.schedule.indices import Axis
+from graphweld.schedule.indices import Axis, unflatten
 from graphweld.schedule.machine import Machine
 from graphweld.schedule.nests import Nest, is_crosswise
 
 
-def nest(machine: Machine, spec: Nest, frame: Callable[[], Pointer]) -> Routine:
+def nest(machine: Machine, spec: Nest) -> Routine:
     axes, lanes = spec.formula.axes, spec.lanes
     tiled = 2 if spec.is_transposing else int(lanes > 1)
     trips = [
@@ -23,7 +23,9 @@ def nest(machine: Machine, spec: Nest, frame: Callable[[], Pointer]) -> Routine:
     ]
     work = Split(dims.product(trips), 1) if spec.is_serial else split(dims.product(trips), spec.nanoseconds)
 
-    def body(operands: Sequence[Pointer], task: Dim, scratch: Pointer) -> None:
+    def body(operands: Sequence[Pointer], task: Dim, scratch: Pointer, frame: Pointer) -> None:
+        with k.when(~k.holds(work.items - 1)):  # what is computed ahead of empty loops must not fail
+            k.finish()
         squares = {
             at: k.stack(term.dtype, lanes * lanes)
             for at, term in enumerate(spec.formula.terms)
@@ -31,7 +33,7 @@ def nest(machine: Machine, spec: Nest, frame: Callable[[], Pointer]) -> Routine:
         }
         row: list[Dim] = [0]  # within the squares
         given = {at: lambda _, square=square: square[row[0] * lanes + k.lane(lanes)] for at, square in squares.items()}
-        formula = Evaluator(spec.formula, operands, frame(), machine, given)
+        formula = Evaluator(spec.formula, operands, frame, machine, given)
 
         def run(level: int, start: Dim, stop: Dim) -> None:
             if level == len(axes):
@@ -58,7 +60,14 @@ def nest(machine: Machine, spec: Nest, frame: Callable[[], Pointer]) -> Routine:
                     with formula.at(across, top + row[0]), formula.at(vector, step * lanes + k.lane(lanes), mask):
                         formula.store()
 
-        run(0, *work.range(task))
+        if not spec.block_rows:
+            return run(0, *work.range(task))
+        batch, block = unflatten(task, (axes[0].extent, dims.ceil_div(axes[1].extent, spec.block_rows)))
+        top = k.as_index(k.index(block * spec.block_rows))
+        with formula.at(axes[0], k.as_index(k.index(batch), high=axes[0].extent - 1)):
+            for at in k.loop(top, dims.minimum(top + spec.block_rows, axes[1].extent), below=axes[1].extent):
+                with formula.at(axes[1], at):
+                    run(2, 0, dims.product(trips[2:]))
 
     return Routine(body, work.tasks)
 

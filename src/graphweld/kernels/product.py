@@ -9,15 +9,17 @@ for each batch, block of rows and panel of columns:      # shared among the task
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 from graphweld import loops as k
-from graphweld.ir import Dim, dims
+from graphweld.ir import Dim, Shape, dims
 from graphweld.kernels.evaluation import Evaluator, vector_steps
 from graphweld.kernels.microkernels import Tile, dot_products, outer_products
 from graphweld.kernels.routine import Routine
-from graphweld.kernels.tasks import share, split
+from graphweld.kernels.tasks import Split, share, split
 from graphweld.loops import ADDRESS, Pointer
+from graphweld.schedule.arena import aligned
 from graphweld.schedule.formula import Formula
 from graphweld.schedule.indices import Axis, typical
 from graphweld.schedule.machine import CACHE_LINE, Machine
@@ -26,10 +28,6 @@ from graphweld.schedule.steps import Product
 
 _EPILOGUE_STEPS = 8  # what an epilogue costs, as steps of depth
 _CACHED_BYTES = 256 << 10  # a right operand no larger than this is not worth prefetching
-
-
-def product(machine: Machine, spec: Product, frame: Callable[[], Pointer]) -> Routine:
-    return _Generator(machine, spec, frame).routine()
 
 
 def _cases(count: Dim, possible: Sequence[int]) -> Iterator[int]:
@@ -48,44 +46,66 @@ def _piece_sizes(total: Dim, size: int) -> list[int]:
     return [size] * (total >= size) + [total % size] * bool(total % size)
 
 
-class _Generator:
-    def __init__(self, machine: Machine, spec: Product, frame: Callable[[], Pointer]) -> None:
-        self.machine, self.spec, self.frame, self.tiling = machine, spec, frame, spec.tiling
+class ProductGenerator:
+    def __init__(self, machine: Machine, spec: Product) -> None:
+        self.machine, self.spec, self.tiling = machine, spec, spec.tiling
         self.lanes = machine.lanes(spec.dtype)
-        self.taps = typical(dims.product(tap.extent for tap in spec.taps))
+        self.taps = self.summed_taps = typical(dims.product(tap.extent for tap in spec.taps))
         self.blocks = dims.ceil_div(spec.row.extent, self.tiling.block_rows)
         self.panels = dims.ceil_div(spec.columns, self.tiling.width)
-        self.sums_bytes = self.tiling.block_rows * self.tiling.width * spec.dtype.itemsize
+        rows = self.tiling.block_rows
+        self.areas = {"sums": (spec.dtype, rows * self.tiling.width), "table": (ADDRESS, self.taps * rows)}
 
-    def routine(self) -> Routine:
+    def nanoseconds(self) -> float:
+        """For one block of rows and one panel."""
         spec, tiling = self.spec, self.tiling
         steps = self.taps * typical(spec.depth) / (self.lanes if spec.right.form == "columns" else 1) + _EPILOGUE_STEPS
-        tiles = -(-min(typical(spec.row.extent), tiling.block_rows) // tiling.rows)
-        work = split(spec.batch.extent * self.blocks * self.panels, tiles * steps * tiling.nanoseconds)
-        # Each thread takes a run of items. It should read a part of the larger operand, and all of the smaller.
-        is_by_panels = self.taps * typical(spec.columns) > typical(spec.row.extent)
+        return -(-min(typical(spec.row.extent), tiling.block_rows) // tiling.rows) * steps * tiling.nanoseconds
 
-        def body(operands: Sequence[Pointer], task: Dim, scratch: Pointer) -> None:
-            self.operands, self.sums = operands, scratch.view(spec.dtype)
-            self.table = (scratch + self.sums_bytes).view(ADDRESS)
+    def fewest_items(self) -> Dim:
+        """How many panels of one block must stay in one task."""
+        return 1
+
+    def routine(self, *, by_blocks: bool = False) -> Routine:
+        """With `by_blocks`, each task is one block of rows of one batch."""
+        spec, unit = self.spec, self.panels if by_blocks else self.fewest_items()
+        units = spec.batch.extent * self.blocks * (1 if unit == self.panels else self.panels)
+        work = Split(units, units) if by_blocks else split(units, self.nanoseconds() * typical(unit))
+        # Each thread takes a run of items. It should read a part of the larger operand, and all of the smaller.
+        is_by_panels = (
+            unit == 1 and self.blocks != 1 and self.summed_taps * typical(spec.columns) > typical(spec.row.extent)
+        )
+        sizes = [aligned(dtype.itemsize * count) for dtype, count in self.areas.values()]
+
+        def body(operands: Sequence[Pointer], task: Dim, scratch: Pointer, frame: Pointer) -> None:
+            self.operands, self.frame = operands, frame
+            starts = zip(self.areas.items(), itertools.accumulate(sizes, initial=0))
+            self.scratch = {name: (scratch + start).view(dtype) for (name, (dtype, _)), start in starts}
+            if unit == self.panels:
+                for batch, first, last in share(*work.range(task), spec.batch.extent, self.blocks):
+                    for block in k.loop(first, last, below=self.blocks, name="block"):
+                        self._run(batch, block, 0, self.panels)
+                return
             for batch, start, stop in share(*work.range(task), spec.batch.extent, self.blocks * self.panels):
-                if is_by_panels and self.blocks != 1:
+                if is_by_panels:
                     for panel, first, last in share(start, stop, self.panels, self.blocks):
                         for block in k.loop(first, last, below=self.blocks, name="block"):
-                            self._list_rows(batch, block)
-                            self._multiply(batch, block, panel)
+                            self._run(batch, block, panel, panel + 1)
                 else:
                     for block, first, last in share(start, stop, self.blocks, self.panels):
-                        self._list_rows(batch, block)
-                        for panel in k.loop(first, last, below=self.panels, name="panel"):
-                            self._multiply(batch, block, panel)
+                        self._run(batch, block, first, last)
 
-        return Routine(body, work.tasks, self.sums_bytes + self.taps * tiling.block_rows * ADDRESS.itemsize)
+        return Routine(body, work.tasks, sum(sizes))
 
-    def _rows_in(self, block: Dim) -> Dim:
+    def _run(self, batch: Dim, block: Dim, first: Dim, last: Dim) -> None:
+        self.prepare(batch, block)
+        for panel in k.loop(first, last, below=self.panels, name="panel"):
+            self.multiply(batch, block, panel)
+
+    def rows_in(self, block: Dim) -> Dim:
         return dims.minimum(self.spec.row.extent - block * self.tiling.block_rows, self.tiling.block_rows)
 
-    def _list_rows(self, batch: Dim, block: Dim) -> None:
+    def prepare(self, batch: Dim, block: Dim) -> None:
         """Fills the table with the address of each row's run for each tap."""
         spec, size = self.spec, self.tiling.block_rows
         left, zeros = Pointer(self.operands[0].base, spec.dtype), self.operands[2].base
@@ -97,9 +117,9 @@ class _Generator:
             else:
                 is_inside = k.holds(*(dims.substitute(guard, values) for guard in spec.left.guards))
                 source = left + dims.substitute(spec.left.offset, values)
-                self.table[number * size + row] = k.select(is_inside, source.address, zeros)
+                self.scratch["table"][number * size + row] = k.select(is_inside, source.address, zeros)
 
-        for row in k.loop(self._rows_in(block), below=size, name="row"):
+        for row in k.loop(self.rows_in(block), below=size, name="row"):
             list_taps(spec.taps, {spec.batch.name: batch, spec.row.name: block * size + row}, 0, row)
 
     def _depth_blocks(self) -> Iterator[tuple[Dim, Dim, Dim, Dim, Dim]]:
@@ -119,29 +139,47 @@ class _Generator:
             span = block * size, dims.minimum(whole - block * size, size)
             yield (*span, 0, depth, count - 1 - block) if self.taps > 1 else (0, 1, *span, count - 1 - block)
 
-    def _multiply(self, batch: Dim, block: Dim, panel: Dim) -> None:
+    def multiply(self, batch: Dim, block: Dim, panel: Dim) -> None:
         spec, tiling, right = self.spec, self.tiling, self.spec.right
-        rows, columns = self._rows_in(block), dims.minimum(spec.columns - panel * tiling.width, tiling.width)
         apart = {"panels": self.taps * spec.depth, "rows": 1, "columns": right.stride}[right.form] * tiling.width
         origin = Pointer(self.operands[1].base, right.dtype, dims.substitute(right.offset, {spec.batch.name: batch}))
         for first_tap, taps, first, depth, following in self._depth_blocks():
-            done = first_tap * spec.depth + first
-            source = origin + panel * apart + done * right.stride
-            for tile in k.loop(dims.ceil_div(rows, tiling.rows), below=tiling.block_rows // tiling.rows, name="tile"):
-                top = tile * tiling.rows
-                count, sums = dims.minimum(rows - top, tiling.rows), self.sums + top * tiling.width
-                # Each tile fetches a line of the next block at every step, until all of it is on its way.
-                line = CACHE_LINE // right.dtype.itemsize
-                ahead = source + taps * depth * (tiling.width + dims.minimum(tile, (tiling.width - 1) // line) * line)
-                left = self.table + first_tap * tiling.block_rows + top, taps, first, depth, spec.left.step
-                for microkernel in self._microkernels(count, columns):
-                    k.call(microkernel, *left, source, right.stride, columns, sums, k.holds(done - 1), ahead)
+            done, table = first_tap * spec.depth + first, self.scratch["table"] + first_tap * tiling.block_rows
+            source, sums = origin + panel * apart + done * right.stride, self.scratch["sums"]
+            for top, count in self.tiles(block, panel, table, (taps, first, depth), source, sums, done):
                 with k.when(k.holds(-following)):
-                    for start, formula in spec.epilogue:
-                        place = batch, block * tiling.block_rows + top, panel * tiling.width - start
-                        self._epilogue(formula, start, place, count, sums)
+                    self.finish(batch, block * tiling.block_rows + top, count, panel, sums + top * tiling.width)
 
-    def _microkernels(self, rows: Dim, columns: Dim) -> Iterator[k.Function]:
+    def tiles(
+        self, block: Dim, panel: Dim, table: Pointer, span: Shape, source: Pointer, sums: Pointer, done: Dim
+    ) -> Iterator[tuple[Dim, Dim]]:
+        """Runs a microkernel on each tile of a block, and then yields the tile's first row and its count of rows.
+
+        `span` is the count of taps, the first step and the count of steps. `done` steps are already in the sums.
+        """
+        spec, tiling, right = self.spec, self.tiling, self.spec.right
+        rows, columns = self.rows_in(block), dims.minimum(spec.columns - panel * tiling.width, tiling.width)
+        # While they work, the first tiles each fetch a share of what follows in the right operand.
+        lines = -(-tiling.width * right.dtype.itemsize // CACHE_LINE)
+        tiles = -(-min(typical(spec.row.extent), tiling.block_rows) // tiling.rows)
+        is_large = typical(self.taps * spec.depth * spec.columns) * right.dtype.itemsize > _CACHED_BYTES
+        fetched = -(-lines // tiles) if right.form == "panels" and is_large and tiles > 1 else 0
+        for tile in k.loop(dims.ceil_div(rows, tiling.rows), below=tiling.block_rows // tiling.rows, name="tile"):
+            top = tile * tiling.rows
+            count = dims.minimum(rows - top, tiling.rows)
+            skipped = dims.minimum(tile * fetched, lines - fetched) * (CACHE_LINE // right.dtype.itemsize)
+            ahead = source + span[0] * span[2] * (tiling.width + skipped)
+            left, target = (table + top, *span, spec.left.step), sums + top * tiling.width
+            for microkernel in self._microkernels(count, columns, fetched):
+                k.call(microkernel, *left, source, right.stride, columns, target, k.holds(done - 1), ahead)
+            yield top, count
+
+    def finish(self, batch: Dim, top: Dim, rows: Dim, panel: Dim, sums: Pointer) -> None:
+        """Runs the epilogue on some rows of one panel."""
+        for start, formula in self.spec.epilogue:
+            self._epilogue(formula, start, (batch, top, panel * self.tiling.width - start), rows, sums)
+
+    def _microkernels(self, rows: Dim, columns: Dim, prefetches: int) -> Iterator[k.Function]:
         spec, tiling, right = self.spec, self.tiling, self.spec.right
         for count in _cases(rows, _piece_sizes(spec.row.extent, tiling.rows)):
             tile = Tile(self.machine, spec.dtype, right.dtype, count, tiling.width, 0)
@@ -149,12 +187,11 @@ class _Generator:
                 yield dot_products(tile)
                 continue
             is_packed = right.form == "panels"
-            is_large = typical(self.taps * spec.depth * spec.columns) * right.dtype.itemsize > _CACHED_BYTES
             tile = tile._replace(
-                table_rows=tiling.block_rows if self.taps > 1 else 0,
+                table_rows=tiling.block_rows if self.summed_taps > 1 else 0,
                 left_step=1 if spec.left.step == 1 else None,
                 right_stride=tiling.width if is_packed else None,
-                prefetches=is_packed and is_large and typical(spec.row.extent) > tiling.rows,
+                prefetches=prefetches,
             )
             if isinstance(spec.columns, int):
                 for width in _cases(columns, _piece_sizes(spec.columns, tiling.width)):
@@ -178,9 +215,9 @@ class _Generator:
         given = {at: fetch for at, term in enumerate(formula.terms) if term.op == "product"}
         with k.when(k.holds(count - 1)):
             count = width if is_even else k.as_index(k.index(count), low=1, high=width)
-            evaluator = Evaluator(formula, self.operands, self.frame(), self.machine, given)
+            evaluator = Evaluator(formula, self.operands, self.frame, self.machine, given)
             with evaluator.at(batches, batch):
-                for row in k.loop(rows, below=self.tiling.rows, name="row"):
+                for row in k.loop(rows, name="row"):
                     with evaluator.at(all_rows, top + row):
                         for index, mask in vector_steps(0, dims.ceil_div(count, lanes), count, lanes, self.machine):
                             with evaluator.at(columns, first + index, mask):

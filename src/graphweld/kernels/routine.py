@@ -13,9 +13,9 @@ from graphweld.loops import Pointer
 class Routine:
     """Work split into tasks that may run at once. The split never depends on the number of threads.
 
-    `body(operands, task, scratch)` emits one task. It may use the graph's symbols freely.
+    `body(operands, task, scratch, frame)` emits one task. It may use the graph's symbols freely.
     """
 
-    body: Callable[[Sequence[Pointer], Dim, Pointer], None]
+    body: Callable[[Sequence[Pointer], Dim, Pointer, Pointer], None]
     tasks: Dim = 1
     scratch_bytes: Dim = 0

@@ -37,7 +37,7 @@ def suppress(
     vectors = dims.ceil_div(size, lanes) + 1
     images, room = split(batch, size * vectors), vectors * lanes
 
-    def body(operands: Sequence[Pointer], task: Dim, scratch: Pointer) -> None:
+    def body(operands: Sequence[Pointer], task: Dim, scratch: Pointer, frame: Pointer) -> None:
         corners, kinds, candidates, limit, kept = operands
         floats = (scratch + room * I64.itemsize).view(boxes.dtype)
         survivors = [scratch.view(I64), *(floats + at * room for at in range(measures))]

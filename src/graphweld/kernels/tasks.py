@@ -24,6 +24,8 @@ class Split:
         """The task's first item, and the one after its last."""
         if self.tasks == 1:
             return 0, self.items
+        if self.tasks == self.items:
+            return task, task + 1
         return task * self.items // self.tasks, (task + 1) * self.items // self.tasks
 
 

@@ -35,7 +35,7 @@ def _top(machine: Machine, x: TensorType, wanted: Dim, largest: bool) -> Routine
         room * _SORT_NANOSECONDS + size // _SIFTED_PER_NANOSECOND,
     )
 
-    def body(operands: Sequence[Pointer], task: Dim, scratch: Pointer) -> None:
+    def body(operands: Sequence[Pointer], task: Dim, scratch: Pointer, frame: Pointer) -> None:
         source, values, places = operands
         entries = Entries.at(scratch, dtype, room, lanes)
 

@@ -77,7 +77,7 @@ class Compilation:
         driver = self.driver
         run = driver.run()
         return [
-            measure(driver.arena, [routine.scratch_bytes for _, routine in driver.kernels.values()], driver.layout),
+            measure(driver.arena, [routine.scratch_bytes for routine in driver.kernels.routines], driver.layout),
             run,
         ]
 
@@ -87,7 +87,7 @@ class Compilation:
         self.progress("compiling", 0, 1)
         code = machine_code.object_code(functions, self.target)
         weights, flops = _fill(self.weights, self.progress), arithmetic(plan.steps)
-        is_parallel = any(routine.tasks != 1 for _, routine in driver.kernels.values())
+        is_parallel = any(routine.tasks != 1 for routine in driver.kernels.routines)
         has_loops = any(isinstance(step, Loop) for step in walk(plan.steps))
         return Executable(
             code,

@@ -115,7 +115,7 @@ class Fuser:
         yield self.start().add_part(axes), index
 
     def _is_open(self, group: Group) -> bool:
-        return group.position > self.barrier and not group.ordered and group.size < _LARGEST_GROUP
+        return group.position > self.barrier and not group.is_serial and group.size < _LARGEST_GROUP
 
     def peek(self, value: Value, index: Sequence[dims.Dim], *, may_be_narrow: bool = False) -> Term | None:
         """The load that gives an element, if reading it takes no more than that."""

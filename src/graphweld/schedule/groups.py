@@ -48,6 +48,7 @@ class Group:
     position: int  # in the order of execution
     product: Product | None = None
     operands: Sequence[Address] = ()  # the product's own
+    is_serial: bool = False
     ordered: int = 0  # how many leading axes must run in order
     parts: list[Part] = field(default_factory=list)
     points: dict[Value, tuple[Part, Shape]] = field(default_factory=dict)
@@ -92,4 +93,6 @@ class Group:
         listed = [*self.operands, *list(operands)[len(self.operands) :]]
         if self.product:
             return Launch(dataclasses.replace(self.product, epilogue=tuple(formulas)), listed, list(self.nodes))
-        return Launch(plan_nest(formulas[0][1], machine, self.ordered), listed, list(self.nodes))
+        return Launch(
+            plan_nest(formulas[0][1], machine, self.ordered, is_serial=self.is_serial), listed, list(self.nodes)
+        )

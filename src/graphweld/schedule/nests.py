@@ -34,16 +34,17 @@ class Nest:
     lanes: int
     nanoseconds: float  # for each step of the innermost loop, if the folds have their typical lengths
     is_serial: bool = False
+    block_rows: int = 0  # in a chain: the first two axes are its batches and rows, and a task is this many rows
     is_transposing: bool = False  # the last two axes run in square tiles, and `is_crosswise` loads are transposed
 
 
-def plan_nest(formula: Formula, machine: Machine, ordered: int = 0) -> Nest:
-    """The first `ordered` axes must run one step after another, as they are."""
-    fixed = {axis.name for axis in formula.axes[:ordered]}
+def plan_nest(formula: Formula, machine: Machine, kept: int = 0, *, is_serial: bool = False) -> Nest:
+    """The first `kept` axes stay as they are."""
+    fixed = {axis.name for axis in formula.axes[:kept]}
     formula = _split(formula, fixed)
     first = formula.stores[0].offset
-    loops = [axis for axis in formula.axes if axis.extent != 1]
-    loops.sort(key=lambda axis: -math.inf if axis.name in fixed else -_reach(first, axis))
+    loops = [axis for axis in formula.axes if axis.extent != 1 or axis.name in fixed]
+    loops.sort(key=lambda axis: -math.inf if axis.name in fixed else -reach(first, axis))
     formula = _merge(Formula(tuple(loops), formula.terms, formula.stores), fixed)
 
     free = [axis for axis in formula.axes if axis.name not in fixed]
@@ -56,7 +57,9 @@ def plan_nest(formula: Formula, machine: Machine, ordered: int = 0) -> Nest:
 
     lanes = native_lanes(formula, machine) if across else lanes_for(formula, vector.extent, machine) if vector else 1
     steps = max(math.prod(typical(axis.extent) for axis in formula.axes) / (lanes * lanes if across else lanes), 1)
-    return Nest(formula, lanes, cycles[vector, across] / steps * _NANOSECONDS_PER_CYCLE, bool(ordered), bool(across))
+    return Nest(
+        formula, lanes, cycles[vector, across] / steps * _NANOSECONDS_PER_CYCLE, is_serial, is_transposing=bool(across)
+    )
 
 
 def native_lanes(formula: Formula, machine: Machine) -> int:
@@ -86,7 +89,7 @@ def is_crosswise(term: Term, vector: Axis, across: Axis) -> bool:
     )
 
 
-def _reach(index: Dim, axis: Axis) -> float:
+def reach(index: Dim, axis: Axis) -> float:
     stride = dims.coefficient(index, axis.name)
     return math.inf if stride is None else max(typical(stride), typical(-stride))
 

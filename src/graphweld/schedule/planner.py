@@ -9,6 +9,7 @@ from typing import Any
 from graphweld import ops
 from graphweld.interpreter import CHECK_REMEDY, SIZE_PROBLEM
 from graphweld.ir import Dim, Graph, Node, Region, Value, dims
+from graphweld.schedule.chains import form_chains
 from graphweld.schedule.expansion import expand
 from graphweld.schedule.faults import Fault
 from graphweld.schedule.formula import Store
@@ -40,6 +41,7 @@ def schedule(graph: Graph, machine: Machine) -> Plan:
             targets[-1].buffer.is_pinned, plan.late[at] = True, targets[-1].buffer
     written = [homes[body.params[graph.input_names.index(name)]] for name in graph.written]
     plan.steps = _finish(planner.region(body, targets, written), set(), machine)
+    form_chains(plan.steps, machine)
     return plan
 
 
@@ -116,7 +118,7 @@ class _Planner:
         for value, home in results.items():
             self.fuser.settle(value, home)
         if is_barrier:
-            self.fuser.barrier = self.fuser.now()
+            self.fuser.barrier, self._before_loop = self.fuser.now(), None
 
     # Kernels
 
@@ -146,9 +148,7 @@ class _Planner:
         self.fuser.write(x, home)
         if updates.type.size != 0:
             axes, index = axes_for(updates.shape)
-            # An extra axis of one step keeps the kernel in order even if the indices are scalars.
-            group = self.fuser.start(ordered=1 + indices[0].rank, nodes={node: None})
-            part = group.add_part([axes_for((1,))[0][0]._replace(name="·once"), *axes])
+            part = self.fuser.start(ordered=indices[0].rank, is_serial=True, nodes={node: None}).add_part(axes)
             target, checks = part.tracer.pick(node, indices, index, ())
             term = part.tracer.add("after", x.dtype, part.tracer.read(updates, index), *checks)
             part.stores.append(Store(home.buffer, home.at(target), term, node.attrs["kind"]))

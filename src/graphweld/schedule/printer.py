@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from graphweld.ir import Dim, dims
 from graphweld.schedule.kinds import is_view
 from graphweld.schedule.nests import Nest
-from graphweld.schedule.steps import Branch, Define, Kernel, Launch, Loop, Opaque, Plan, Product, Step, walk
+from graphweld.schedule.steps import Branch, Chain, Define, Kernel, Launch, Loop, Opaque, Plan, Product, Step, walk
 
 
 def format_plan(plan: Plan) -> str:
@@ -34,6 +34,8 @@ def _lines(steps: Sequence[Step], numbers: dict[int, int], margin: str) -> Itera
 
 
 def describe(kernel: Kernel) -> str:
+    if isinstance(kernel, Chain):
+        return f"by blocks of {kernel.block_rows} rows: " + "; ".join(describe(link.kernel) for link in kernel.links)
     if isinstance(kernel, Opaque):
         return f"{kernel.op} of {', '.join(map(str, kernel.types))}"
     if isinstance(kernel, Nest):
@@ -43,6 +45,9 @@ def describe(kernel: Kernel) -> str:
     sizes = [kernel.row.extent, dims.product(tap.extent for tap in kernel.taps) * kernel.depth, kernel.columns]
     batches = f"{kernel.batch.extent} times " * (kernel.batch.extent != 1)
     tiling, right = kernel.tiling, kernel.right
+    if method := kernel.winograd:
+        stage = "" if method.transforms == method.multiplies else " transform" if method.transforms else " product"
+        return f"Winograd F({method.size}, 3){stage} {sizes}, tile {tiling.rows}x{tiling.width} in {tiling.block_rows}"
     return f"product {batches}{sizes}, tile {tiling.rows}x{tiling.width}, {right.dtype} {right.form}"
 
 
@@ -60,6 +65,11 @@ def arithmetic(steps: Sequence[Step]) -> Dim:
 
 
 def kernel_arithmetic(kernel: Kernel) -> Dim:
+    """Winograd's method counts as the direct one."""
+    if isinstance(kernel, Chain):
+        return sum((kernel_arithmetic(link.kernel) for link in kernel.links), start=0)
+    if isinstance(kernel, Product) and kernel.winograd:
+        return 18 * kernel.columns * kernel.depth * dims.product(kernel.winograd.image) * kernel.winograd.multiplies
     if isinstance(kernel, Product):
         axes = kernel.batch, kernel.row, *kernel.taps
         return 2 * kernel.columns * kernel.depth * dims.product(axis.extent for axis in axes)

@@ -3,13 +3,15 @@ depth runs over the channels of each tap in turn. Nothing is ever unfolded in me
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
 from graphweld import ops
 from graphweld.ir import Array, Dim, Node, Shape, dims
-from graphweld.ir.types import NARROW_FLOATS
+from graphweld.ir.types import F32, NARROW_FLOATS
+from graphweld.ops.windows import Window
 from graphweld.schedule.formula import Store
 from graphweld.schedule.fusion import Fuser, Point
 from graphweld.schedule.groups import Group
@@ -17,11 +19,13 @@ from graphweld.schedule.indices import Axis, inside, typical, unflatten
 from graphweld.schedule.kinds import known_array, viewed
 from graphweld.schedule.layouts import channels_last
 from graphweld.schedule.machine import Machine
-from graphweld.schedule.steps import Left, Product, Right
+from graphweld.schedule.steps import Launch, Left, Product, Right
 from graphweld.schedule.storage import Address, Buffer, Order, Placement, dense_strides, row_major
-from graphweld.schedule.tiles import DOT_SIDE, Tiling, choose_dot_tiling, choose_tiling
+from graphweld.schedule.tiles import DOT_SIDE, Tiling, choose_dot_tiling, choose_patch_tiling, choose_tiling
 from graphweld.schedule.tracing import Guards, window_guards, window_of
+from graphweld.schedule.winograd import Winograd, apart, choose_winograd
 
+_ENOUGH_BLOCKS = 8  # for threads to take whole blocks of patches
 # With no more rows than this, packing a right operand that changes from call to call costs more than it saves.
 _FEW_ROWS = 12
 _NEAR_BYTES = 16 << 10  # nor does it pay for one that stays in the nearest cache as it is
@@ -91,10 +95,65 @@ class _Conv(_Matmul):
         return np.moveaxis(right.reshape(*self.batch_shape, -1, *right.shape[1:]), (2, 1), (-2, -1))
 
 
+class _Patches(_Conv):
+    """Winograd's method sees a window two larger than a patch, which moves a whole patch at a time."""
+
+    def __init__(self, node: Node, method: Winograd) -> None:
+        super().__init__(node)
+        self.row_shape, side = method.patches, method.size + 2
+        self._set_axes(self.depth.extent, self.column.extent)
+        overhangs = [count * method.size - extent for count, extent in zip(method.patches[1:], method.image[1:])]
+        pads = tuple((before, after + more) for (before, after), more in zip(self.window.pads, overhangs))
+        self.window = Window((side, side), (method.size, method.size), pads, (1, 1))
+        self.taps = tuple(tap._replace(extent=side) for tap in self.taps)
+
+
 def schedule_product(node: Node, fuser: Fuser, machine: Machine, before_loops: list[Group] | None) -> Point:
     """Starts the node's kernel, and returns where it has the result. Work that a loop around the node need not
     repeat goes into `before_loops`."""
     shape = _Conv(node) if node.op is ops.conv else _Matmul(node)
+    weights = known_array(node.inputs[1], fuser.scene.captured)
+    if isinstance(shape, _Conv) and (method := choose_winograd(node, weights, machine)):
+        assert weights is not None
+        product, operands = _by_winograd(node, method, weights, fuser, machine)
+    else:
+        product, operands = _direct(node, shape, fuser, machine, before_loops)
+    part = fuser.start(product=product, operands=operands, nodes={node: None}).add_part(
+        [shape.batch, shape.row, shape.column]
+    )
+    part.tracer.product = node.output
+    return part, shape.result()
+
+
+def _by_winograd(
+    node: Node, method: Winograd, weights: Array, fuser: Fuser, machine: Machine
+) -> tuple[Product, list[Address]]:
+    shape, (columns, depth) = _Patches(node, method), weights.shape[:2]
+    source, left = _left(node, shape, fuser)
+    tiling = choose_patch_tiling(machine, shape.row.extent, columns, depth, method.points)
+    filters = fuser.scene.weights.packed(shape.matrices(weights), 1, tiling.width, method.size)
+    operands = [source, Address(filters), Address(fuser.scene.weights.zeros(F32, depth))]
+    right = Right("panels", F32, 0, tiling.width)
+    product = Product(F32, shape.batch, shape.row, columns, shape.taps, depth, left, right, tiling, winograd=method)
+    blocks = dims.ceil_div(shape.row.extent, tiling.block_rows)
+    if typical(blocks) >= _ENOUGH_BLOCKS or columns <= tiling.width:
+        return product, operands
+    # The threads must share the blocks, so a kernel of its own transforms each once.
+    length = depth + -depth % machine.lanes(F32)
+    patches = Address(Buffer(F32, blocks * method.points * apart(tiling.block_rows, length)))
+    first = dataclasses.replace(product, winograd=method._replace(multiplies=False))
+    fuser.steps.append(Launch(first, [*operands, patches], [node]))
+    return dataclasses.replace(product, winograd=method._replace(transforms=False)), [
+        patches,
+        operands[1],
+        patches,
+        patches,
+    ]
+
+
+def _direct(
+    node: Node, shape: _Matmul, fuser: Fuser, machine: Machine, before_loops: list[Group] | None
+) -> tuple[Product, list[Address]]:
     dtype = node.output.dtype
     source, left = _left(node, shape, fuser)
     address, right, tiling = _right(node, shape, left, fuser, machine, before_loops)
@@ -104,10 +163,7 @@ def schedule_product(node: Node, fuser: Fuser, machine: Machine, before_loops: l
         left, depth = Left(dims.substitute(left.offset, {tap.name: 0}), left.guards, left.step), depth * tap.extent
     zeros = Address(fuser.scene.weights.zeros(dtype, typical(depth))) if left.guards else source
     product = Product(dtype, shape.batch, shape.row, shape.column.extent, tuple(taps), depth, left, right, tiling)
-    group = fuser.start(product=product, operands=(source, address, zeros), nodes={node: None})
-    part = group.add_part([shape.batch, shape.row, shape.column])
-    part.tracer.product = node.output
-    return part, shape.result()
+    return product, [source, address, zeros]
 
 
 def _continues_run(tap: Axis, depth: Dim, left: Left) -> bool:

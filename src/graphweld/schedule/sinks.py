@@ -11,12 +11,13 @@ from collections.abc import Iterable, Iterator
 
 from graphweld import ops
 from graphweld.ir import Node, Region, Value, dims
-from graphweld.schedule.indices import typical
+from graphweld.schedule.indices import matching_runs, typical
 from graphweld.schedule.kinds import FOLDS, OPAQUE, is_product, is_view, viewed
 
 _MOST_GUARDED_PIECES = 4  # a longer concat is written piece by piece, not chosen from at every element
 # Limits on one inlined expression, which bound the compiler's recursion and a kernel's code.
 _DEEPEST, _LARGEST = 64, 256
+_MOST_DIVISIONS = 2  # each may double the length of an index
 
 _FREE = (ops.constant, ops.iota, ops.size_value)
 _INLINE = (ops.gather, ops.pad, ops.concat)
@@ -86,14 +87,22 @@ def _window(node: Node) -> dims.Dim:
 
 
 def _cut_long_expressions(region: Region, sinks: set[Value]) -> None:
-    depth: dict[Value, int] = defaultdict(int)
-    terms: dict[Value, int] = defaultdict(int)
+    limits = _DEEPEST, _LARGEST, _MOST_DIVISIONS
+    measures: dict[Value, tuple[int, ...]] = defaultdict(lambda: (0, 0, 0))
     for node in region.nodes:
         if _is_inlinable(node) and node.output not in sinks:
-            deep = 1 + max(depth[operand] for operand in node.inputs)
+            depths, terms, divisions = zip(*(measures[operand] for operand in node.inputs))
             # A lone number is computed once, however often it appears.
-            large = (node.output.type.size != 1) * (1 + sum(terms[operand] for operand in node.inputs))
-            if deep > _DEEPEST or large > _LARGEST:
+            own = 1 + max(depths), (node.output.type.size != 1) * (1 + sum(terms)), _divides(node) + max(divisions)
+            if any(measure > limit for measure, limit in zip(own, limits)):
                 sinks.add(node.output)
             else:
-                depth[node.output], terms[node.output] = deep, large
+                measures[node.output] = own
+
+
+def _divides(node: Node) -> bool:
+    """Whether an index into the result must be divided to give one into the operand."""
+    if node.op is not ops.reshape:
+        return False
+    source = node.inputs[0].shape
+    return any(sum(size != 1 for size in source[run]) > 1 for run, _ in matching_runs(source, node.output.shape))

@@ -13,6 +13,7 @@ from graphweld.schedule.indices import Axis
 from graphweld.schedule.nests import Nest
 from graphweld.schedule.storage import Address, Buffer
 from graphweld.schedule.tiles import Tiling
+from graphweld.schedule.winograd import Winograd
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Product:
     right: Right
     tiling: Tiling
     epilogue: tuple[tuple[Dim, Formula], ...] = ()
+    winograd: Winograd | None = None
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,37 @@ class Opaque:
     attrs: tuple[tuple[str, Any], ...]
 
 
-Kernel: TypeAlias = Nest | Product | Opaque
+@dataclass(frozen=True)
+class Link:
+    """One kernel of a chain, and the numbers of its operands among the chain's."""
+
+    kernel: Nest | Product
+    operands: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Local:
+    """An operand that lives in a thread's scratch area, and holds one block of rows at a time."""
+
+    dtype: DType
+    start: Dim  # in bytes
+    offset: Dim
+    row_length: Dim
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Kernels that run one after another on each block of rows. `locals` are numbered after the launch's operands."""
+
+    batches: Dim
+    rows: Dim
+    block_rows: int
+    links: tuple[Link, ...]
+    locals: tuple[Local, ...]
+    local_bytes: Dim
+
+
+Kernel: TypeAlias = Nest | Product | Opaque | Chain
 
 
 @dataclass

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 
 from graphweld.ir import Dim, DType, dims
+from graphweld.ir.types import F32
 from graphweld.schedule.indices import typical
 from graphweld.schedule.machine import Machine
 
@@ -14,6 +16,7 @@ _L2_BYTES_PER_CYCLE = 32
 _LOOP_CYCLES = 0.5  # what a step costs beyond its loads and multiplications
 _BLOCK_ROWS = 192  # rows that share one pass over a panel; their partial sums stay near the core
 _BLOCK_SHARE_OF_L2 = 8  # a block of a panel shares the cache with the next one, and with the left operand
+_LEAST_PATCHES = 18
 _LEAST_BLOCKS = 16  # so that threads can balance their loads
 _NANOSECONDS_PER_CYCLE = 0.3
 
@@ -59,6 +62,17 @@ def choose_dot_tiling(machine: Machine, dtype: DType, batches: Dim, rows: Dim, c
     return _blocked(
         machine, dtype, batches, rows, columns, m, _MOST_VECTORS * machine.lanes(dtype), 2 * max(m, DOT_SIDE)
     )
+
+
+def choose_patch_tiling(machine: Machine, patches: Dim, columns: int, depth: int, points: int) -> Tiling:
+    """For Winograd's method, where a block's patches and sums at all points should stay in the cache together."""
+    tiling = choose_tiling(machine, F32, 1, patches, columns)
+    fitting = machine.l2_bytes // 2 // (points * (depth + tiling.width) * F32.itemsize)
+    # Large filters come from farther away, and need more rows to make that worth while.
+    is_large = points * depth * columns * F32.itemsize > machine.l2_bytes
+    most = max(fitting, _LEAST_PATCHES * (2 if is_large else 1)) // tiling.rows
+    tiles = -(-typical(patches) // tiling.rows)
+    return dataclasses.replace(tiling, block_rows=-(-tiles // -(-tiles // most)) * tiling.rows)
 
 
 def _pieces(count: int, size: int) -> list[tuple[int, int]]:

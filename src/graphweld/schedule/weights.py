@@ -9,6 +9,7 @@ import numpy as np
 
 from graphweld.ir import Array, DType
 from graphweld.schedule.storage import Buffer, Placement, dense_strides
+from graphweld.schedule.winograd import transform_filters
 
 
 def _identity(array: Array) -> Hashable:
@@ -39,15 +40,19 @@ class Weights:
         """The width at which these are already packed."""
         return self._widths.get(_identity(matrices))
 
-    def packed(self, matrices: Array, batch_rank: int, width: int) -> Buffer:
+    def packed(self, matrices: Array, batch_rank: int, width: int, winograd: int = 0) -> Buffer:
         """[*batch, *depth, columns] as [*batch, panel, *depth, width], with the last panel filled up with zeros."""
         columns = matrices.shape[-1]
-        shape = (*matrices.shape[:batch_rank], -(-columns // width), *matrices.shape[batch_rank:-1], width)
+        depth = ((winograd + 2) ** 2, matrices.shape[-2]) if winograd else matrices.shape[batch_rank:-1]
+        shape = (*matrices.shape[:batch_rank], -(-columns // width), *depth, width)
 
         def fill(target: Array) -> None:
             panels = np.moveaxis(target.reshape(shape), batch_rank, 0)
             for start, panel in zip(range(0, columns, width), panels):
-                panel[..., : columns - start] = matrices[..., start : start + width]
+                if winograd:
+                    transform_filters(winograd, matrices[..., start : start + width], panel[..., : columns - start])
+                else:
+                    panel[..., : columns - start] = matrices[..., start : start + width]
 
         self._widths[_identity(matrices)] = width
-        return self._buffer((_identity(matrices), batch_rank, width), matrices.dtype, math.prod(shape), fill)
+        return self._buffer((_identity(matrices), batch_rank, width, winograd), matrices.dtype, math.prod(shape), fill)

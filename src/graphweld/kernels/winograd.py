@@ -1,0 +1,162 @@
+"""The kernel for 3x3 convolutions by Winograd's method. Its rows are patches, and its taps are a patch's pixels.
+
+for each block of patches:
+    transform the patches
+    for each panel of columns:
+        for each point: sums[point] = patches[point] @ filters[point, panel]
+        for each patch: transform its sums back, and run the epilogue on its pixels
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from graphweld import loops as k
+from graphweld.ir import Dim, dims
+from graphweld.ir.types import F32
+from graphweld.kernels.evaluation import vector_steps
+from graphweld.kernels.product import ProductGenerator
+from graphweld.loops import ADDRESS, Function, Pointer, Reg
+from graphweld.schedule.indices import typical, unflatten
+from graphweld.schedule.machine import Machine
+from graphweld.schedule.steps import Product
+from graphweld.schedule.winograd import MAGNITUDES, apart, points_of
+
+_TRANSFORM_NANOSECONDS = 1.5  # for one vector at one point
+
+
+class WinogradGenerator(ProductGenerator):
+    def __init__(self, machine: Machine, spec: Product) -> None:
+        super().__init__(machine, spec)
+        assert spec.winograd and isinstance(spec.depth, int)
+        self.method, rows, width = spec.winograd, self.tiling.block_rows, self.tiling.width
+        self.length = spec.depth + -spec.depth % self.lanes  # of a transformed patch's channels
+        self.patches_apart, self.sums_apart = apart(rows, self.length), apart(rows, width)
+        self.summed_taps = 1
+        self.areas |= {
+            "sums": (F32, self.taps * self.sums_apart),
+            "patches": (F32, self.taps * self.patches_apart * (self.method.transforms and self.method.multiplies)),
+            "pixels": (F32, self.method.size**2 * width),
+            "rows": (ADDRESS, rows),
+        }
+        if not self.method.multiplies:
+            self.panels = 1
+
+    def nanoseconds(self) -> float:
+        transform = self.tiling.block_rows * self.taps * self.length / self.lanes * _TRANSFORM_NANOSECONDS
+        return super().nanoseconds() if self.method.multiplies else transform
+
+    def fewest_items(self) -> int:
+        """A task that shares a block with another would transform it again."""
+        return typical(self.panels) if self.method.transforms else 1
+
+    def prepare(self, batch: Dim, block: Dim) -> None:
+        patches, size = self.scratch["patches"], self.tiling.block_rows
+        if self.method.transforms != self.method.multiplies:
+            patches = self.operands[3] + block * self.taps * self.patches_apart
+        if self.method.transforms:
+            super().prepare(batch, block)
+        for row in k.loop(self.rows_in(block), below=size, name="patch"):
+            target = patches + row * self.length
+            self.scratch["rows"][row] = target.address
+            if self.method.transforms:
+                forward = _forward(self.machine, self.method.size, self.spec.depth, size, self.patches_apart)
+                k.call(forward, self.scratch["table"] + row, target)
+
+    def multiply(self, batch: Dim, block: Dim, panel: Dim) -> None:
+        if not self.method.multiplies:
+            return
+        spec, size, width = self.spec, self.method.size, self.tiling.width
+        sums, pixels = self.scratch["sums"], self.scratch["pixels"]
+        for point in k.loop(self.taps, name="point"):
+            filters = Pointer(self.operands[1].base, F32, (panel * self.taps + point) * spec.depth * width)
+            span = 1, point * self.patches_apart, spec.depth
+            for _ in self.tiles(block, panel, self.scratch["rows"], span, filters, sums + point * self.sums_apart, 0):
+                pass
+        _, height, breadth = self.method.image
+        for row in k.loop(self.rows_in(block), below=self.tiling.block_rows, name="patch"):
+            k.call(_backward(self.machine, size, width, self.sums_apart), sums + row * width, pixels)
+            image, y, x = unflatten(block * self.tiling.block_rows + row, self.method.patches)
+            corner = k.as_index(k.index((image * height + y * size) * breadth + x * size))
+            count = size if breadth % size == 0 else dims.minimum(breadth - x * size, size)
+            for line in k.loop(size if height % size == 0 else dims.minimum(height - y * size, size), below=size):
+                self.finish(batch, corner + line * breadth, count, panel, pixels + line * size * width)
+
+
+def _combine(factors: Sequence[float], values: Sequence[Reg]) -> Reg:
+    """A linear combination. It starts from a term whose factor is 1, which saves a multiplication."""
+    (first, total), *rest = sorted(((f, v) for f, v in zip(factors, values) if abs(f) > 1e-9), key=lambda p: p[0] != 1)
+    total = total if first == 1 else total * float(first)
+    for factor, value in rest:
+        total = k.fma(value, float(factor), total)
+    return total
+
+
+def _evaluate(size: int, values: Sequence[Reg]) -> list[Reg]:
+    """A line of a patch at each point. The row for p has the coefficients of the product of (x - q) over the others."""
+    points = points_of(size)
+
+    def row(roots: Sequence[float]) -> list[float]:
+        return np.poly(roots)[::-1].round(12).tolist()
+
+    result = [_combine(row(points[1:]), values)]
+    for p in MAGNITUDES[size]:
+        shared = row([q for q in points if abs(q) != p])  # times (x + p) for p, and times (x - p) for -p
+        even, odd = _combine(shared, values[1:]), _combine(shared, values)
+        result += [k.fma(odd, p, even), k.fma(odd, -p, even)]
+    return [*result, _combine(row(points), values)]
+
+
+def _interpolate(size: int, values: Sequence[Reg]) -> list[Reg]:
+    """A line of results. Result j sums p^j times the value at p; the first has 0's too, and the last infinity's."""
+    pairs = list(zip(values[1:-1:2], values[2:-1:2]))
+    by_parity = [a + b for a, b in pairs], [a - b for a, b in pairs]
+    return [
+        _combine([j == 0, j == size - 1, *(p**j for p in MAGNITUDES[size])], [values[0], values[-1], *by_parity[j % 2]])
+        for j in range(size)
+    ]
+
+
+def _both_ways(transform: Callable[[Sequence[Reg]], list[Reg]], side: int, read: Callable[[int], Reg]) -> Iterator[Reg]:
+    """Transforms the columns of a row-major square, and then its rows."""
+    columns = [transform([read(row * side + column) for row in range(side)]) for column in range(side)]
+    for row in zip(*columns):
+        yield from transform(row)
+
+
+@functools.cache
+def _forward(machine: Machine, size: int, channels: int, table_apart: int, target_apart: int) -> Function:
+    lanes = machine.lanes(F32)
+
+    @k.function(f"winograd{size}_forward", [ADDRESS], [F32])
+    def function(table: Pointer, target: Pointer) -> None:
+        for at, mask in vector_steps(0, dims.ceil_div(channels, lanes), channels, lanes, machine):
+
+            def read(tap: int, at: Dim = at, mask: Reg | None = mask) -> Reg:
+                return k.load(Pointer(table[tap * table_apart], F32, at), mask)
+
+            for point, value in enumerate(_both_ways(functools.partial(_evaluate, size), size + 2, read)):
+                target[point * target_apart + at] = value
+
+    return function
+
+
+@functools.cache
+def _backward(machine: Machine, size: int, width: int, sums_apart: int) -> Function:
+    lanes = machine.lanes(F32)
+
+    @k.function(f"winograd{size}_backward", [F32], [F32])
+    def function(sums: Pointer, pixels: Pointer) -> None:
+        for vector in k.loop(width // lanes):
+            at = vector * lanes + k.lane(lanes)
+
+            def read(point: int, at: Dim = at) -> Reg:
+                return sums[point * sums_apart + at]
+
+            for pixel, value in enumerate(_both_ways(functools.partial(_interpolate, size), size + 2, read)):
+                pixels[pixel * width + at] = value
+
+    return function

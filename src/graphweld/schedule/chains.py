@@ -1,0 +1,210 @@
+"""Chains: kernels that pass large tensors to one another row by row run together, a block of rows at a time.
+
+What they pass then stays in the cache, and never takes room in the arena. Softmax, the norms and attention all come
+out this way however a source spells them, since only the kernels' index arithmetic is consulted.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from graphweld.ir import Dim, dims
+from graphweld.schedule.faults import Fault
+from graphweld.schedule.formula import Formula, Operand
+from graphweld.schedule.indices import Axis, typical, unflatten
+from graphweld.schedule.machine import CACHE_LINE, Machine
+from graphweld.schedule.nests import Nest, plan_nest, reach
+from graphweld.schedule.steps import Chain, Launch, Link, Local, Product, bodies, buffers_of, walk
+from graphweld.schedule.storage import Address, Buffer
+
+_LEAST_BYTES = 128 << 10  # less than this stays in the cache anyway
+_LEAST_BLOCKS = 12  # for threads to share
+_LEAST_TILES = 4  # in a block, to make a product's pass over its right operand worth while
+_BLOCK_SHARE_OF_L2 = 4
+_LONGEST = 12
+
+
+class _Access(NamedTuple):
+    buffer: Buffer
+    offset: Dim
+    guards: tuple[Dim, ...]
+    writes: bool
+
+
+class _Member(NamedTuple):
+    launch: Launch  # with the chain's batches and rows as its kernel's first axes
+    touched: set[Buffer]
+    written: set[Buffer]
+    unruly: set[Buffer]  # those that it touches outside the row at hand
+
+
+def form_chains(steps: list[Any], machine: Machine) -> None:
+    users = Counter(buffer for step in walk(steps) for buffer in set(buffers_of(step)))
+    for sequence in [steps, *(body for step in walk(steps) for body in bodies(step))]:
+        at = 0
+        while at < len(sequence):
+            members, hoisted = _gather(sequence[at : at + _LONGEST], machine)
+            if len(members) > 1 and (chain := _chain(members, users, machine)):
+                sequence[at : at + len(members) + len(hoisted)] = [*hoisted, chain]
+                at += len(hoisted)
+            at += 1
+
+
+def _gather(steps: Sequence[Any], machine: Machine) -> tuple[list[_Member], list[Launch]]:
+    """The chain that starts with the first step, and the kernels in its way that can run before it."""
+    members: list[_Member] = []
+    hoisted: list[Launch] = []
+    passed: list[Launch] = []
+    for step in steps:
+        if not isinstance(step, Launch) or not isinstance(step.kernel, Nest | Product):
+            break
+        if not members and not (space := _row_space(step.kernel)):
+            break
+        assert space
+        touched = {buffer for member in members for buffer in member.touched}
+        written = {buffer for member in members for buffer in member.written}
+        own = {access.buffer for access in _accesses(step) if access.writes}
+        shared = (written & set(buffers_of(step))) | (own & touched)
+        if members and not shared:
+            if any(isinstance(operand, Fault) for operand in step.operands):
+                break
+            passed.append(step)
+            continue
+        member = _as_member(step, *space, machine)
+        if not member or any(shared & other.unruly for other in (*members, member)):
+            break
+        members.append(member)
+        hoisted, passed = hoisted + passed, []
+    return members, hoisted
+
+
+def _row_space(kernel: Nest | Product) -> tuple[Axis, Axis] | None:
+    if isinstance(kernel, Product):
+        return kernel.batch, kernel.row
+    if kernel.formula.folds and kernel.lanes == 1:
+        return Axis("·batch", 1), Axis("·row", dims.product(axis.extent for axis in kernel.formula.axes))
+    return None
+
+
+def _as_member(launch: Launch, batch: Axis, row: Axis, machine: Machine) -> _Member | None:
+    kernel = launch.kernel
+    if isinstance(kernel, Product):
+        # Each block reads all of the right operand, which must therefore stay near.
+        weights = typical(kernel.depth * kernel.columns * dims.product(tap.extent for tap in kernel.taps))
+        is_near = weights * kernel.right.dtype.itemsize <= machine.l2_bytes * 3 // 4
+        if kernel.winograd or (kernel.batch, kernel.row) != (batch, row) or not is_near:
+            return None
+    else:
+        assert isinstance(kernel, Nest)
+        formula = None if kernel.is_serial or kernel.is_transposing else _by_rows(kernel.formula, batch, row)
+        if formula is None or (len(formula.axes) == 2 and kernel.lanes > 1):
+            return None
+        launch = dataclasses.replace(launch, kernel=plan_nest(formula, machine, 2))
+    accesses = list(_accesses(launch))
+    unruly = {access.buffer for access in accesses if not _stays_in_row(access, batch, row)}
+    return _Member(launch, set(buffers_of(launch)), {access.buffer for access in accesses if access.writes}, unruly)
+
+
+def _by_rows(formula: Formula, batch: Axis, row: Axis) -> Formula | None:
+    """The formula with its outer loops rewritten as these two, if they come to as many steps."""
+    axes = sorted(formula.axes, key=lambda axis: -reach(formula.stores[0].offset, axis))
+    wanted, taken = batch.extent * row.extent, list[Dim]()
+    for at, axis in enumerate(axes):
+        part = wanted // dims.product(taken)
+        if part * dims.product(taken) == wanted and (rest := axis.extent // part) * part == axis.extent and rest != 0:
+            index = unflatten(batch.counter * row.extent + row.counter, [*taken, part])
+            inner = Axis(f"{axis.name}.rest", rest)
+            values = dict(zip(dict(axes[:at]), index)) | {axis.name: index[-1] * rest + inner.counter}
+            changed = formula.with_loops(lambda axes: axes, values)
+            return dataclasses.replace(changed, axes=(batch, row, *[inner] * (rest != 1), *axes[at + 1 :]))
+        taken.append(axis.extent)
+    return None
+
+
+def _accesses(launch: Launch) -> Iterator[_Access]:
+    kernel = launch.kernel
+
+    def access(number: int, offset: Dim, guards: tuple[Dim, ...] = (), writes: bool = False) -> _Access:
+        address = launch.operands[number]
+        assert isinstance(address, Address)
+        return _Access(address.buffer, address.offset + offset, guards, writes)
+
+    if isinstance(kernel, Product):
+        yield access(0, kernel.left.offset, kernel.left.guards)
+        yield access(1, 0)
+        if kernel.winograd and not kernel.winograd.multiplies:
+            yield access(3, 0, writes=True)
+        formulas = [formula for _, formula in kernel.epilogue]
+    else:
+        assert isinstance(kernel, Nest)
+        formulas = [kernel.formula]
+    for formula in formulas:
+        yield from (access(term.operand, term.offset, term.guards) for term in formula.terms if term.op == "load")
+        yield from (access(store.operand, store.offset, writes=True) for store in formula.stores)
+
+
+def _stays_in_row(access: _Access, batch: Axis, row: Axis) -> bool:
+    """An access that moves on by a row's length with each row, and is never out of bounds, cannot leave its row."""
+    length = access.buffer.size // (batch.extent * row.extent)
+    rest = access.offset - (batch.counter * row.extent + row.counter) * length
+    is_steady = all(dims.symbols(dim).isdisjoint((batch.name, row.name)) for dim in (rest, *access.guards))
+    return is_steady and length * batch.extent * row.extent == access.buffer.size
+
+
+def _chain(members: Sequence[_Member], users: Counter[Buffer], machine: Machine) -> Launch | None:
+    kernels: list[Any] = [member.launch.kernel for member in members]
+    batch, row = kernels[0].formula.axes[:2] if isinstance(kernels[0], Nest) else (kernels[0].batch, kernels[0].row)
+    inside = Counter(buffer for member in members for buffer in member.touched)
+    written = [buffer for member in members for buffer in buffers_of(member.launch) if buffer in member.written]
+    passed = [buffer for buffer in dict.fromkeys(written) if inside[buffer] > 1]
+    total = sum(typical(buffer.nbytes) for buffer in passed)
+    rows, batches = typical(row.extent), typical(batch.extent)
+    unit = math.lcm(*(kernel.tiling.rows for kernel in kernels if isinstance(kernel, Product)))
+    least = unit * (_LEAST_TILES if unit > 1 else 1)
+    if total < _LEAST_BYTES or batches * -(-rows // least) < _LEAST_BLOCKS:
+        return None
+    fitting = machine.l2_bytes // _BLOCK_SHARE_OF_L2 * rows * batches // total
+    blocks = max(-(-rows // max(fitting, least)), -(-_LEAST_BLOCKS // batches))
+    block_rows = -(-rows // (blocks * unit)) * unit
+
+    private = [buffer for buffer in passed if users[buffer] == inside[buffer] and not buffer.is_pinned]
+    lengths = {buffer: buffer.size // (batch.extent * row.extent) for buffer in private}
+    starts, local_bytes = _place({x: lengths[x] * block_rows * x.dtype.itemsize for x in private}, members)
+    everything = list(dict.fromkeys(operand for member in members for operand in member.launch.operands))
+    locals = [operand for operand in everything if isinstance(operand, Address) and operand.buffer in starts]
+    operands: list[Operand] = [operand for operand in everything if operand not in locals]
+    numbers = {operand: at for at, operand in enumerate([*operands, *locals])}
+    links = tuple(
+        Link(_with_blocks(kernel, block_rows), tuple(numbers[operand] for operand in member.launch.operands))
+        for kernel, member in zip(kernels, members)
+    )
+    places = tuple(Local(x.buffer.dtype, starts[x.buffer], x.offset, lengths[x.buffer]) for x in locals)
+    nodes = list(dict.fromkeys(node for member in members for node in member.launch.nodes))
+    return Launch(Chain(batch.extent, row.extent, block_rows, links, places, local_bytes), operands, nodes)
+
+
+def _place(sizes: dict[Buffer, Dim], members: Sequence[_Member]) -> tuple[dict[Buffer, Dim], Dim]:
+    """Where each private buffer starts, and where they all end. One may take the place of an equal, dead one."""
+    starts: dict[Buffer, Dim] = {}
+    end: Dim = 0
+    tenants: list[Buffer] = []
+    for buffer, size in sizes.items():
+        born = next(at for at, member in enumerate(members) if buffer in member.touched)
+        is_dead = (x for x in tenants if sizes[x] == size and all(x not in member.touched for member in members[born:]))
+        if dead := next(is_dead, None):
+            starts[buffer] = starts[dead]
+            tenants.remove(dead)
+        else:
+            starts[buffer], end = end, end + dims.ceil_div(size, CACHE_LINE) * CACHE_LINE
+        tenants.append(buffer)
+    return starts, end
+
+
+def _with_blocks(kernel: Nest | Product, rows: int) -> Nest | Product:
+    if isinstance(kernel, Nest):
+        return dataclasses.replace(kernel, block_rows=rows)
+    return dataclasses.replace(kernel, tiling=dataclasses.replace(kernel.tiling, block_rows=rows))
