@@ -26,10 +26,13 @@ _COMBINE = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 _LONGEST_NARROW_SUM = 512
 
 
-def vector_steps(start: Dim, stop: Dim, extent: Dim, lanes: int, machine: Machine) -> Iterator[tuple[Dim, Reg | None]]:
-    """Loops over the vectors `start` to `stop` of an axis. Yields each one's index and, if it may be partial, mask."""
+def vector_steps(start: Dim, stop: Dim, extent: Dim, lanes: int, cheap_masks: bool) -> Iterator[tuple[Dim, Reg | None]]:
+    """Loops over the vectors `start` to `stop` of an axis. Yields each one's index and, if it may be partial, mask.
+
+    Unless masks are cheap, the whole vectors get a loop of their own.
+    """
     whole = extent // lanes
-    if extent % lanes != 0 and not machine.has_masks:
+    if extent % lanes != 0 and not cheap_masks:
         for step in k.loop(start, dims.minimum(stop, whole), below=whole):
             yield step * lanes + k.lane(lanes), None
         start = dims.maximum(start, whole)
@@ -142,7 +145,9 @@ class Evaluator:
         def run(remaining: Sequence[Axis], mask: Reg | None) -> None:
             if remaining:
                 axis, width = remaining[0], lanes if len(remaining) == 1 else 1
-                for index, mask in vector_steps(0, dims.ceil_div(axis.extent, width), axis.extent, width, self.machine):
+                for index, mask in vector_steps(
+                    0, dims.ceil_div(axis.extent, width), axis.extent, width, self.machine.has_masks
+                ):
                     with self.at(axis, index, mask):
                         run(remaining[1:], mask)
             elif (

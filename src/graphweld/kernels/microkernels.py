@@ -114,7 +114,7 @@ def dot_products(tile: Tile) -> Function:
                 (right + dims.minimum(group * side + at, columns - 1) * stride).view(right.dtype) for at in range(side)
             ]
             totals = [[k.Var(k.literal(0, tile.dtype, lanes)) for _ in rights] for _ in lefts]
-            for at, mask in vector_steps(0, dims.ceil_div(depth, lanes), depth, lanes, tile.machine):
+            for at, mask in vector_steps(0, dims.ceil_div(depth, lanes), depth, lanes, tile.machine.has_masks):
                 xs = [_zero_unless(mask, k.load(left + at, mask)) for left in lefts]
                 for column, source in enumerate(rights):
                     y = cast(_zero_unless(mask, k.load(source + at, mask)), tile.dtype)

@@ -12,7 +12,7 @@ from graphweld.kernels.tasks import Split, share, split
 from graphweld.loops import Pointer, Reg
 from graphweld.schedule.indices import Axis, unflatten
 from graphweld.schedule.machine import Machine
-from graphweld.schedule.nests import Nest, is_crosswise
+from graphweld.schedule.nests import Nest, is_contiguous, is_crosswise
 
 
 def nest(machine: Machine, spec: Nest) -> Routine:
@@ -22,6 +22,9 @@ def nest(machine: Machine, spec: Nest) -> Routine:
         dims.ceil_div(axis.extent, lanes) if at >= len(axes) - tiled else axis.extent for at, axis in enumerate(axes)
     ]
     work = Split(dims.product(trips), 1) if spec.is_serial else split(dims.product(trips), spec.nanoseconds)
+
+    # A masked access with gaps between its lanes is a gather or a scatter, which is far slower than one lane at a time.
+    cheap_masks = machine.has_masks and lanes > 1 and is_contiguous(spec.formula, axes[-1])
 
     def body(operands: Sequence[Pointer], task: Dim, scratch: Pointer, frame: Pointer) -> None:
         with k.when(~k.holds(work.items - 1)):  # what is computed ahead of empty loops must not fail
@@ -39,7 +42,7 @@ def nest(machine: Machine, spec: Nest) -> Routine:
             if level == len(axes):
                 formula.store()
             elif level == len(axes) - 1 and lanes > 1:
-                for index, mask in vector_steps(start, stop, axes[-1].extent, lanes, machine):
+                for index, mask in vector_steps(start, stop, axes[-1].extent, lanes, cheap_masks):
                     with formula.at(axes[-1], index, mask):
                         formula.store()
             else:

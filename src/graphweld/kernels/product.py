@@ -219,6 +219,8 @@ class ProductGenerator:
             with evaluator.at(batches, batch):
                 for row in k.loop(rows, name="row"):
                     with evaluator.at(all_rows, top + row):
-                        for index, mask in vector_steps(0, dims.ceil_div(count, lanes), count, lanes, self.machine):
+                        for index, mask in vector_steps(
+                            0, dims.ceil_div(count, lanes), count, lanes, self.machine.has_masks
+                        ):
                             with evaluator.at(columns, first + index, mask):
                                 evaluator.store()

@@ -133,7 +133,7 @@ def _forward(machine: Machine, size: int, channels: int, table_apart: int, targe
 
     @k.function(f"winograd{size}_forward", [ADDRESS], [F32])
     def function(table: Pointer, target: Pointer) -> None:
-        for at, mask in vector_steps(0, dims.ceil_div(channels, lanes), channels, lanes, machine):
+        for at, mask in vector_steps(0, dims.ceil_div(channels, lanes), channels, lanes, machine.has_masks):
 
             def read(tap: int, at: Dim = at, mask: Reg | None = mask) -> Reg:
                 return k.load(Pointer(table[tap * table_apart], F32, at), mask)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 from graphweld.backends.cpu import machine_code, system
@@ -84,9 +85,11 @@ class Compilation:
     def executable(self) -> Executable:
         graph, plan, driver = self.graph, self.plan, self.driver
         functions = self.functions()
-        self.progress("compiling", 0, 1)
-        code = machine_code.object_code(functions, self.target)
-        weights, flops = _fill(self.weights, self.progress), arithmetic(plan.steps)
+        with ThreadPoolExecutor(1) as beside:  # LLVM and NumPy both work without the interpreter's lock
+            compiling = beside.submit(machine_code.object_code, functions, self.target)
+            weights, flops = _fill(self.weights, self.progress), arithmetic(plan.steps)
+            self.progress("compiling", 0, 1)
+            code = compiling.result()
         is_parallel = any(routine.tasks != 1 for routine in driver.kernels.routines)
         has_loops = any(isinstance(step, Loop) for step in walk(plan.steps))
         return Executable(

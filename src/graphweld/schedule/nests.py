@@ -77,6 +77,11 @@ def lanes_for(formula: Formula, extent: Dim, machine: Machine) -> int:
     return lanes
 
 
+def is_contiguous(formula: Formula, axis: Axis) -> bool:
+    accesses: list[Term | Store] = [*formula.stores, *(term for term in formula.terms if term.op == "load")]
+    return all(dims.coefficient(access.offset, axis.name) in (0, 1) for access in accesses)
+
+
 def is_crosswise(term: Term, vector: Axis, across: Axis) -> bool:
     """Whether a term is a load that is contiguous along `across`, but not along `vector`."""
     return (
