@@ -32,6 +32,11 @@ def trace(function, *examples):
         return finish(builder, function(*(builder.parameter(TensorType(x.shape, x.dtype)) for x in examples)))
 
 
+def writing(graph, *names):
+    """The graph with its last outputs written to these inputs instead."""
+    return Graph(graph.body, graph.input_names, graph.output_names[: -len(names)], names)
+
+
 def normal(*shape, seed=0, dtype=np.float32):
     return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape)).astype(dtype)
 
