@@ -104,6 +104,7 @@ def test_results_that_differ_exit_with_1(monkeypatch):
         ("run model.txt --random --dialect latin", "latin"),
         ("run model.txt --random -o absent/out.npz", "folder"),
         ("show model.txt -o model.txt", "replace"),
+        ("run model.txt --random --inputs x.npz -o ./x.npz", "replace the inputs"),
     ],
 )
 def test_bad_input_exits_with_2_and_a_remedy(line, words):

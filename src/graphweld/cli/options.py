@@ -69,8 +69,9 @@ class Destination:
         if os.path.isdir(self.file) or not os.path.isdir(self.file.parent):
             problem = "this is a folder" if os.path.isdir(self.file) else "its folder does not exist"
             raise InputError(problem, where=where, remedy="Give -o a file in a folder that exists.")
-        if os.path.realpath(self.file) in (os.path.realpath(path) for path in (source.model, source.weights) if path):
-            raise InputError("-o would replace the model", where=where, remedy="Give -o another file.")
+        for what, path in {"model": source.model, "weights": source.weights, "inputs": source.inputs}.items():
+            if path and os.path.realpath(path) == os.path.realpath(self.file):
+                raise InputError(f"-o would replace the {what}", where=where, remedy="Give -o another file.")
 
 
 def parse_shapes(options: Sequence[str]) -> dict[str, tuple[tuple[str, ...], str | None]]:
