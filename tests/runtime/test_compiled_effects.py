@@ -106,3 +106,17 @@ def test_a_call_that_starts_again_with_more_room_writes_once():
 
     x, count = np.zeros(100, np.float32), np.array(100_000)
     assert_results([*gw.compile(writing(trace(function, x, count), "x0"))(x, count), x], np.arange(count), np.ones(100))
+
+
+@pytest.mark.parametrize("update", [lambda x, y: x + y, lambda x, y: x + 1])
+def test_a_chain_that_fails_leaves_the_input_alone(update):
+    x, table, rows, weight = normal(4096, 64), normal(9, 64), np.arange(4096) % 9, normal(64, 64) / 8
+    rows[-1] = 99
+
+    def layers(x, table, rows):
+        y = ops.tanh(x @ ops.constant(weight) + ops.take(table, rows, 0)) @ ops.constant(weight)
+        return y, update(x, y)
+
+    with pytest.raises(gw.RunError, match="out of range"):
+        gw.compile(writing(trace(layers, x, table, rows), "x0"))(x, table, rows)
+    np.testing.assert_array_equal(x, normal(4096, 64))

@@ -136,7 +136,7 @@ def test_the_microkernels_loops_stay_in_registers(target, dtype):
         constant, w = ops.cast(ops.constant(normal(512, 384, dtype=dtype)), np.float32), ops.cast(w, np.float32)
         return many @ constant, few @ w, few @ ops.swap_axes(w)
 
-    text = show(trace(function, normal(96, 512), normal(2, 512), normal(512, 512, dtype=dtype)), "asm", target=target)
+    text = show(trace(function, normal(96, 512), normal(4, 512), normal(512, 512, dtype=dtype)), "asm", target=target)
     kernels = re.findall(r"^(?:tile|dots)_\S+:$.*?^\.Lfunc_end", text, re.M | re.S)
     blocks = re.findall(r"^(\.LBB\w+):$((?:\n\t.*)+)", "\n".join(kernels), re.M)
     loops = [body.split(f"{label}\n")[0] for label, body in blocks if f"{label}\n" in f"{body}\n"]

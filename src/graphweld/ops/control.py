@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 from graphweld.errors import GraphError, UnsupportedError
 from graphweld.ir import Builder, Dim, Expr, Op, Region, TensorType, Value, current, dims
@@ -80,7 +81,13 @@ class Branch(Op):
         """Pads results to common shapes, and appends each true size that this hides. Returns where those belong."""
         limits: dict[str, Dim] = {}
         for node in (node for arm in arms for node in arm.nodes if node.attrs.get("symbol") is not None):
-            if (bound := node.attrs.get("bound", node.attrs.get("limit"))) is not None:
+            if (bound := node.attrs.get("bound", node.attrs.get("limit"))) is None:
+                if any(node.attrs["symbol"].symbols & dims.symbols(n) for x in chain(*results) for n in x.shape):
+                    raise UnsupportedError(
+                        "a branch gives a result whose size depends on the data and has no bound",
+                        remedy="Work out that size before the branch.",
+                    )
+            else:
                 limits[str(node.attrs["symbol"])] = dims.upper_bound(bound, limits)
         varying = []
         for at, (a, b) in enumerate(list(zip(*results))):

@@ -59,6 +59,7 @@ def _gather(steps: Sequence[Any], machine: Machine) -> tuple[list[_Member], list
     members: list[_Member] = []
     hoisted: list[Launch] = []
     passed: list[Launch] = []
+    may_fail = False
     for step in steps:
         if not isinstance(step, Launch) or not isinstance(step.kernel, Nest | Product):
             break
@@ -69,9 +70,11 @@ def _gather(steps: Sequence[Any], machine: Machine) -> tuple[list[_Member], list
         written = {buffer for member in members for buffer in member.written}
         own = {access.buffer for access in _accesses(step) if access.writes}
         shared = (written & set(buffers_of(step))) | (own & touched)
+        # A call's own tensors are not written beside a kernel that may fail, as one of them may be an input.
+        if may_fail and any(buffer.tensor is not None for buffer in own):
+            break
+        may_fail |= any(isinstance(operand, Fault) for operand in step.operands)
         if members and not shared:
-            if any(isinstance(operand, Fault) for operand in step.operands):
-                break
             passed.append(step)
             continue
         member = _as_member(step, *space, machine)

@@ -18,7 +18,7 @@ from graphweld.schedule.groups import Group
 from graphweld.schedule.kinds import OPAQUE, is_product
 from graphweld.schedule.layouts import choose_layouts
 from graphweld.schedule.machine import Machine
-from graphweld.schedule.products import schedule_product
+from graphweld.schedule.products import reserve_panels, schedule_product
 from graphweld.schedule.sinks import choose_sinks
 from graphweld.schedule.steps import Branch, Check, Define, Launch, Loop, Opaque, Plan, Require, bodies, buffers_of
 from graphweld.schedule.storage import Buffer, Placement, dense_strides, new_placement
@@ -79,6 +79,9 @@ class _Planner:
         self._wanted |= zip(region.results, targets)
         updates = region.results[len(targets) :]
         sinks = choose_sinks(region, updates)
+        for node in region.nodes:
+            if node.op is ops.matmul and is_product(node):
+                reserve_panels(node, scene, self.machine)
         for node in region.nodes:
             if node.op in _OWN_RULES or (node.op is ops.concat and node.output in sinks):
                 getattr(self, f"_{node.op}")(node)

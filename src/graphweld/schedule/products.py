@@ -22,7 +22,8 @@ from graphweld.schedule.machine import Machine
 from graphweld.schedule.steps import Launch, Left, Product, Right
 from graphweld.schedule.storage import Address, Buffer, Order, Placement, dense_strides, row_major
 from graphweld.schedule.tiles import DOT_SIDE, Tiling, choose_dot_tiling, choose_patch_tiling, choose_tiling
-from graphweld.schedule.tracing import Guards, window_guards, window_of
+from graphweld.schedule.tracing import Guards, Scene, window_guards, window_of
+from graphweld.schedule.weights import SHARED_BYTES
 from graphweld.schedule.winograd import Winograd, apart, choose_winograd
 
 _ENOUGH_BLOCKS = 8  # for threads to take whole blocks of patches
@@ -125,6 +126,14 @@ def schedule_product(node: Node, fuser: Fuser, machine: Machine, before_loops: l
     return part, shape.result()
 
 
+def reserve_panels(node: Node, scene: Scene, machine: Machine) -> None:
+    """Settles how a matrix product's large constant is packed, so that a tied embedding can read the same copy."""
+    matrix = known_array(node.inputs[1], scene.captured)
+    if matrix is not None and matrix.ndim == 2 and matrix.nbytes > SHARED_BYTES:
+        sizes = 1, dims.product(node.output.shape[:-1]), matrix.shape[1], scene.weights.packed_width(matrix)
+        scene.weights.packed(matrix, 0, choose_tiling(machine, node.output.dtype, *sizes).width)
+
+
 def _by_winograd(
     node: Node, method: Winograd, weights: Array, fuser: Fuser, machine: Machine
 ) -> tuple[Product, list[Address]]:
@@ -210,8 +219,12 @@ def _right(
     panel, within = Axis("·panel", dims.ceil_div(shape.column.extent, tiling.width)), Axis("·within", tiling.width)
     axes = [shape.batch, panel, *shape.taps, shape.depth, within]
     strides = dense_strides(tuple(axis.extent for axis in axes))
+    start = shape.batch.counter * strides[0]
     if matrices is not None:
-        buffer = scene.weights.packed(matrices, len(shape.batch_shape), tiling.width)
+        rank = len(shape.batch_shape)
+        distinct = matrices[tuple(slice(None if stride else 1) for stride in matrices.strides[:rank])]  # if broadcast
+        buffer = scene.weights.packed(distinct, rank, tiling.width)
+        start = dims.dot(shape.batches, dense_strides(distinct.shape[:rank])) * dims.product(a.extent for a in axes[1:])
     else:
         buffer = Buffer(value.dtype, dims.product(axis.extent for axis in axes))
         group = Group(scene, fuser.now(), nodes={node: None})
@@ -219,7 +232,7 @@ def _right(
         part, column = group.add_part(axes), panel.counter * tiling.width + within.counter
         term = part.tracer.read(value, shape.right(column), inside([column], [shape.column.extent]))
         part.stores.append(Store(buffer, dims.dot([axis.counter for axis in axes], strides), term))
-    return Address(buffer), Right("panels", buffer.dtype, shape.batch.counter * strides[0], tiling.width), tiling
+    return Address(buffer), Right("panels", buffer.dtype, start, tiling.width), tiling
 
 
 def _in_place(node: Node, shape: _Matmul, left: Left, fuser: Fuser) -> tuple[Address, Right] | None:

@@ -58,7 +58,7 @@ def choose_tiling(
 
 def choose_dot_tiling(machine: Machine, dtype: DType, batches: Dim, rows: Dim, columns: Dim) -> Tiling:
     """For the kernel whose vectors run along the depth."""
-    m = min(typical(rows), DOT_SIDE, (machine.registers - 1) // (DOT_SIDE + 1))
+    m = min(typical(rows), DOT_SIDE, (machine.registers - 2) // (DOT_SIDE + 1))
     return _blocked(
         machine, dtype, batches, rows, columns, m, _MOST_VECTORS * machine.lanes(dtype), 2 * max(m, DOT_SIDE)
     )

@@ -97,7 +97,8 @@ class Tracer:
         array = node.attrs["value"]
         if all(size == 1 or not stride for size, stride in zip(array.shape, array.strides)):
             return self._literal(array[(*[0] * array.ndim, ...)])
-        return self._load(self.scene.weights.plain(array), index, guards)
+        buffer, offset = self.scene.weights.element(array, index)
+        return self.add("load", array.dtype, operand=buffer, offset=offset, guards=guards)
 
     def _iota(self, node: Node, index: Shape, guards: Guards) -> int:
         return self.add("index", I64, offset=index[0])

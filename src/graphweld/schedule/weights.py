@@ -7,9 +7,11 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from graphweld.ir import Array, DType
-from graphweld.schedule.storage import Buffer, Placement, dense_strides
+from graphweld.ir import Array, DType, Shape, dims
+from graphweld.schedule.storage import Address, Buffer, dense_strides
 from graphweld.schedule.winograd import transform_filters
+
+SHARED_BYTES = 1 << 20  # a smaller constant is worth a second copy in a better order
 
 
 def _identity(array: Array) -> Hashable:
@@ -27,11 +29,20 @@ class Weights:
     def _buffer(self, key: Hashable, dtype: DType, size: int, fill: Callable[[Array], None]) -> Buffer:
         return self._buffers.setdefault(key, Buffer(dtype, size, fill=fill))
 
-    def plain(self, array: Array) -> Placement:
+    def element(self, array: Array, index: Shape) -> Address:
+        """Where one element is: in the panels of a large matrix that is packed anyway, or else in a row-major copy."""
+        for matrix, at in ((array, index), (array.T, index[::-1])):
+            if array.ndim == 2 and array.nbytes > SHARED_BYTES and (width := self.packed_width(matrix)):
+                row, column = at
+                return Address(
+                    self.packed(matrix, 0, width), (column // width * len(matrix) + row) * width + column % width
+                )
+
         def fill(target: Array) -> None:
             target.reshape(array.shape)[...] = array
 
-        return Placement(self._buffer(_identity(array), array.dtype, array.size, fill), 0, dense_strides(array.shape))
+        buffer = self._buffer(_identity(array), array.dtype, array.size, fill)
+        return Address(buffer, dims.dot(index, dense_strides(array.shape)))
 
     def zeros(self, dtype: DType, count: int) -> Buffer:
         return self._buffer((dtype, count), dtype, count, lambda target: None)
