@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ import numpy as np
 from graphweld import ops
 from graphweld.formats.reading import Assembly
 from graphweld.interpreter import Interpreter
-from graphweld.ir import Array, Dim, Expr, Node, Value, current, dims
-from graphweld.ir.types import INTEGERS, extremes
+from graphweld.ir import Array, Dim, Expr, Node, Op, Value, current, dims
+from graphweld.ir.types import BOOL, INTEGERS, extremes
 
 # NumPy evaluates these on arrays of size expressions just as it does on numbers.
 _EXACT_ON_SIZES = (ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.concat, ops.add, ops.sub, ops.mul, ops.neg)
@@ -79,6 +79,38 @@ def _on_sizes(node: Node, operands: list[Array]) -> Array | None:
         return np.frompyfunc(dims.minimum if op is ops.minimum else dims.maximum, 2, 1)(*sizes)
     if op is ops.select and operands[0].dtype != object:
         return np.where(operands[0], *sizes[1:])
-    if op is ops.less and all(dims.proves(b - a - 1) or dims.proves(a - b) for a, b in np.broadcast(*sizes)):
-        return np.frompyfunc(lambda a, b: not dims.proves(a - b), 2, 1)(*sizes)
+    if op is ops.reduce and node.attrs["kind"] in ("sum", "prod"):
+        return (np.sum if node.attrs["kind"] == "sum" else np.prod)(sizes[0], node.attrs["axes"], keepdims=True)
+    if op is ops.cast and node.output.dtype == BOOL:
+        op, sizes = ops.not_equal, [*sizes, np.array(0, object)]
+    if op in _IF_PROVED:
+        results = np.asarray(np.frompyfunc(_IF_PROVED[op], 2, 1)(*sizes), object)
+        return None if any(result is None for result in results.flat) else results
     return None
+
+
+def _less(a: Dim, b: Dim) -> bool | None:
+    return True if dims.proves(b - a - 1) else False if dims.proves(a - b) else None
+
+
+def _equal(a: Dim, b: Dim) -> bool | None:
+    return True if a == b else False if _less(a, b) or _less(b, a) else None
+
+
+def _quotient(a: Dim, b: Dim) -> Dim | None:
+    """Tensors divide toward zero and sizes toward minus infinity, which agree from zero up."""
+    if b == 0 or not dims.proves(b):
+        return None
+    ops.require(b - 1, "a size is divided by zero")
+    return dims.maximum(a, 0) // b - dims.maximum(-a, 0) // b
+
+
+# Each gives None where the answer depends on the sizes' values.
+_IF_PROVED: dict[Op, Callable[[Dim, Dim], Dim | None]] = {
+    ops.less: _less,
+    ops.less_equal: lambda a, b: _less(a, b + 1),
+    ops.equal: _equal,
+    ops.not_equal: lambda a, b: None if (same := _equal(a, b)) is None else not same,
+    ops.div: _quotient,
+    ops.rem: lambda a, b: None if (whole := _quotient(a, b)) is None else a - whole * b,
+}

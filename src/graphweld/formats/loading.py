@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import mmap
 import operator
 import os
 import re
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphweld.errors import Error, InputError, Origin, ReadError
-from graphweld.formats import pasted
+from graphweld.formats import hub, pasted
 from graphweld.formats.reading import Request
 from graphweld.formats.weights import read_arrays
 from graphweld.ir import Array, Dim, DType, Expr, Graph, Shape, TensorType, symbol, verify
@@ -26,15 +27,26 @@ class Format(NamedTuple):
     signature: str | bytes  # a regex. Text is searched for it; a binary format starts with it, and is read as bytes
     member: str | None = None  # the file to read when given a folder
     omits_attributes: bool = False
+    is_mapped: bool = False  # its reader takes a file as a memory map, in place of bytes
 
 
 FORMATS = (
+    # A manifest, or a model's version and a description that starts with an input or a function.
+    Format(
+        "mlpackage",
+        rb'\s*\{\s*"(fileFormatVersion|itemInfoEntries|rootModelId)|\x08[\x01-\x1f]\x12[\x80-\xff]*[\x01-\x7f][\n\xa2]',
+        member="Manifest.json",
+    ),
+    Format("onnx", rb"\x08[\x01-\x1f](\x12(\x00|[\x01-\x7f][ -~])|[\x1a\x22\x28\x32\x3a\x42])", is_mapped=True),
+    Format("pt2", rb"PK\x03\x04.{26}[^/]*/(data/[a-z_]+/|models/|archive_)", is_mapped=True),
+    Format("jit", rb"PK\x03\x04.{26}[^/]*/(data/\d|data\.pkl|code/|extra/)", is_mapped=True),
     Format("mil", r"\bprogram ?\(\d+\.\d+\)|\bfunc +\w+ ?<\w+> ?\(", member="model.mil"),
     Format("relay", r"\bdef +@[\w.]+ ?[(\[]|\bfn ?\(\s*(%|\)\s*(->|\{))", omits_attributes=True),
     Format("fx", r"= placeholder\[|\[#?(num_)?users=\d|\bdef forward\(|\bopcode +name +target\b"),
     Format("torchscript", r"\bgraph ?\(\s*%|\bgraph ?\(\)\s*[:{]\s*%[\w.]+ : (?!\[)"),
 )
 
+Source = str | bytes | mmap.mmap
 Weights = Mapping[str, Any] | str | os.PathLike[str]
 
 
@@ -48,7 +60,7 @@ def load(
     outputs: Sequence[str] | None = None,
     trust: bool = False,
 ) -> Graph:
-    """Reads a model from a file or a folder.
+    """Reads a model from a file, a folder, or Hugging Face as hf://owner/name/path.
 
     `weights` is a mapping, or a .safetensors or .npz file; it may also fix inputs. `shapes` maps a name to a shape or
     to (shape, dtype), where a dimension that is a name stays variable. `dialect` overrides the format found by
@@ -57,10 +69,10 @@ def load(
     """
     if not isinstance(path, str | os.PathLike) or "\n" in str(path):
         raise InputError("load takes the path of a file or folder", remedy="Use gw.loads for a model's text.")
-    file = Path(path)
+    file = hub.fetch(path) if isinstance(path, str) and path.startswith(hub.SCHEME) else Path(path)
     try:
         file = _member(file) if file.is_dir() else file
-        data = file.read_bytes()
+        data = _contents(file)
     except (OSError, ValueError) as error:
         problem = f"cannot read the file: {getattr(error, 'strerror', error)}"
         raise InputError(problem, where=Origin(str(file)), remedy="Check the path.") from None
@@ -83,16 +95,25 @@ def loads(
     return _read(text, dialect, _request(None, weights, shapes, function, attributes, outputs, trust))
 
 
+def _contents(path: Path) -> Source:
+    """A file's bytes, mapped so that weights among them take no memory until they are used."""
+    with path.open("rb") as file:
+        try:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except (OSError, ValueError):  # a pipe, or an empty file
+            return file.read()
+
+
 def _member(folder: Path) -> Path:
     members = [format.member for format in FORMATS if format.member]
     for member in members:
         if (folder / member).is_file():
             return folder / member
-    remedy = "Name a model's file, or a compiled Core ML folder (.mlmodelc)."
+    remedy = "Name a model's file, or a Core ML folder (.mlmodelc or .mlpackage)."
     raise ReadError(f"the folder holds no {' or '.join(members)}", where=Origin(str(folder)), remedy=remedy)
 
 
-def _read(source: str | bytes, dialect: str | None, request: Request) -> Graph:
+def _read(source: Source, dialect: str | None, request: Request) -> Graph:
     try:
         format, source = _recognise(source, dialect)
         if request.attributes and not format.omits_attributes:
@@ -110,7 +131,7 @@ def _read(source: str | bytes, dialect: str | None, request: Request) -> Graph:
     return graph
 
 
-def _recognise(source: str | bytes, dialect: str | None) -> tuple[Format, str | bytes]:
+def _recognise(source: Source, dialect: str | None) -> tuple[Format, Source]:
     """The format, and the source as its reader takes it."""
     names = ", ".join(format.name for format in FORMATS)
     candidates = [format for format in FORMATS if dialect in (None, format.name)]
@@ -118,9 +139,9 @@ def _recognise(source: str | bytes, dialect: str | None) -> tuple[Format, str | 
         raise InputError(f"there is no dialect {dialect!r}", remedy=f"Choose one of {names}.")
     for format in candidates:
         magic = format.signature
-        if isinstance(magic, bytes) and isinstance(source, bytes) and (dialect or re.match(magic, source, re.DOTALL)):
-            return format, source
-    text = pasted.clean(source if isinstance(source, str) else pasted.decode(source))
+        if isinstance(magic, bytes) and not isinstance(source, str) and (dialect or re.match(magic, source, re.DOTALL)):
+            return format, source if format.is_mapped else source[:]
+    text = pasted.clean(source if isinstance(source, str) else pasted.decode(source[:]))
     signatures = {format: format.signature for format in candidates if isinstance(format.signature, str)}
     found = {format: match for format, regex in signatures.items() if (match := re.search(regex, text))}
     if found or (dialect and signatures):

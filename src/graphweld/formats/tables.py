@@ -25,6 +25,16 @@ _MISFITS = (TypeError, ValueError, IndexError, KeyError, AttributeError, Arithme
 _signature = functools.cache(inspect.signature)
 
 
+class NotKnownError(UnsupportedError):
+    """`value` is needed while reading. A reader may list in `inputs` the graph's inputs that it comes from."""
+
+    def __init__(self, what: str, value: Value) -> None:
+        remedy = "Fix the inputs and constants that it comes from, with weights= or --weights."
+        super().__init__(f"{what} must be known while reading, but depends on data", remedy=remedy)
+        self.value = value
+        self.inputs: tuple[str, ...] = ()
+
+
 class Table:
     """A dialect's operations by name; iterating gives the names.
 
@@ -81,9 +91,8 @@ def as_tensors(given: Any) -> Any:
 
 def as_python(key: str, given: Any) -> Any:
     """The argument `key` as Python numbers, sizes or lists of those."""
-    if isinstance(given, Value) and (given := known(given)) is None:
-        remedy = "Fix the inputs and constants that it comes from, with weights= or --weights."
-        raise UnsupportedError(f"{key} must be known while reading, but depends on data", remedy=remedy)
+    if isinstance(value := given, Value) and (given := known(value)) is None:
+        raise NotKnownError(key, value)
     return given.tolist() if isinstance(given, np.ndarray) else given
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from graphweld.ir import Value
 from graphweld.ops.composite import composite
-from graphweld.ops.elementwise import erf, exp, log, maximum, tanh
+from graphweld.ops.elementwise import cast, equal, erf, exp, log1p, maximum, tanh
 from graphweld.ops.reductions import reduce
 from graphweld.ops.samples import Sample, floats
 
@@ -32,4 +33,10 @@ def softmax(x: Value, *, axis: int = -1) -> Value:
 @composite(Sample(floats(5, 21)), Sample(floats(2, 7, 19), axis=0))
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
     shifted = x - reduce(x, "max", axis, keepdims=True)
-    return shifted - log(reduce(exp(shifted), "sum", axis, keepdims=True))
+    return shifted - log1p(exp_sum_less_one(shifted, [axis]))
+
+
+def exp_sum_less_one(x: Value, axes: Sequence[int]) -> Value:
+    """`sum(exp(x)) - 1`. Terms that are exactly 1 are counted apart, so that small ones do not vanish beside them."""
+    ones = cast(equal(x, 0), x.dtype)
+    return reduce(exp(x) - ones, "sum", axes, keepdims=True) + (reduce(ones, "sum", axes, keepdims=True) - 1)

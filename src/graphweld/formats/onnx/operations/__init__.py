@@ -1,0 +1,19 @@
+"""ONNX's operators, one family to a file. Those that the standard defines as functions mostly need no rule."""
+
+from graphweld.formats.onnx.operations import (  # noqa: F401
+    arithmetic,
+    control,
+    detection,
+    indexing,
+    layers,
+    quantisation,
+    recurrence,
+    reductions,
+    resampling,
+    shapes,
+    signals,
+    windows,
+)
+from graphweld.formats.onnx.operations.table import OPERATIONS
+
+__all__ = ["OPERATIONS"]

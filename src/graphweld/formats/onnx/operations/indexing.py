@@ -1,0 +1,136 @@
+"""Operators that read or write at positions that are data."""
+
+from __future__ import annotations
+
+from graphweld import ops
+from graphweld.formats import recipes
+from graphweld.formats.known import known
+from graphweld.formats.onnx.operations.table import rule
+from graphweld.formats.onnx.sizes import as_size, elements, sizes, vector
+from graphweld.formats.tables import choose
+from graphweld.ir import Value, dims
+from graphweld.ir.types import BOOL, I64
+from graphweld.ops.operands import axis_of
+
+_COMBINATIONS = {"none": "set", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
+
+
+@rule("Gather")
+def gather(data: Value, indices: Value, axis: int = 0) -> Value:
+    extent = data.shape[axis]
+    if indices.type.size == 1 and indices.made_by(ops.constant) and (array := known(indices)) is not None:
+        place, axis = int(array.item()), axis_of(axis, data.rank)
+        row = ops.narrow(data, axis, place + extent if place < 0 else place, 1)
+        return ops.reshape(row, (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]))
+    return ops.take(data, ops.wrap_index(indices, extent), axis)
+
+
+@rule("GatherElements")
+def gather_elements(data: Value, indices: Value, axis: int = 0) -> Value:
+    return ops.gather(data, ops.indices_along(ops.wrap_index(indices, data.shape[axis]), axis))
+
+
+def _coordinates(data: Value, indices: Value, first_axis: int = 0) -> list[Value]:
+    """One index tensor for each entry on the last axis of `indices`."""
+    columns = [ops.squeeze(ops.narrow(indices, -1, at, 1), -1) for at in range(recipes.fixed(indices.shape[-1]))]
+    return [ops.wrap_index(column, data.shape[axis]) for axis, column in enumerate(columns, first_axis)]
+
+
+@rule("GatherND")
+def gather_nd(data: Value, indices: Value, batch_dims: int = 0) -> Value:
+    batches = [ops.positions(indices.shape[:-1], axis) for axis in range(batch_dims)]
+    if places := [*batches, *_coordinates(data, indices, batch_dims)]:
+        return ops.gather(data, places)
+    return ops.broadcast(data, (*indices.shape[:-1], *data.shape))
+
+
+@rule("ScatterElements", "Scatter")
+def scatter_elements(data: Value, indices: Value, updates: Value, axis: int = 0, reduction: str = "none") -> Value:
+    places = ops.indices_along(ops.wrap_index(indices, data.shape[axis]), axis)
+    return ops.scatter(data, places, updates, choose("reduction", reduction, _COMBINATIONS))
+
+
+@rule("ScatterND")
+def scatter_nd(data: Value, indices: Value, updates: Value, reduction: str = "none") -> Value:
+    places = [ops.full(indices.shape[:-1], 0, I64), *_coordinates(data, indices)]
+    kind = choose("reduction", reduction, _COMBINATIONS)
+    if len(places) > 1:
+        return ops.scatter(data, places[1:], updates, kind)
+    return ops.squeeze(ops.scatter(ops.unsqueeze(data, 0), places, updates, kind), 0)
+
+
+@rule("TensorScatter")
+def tensor_scatter(
+    past_cache: Value, update: Value, write_indices: Value | None = None, axis: int = -2, mode: str = "linear"
+) -> Value:
+    cache, rows = ops.move_axis(past_cache, axis, 1), ops.move_axis(update, axis, 1)
+    places = ops.positions(rows.shape[:2], 1)
+    places = places if write_indices is None else places + ops.unsqueeze(write_indices, 1)
+    if choose("mode", mode, {"linear": False, "circular": True}):
+        places = ops.rem(places, cache.shape[1])
+    return ops.move_axis(ops.scatter(cache, [ops.positions(rows.shape[:2], 0), places], rows), 1, axis)
+
+
+@rule("OneHot")
+def one_hot(indices: Value, depth: Value, values: Value, axis: int = -1) -> Value:
+    (count,) = sizes(ops.cast(depth, I64))
+    hot = ops.equal(ops.unsqueeze(ops.wrap_index(ops.cast(indices, I64), count), -1), ops.iota(count))
+    off, on = ops.split(values, 0, [1, 1])
+    return ops.move_axis(ops.select(hot, on, off), -1, axis)
+
+
+def places_of(mask: Value) -> Value:
+    """The positions at which a vector of flags holds."""
+    places, count = ops.compact(mask)
+    return ops.narrow(places, 0, 0, ops.define_size(count, mask.shape[0]))
+
+
+@rule("NonZero")
+def non_zero(X: Value) -> Value:
+    places = places_of(ops.reshape(ops.cast(X, BOOL), [X.type.size]))
+    if not X.rank:
+        return ops.full((0, *places.shape), 0, I64)
+    strides = [dims.product(X.shape[axis + 1 :]) for axis in range(X.rank)]
+    rows = [ops.rem(places / dims.maximum(n, 1), dims.maximum(size, 1)) for size, n in zip(X.shape, strides)]
+    return ops.stack(rows, 0)
+
+
+@rule("Compress")
+def compress(input: Value, condition: Value, axis: int | None = None) -> Value:
+    return ops.take(ops.reshape(input, [input.type.size]) if axis is None else input, places_of(condition), axis or 0)
+
+
+@rule("ReverseSequence")
+def reverse_sequence(input: Value, sequence_lens: Value, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    time, lengths = ops.positions(input.shape, time_axis), ops.per_channel(sequence_lens, input.rank, batch_axis)
+    source = ops.select(time < lengths, lengths - 1 - time, time)
+    return ops.take_along(input, ops.broadcast(source, input.shape), time_axis)
+
+
+@rule("TopK")
+def top_k(X: Value, k: Value, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
+    (count,) = elements(vector(k))
+    return ops.top_k(X, as_size(count, X.shape[axis]), axis, bool(largest))
+
+
+@rule("Unique")
+def unique(X: Value, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
+    X, axis = (ops.reshape(X, [X.type.size]), 0) if axis is None else (X, axis)
+    count, moved = X.shape[axis], ops.move_axis(X, axis, 0)
+    rows = ops.reshape(moved, (count, dims.product(moved.shape[1:])))
+
+    def refine(_: Value, order: list[Value], column: list[Value]) -> tuple[list[Value], list[Value]]:
+        return [ops.gather(order[0], [ops.top_k(ops.gather(column[0], order), count, largest=False)[1]])], []
+
+    # Stable sorts from the last column to the first put the rows in dictionary order.
+    (order,), _ = ops.scan(refine, rows.shape[1], [ops.iota(count)], [ops.swap_axes(rows)], reverse=True)
+    ranked, steps = ops.gather(rows, [order]), ops.iota(count)
+    differs = ops.reduce(ops.not_equal(ranked, ops.gather(ranked, [ops.maximum(steps - 1, 0)])), "max", 1)
+    is_first = differs | ops.equal(steps, 0)
+    firsts = ops.gather(order, [places_of(is_first)])
+    groups = ops.scatter(steps, [order], ops.cumulate(ops.cast(is_first, I64), "sum", 0) - 1)
+    if not sorted:
+        firsts, moves = ops.top_k(firsts, firsts.shape[0], largest=False)
+        groups = ops.gather(ops.scatter(moves, [moves], ops.iota(moves.shape[0])), [groups])
+    counts = ops.scatter(ops.full(firsts.shape, 0, I64), [groups], ops.scalar(1, I64), "sum")
+    return ops.take(X, firsts, axis), firsts, groups, counts

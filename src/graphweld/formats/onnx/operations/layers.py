@@ -1,0 +1,189 @@
+"""Matrix products, normalisations and softmax."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from graphweld import ops
+from graphweld.formats import recipes
+from graphweld.formats.aten.einsum import einsum as contract
+from graphweld.formats.onnx.operations.arithmetic import widened
+from graphweld.formats.onnx.operations.shapes import flatten
+from graphweld.formats.onnx.operations.table import rule
+from graphweld.formats.tables import only
+from graphweld.ir import Value
+from graphweld.ir.types import F64, FLOATS
+from graphweld.ops.operands import axis_of
+
+
+@rule("MatMul")
+def matmul(A: Value, B: Value) -> Value:
+    return A @ B
+
+
+@rule("Gemm")
+def gemm(
+    A: Value, B: Value, C: Value | None = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
+) -> Value:
+    def scaled(x: Value, factor: float) -> Value:
+        real = x if x.dtype in FLOATS or (alpha % 1 == beta % 1 == 0) else ops.cast(x, F64)
+        return real if factor == 1 else real * factor
+
+    product = scaled((ops.swap_axes(A) if transA else A) @ (ops.swap_axes(B) if transB else B), alpha)
+    return ops.cast(product if C is None or beta == 0 else product + scaled(C, beta), A.dtype)
+
+
+@rule("Einsum")
+def einsum(*inputs: Value, equation: str) -> Value:
+    left, arrow, output = equation.replace(" ", "").partition("->")
+    if not arrow:
+        output = "..." + "".join(sorted(label for label in left if label.isalpha() and left.count(label) == 1))
+    terms = [_diagonals(x, subscripts) for x, subscripts in zip(inputs, left.split(","), strict=True)]
+    result = contract(f"{','.join(subscripts for _, subscripts in terms)}->{output}", [x for x, _ in terms])
+    return ops.cast(result, inputs[0].dtype)
+
+
+def _diagonals(x: Value, subscripts: str) -> tuple[Value, str]:
+    """An operand and its subscripts, with none of them repeated."""
+    for label in filter(str.isalpha, dict.fromkeys(subscripts)):
+        while subscripts.count(label) > 1:
+            places = subscripts.index(label), subscripts.rindex(label)
+            first, last = (at + x.rank - len(subscripts) if "." in subscripts[:at] else at for at in places)
+            on_diagonal = ops.equal(ops.positions(x.shape, first), ops.positions(x.shape, last))
+            x = ops.reduce(ops.select(on_diagonal, x, 0), "sum", last)
+            subscripts = subscripts[: places[1]] + subscripts[places[1] + 1 :]
+    return x, subscripts
+
+
+@rule("Det")
+def determinant(X: Value) -> Value:
+    """Gaussian elimination with partial pivoting, a column to a step."""
+    rows = ops.positions(X.shape[:-1], -1)
+
+    def eliminate(step: Value, state: list[Value], _: list[Value]) -> tuple[list[Value], list[Value]]:
+        matrix, product = state
+        best = ops.arg_reduce(ops.select(rows >= step, ops.abs(ops.take(matrix, step, -1)), -1), "max", -1, True)
+        order = ops.select(ops.equal(rows, step), best, ops.select(ops.equal(rows, best), step, rows))
+        matrix = ops.take_along(matrix, ops.broadcast(ops.unsqueeze(order, -1), X.shape), -2)
+        row = ops.take(matrix, step, -2)
+        pivot = ops.unsqueeze(ops.take(row, step, -1), -1)
+        factors = ops.select((rows > step) & ops.not_equal(pivot, 0), ops.take(matrix, step, -1) / pivot, 0)
+        signed = ops.squeeze(ops.select(ops.equal(best, step), pivot, -pivot), -1)
+        return [matrix - ops.unsqueeze(factors, -1) * ops.unsqueeze(row, -2), product * signed], []
+
+    matrix = widened(X)
+    (_, product), _ = ops.scan(eliminate, X.shape[-1], [matrix, ops.full(X.shape[:-2], 1, matrix.dtype)])
+    return ops.cast(product, X.dtype)
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    return ops.cast(ops.equal(ops.positions(x.shape, axis), ops.arg_reduce(x, "max", axis, True)), x.dtype)
+
+
+def _over_axis(function: Callable[..., Value], input: Value, axis: int | None = None, *, opset: int) -> Value:
+    """Before opset 13, these work on everything from the axis onward."""
+    along = axis_of((-1 if opset >= 13 else 1) if axis is None else axis, input.rank)
+    if opset >= 13 or along == input.rank - 1:
+        return function(input, axis=along)
+    return ops.reshape(function(flatten(input, along), axis=1), input.shape)
+
+
+rule("Softmax")(functools.partial(_over_axis, ops.softmax))
+rule("LogSoftmax")(functools.partial(_over_axis, ops.log_softmax))
+rule("Hardmax")(functools.partial(_over_axis, _hardmax))
+
+
+def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
+    mean = ops.mean(x, axes=axes, keepdims=True)
+    centred = x - mean
+    return mean, ops.mean(centred * centred, axes=axes, keepdims=True)
+
+
+@rule("BatchNormalization")
+def batch_normalization(
+    X: Value,
+    scale: Value,
+    B: Value,
+    input_mean: Value,
+    input_var: Value,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    spatial: int = 1,
+    is_test: int = 1,
+) -> tuple[Value, ...]:
+    only("spatial", spatial, 1)
+    stored = used = [input_mean, input_var]
+    if training_mode:
+        used = [ops.reshape(x, [-1]) for x in moments(widened(X), (0, *range(2, X.rank)))]
+    result = ops.batch_norm(X, *(ops.cast(x, X.dtype) for x in (scale, B, *used)), epsilon=epsilon)
+    updated = (old * momentum + ops.cast(new, old.dtype) * (1 - momentum) for old, new in zip(stored, used))
+    return result, *(updated if training_mode else ())
+
+
+@rule("LayerNormalization")
+def layer_normalization(
+    X: Value,
+    Scale: Value,
+    B: Value | None = None,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    *,
+    outputs: int,
+) -> tuple[Value, ...]:
+    axes, x = tuple(range(axis_of(axis, X.rank), X.rank)), widened(X)
+    scale, bias = ops.cast(Scale, x.dtype), B and ops.cast(B, x.dtype)
+    result = ops.cast(ops.layer_norm(x, scale, bias, axes=axes, epsilon=epsilon), X.dtype)
+    if outputs == 1:
+        return (result,)
+    mean, variance = moments(x, axes)
+    return result, ops.cast(mean, "float32"), ops.cast(1 / ops.sqrt(variance + epsilon), "float32")
+
+
+@rule("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_normalization(X: Value, scale: Value, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
+    x = widened(X)
+    power = ops.mean(x * x, axes=range(axis_of(axis, X.rank), X.rank), keepdims=True)
+    return ops.cast(x * (1 / ops.sqrt(power + epsilon)), scale.dtype) * scale
+
+
+@rule("InstanceNormalization")
+def instance_normalization(input: Value, scale: Value, B: Value, epsilon: float = 1e-5) -> Value:
+    x, *affine = (widened(x) for x in (input, ops.per_channel(scale, input.rank), ops.per_channel(B, input.rank)))
+    return ops.cast(ops.layer_norm(x, *affine, axes=range(2, input.rank), epsilon=epsilon), input.dtype)
+
+
+@rule("GroupNormalization")
+def group_normalization(
+    X: Value, scale: Value, bias: Value, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    """The scale and the bias are per channel, or before opset 21 per group."""
+    groups = ops.reshape(widened(X), (X.shape[0], num_groups, X.shape[1] // num_groups, *X.shape[2:]))
+    affine = (ops.reshape(widened(x), (num_groups, -1, *[1] * (X.rank - 2))) for x in (scale, bias))
+    result = ops.layer_norm(groups, *affine, axes=range(2, groups.rank), epsilon=epsilon)
+    return ops.cast(ops.reshape(result, X.shape), X.dtype)
+
+
+@rule("LpNormalization")
+def lp_normalization(input: Value, axis: int = -1, p: int = 2) -> Value:
+    only("p", p, 1, 2)
+    total = ops.reduce(ops.abs(input) if p == 1 else input * input, "sum", axis, True)
+    return ops.select(ops.equal(total, 0), 0, input / (total if p == 1 else ops.sqrt(total)))
+
+
+@rule("LRN")
+def local_response(X: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
+    x = widened(X)
+    squares = ops.pool(ops.move_axis(x * x, 1, -1), "sum", [recipes.fixed(size)], pads=[((size - 1) // 2, size // 2)])
+    return ops.cast(x / ops.pow(ops.move_axis(squares, -1, 1) * (alpha / size) + bias, beta), X.dtype)
+
+
+@rule("Dropout")
+def dropout(
+    data: Value, ratio: float | None = None, training_mode: bool = False, seed: int = 0, is_test: int = 1
+) -> tuple[Value, Value]:
+    if ratio != 0:
+        only("training_mode", training_mode, False)
+    return data, ops.full(data.shape, True, bool)

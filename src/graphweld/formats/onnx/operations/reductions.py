@@ -1,0 +1,82 @@
+"""Operators that combine elements along axes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from graphweld import ops
+from graphweld.formats.onnx.operations.arithmetic import widened
+from graphweld.formats.onnx.operations.table import rule
+from graphweld.ir import Value
+from graphweld.ir.types import F64, FLOATS
+from graphweld.ops.operands import axes_of, axis_of
+from graphweld.ops.reductions import identity
+
+Axes = tuple[int, ...]
+
+
+def _sum(x: Value, axes: Axes) -> Value:
+    return ops.reduce(x, "sum", axes, True)
+
+
+def _real(x: Value) -> Value:
+    return widened(x) if x.dtype in FLOATS else ops.cast(x, F64)
+
+
+def _log_sum_exp(x: Value, axes: Axes) -> Value:
+    peak = ops.reduce(x, "max", axes, True)
+    shift = ops.select(ops.abs(peak) < np.inf, peak, 0)
+    return ops.log(_sum(ops.exp(x - shift), axes)) + shift
+
+
+_REDUCTIONS: dict[str, Callable[[Value, Axes], Value]] = {
+    "ReduceL1": lambda x, axes: _sum(ops.abs(x), axes),
+    "ReduceL2": lambda x, axes: ops.sqrt(_sum(_real(x) * _real(x), axes)),
+    "ReduceLogSum": lambda x, axes: ops.log(_sum(_real(x), axes)),
+    "ReduceLogSumExp": lambda x, axes: _log_sum_exp(_real(x), axes),
+    "ReduceMax": lambda x, axes: ops.reduce(x, "max", axes, True),
+    "ReduceMean": lambda x, axes: ops.mean(x, axes=axes, keepdims=True),
+    "ReduceMin": lambda x, axes: ops.reduce(x, "min", axes, True),
+    "ReduceProd": lambda x, axes: ops.reduce(x, "prod", axes, True),
+    "ReduceSum": _sum,
+    "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
+}
+
+
+def _reduce(
+    combine: Callable[[Value, Axes], Value],
+    data: Value,
+    axes: list[int] | None = None,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Value:
+    over = axes_of((() if noop_with_empty_axes else None) if axes in (None, []) else axes, data.rank)
+    result = ops.cast(combine(data, over), data.dtype)
+    return result if keepdims else ops.squeeze(result, over)
+
+
+def _position(kind: str, data: Value, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    if select_last_index:
+        return data.shape[axis] - 1 - ops.arg_reduce(ops.flip(data, axis), kind, axis, bool(keepdims))
+    return ops.arg_reduce(data, kind, axis, bool(keepdims))
+
+
+def _running(kind: str, x: Value, axis: int | list[int], exclusive: int = 0, reverse: int = 0) -> Value:
+    along = axis_of(np.asarray(axis).item(), x.rank)
+    x = ops.flip(x, along) if reverse else x
+    if exclusive:
+        shifted = ops.pad(x, [(int(at == along), 0) for at in range(x.rank)], identity(kind, x.dtype))
+        x = ops.narrow(shifted, along, 0, x.shape[along])
+    result = ops.cumulate(x, kind, along)
+    return ops.flip(result, along) if reverse else result
+
+
+for _name, _combine in _REDUCTIONS.items():
+    rule(_name)(functools.partial(_reduce, _combine))
+for _kind in ("max", "min"):
+    rule(f"Arg{_kind.title()}")(functools.partial(_position, _kind))
+for _kind in ("sum", "prod"):
+    rule(f"Cum{_kind.title()}")(functools.partial(_running, _kind))

@@ -1,0 +1,279 @@
+"""Resizing and sampling between pixels. Places and weights are computed in the graph, so sizes may be variable."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphweld import ops
+from graphweld.formats import recipes
+from graphweld.formats.onnx.operations.arithmetic import widened
+from graphweld.formats.onnx.operations.table import rule
+from graphweld.formats.onnx.operations.windows import Ints, conv, window_of
+from graphweld.formats.onnx.sizes import sizes as sizes_of
+from graphweld.formats.tables import Raw, as_python, choose, only
+from graphweld.ir import Dim, Value, dims
+from graphweld.ir.types import F64, FLOATS, I64, extremes
+from graphweld.ops.operands import axis_of
+
+
+class Filter(NamedTuple):
+    radius: int
+    weight: Callable[[Value], Value]  # of a pixel at this distance
+
+
+def _filter(is_cubic: bool, a: float = -0.75) -> Filter:
+    def cubic(d: Value) -> Value:
+        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+        return ops.select(d <= 1, near, ops.select(d < 2, far, 0))
+
+    return Filter(2, cubic) if is_cubic else Filter(1, lambda d: ops.maximum(1 - d, 0))
+
+
+_ROUNDINGS: dict[str, Callable[[Value], Value]] = {
+    "round_prefer_floor": lambda x: ops.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: ops.floor(x + 0.5),
+    "floor": ops.floor,
+    "ceil": ops.ceil,
+}
+
+
+def _places(mode: str, extent: Dim, count: Dim, scale: float | None, region: Sequence[float]) -> Value:
+    """Where in the input each of `count` outputs falls."""
+    at, old, new = ops.cast(ops.iota(count), F64), ops.scalar(extent, F64), ops.scalar(count, F64)
+    exact = new if scale is None else old * scale
+    start, end = region
+
+    def unscaled(x: Value) -> Value:
+        return x * old / new if scale is None else x / scale
+
+    def stretched() -> Value:
+        return at * (old - 1) / ops.maximum(new - 1, 1)
+
+    formulas: dict[str, Callable[[], Value]] = {
+        "asymmetric": lambda: unscaled(at),
+        "align_corners": stretched,
+        "half_pixel": lambda: unscaled(at + 0.5) - 0.5,
+        "half_pixel_symmetric": lambda: old / 2 * (1 - new / exact) + unscaled(at + 0.5) - 0.5,
+        "pytorch_half_pixel": lambda: ops.select(new > 1, unscaled(at + 0.5) - 0.5, 0),
+        "tf_half_pixel_for_nn": lambda: unscaled(at + 0.5),
+        "tf_crop_and_resize": lambda: ops.select(
+            new > 1, stretched() * (end - start) + (old - 1) * start, (old - 1) * ((start + end) / 2)
+        ),
+    }
+    return choose("coordinate_transformation_mode", mode, formulas)()
+
+
+def _pixels(x: Value, axis: int, places: Value) -> Value:
+    return ops.take(x, ops.cast(recipes.clamp(places, 0, x.shape[axis] - 1), I64), axis)
+
+
+def _filtered(x: Value, axis: int, places: Value, filter: Filter, shrink: float, exclude_outside: bool) -> Value:
+    reach = math.ceil(filter.radius / shrink)
+    taps = [ops.floor(places) + offset for offset in range(1 - reach, reach + 1)]
+    weights = [filter.weight(ops.abs(tap - places) * shrink) for tap in taps]
+    if exclude_outside:
+        weights = [ops.select((tap >= 0) & (tap < x.shape[axis]), weight, 0) for tap, weight in zip(taps, weights)]
+    if exclude_outside or shrink < 1:
+        total = sum(weights[1:], weights[0])
+        weights = [weight / total for weight in weights]
+    terms = [
+        _pixels(x, axis, tap) * ops.per_channel(ops.cast(w, x.dtype), x.rank, axis) for tap, w in zip(taps, weights)
+    ]
+    return sum(terms[1:], terms[0])
+
+
+def _scaled_size(extent: Dim, scale: float) -> Dim:
+    if isinstance(extent, int):
+        return int(np.float32(extent) * np.float32(scale))
+    ratio = Fraction(scale).limit_denominator(1024)  # 0.7 is stored as 0.69999999, and means 7/10
+    ratio = ratio if np.float32(ratio) == np.float32(scale) else Fraction(scale)
+    return extent * ratio.numerator // ratio.denominator
+
+
+@rule("Resize")
+def resize(
+    X: Value,
+    roi: Raw = None,
+    scales: list[float] | None = None,
+    sizes: Value | None = None,
+    antialias: int = 0,
+    axes: list[int] | None = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    *,
+    opset: int,
+) -> Value:
+    only("mode", mode, "nearest", "linear", "cubic")
+    listed = [axis_of(axis, X.rank) for axis in axes or range(X.rank)]
+    extents, transform = [X.shape[axis] for axis in listed], coordinate_transformation_mode
+    factors: Sequence[Any] = scales or ()
+    if opset < 11:  # the second input is the scales, and there is one way to sample
+        factors, transform = as_python("scales", roi), "asymmetric"
+        nearest_mode = "floor" if min(factors) >= 1 else "ceil"
+    is_crop = transform == "tf_crop_and_resize"
+    region = as_python("roi", roi) if is_crop else [0] * len(listed) + [1] * len(listed)
+    if factors or sizes is None:
+        counts = [_scaled_size(extent, factor) for extent, factor in zip(extents, factors, strict=True)]
+    else:
+        counts, factors = sizes_of(sizes), [None] * len(listed)
+        policies = {"stretch": None, "not_larger": min, "not_smaller": max}
+        if pick := choose("keep_aspect_ratio_policy", keep_aspect_ratio_policy, policies):
+            factor = pick(recipes.fixed(new) / recipes.fixed(old) for new, old in zip(counts, extents))
+            counts, factors = [int(factor * recipes.fixed(old) + 0.5) for old in extents], [factor] * len(listed)
+    x = X if mode == "nearest" else widened(X) if X.dtype in FLOATS else ops.cast(X, F64)
+    outside = []
+    for axis, extent, count, factor, *span in zip(listed, extents, counts, factors, region, region[len(listed) :]):
+        if count == extent and factor in (1, None) and span == [0, 1]:
+            continue
+        places = _places(transform, extent, count, factor, span)
+        if mode == "nearest":
+            x = _pixels(x, axis, choose("nearest_mode", nearest_mode, _ROUNDINGS)(places))
+        else:
+            shrink = min(factor or recipes.fixed(count) / recipes.fixed(extent), 1) if antialias else 1
+            x = _filtered(x, axis, places, _filter(mode == "cubic", cubic_coeff_a), shrink, bool(exclude_outside))
+        outside += [ops.per_channel((places < 0) | (places > extent - 1), x.rank, axis)] if is_crop else []
+    for is_outside in outside:
+        x = ops.select(is_outside, extrapolation_value, x)
+    return _narrowed(x, X)
+
+
+def _narrowed(x: Value, like: Value) -> Value:
+    is_rounded = x.dtype in FLOATS and like.dtype not in FLOATS
+    return ops.cast(recipes.clamp(ops.round(x), *extremes(like.dtype)) if is_rounded else x, like.dtype)
+
+
+@rule("Upsample")
+def upsample(X: Value, scales: list[float], mode: str = "nearest") -> Value:
+    return resize(X, scales, mode=mode, opset=10)
+
+
+def sample(
+    image: Value, batch: Value, places: Sequence[Value], filter: Filter | None, confine: Callable[[Value, Dim], Value]
+) -> list[Value]:
+    """Terms that add up to [*places, C], from an image [N, *space, C]. Pixels that `confine` leaves outside are 0."""
+    taps = []
+    for place, extent in zip(places, image.shape[1:]):
+        offsets = range(1 - filter.radius, filter.radius + 1) if filter else ()
+        pixels = [ops.floor(place) + offset for offset in offsets] or [ops.round(place)]
+        weights = [filter.weight(ops.abs(pixel - place)) if filter else 1 for pixel in pixels]
+        pixels = [confine(pixel, extent) for pixel in pixels]
+        inside = [(pixel >= 0) & (pixel < extent) for pixel in pixels]
+        taps.append([(ops.cast(ops.select(ok, at, 0), I64), ok, w) for at, ok, w in zip(pixels, inside, weights)])
+    terms = []
+    for corner in itertools.product(*taps):
+        indices, flags, weights = zip(*corner)
+        share = ops.unsqueeze(math.prod(weights, start=ops.scalar(1, image.dtype)), -1)
+        is_inside = ops.unsqueeze(functools.reduce(ops.bit_and, flags), -1)
+        terms.append(ops.select(is_inside, ops.gather(image, [batch, *indices]) * share, 0))
+    return terms
+
+
+@rule("GridSample", "com.microsoft.GridSample")
+def grid_sample(
+    X: Value, grid: Value, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Value:
+    filters = {"nearest": None, "linear": _filter(False), "cubic": _filter(True)}
+    filter = choose("mode", mode.removeprefix("bi"), filters)
+
+    def reflected(x: Value, extent: Dim) -> Value:
+        low, span = (0, extent - 1) if align_corners else (-0.5, extent)
+        folded = ops.rem(ops.abs(x - low), dims.maximum(2 * span, 1))
+        return bordered(ops.minimum(folded, 2 * span - folded) + low, extent)
+
+    def bordered(x: Value, extent: Dim) -> Value:
+        return recipes.clamp(x, 0, extent - 1)
+
+    def place(x: Value, extent: Dim) -> Value:
+        at = (x + 1) / 2 * (extent - 1) if align_corners else ((x + 1) * extent - 1) / 2
+        return at if "cubic" in mode else confine(at, extent)
+
+    confine = choose(
+        "padding_mode", padding_mode, {"zeros": lambda x, _: x, "border": bordered, "reflection": reflected}
+    )
+    image = ops.move_axis(widened(X) if X.dtype in FLOATS else ops.cast(X, F64), 1, -1)
+    columns = ops.split(ops.cast(grid, image.dtype), -1, [1] * (X.rank - 2))[::-1]
+    places = [place(ops.squeeze(column, -1), extent) for column, extent in zip(columns, X.shape[2:])]
+    first, *rest = sample(image, ops.positions(grid.shape[:-1], 0), places, filter, confine)
+    return ops.cast(ops.move_axis(sum(rest, first), -1, 1), X.dtype)
+
+
+@rule("DeformConv")
+def deformable_conv(
+    X: Value,
+    W: Value,
+    offset: Value,
+    B: Value | None = None,
+    mask: Value | None = None,
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    offset_group: int = 1,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    window = window_of(X.shape[2:], W.shape[2:], "NOTSET", pads, strides, dilations)
+    batch, positions, count = X.shape[0], window.positions(X.shape), X.rank - 2
+    grid = (batch * offset_group, *window.sizes, *positions)
+    shifts = ops.reshape(offset, (*grid[: 1 + count], count, *positions))
+    places = []
+    for at, (_, stride, (before, _), dilation) in enumerate(zip(*window)):
+        regular = ops.positions(grid, 1 + at) * dilation + ops.positions(grid, 1 + count + at) * stride - before
+        places.append(ops.cast(regular, X.dtype) + ops.squeeze(ops.narrow(shifts, 1 + count, at, 1), 1 + count))
+    image = ops.move_axis(ops.reshape(X, (grid[0], X.shape[1] // offset_group, *X.shape[2:])), 1, -1)
+    first, *rest = sample(image, ops.positions(grid, 0), places, _filter(False), lambda x, _: x)
+    patches = sum(rest, first) if mask is None else sum(rest, first) * ops.reshape(mask, (*grid, 1))
+    depth = dims.product(W.shape[1:])
+    columns = ops.reshape(ops.move_axis(patches, -1, 1), (batch, group * depth, *positions))
+    return conv(columns, ops.reshape(W, (W.shape[0], depth, *[1] * count)), B, group=group)
+
+
+@rule("RoiAlign")
+def roi_align(
+    X: Value,
+    rois: Value,
+    batch_indices: Value,
+    coordinate_transformation_mode: str | None = None,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    *,
+    opset: int,
+) -> Value:
+    only("mode", mode, "avg", "max")
+    transform = coordinate_transformation_mode or ("half_pixel" if opset >= 16 else "output_half_pixel")
+    shift = choose("coordinate_transformation_mode", transform, {"half_pixel": 0.5, "output_half_pixel": 0})
+    left, top, right, bottom = (ops.per_channel(x, 5, 0) for x in ops.split(rois * spatial_scale - shift, 1, [1] * 4))
+    places, counted, total = [], ops.constant(True), ops.scalar(1, X.dtype)
+    for axis, start, end, bins in ((1, top, bottom, output_height), (2, left, right, output_width)):
+        width = (end - start if shift else ops.maximum(end - start, 1)) / bins
+        samples = ops.scalar(sampling_ratio, X.dtype) if sampling_ratio else ops.maximum(ops.ceil(width), 0)
+        most = sampling_ratio or ops.define_size(ops.maximum(ops.reduce(samples, "max"), 1))
+        bin, step = (
+            ops.per_channel(ops.cast(ops.iota(n), X.dtype), 5, at) for n, at in ((bins, axis), (most, axis + 2))
+        )
+        at, extent = start + bin * width + (step + 0.5) * width / samples, X.shape[axis + 1]
+        places.append(ops.select((at < -1) | (at > extent), -2, recipes.clamp(at, 0, extent - 1)))
+        counted, total = counted & (step < samples), total * samples
+    batch = ops.per_channel(batch_indices, 5, 0)
+    first, *rest = sample(ops.move_axis(X, 1, -1), batch, places, _filter(False), lambda x, _: x)
+    counted, total = ops.unsqueeze(counted, -1), ops.unsqueeze(total, -1)
+    if mode == "max":  # of the weighted corners, as ONNX defines it
+        values = ops.select(counted, functools.reduce(ops.maximum, rest, first), -np.inf)
+        result = ops.reduce(ops.select(total > 0, values, 0), "max", (3, 4))
+    else:
+        result = ops.reduce(ops.select(counted, sum(rest, first) / total, 0), "sum", (3, 4))
+    return ops.move_axis(result, -1, 1)

@@ -1,0 +1,250 @@
+"""Operators that make tensors from shapes, or only rearrange elements."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from graphweld import ops
+from graphweld.errors import GraphError
+from graphweld.formats import recipes
+from graphweld.formats.known import known, shape_tensor
+from graphweld.formats.onnx.operations.table import rule
+from graphweld.formats.onnx.sizes import as_size, elements, sizes, vector
+from graphweld.formats.onnx.tensors import dtype_of
+from graphweld.formats.tables import Raw, choose, only
+from graphweld.ir import Dim, Expr, Value, dims
+from graphweld.ir.types import F32, F64, FLOATS, I64, NARROW_FLOATS
+from graphweld.ops.operands import axis_of
+
+
+@rule("Constant")
+def constant(
+    value: Value | None = None,
+    sparse_value: Value | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+) -> Value:
+    forms = [(value, None), (sparse_value, None), (value_float, F32), (value_floats, F32)]
+    ((given, dtype),) = (form for form in (*forms, (value_int, I64), (value_ints, I64)) if form[0] is not None)
+    return given if isinstance(given, Value) else ops.constant(given, dtype)
+
+
+@rule("Identity")
+def identity(input: Raw = None) -> Any:
+    return input
+
+
+@rule("Shape")
+def shape_of(data: Value, start: int = 0, end: int | None = None) -> Value:
+    return shape_tensor(data.shape[start:end], I64)
+
+
+@rule("Size")
+def size_of(data: Value) -> Value:
+    return ops.scalar(data.type.size, I64)
+
+
+@rule("ConstantOfShape")
+def constant_of_shape(input: Value, value: Value | None = None) -> Value:
+    return ops.broadcast(ops.scalar(0, F32) if value is None else ops.reshape(value, ()), sizes(input))
+
+
+@rule("EyeLike")
+def eye_like(input: Value, dtype: int | None = None, k: int = 0) -> Value:
+    rows, columns = (ops.positions(input.shape, axis) for axis in range(input.rank))
+    return ops.cast(ops.equal(rows + k, columns), input.dtype if dtype is None else dtype_of(dtype))
+
+
+@rule("Range")
+def arange(start: Value, limit: Value, delta: Value, stash_type: int = 1) -> Value:
+    dtype = dtype_of(stash_type) if start.dtype in NARROW_FLOATS else start.dtype
+    (first,), (end,), (step,) = bounds = [elements(_before_cast(x)) for x in (start, limit, delta)]
+    if all(isinstance(x, int | float) for (x,) in bounds) and dtype in FLOATS:
+        count = max(math.ceil((end - first) / step), 0)
+    elif isinstance(step, int) and isinstance(first, int | Expr) and isinstance(end, int | Expr):
+        count = dims.maximum(-((first - end) // step), 0)
+    else:
+        span = (ops.cast(limit, F64) - ops.cast(start, F64)) / ops.cast(delta, F64)
+        count = ops.define_size(ops.maximum(ops.ceil(span), 0))
+    offset, stride = (ops.cast(ops.reshape(x, ()), dtype) for x in (start, delta))
+    return ops.cast(ops.cast(ops.iota(count), dtype) * stride + offset, start.dtype)
+
+
+def _before_cast(x: Value) -> Value:
+    """A float that holds a size or a whole number, as the integer that it is."""
+    if x.dtype in FLOATS and (array := known(x)) is not None and array % 1 == 0:
+        return ops.constant(array, I64)
+    node = x.made_by(ops.cast)
+    return node.inputs[0] if node and x.dtype in (F32, F64) and node.inputs[0].dtype == I64 else x
+
+
+@rule("Reshape")
+def reshape(data: Value, shape: Value, allowzero: int = 0) -> Value:
+    target = elements(vector(shape))
+    for axis, size in enumerate(target[: 0 if allowzero else data.rank]):
+        if isinstance(size, Value):
+            target[axis] = ops.select(ops.equal(size, 0), ops.scalar(data.shape[axis], I64), size)
+        elif size == 0:
+            target[axis] = data.shape[axis]
+    if any(isinstance(size, Value) for size in target) and -1 not in target:
+        rest = ops.scalar(data.type.size, I64) / ops.maximum(ops.abs(math.prod(target)), 1)
+        target = [ops.select(size < 0, rest, size) if isinstance(size, Value) else size for size in target]
+    return ops.reshape(data, map(as_size, target))
+
+
+@rule("Flatten")
+def flatten(input: Value, axis: int = 1) -> Value:
+    return ops.reshape(input, (dims.product(input.shape[:axis]), dims.product(input.shape[axis:])))
+
+
+@rule("Squeeze")
+def squeeze(data: Value, axes: list[int] | None = None) -> Value:
+    if axes is None:
+        for size in (size for size in data.shape if isinstance(size, Expr)):
+            problem = f"Squeeze without axes would drop {size} when it is 1; fix that size with shapes= or --shape"
+            ops.require((size - 1) * (size - 1) - 1, problem)
+        axes = [axis for axis, size in enumerate(data.shape) if size == 1]
+    return ops.squeeze(data, axes)
+
+
+@rule("Unsqueeze")
+def unsqueeze(data: Value, axes: list[int]) -> Value:
+    return ops.unsqueeze(data, axes)
+
+
+@rule("Transpose")
+def transpose(data: Value, perm: list[int] | None = None) -> Value:
+    return ops.transpose(data, reversed(range(data.rank)) if perm is None else perm)
+
+
+@rule("Expand")
+def expand(input: Value, shape: Value) -> Value:
+    target = elements(shape)
+    for at in range(-min(len(target), input.rank), 0):
+        if isinstance(target[at], Value) and input.shape[at] != 1:
+            fits = ops.equal(target[at], 1) | ops.equal(target[at], input.shape[at])
+            ops.check(fits, f"{input.type} cannot be expanded to this shape")
+            target[at] = 1
+    return ops.broadcast(input, ops.broadcast_shape(input.shape, list(map(as_size, target))))
+
+
+@rule("Tile")
+def tile(input: Value, repeats: Value) -> Value:
+    return ops.tile(input, sizes(repeats))
+
+
+@rule("Concat")
+def concat(*inputs: Value, axis: int) -> Value:
+    return ops.concat(inputs, axis)
+
+
+@rule("Split")
+def split(
+    input: Value, split: Value | None = None, axis: int = 0, num_outputs: int | None = None, *, outputs: int
+) -> tuple[Value, ...]:
+    if split is not None:
+        return tuple(ops.split(input, axis, sizes(vector(split))))
+    count, extent = num_outputs or outputs, input.shape[axis]
+    each = dims.ceil_div(extent, count)
+    return tuple(ops.slice_range(input, axis, at * each, (at + 1) * each) for at in range(count))
+
+
+@rule("Slice")
+def slice_of(
+    data: Value, starts: Value, ends: Value, axes: list[int] | None = None, steps: list[int] | None = None
+) -> Value:
+    firsts, lasts = elements(vector(starts)), elements(vector(ends))
+    for axis, start, end, step in zip(
+        axes or range(len(firsts)), firsts, lasts, steps or [1] * len(firsts), strict=True
+    ):
+        if isinstance(start, Value) or isinstance(end, Value):
+            data = _slice_by_data(data, axis, start, end, step)
+        else:
+            if step < 0 and isinstance(start, int) and start < 0:  # unlike Python, ONNX starts at 0 at the least
+                start = dims.maximum(start + data.shape[axis], 0)
+            data = ops.slice_range(data, axis, start, end, step)
+    return data
+
+
+def _slice_by_data(data: Value, axis: int, start: Any, end: Any, step: int) -> Value:
+    extent = data.shape[axis]
+
+    def place(bound: Any, low: int) -> Value:
+        index = ops.wrap_index(bound if isinstance(bound, Value) else ops.scalar(bound, I64), extent)
+        return recipes.clamp(index, low, extent - (step < 0))
+
+    first = place(start, 0)
+    span = place(end, 0) - first if step > 0 else first - place(end, -1)
+    count = ops.define_size((ops.maximum(span, 0) + (abs(step) - 1)) / abs(step), extent)
+    return ops.take(data, ops.iota(count) * step + first, axis)
+
+
+@rule("Pad")
+def pad(
+    data: Value,
+    pads: list[Dim],
+    constant_value: Value | None = None,
+    axes: list[int] | None = None,
+    mode: str = "constant",
+    value: float = 0,
+) -> Value:
+    only("mode", mode, "constant", "edge", "reflect", "wrap")
+    listed = [axis_of(axis, data.rank) for axis in (range(data.rank) if axes is None else axes)]
+    if len(pads) != 2 * len(listed):
+        raise GraphError(f"padding {len(listed)} axes needs {2 * len(listed)} amounts, not {len(pads)}")
+    amounts = dict(zip(listed, zip(pads, pads[len(listed) :])))
+    pairs = [amounts.get(axis, (0, 0)) for axis in range(data.rank)]
+    crops = [[dims.minimum(amount, 0) for amount in pair] for pair in pairs]
+    if mode == "constant":
+        added = [[dims.maximum(amount, 0) for amount in pair] for pair in pairs]
+        return ops.pad(ops.pad(data, added, value if constant_value is None else constant_value), crops)
+    data = ops.pad(data, crops)
+    for axis, (extent, pair) in enumerate(zip(data.shape, pairs)):
+        before, after = (dims.maximum(amount, 0) for amount in pair)
+        if before == after == 0:
+            continue
+        if mode == "edge" or (mode == "reflect" and dims.proves(extent - 1 - dims.maximum(before, after))):
+            one_axis = [(before, after) if at == axis else (0, 0) for at in range(data.rank)]
+            data = recipes.pad_from_inside(data, one_axis, mode == "reflect")
+            continue
+        period = ops.scalar(dims.maximum(extent if mode == "wrap" else 2 * extent - 2, 1), I64)
+        place = recipes.floor_mod(ops.iota(before + extent + after) - before, period)
+        data = ops.take(data, place if mode == "wrap" else ops.minimum(place, period - place), axis)
+    return data
+
+
+@rule("DepthToSpace")
+def depth_to_space(input: Value, blocksize: int, mode: str = "DCR") -> Value:
+    batch, depth, height, width = input.shape
+    channels = depth // blocksize**2
+    split, order = choose(
+        "mode",
+        mode,
+        {
+            "DCR": ((blocksize, blocksize, channels), (0, 3, 4, 1, 5, 2)),
+            "CRD": ((channels, blocksize, blocksize), (0, 1, 4, 2, 5, 3)),
+        },
+    )
+    blocks = ops.transpose(ops.reshape(input, (batch, *split, height, width)), order)
+    return ops.reshape(blocks, (batch, channels, height * blocksize, width * blocksize))
+
+
+@rule("SpaceToDepth")
+def space_to_depth(input: Value, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = input.shape
+    rows, columns = height // blocksize, width // blocksize
+    blocks = ops.reshape(input, (batch, channels, rows, blocksize, columns, blocksize))
+    order = choose("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
+    return ops.reshape(ops.transpose(blocks, order), (batch, channels * blocksize**2, rows, columns))
+
+
+@rule("Trilu")
+def trilu(input: Value, k: Value | None = None, upper: int = 1) -> Value:
+    offset = ops.positions(input.shape, -1) - ops.positions(input.shape, -2)
+    diagonal = ops.constant(np.int64(0)) if k is None else ops.reshape(k, ())
+    return ops.select(offset >= diagonal if upper else offset <= diagonal, input, 0)

@@ -1,0 +1,196 @@
+"""Convolutions and pooling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from graphweld import ops
+from graphweld.formats import recipes
+from graphweld.formats.onnx.operations.table import rule
+from graphweld.formats.tables import only
+from graphweld.ir import Dim, Value, dims
+from graphweld.ir.types import I64
+from graphweld.ops.windows import Window, same_pads
+
+Ints = Sequence[int] | None
+
+
+def window_of(
+    extents: Sequence[Dim], sizes: Sequence[Dim], auto_pad: str, pads: Ints, strides: Ints, dilations: Ints
+) -> Window:
+    only("auto_pad", auto_pad, "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
+    pairs = list(zip(pads[: len(sizes)], pads[len(sizes) :], strict=True)) if pads and auto_pad != "VALID" else None
+    window = Window.of(sizes, strides, pairs, dilations)
+    if auto_pad.startswith("SAME"):
+        same = same_pads(extents, sizes, window.strides, window.dilations, auto_pad == "SAME_LOWER")
+        return window._replace(pads=tuple(same))
+    return window
+
+
+def _biased(x: Value, bias: Value | None) -> Value:
+    return x if bias is None else x + ops.per_channel(bias, x.rank)
+
+
+@rule("Conv")
+def conv(
+    X: Value,
+    W: Value,
+    B: Value | None = None,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    window = window_of(X.shape[2:], W.shape[2:], auto_pad, pads, strides, dilations)
+    return _biased(ops.conv(X, W, groups=group, **window.attrs), B)
+
+
+@rule("ConvTranspose")
+def conv_transpose(
+    X: Value,
+    W: Value,
+    B: Value | None = None,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    extents = X.shape[2:]
+    window, extra = window_of(extents, W.shape[2:], auto_pad, pads, strides, dilations), output_padding
+    extra = extra or [0] * len(extents)
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = output_shape[-len(extents) :] if output_shape else [n * s for n, s in zip(extents, window.strides)]
+        crops = []
+        for extent, size, stride, _, dilation, more, target in zip(extents, *window, extra, wanted, strict=True):
+            total = stride * (extent - 1) + more + (size - 1) * dilation + 1 - target
+            before = dims.maximum(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2, 0)
+            crops.append((before, total - before))
+        window = window._replace(pads=tuple(crops))
+    return _biased(recipes.conv_transpose(X, W, window, group, extra), B)
+
+
+@rule("AveragePool")
+def average_pool(
+    X: Value,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    window = window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
+    return recipes.pool(X, "mean", window, bool(ceil_mode), bool(count_include_pad))
+
+
+@rule("LpPool")
+def lp_pool(
+    X: Value,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    p: int = 2,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    window = window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
+    window = recipes.with_overhang(X, window) if ceil_mode else window
+    return ops.pow(ops.pool(ops.pow(ops.abs(X), p), "sum", *window), 1 / p)
+
+
+@rule("MaxPool")
+def max_pool(
+    X: Value,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    storage_order: int = 0,
+    strides: Ints = None,
+    *,
+    outputs: int,
+) -> tuple[Value, ...]:
+    window = window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
+    window = recipes.with_overhang(X, window) if ceil_mode else window
+    peaks = ops.pool(X, "max", *window)
+    if outputs == 1:
+        return (peaks,)
+    order = [0, 1, *(reversed(range(2, X.rank)) if storage_order else range(2, X.rank))]
+    numbers = ops.transpose(ops.reshape(ops.iota(X.type.size), [X.shape[axis] for axis in order]), order)
+    values, places = _patches(X, window, 0), _patches(numbers, window, -1)
+    is_peak = (ops.equal(values, ops.unsqueeze(peaks, 2)) | ops.not_equal(values, values)) & (places >= 0)
+    return peaks, ops.squeeze(ops.take_along(places, ops.arg_reduce(is_peak, "max", 2, True), 2), 2)
+
+
+def _patches(x: Value, window: Window, fill: int) -> Value:
+    """[N, C, taps, *positions]: what each tap of the window reads."""
+    positions = window.positions(x.shape)
+    x = ops.pad(x, [(0, 0), (0, 0), *window.pads], fill)
+    grid, count = (*window.sizes, *positions), len(positions)
+    sources = [
+        ops.positions(grid, at) * dilation + ops.positions(grid, count + at) * stride
+        for at, (stride, dilation) in enumerate(zip(window.strides, window.dilations))
+    ]
+    found = ops.gather(ops.transpose(x, [*range(2, x.rank), 0, 1]), sources)
+    found = ops.transpose(found, [-2, -1, *range(2 * count)])
+    return ops.reshape(found, (*x.shape[:2], math.prod(window.sizes), *positions))
+
+
+@rule("MaxUnpool")
+def max_unpool(
+    X: Value,
+    indices: Value,
+    output_shape: list[Dim] | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    window = window_of(X.shape[2:], kernel_shape, "NOTSET", pads, strides, None)
+    extents = [(n - 1) * stride + size - sum(pair) for n, size, stride, pair, _ in zip(X.shape[2:], *window)]
+    shape = output_shape or [*X.shape[:2], *extents]
+    return ops.reshape(ops.scatter(ops.full([dims.product(shape)], 0, X.dtype), [indices], X), shape)
+
+
+@rule("Col2Im")
+def columns_to_image(
+    input: Value,
+    image_shape: list[Dim],
+    block_shape: list[int],
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    window = window_of(image_shape, block_shape, "NOTSET", pads, strides, dilations)
+    shape = (input.shape[0], input.shape[1] // math.prod(block_shape), *image_shape)
+    total = dims.product(shape)
+    places = _patches(ops.reshape(ops.iota(total) + 1, shape), window, 0)  # padding lands in a spare first slot
+    sums = ops.scatter(
+        ops.full([total + 1], 0, input.dtype), [ops.cast(places, I64)], ops.reshape(input, places.shape), "sum"
+    )
+    return ops.reshape(ops.narrow(sums, 0, 1, total), shape)
+
+
+@rule("GlobalAveragePool")
+def global_average_pool(X: Value) -> Value:
+    return ops.mean(X, axes=range(2, X.rank), keepdims=True)
+
+
+@rule("GlobalMaxPool")
+def global_max_pool(X: Value) -> Value:
+    return ops.reduce(X, "max", range(2, X.rank), True)
+
+
+@rule("GlobalLpPool")
+def global_lp_pool(X: Value, p: int = 2) -> Value:
+    return ops.pow(ops.reduce(ops.pow(ops.abs(X), p), "sum", range(2, X.rank), True), 1 / p)

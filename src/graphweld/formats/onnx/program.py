@@ -1,0 +1,181 @@
+"""Runs ONNX nodes against the builder.
+
+A name holds a tensor, a list of tensors for a sequence, or None for an empty optional. Arithmetic on shapes is done as
+it is met, so that what reaches Reshape or Expand is a list of numbers and expressions of the inputs' sizes.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, helper
+
+from graphweld import ops
+from graphweld.errors import ReadError, UnsupportedError
+from graphweld.formats.known import known
+from graphweld.formats.onnx.functions import Functions, Opsets, operation_of, opsets_of, standard_body
+from graphweld.formats.onnx.operations import OPERATIONS
+from graphweld.formats.onnx.operations.table import Subgraph
+from graphweld.formats.onnx.sizes import as_tensor, deciding_inputs
+from graphweld.formats.onnx.tensors import WIDENED, Storage, dtype_of
+from graphweld.formats.onnx.wire import REMEDY
+from graphweld.formats.reading import Assembly, unknown_operations
+from graphweld.formats.tables import NotKnownError
+from graphweld.ir import Array, Value, current
+from graphweld.ir.types import FLOATS
+
+_SHAPE_SIZED = 64  # elements: a tensor up to this size is worked out while reading, where its operands are known
+_READ_ONLY_TYPES = {"Shape", "Size", "SequenceLength", "OptionalHasElement", "Constant"}
+_READ_ONLY_VALUES = {"DequantizeLinear", "Cast", "com.microsoft.GatherBlockQuantized"}  # so a wider type does no harm
+
+
+class Scope(NamedTuple):
+    values: ChainMap[str, Any]
+    opsets: Opsets
+    attributes: Mapping[str, AttributeProto]  # those of the function call that is being expanded
+
+
+class Program:
+    def __init__(self, assembly: Assembly, storage: Storage, functions: Functions) -> None:
+        self.assembly, self.storage, self.functions = assembly, storage, functions
+        self._known: dict[Value, Array] = {}
+        self._widened: set[Value] = set()
+        self._weights: dict[str, tuple[Any, Value]] = {}  # by name: the stored tensor, and its value
+
+    def run(self, graph: GraphProto, scope: Scope) -> list[Any]:
+        """The outputs of a graph whose inputs are in scope."""
+        for tensor in graph.initializer:
+            if tensor.name not in scope.values.maps[0]:
+                scope.values[tensor.name] = self.stored(tensor, tensor.name)
+        for sparse in graph.sparse_initializer:
+            scope.values[sparse.values.name] = self.constant(self.storage.read_sparse(sparse), sparse.values.name)
+        self._execute(graph.node, scope)
+        return [self._lookup(output.name, scope) for output in graph.output]
+
+    def stored(self, tensor: TensorProto, name: str) -> Value:
+        """A tensor of the model. If it is a weight it gets `name`, numbered where another scope has used that."""
+        stem, count = name, 1
+        while name in self._weights:
+            if self._weights[name][0] == tensor:
+                return self._weights[name][1]
+            name = f"{stem}#{(count := count + 1)}"
+        if (array := self.storage.read(tensor)) is None:
+            if name not in self.assembly.request.weights:
+                file = next(entry.value for entry in tensor.external_data if entry.key == "location")
+                self.assembly.note(f"{file} was not found, so the weights in it are missing")
+            dtype = WIDENED.get(tensor.data_type) or dtype_of(tensor.data_type)
+            value = self.assembly.absent_constant(name, tuple(tensor.dims), dtype)
+        else:
+            value = self.constant(array, name)
+        if value not in self._known:
+            self._weights[name] = tensor, value
+        if tensor.data_type in WIDENED:
+            self._widened.add(value)
+        return value
+
+    def constant(self, array: Array, name: str) -> Value:
+        given = self.assembly.request.weights.get(name)
+        if given is not None and given.shape == array.shape:
+            array = given.astype(array.dtype, copy=False)
+        if name and (given is not None or array.size > _SHAPE_SIZED or (array.ndim and array.dtype in FLOATS)):
+            return ops.constant(array, name=name)
+        return self.settled(ops.constant(array))
+
+    def settled(self, value: Any) -> Any:
+        """`value`, as a plain constant or a list of sizes if it is small and can be worked out."""
+        if not isinstance(value, Value) or not value.type.is_static or value.type.size not in range(_SHAPE_SIZED + 1):
+            return value
+        if value not in self._known and (array := known(value)) is not None:
+            if (node := value.made_by(ops.constant)) is None:
+                value = as_tensor(np.asarray(array), value.dtype)
+            if node is None or node.attrs["name"] is None:
+                self._known[value] = np.asarray(array)
+        return value
+
+    def _lookup(self, name: str, scope: Scope) -> Any:
+        if name and name not in scope.values:
+            raise ReadError(f"{name} is used, but nothing before it defines it", remedy=REMEDY)
+        value = scope.values[name] if name else None
+        if isinstance(value, Value) and current().parent and value in self._known and value not in self._widened:
+            array, value = self._known[value], as_tensor(self._known[value], value.dtype)  # captured, it would be data
+            self._known[value] = array
+        return value
+
+    def _execute(self, nodes: Iterable[NodeProto], scope: Scope) -> None:
+        for node in nodes:
+            operation = operation_of(node)
+            with current().at(self.assembly.request.origin(None, operation, next(filter(None, node.output), None))):
+                try:
+                    results = self._apply(node, operation, scope)
+                except NotKnownError as error:
+                    error.inputs = error.inputs or tuple(deciding_inputs(error.value))
+                    if 0 < len(error.inputs) <= 3:
+                        error.remedy = f"Fix the value of {' and '.join(error.inputs)}, with weights= or --weights."
+                    raise
+                if any(node.output[len(results) :]):
+                    raise UnsupportedError(f"{operation} with {len(node.output)} outputs is not supported")
+                scope.values.update(zip(node.output, results))
+
+    def _apply(self, node: NodeProto, operation: str, scope: Scope) -> Sequence[Any]:
+        inputs = [self._lookup(name, scope) for name in node.input]
+        given = {it.name: scope.attributes.get(it.ref_attr_name) if it.ref_attr_name else it for it in node.attribute}
+        attributes = {name: attribute for name, attribute in given.items() if attribute is not None}
+        if (function := self.functions.own(node)) is not None:
+            return self._call(function, inputs, attributes, scope)
+        if operation not in OPERATIONS:
+            if any(self.functions.unsupported([node], scope.opsets)):
+                raise unknown_operations({operation: current().origin})
+            return self._call(standard_body(node, attributes, inputs, scope.opsets), inputs, attributes, scope)
+        if operation not in _READ_ONLY_VALUES and any(isinstance(x, Value) and x in self._widened for x in inputs):
+            remedy = "Such types are read for weights alone: quantise activations to 8- or 16-bit integers."
+            raise UnsupportedError(
+                f"{operation} on 2- or 4-bit numbers or 8-bit floats is not supported", remedy=remedy
+            )
+        name = node.output[0] if operation == "Constant" and node.output else ""
+        named = {key: self._attribute(attribute, name, scope) for key, attribute in attributes.items()}
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        wanted = max((at for at, output in enumerate(node.output, 1) if output), default=0)
+        found = OPERATIONS.apply(operation, inputs, named, opset=scope.opsets.get("", 1), outputs=wanted)
+        results = found if isinstance(found, tuple) else (found,)
+        if operation in _READ_ONLY_TYPES or all(
+            x is None or (isinstance(x, Value) and x in self._known) for x in inputs
+        ):
+            return [self.settled(result) for result in results]
+        return results
+
+    def _call(
+        self, function: FunctionProto, inputs: Sequence[Any], attributes: Mapping[str, AttributeProto], caller: Scope
+    ) -> list[Any]:
+        values = ChainMap(dict.fromkeys(function.input) | dict(zip(function.input, inputs)))
+        defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+        scope = Scope(values, {**caller.opsets, **opsets_of(function)}, {**defaults, **attributes})
+        self._execute(function.node, scope)
+        return [values.get(name) for name in function.output]
+
+    def _attribute(self, attribute: AttributeProto, name: str, scope: Scope) -> Any:
+        match attribute.type:
+            case AttributeProto.TENSOR:
+                # A constant node is the model's arithmetic, not its weights, unless it is large.
+                return self.stored(attribute.t, name if np.prod(attribute.t.dims) > _SHAPE_SIZED else "")
+            case AttributeProto.SPARSE_TENSOR:
+                return self.storage.read_sparse(attribute.sparse_tensor)
+            case AttributeProto.GRAPH:
+                return self._subgraph(attribute.g, scope)
+            case AttributeProto.STRING:
+                return attribute.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return [text.decode(errors="replace") for text in attribute.strings]
+            case AttributeProto.UNDEFINED:
+                raise ReadError(f"the attribute {attribute.name} has no type", remedy=REMEDY)
+        return helper.get_attribute_value(attribute)
+
+    def _subgraph(self, graph: GraphProto, outer: Scope) -> Subgraph:
+        def run(*arguments: Any) -> list[Any]:
+            bound = {it.name: self.settled(x) for it, x in zip(graph.input, arguments, strict=True)}
+            return self.run(graph, outer._replace(values=outer.values.new_child(bound)))
+
+        return run

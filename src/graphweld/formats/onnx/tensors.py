@@ -1,0 +1,129 @@
+"""ONNX's element types, and stored tensors as arrays. Large ones are views of their memory-mapped files."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+
+from graphweld.errors import ReadError, UnsupportedError
+from graphweld.formats.onnx.wire import INLINE, REMEDY, Buffer, parse
+from graphweld.ir import Array, DType
+from graphweld.ir.types import DTYPES, F32, I8, U8
+
+CODES: dict[DType, int] = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES}
+_DTYPES = {code: dtype for dtype, code in CODES.items()}
+_NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()}
+
+# Quantised weights of these types are widened as they are read, which is exact.
+WIDENED: dict[int, DType] = {
+    code: wide
+    for code, name in _NAMES.items()
+    for prefix, wide in {("int2", "int4"): I8, ("uint2", "uint4"): U8, ("float4", "float8"): F32}.items()
+    if name.startswith(prefix)
+}
+
+
+def dtype_of(code: int) -> DType:
+    if code not in _DTYPES:
+        remedy = "Use bool, an 8- to 64-bit integer, float16, bfloat16, float32 or float64."
+        raise UnsupportedError(f"the element type {_NAMES.get(code, code)} is not supported", remedy=remedy)
+    return _DTYPES[code]
+
+
+class Storage:
+    """Where one model's tensors lie: in its own bytes, and in files beside it."""
+
+    def __init__(self, data: Buffer, model: Path | None) -> None:
+        self._data, self._model = data, model
+        self._files: dict[str, Buffer | None] = {}
+
+    def read(self, tensor: TensorProto) -> Array | None:
+        """The tensor's elements, or None if the file that holds them is absent."""
+        dtype, shape = WIDENED.get(tensor.data_type) or dtype_of(tensor.data_type), tuple(tensor.dims)
+        try:
+            if min(shape, default=0) < 0:
+                raise ValueError("a size is negative")
+            place = {entry.key: entry.value for entry in tensor.external_data}
+            if INLINE not in place and tensor.data_location != TensorProto.EXTERNAL:
+                return numpy_helper.to_array(tensor).astype(dtype, copy=False)
+            is_packed = tensor.data_type in WIDENED
+            if (raw := self._bytes(place, None if is_packed else math.prod(shape) * dtype.itemsize)) is None:
+                return None
+            if is_packed:
+                whole = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=bytes(raw))
+                return numpy_helper.to_array(whole).astype(dtype)
+            return np.frombuffer(raw, dtype).reshape(shape)
+        except (ValueError, TypeError, OverflowError) as error:
+            problem = f"the data of {tensor.name or 'a tensor'} do not make a {dtype}{list(shape)}: {error}"
+            raise ReadError(problem, remedy=REMEDY) from None
+
+    def read_sparse(self, tensor: SparseTensorProto) -> Array:
+        values: Any = self.read(tensor.values)
+        places: Any = self.read(tensor.indices)
+        try:
+            dense = np.zeros(tuple(tensor.dims), values.dtype)
+            dense[np.unravel_index(places, dense.shape) if places.ndim == 1 else tuple(places.T)] = values
+        except (ValueError, TypeError, IndexError, AttributeError, MemoryError) as error:
+            raise ReadError(f"the sparse tensor {tensor.values.name} is corrupt: {error}", remedy=REMEDY) from None
+        return dense
+
+    def _bytes(self, place: Mapping[str, str], size: int | None) -> memoryview | None:
+        if INLINE in place:
+            start, stop = map(int, place[INLINE].split(":"))
+            return memoryview(self._data)[start:stop]
+        path = place.get("location", "")
+        if path not in self._files:
+            self._files[path] = self._open(path)
+        if (file := self._files[path]) is None:
+            return None
+        start = int(place.get("offset", 0))
+        stop = start + int(place.get("length", len(file) - start if size is None else size))
+        if not 0 <= start <= stop <= len(file):
+            remedy = "Use the whole data file that was saved with this model. If it came from Git, run `git lfs pull`."
+            raise ReadError(f"bytes {start} to {stop} lie outside {path}, which has {len(file)}", remedy=remedy)
+        return memoryview(file)[start:stop]
+
+    def _open(self, path: str) -> Buffer | None:
+        if not _stays_inside(path):
+            raise _outside(path)
+        if self._model is None or not os.path.isfile(target := self._model.parent / path):
+            return None
+        # Download caches link every file of a model into one store, so links may lead where the model's own does.
+        homes = self._model.parent.resolve(), self._model.resolve().parent
+        if not any(target.resolve().is_relative_to(home) for home in homes):
+            raise _outside(path)
+        try:
+            with target.open("rb") as file:
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if target.stat().st_size else b""
+        except OSError as error:
+            raise ReadError(f"cannot read {target}: {error.strerror}", remedy="Check its permissions.") from None
+
+
+def _stays_inside(path: str) -> bool:
+    return bool(path) and "\0" not in path and not Path(path).is_absolute() and ".." not in Path(path).parts
+
+
+def _outside(path: str) -> ReadError:
+    remedy = "Save the model with its external data in the same folder, under a relative name."
+    return ReadError(f"the weight file {path!r} is outside the model's folder", remedy=remedy)
+
+
+def external_files(model: Path) -> list[str]:
+    """The files in its own folder that a model keeps weights in."""
+    with model.open("rb") as file:
+        pending = [parse(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)).graph]
+    tensors: list[TensorProto] = []
+    while pending:
+        graph = pending.pop()
+        attributes = [attribute for node in graph.node for attribute in node.attribute]
+        tensors += [*graph.initializer, *(attribute.t for attribute in attributes)]
+        pending += [attribute.g for attribute in attributes if attribute.HasField("g")]
+    paths = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    return sorted(filter(_stays_inside, paths))

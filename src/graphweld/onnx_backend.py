@@ -1,0 +1,120 @@
+"""The standard `onnx.backend` interface: `prepare(model).run(inputs)`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.base import Backend, BackendRep, namedtupledict
+
+from graphweld.errors import InputError, UnsupportedError
+from graphweld.formats.onnx import wire
+from graphweld.formats.onnx.reader import assemble
+from graphweld.formats.onnx.sizes import Specialisation
+from graphweld.formats.onnx.tensors import CODES, dtype_of
+from graphweld.formats.reading import Request
+from graphweld.formats.tables import NotKnownError
+from graphweld.ir import Array
+from graphweld.ir.arguments import as_array
+from graphweld.ir.types import as_dtype
+from graphweld.runtime.compiler import compile
+from graphweld.runtime.model import Model
+
+_KEPT = 16  # compiled forms of one model, each for its own values of the fixed inputs
+
+
+class Prepared(BackendRep):
+    """A model that is compiled as it is first run.
+
+    An input that decides a shape or an attribute is fixed, and another value of it compiles the model again. The other
+    inputs are arguments of the compiled code.
+    """
+
+    def __init__(self, model: onnx.ModelProto, threads: int | None = None) -> None:
+        self._data, self._threads = model.SerializeToString(), threads
+        self._model = wire.parse(self._data)
+        self._weights = {tensor.name for tensor in model.graph.initializer}
+        self._inputs = {it.name: it.type for it in model.graph.input if it.name not in self._weights}
+        self._compiled = functools.lru_cache(_KEPT)(self._compile)
+        self.fixed: set[str] = set()
+
+    def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
+        """Takes the inputs in order or by name. The outputs can be indexed either way too."""
+        arrays = self._named(inputs)
+        shapeless = [name for name, type in self._inputs.items() if not type.tensor_type.HasField("shape")]
+        while True:
+            fixed = {name: x for name, x in arrays.items() if name in self.fixed or name in self._weights}
+            try:
+                model = self._compiled(
+                    tuple((name, x.dtype, x.shape, x.tobytes()) for name, x in fixed.items()),
+                    tuple((name, arrays[name].shape) for name in shapeless),
+                )
+                break
+            except NotKnownError as error:
+                if self.fixed.issuperset(error.inputs):
+                    raise
+                self.fixed.update(error.inputs)
+        results = dict(zip(model.outputs, model({name: x for name, x in arrays.items() if name not in fixed})))
+        names = [output.name for output in self._model.graph.output]
+        return namedtupledict("Outputs", names)(*(_gathered(name, results) for name in names))
+
+    def _named(self, inputs: Any) -> dict[str, Array]:
+        if others := [name for name, type in self._inputs.items() if not type.HasField("tensor_type")]:
+            problem = f"a sequence or an optional as an input is not supported: {', '.join(others)}"
+            raise UnsupportedError(problem, remedy="Export the model with tensors as its inputs.")
+        for type in self._inputs.values():
+            dtype_of(type.tensor_type.elem_type)
+        if not isinstance(inputs, Mapping):
+            listed = inputs if isinstance(inputs, Sequence) else [inputs]
+            inputs = dict(zip(self._inputs, listed)) if len(listed) == len(self._inputs) else None
+        if inputs is None or not self._inputs.keys() <= inputs.keys():
+            raise InputError(f"the model takes {', '.join(self._inputs)}", remedy="Pass them in order or by name.")
+        return {name: as_array(value, name) for name, value in inputs.items()}
+
+    def _compile(self, fixed: Sequence[tuple[str, Any, Any, bytes]], shapes: Sequence[tuple[str, Any]]) -> Model:
+        weights = {name: np.frombuffer(data, dtype).reshape(shape) for name, dtype, shape, data in fixed}
+        request = Request(weights=weights, shapes={name: (shape, None) for name, shape in shapes})
+        graph = assemble(self._model, self._data, Specialisation(request))
+        return compile(graph.bind(weights) if weights else graph, self._threads)
+
+
+def _gathered(name: str, results: Mapping[str, Array]) -> Any:
+    """An output. The graph has a sequence's items as outputs of their own."""
+    return results[name] if name in results else [x for key, x in results.items() if key.rpartition(".")[0] == name]
+
+
+class GraphweldBackend(Backend):
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> Prepared:
+        """`threads` is the one option."""
+        if not isinstance(model, onnx.ModelProto):
+            raise InputError(f"prepare takes a ModelProto, not a {type(model).__name__}", remedy="Use onnx.load.")
+        if not cls.supports_device(device):
+            raise UnsupportedError(f"the device {device} is not supported", remedy="Use CPU.")
+        return Prepared(model, options.get("threads"))
+
+    @classmethod
+    def run_node(
+        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: Any
+    ) -> tuple[Any, ...]:
+        arrays = {name: as_array(value, name) for name, value in zip(filter(None, node.input), inputs)}
+        typed = [
+            onnx.helper.make_tensor_value_info(name, CODES[as_dtype(x.dtype)], x.shape) for name, x in arrays.items()
+        ]
+        graph = onnx.helper.make_graph([node], "node", typed, [onnx.ValueInfoProto(name=n) for n in node.output if n])
+        opset = onnx.helper.make_opsetid("", options.get("opset_version", onnx.defs.onnx_opset_version()))
+        return cls.prepare(onnx.helper.make_model(graph, opset_imports=[opset]), device, **options).run(arrays)
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device.partition(":")[0] == "CPU"
+
+
+prepare = GraphweldBackend.prepare
+run_model = GraphweldBackend.run_model
+run_node = GraphweldBackend.run_node
+supports_device = GraphweldBackend.supports_device
+is_compatible = GraphweldBackend.is_compatible
