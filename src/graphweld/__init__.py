@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from graphweld.errors import Error, GraphError, InputError, ReadError, RunError, UnsupportedError
 
 if TYPE_CHECKING:
+    from graphweld.autodiff import grad, vjp
     from graphweld.formats.loading import load, loads
     from graphweld.interpreter import interpret
     from graphweld.ir import Graph
@@ -23,11 +24,13 @@ _HOMES = {
     "Graph": "ir",
     "Model": "runtime.model",
     "compile": "runtime.compiler",
+    "grad": "autodiff",
     "interpret": "interpreter",
     "load": "formats.loading",
     "loads": "formats.loading",
     "optimize": "passes.pipeline",
     "stand_ins": "synthetic",
+    "vjp": "autodiff",
 }
 
 __all__ = [
@@ -40,15 +43,19 @@ __all__ = [
     "RunError",
     "UnsupportedError",
     "compile",
+    "grad",
     "interpret",
     "load",
     "loads",
     "optimize",
     "stand_ins",
+    "vjp",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "torch":
+        return importlib.import_module("graphweld.torch")
     if name not in _HOMES:
         raise AttributeError(f"module 'graphweld' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"graphweld.{_HOMES[name]}"), name)

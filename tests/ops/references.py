@@ -145,3 +145,4 @@ REFERENCES = {name: getattr(torch, name) for name in _SAME_NAME.split()} | {
     "top_k": _top_k,
     "transpose": torch.permute,
 }
+REFERENCES["stop_gradient"] = torch.detach

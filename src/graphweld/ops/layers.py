@@ -55,3 +55,9 @@ def batch_norm(
     factor = (1 if scale is None else scale) / sqrt(running_variance + epsilon)
     result = (x - per_channel(running_mean, x.rank, axis)) * per_channel(factor, x.rank, axis)
     return result if bias is None else result + per_channel(bias, x.rank, axis)
+
+
+@composite(Sample(floats(3, 19)))
+def stop_gradient(x: Value) -> Value:
+    """`x`, as a constant to differentiation."""
+    return x
