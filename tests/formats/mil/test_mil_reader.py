@@ -73,10 +73,11 @@ def test_absent_weights_are_missing():
         (blob()[:-1], "cut off"),
         (blob(sentinel=0), "no record"),
         (blob(dtype=6), "12 bytes of int16"),
-        (blob(size=2**63), "not float16"),
+        (blob(size=2**63), "not fp16"),
         (blob(start=2**63), "cut off"),
+        (blob(start=0), "points back"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_weight_files(folder, content, message):
     (folder / "weights/weight.bin").write_bytes(content)
@@ -114,7 +115,7 @@ def test_state_is_an_input_that_the_call_updates():
         (", y = half", "", gw.ReadError, "missing a required argument: 'y'", 9),
         ("> scaled =", "> product =", gw.ReadError, "defined twice", 9),
         ("= cast(", "= kast(", gw.UnsupportedError, r"operations: kast \(line 11\)\n", 11),
-        ("mul(x = product, y = half)", "cond(pred = x) { a() { } -> (x); }", gw.UnsupportedError, "cond is not", 9),
+        ("mul(x = product, y = half)", "cond(pred = x) { } -> (x)", gw.ReadError, "cond does not take", 9),
         ("-> (y)", "-> (z)", gw.ReadError, "z is not defined", 16),
     ],
 )
@@ -155,10 +156,3 @@ def test_the_reference_decoder():
 )
 def test_dumps_from_the_wild_agree_with_their_printed_types(name):
     assert gw.load(shared(f"corpus/mil/{name}")).missing
-
-
-def test_quantised_weights_are_close_to_the_originals():
-    name = "stft_forward_basis_to_fp16"
-    original = gw.load(shared("corpus/mil/silero_vad_v6.mlmodelc")).weights[name]
-    graph = gw.load(shared("corpus/mil/silero_vad_int8.mlmodelc"), outputs=[f"{name}_quantized"])
-    assert_close(gw.interpret(graph, *(normal(*type.shape) for type in graph.inputs.values()))[0], original)

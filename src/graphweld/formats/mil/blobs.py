@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import mmap
 import os
 import struct
 from pathlib import Path
 
-import numpy as np
-
 from graphweld.errors import ReadError
-from graphweld.ir import Array, DType
-from graphweld.ir.types import BF16, F16, F32, I8, I16, I32, U8, U16, U32
+from graphweld.formats.mil.dtypes import from_bytes, stored_size
+from graphweld.ir import Array
 
 _HEADER = struct.Struct("<II56x")  # count, version
 _RECORD = struct.Struct("<IIQQ40x")  # sentinel, dtype, size in bytes, offset of the data
 _VERSION, _SENTINEL = 2, 0xDEADBEEF
-_DTYPES = {1: F16, 2: F32, 3: U8, 4: I8, 5: BF16, 6: I16, 7: U16, 14: I32, 15: U32}
+_ELEMENTS = {1: "fp16", 2: "fp32", 3: "uint8", 4: "int8", 5: "bf16", 6: "int16", 7: "uint16", 8: "int4"}
+_ELEMENTS |= {9: "uint1", 10: "uint2", 11: "uint4", 12: "uint3", 13: "uint6", 14: "int32", 15: "uint32"}
 
 _REMEDY = "Use the weight file that was saved with this program. If it came from Git, run `git lfs pull`."
 
@@ -29,7 +27,7 @@ class Blobs:
         self._model = model
         self._files: dict[str, mmap.mmap | None] = {}
 
-    def read(self, path: str, offset: int, shape: tuple[int, ...], dtype: DType) -> Array | None:
+    def read(self, path: str, offset: int, shape: tuple[int, ...], element: str) -> Array | None:
         """The tensor whose record is at `offset`, or None if the file is absent."""
         if path not in self._files:
             self._files[path] = self._open(path)
@@ -40,24 +38,18 @@ class Blobs:
         sentinel, code, size, start = _RECORD.unpack_from(file, offset)
         if sentinel != _SENTINEL:
             raise ReadError(f"{path} has no record at offset {offset}", remedy=_REMEDY)
-        if code not in _DTYPES or _DTYPES[code] != dtype or size != math.prod(shape) * dtype.itemsize:
-            held = f"{size} bytes of {_DTYPES.get(code, f'type {code}')}"
-            raise ReadError(f"{path} holds {held} at offset {offset}, not {dtype}{list(shape)}", remedy=_REMEDY)
+        if _ELEMENTS.get(code) != element or size != stored_size(element, shape):
+            held = f"{size} bytes of {_ELEMENTS.get(code, f'type {code}')}"
+            raise ReadError(f"{path} holds {held} at offset {offset}, not {element}{list(shape)}", remedy=_REMEDY)
         if start + size > len(file):
             raise ReadError(f"{path} is cut off: it has {len(file)} bytes, but needs {start + size}", remedy=_REMEDY)
-        array = np.frombuffer(file, dtype, math.prod(shape), start).reshape(shape)
-        return array if array.flags.aligned else array.copy()
+        if start < offset + _RECORD.size:
+            raise ReadError(f"the record at offset {offset} of {path} points back to {start}", remedy=_REMEDY)
+        return from_bytes(memoryview(file)[start : start + size], element, shape)
 
     def _open(self, path: str) -> mmap.mmap | None:
-        relative = Path(path.removeprefix("@model_path/"))
-        if relative.is_absolute() or ".." in relative.parts or "\0" in path:
-            raise _outside(path)
-        if self._model is None or not os.path.isfile(target := self._model.parent / relative):
+        if (target := locate(path, self._model)) is None:
             return None
-        # Download caches link every file of a model into one store, so links may lead where the program's own does.
-        homes = self._model.parent.resolve(), self._model.resolve().parent
-        if not any(target.resolve().is_relative_to(home) for home in homes):
-            raise _outside(path)
         try:
             with target.open("rb") as file:
                 header = file.read(_HEADER.size)
@@ -68,6 +60,20 @@ class Blobs:
             raise ReadError(f"cannot read {target}: {error.strerror}", remedy="Check its permissions.") from None
 
 
+def locate(path: str, model: Path | None) -> Path | None:
+    """The file that `model` refers to, or None if it is absent. It must lie in the model's folder."""
+    relative = Path(path.removeprefix("@model_path/"))
+    if relative.is_absolute() or ".." in relative.parts or "\0" in path:
+        raise _outside(path)
+    if model is None or not os.path.isfile(target := model.parent / relative):
+        return None
+    # Download caches link every file of a model into one store, so links may lead where the model's own does.
+    homes = model.parent.resolve(), model.resolve().parent
+    if not any(target.resolve().is_relative_to(home) for home in homes):
+        raise _outside(path)
+    return target
+
+
 def _outside(path: str) -> ReadError:
-    remedy = "Copy the file into the folder, and name it as @model_path/weights/weight.bin."
-    return ReadError(f"the weight file {path!r} is outside the model's folder", remedy=remedy)
+    remedy = "Copy the file into the folder, and name it from there, as in @model_path/weights/weight.bin."
+    return ReadError(f"the file {path!r} is outside the model's folder", remedy=remedy)

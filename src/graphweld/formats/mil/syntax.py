@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lark import Lark, Token, Transformer
 
-from graphweld.errors import Origin, UnsupportedError
+from graphweld.errors import Origin
 from graphweld.formats import grammars
 
 
@@ -31,7 +32,7 @@ class Variable(NamedTuple):
 
 class Literal(NamedTuple):
     type: Type
-    data: Any  # a token, a Blob, or nested lists of tokens
+    data: Any  # a token or nested lists of tokens, a Blob, an array, or the bytes of one
 
 
 class Blob(NamedTuple):
@@ -42,33 +43,47 @@ class Statement(NamedTuple):
     results: list[Declaration]
     operation: str
     arguments: dict[str, Any]  # each a Variable, a Literal or a list of those
-    line: int
+    blocks: list[Block]
+    line: int | None = None
 
 
-class Function(NamedTuple):
+class Block(NamedTuple):
+    """A function, a branch of `cond`, or the condition or body of `while_loop`."""
+
     parameters: list[Declaration]
     statements: list[Statement]
     results: list[Variable]
-    line: int
+    line: int | None = None
+
+    def walk(self) -> Iterator[Statement]:
+        """Every statement, those of nested blocks included."""
+        for statement in self.statements:
+            yield statement
+            for block in statement.blocks:
+                yield from block.walk()
 
 
 class _Nodes(Transformer[Token, Any]):
     """A method for each rule of the grammar."""
 
-    declarations = variables = items = list
+    declarations = variables = items = blocks = list
 
-    def function(self, parts: list[Any]) -> Function:
+    def function(self, parts: list[Any]) -> Block:
         keyword, _name, _opset, parameters, _attributes, *statements, results = parts
-        return Function(parameters, statements, results, keyword.line)
+        return Block(parameters, statements, results, keyword.line)
+
+    def block(self, parts: list[Any]) -> Block:
+        _name, parameters, *statements, results = parts
+        return Block(parameters or [], statements, results)
 
     def declaration(self, parts: list[Any]) -> Declaration:
         return Declaration(parts[0], str(parts[1]))
 
     def statement(self, parts: list[Any]) -> Statement:
-        results, operation, arguments, attributes = parts
+        results, operation, arguments, attributes, blocks = parts
         # Constants take their operands as attributes. `name` is only a label.
         operands = {key: value for key, value in (attributes or {}).items() if key != "name"}
-        return Statement(results or [], str(operation), arguments | operands, operation.line)
+        return Statement(results or [], str(operation), arguments | operands, blocks, operation.line)
 
     def arguments(self, parts: list[Any]) -> dict[str, Any]:
         return dict(zip(map(str, parts[::2]), parts[1::2]))
@@ -99,7 +114,6 @@ def _parser() -> Lark:
 
 
 _FUNCTION = re.compile(r"\bfunc +(\w+) ?<\w+> ?\(")
-_CONTROL_FLOW = re.compile(r"= ?(cond|while_loop) ?\(")  # their nested blocks are not in the grammar
 _RESULTS = re.compile(r"\s*->\s*\([^()]*\);?")
 
 
@@ -116,9 +130,5 @@ def find_functions(text: str) -> dict[str, tuple[int, int]]:
     return spans
 
 
-def parse_function(text: str, span: tuple[int, int], where: Origin) -> Function:
-    if found := _CONTROL_FLOW.search(text, *span):
-        place = where._replace(line=text.count("\n", 0, found.start()) + 1)
-        remedy = "Convert a traced model, in which loops are unrolled and branches decided."
-        raise UnsupportedError(f"{found[1]} is not supported", where=place, remedy=remedy)
+def parse_function(text: str, span: tuple[int, int], where: Origin) -> Block:
     return grammars.parse(_parser(), "function", text, *span, where)

@@ -9,8 +9,9 @@ from graphweld import ops
 from graphweld.formats import recipes
 from graphweld.formats.mil.dtypes import dtype_named
 from graphweld.formats.mil.operations.table import rule
+from graphweld.formats.mil.sizes import exact_on_sizes, sizes_in
 from graphweld.formats.tables import only
-from graphweld.ir import Dim, Value
+from graphweld.ir import Value
 
 Axes = list[int] | None
 
@@ -22,6 +23,11 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "sign": recipes.sign,
     "softplus": recipes.softplus,
     "atan": lambda x: ops.atan2(x, 1),
+    "asin": lambda x: ops.atan2(x, ops.sqrt((1 - x) * (1 + x))),
+    "acos": lambda x: ops.atan2(ops.sqrt((1 - x) * (1 + x)), x),
+    "sinh": lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2,
+    "cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
+    "atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2,
     "exp2": lambda x: ops.pow(2, x),
     "relu6": lambda x: recipes.clamp(x, 0, 6),
     "silu": lambda x: x * ops.sigmoid(x),
@@ -36,8 +42,8 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "greater": operator.gt,
     "greater_equal": operator.ge,
     "real_div": ops.div,
-    "floor_div": recipes.floor_divide,
-    "mod": recipes.floor_mod,
+    "floor_div": exact_on_sizes(recipes.floor_divide, operator.floordiv),
+    "mod": exact_on_sizes(recipes.floor_mod, operator.mod),
     "logical_and": ops.bit_and,
     "logical_or": ops.bit_or,
     "logical_xor": ops.bit_xor,
@@ -165,6 +171,27 @@ def linear_activation(x: Value, alpha: float, beta: float = 0.0) -> Value:
     return alpha * x + beta
 
 
+@rule("clamped_relu")
+def clamped_relu(x: Value, alpha: float, beta: float) -> Value:
+    return ops.minimum(leaky_relu(x, alpha), beta)
+
+
+@rule("thresholded_relu")
+def thresholded_relu(x: Value, alpha: float = 1.0) -> Value:
+    return ops.select(x < alpha, 0, x)
+
+
+@rule("scaled_tanh")
+def scaled_tanh(x: Value, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return alpha * ops.tanh(beta * x)
+
+
+@rule("softplus_parametric")
+def softplus_parametric(x: Value, alpha: Value, beta: Value) -> Value:
+    alpha, beta = (ops.per_channel(ops.cast(vector, x.dtype), x.rank) for vector in (alpha, beta))
+    return alpha * recipes.softplus(beta * x)
+
+
 @rule("softmax")
 def softmax(x: Value, axis: int = -1) -> Value:
     return ops.softmax(x, axis=axis)
@@ -182,7 +209,7 @@ def cumsum(x: Value, axis: int = 0, exclusive: bool = False, reverse: bool = Fal
 @rule("topk")
 def topk(
     x: Value,
-    k: Dim = 1,
+    k: Value | None = None,
     axis: int = -1,
     ascending: bool = False,
     sort: bool = True,
@@ -190,10 +217,11 @@ def topk(
     output_indices_dtype: str = "int32",
 ) -> list[Value]:
     """Without `sort` any order is allowed, so the results are always sorted."""
-    values, places = ops.top_k(x, k, axis, largest=not ascending)
+    (count,) = [1] if k is None else sizes_in(k, x.shape[axis])
+    values, places = ops.top_k(x, count, axis, largest=not ascending)
     return [values, ops.cast(places, dtype_named(output_indices_dtype))] if return_indices else [values]
 
 
 @rule("argsort")
 def argsort(x: Value, axis: int = -1, ascending: bool = False) -> Value:
-    return topk(x, x.shape[axis], axis, ascending)[1]
+    return ops.cast(ops.top_k(x, x.shape[axis], axis, largest=not ascending)[1], "int32")

@@ -1,16 +1,16 @@
-"""Products, convolutions, pooling, norms, resizing and the LSTM. Weights may be stored narrower than the data."""
+"""Products, convolutions, pooling, and norms. Weights may be stored narrower than the data."""
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 
-import numpy as np
-
 from graphweld import ops
+from graphweld.errors import UnsupportedError
 from graphweld.formats import recipes
 from graphweld.formats.mil.operations.table import rule
-from graphweld.formats.tables import choose, only
+from graphweld.formats.tables import only
 from graphweld.ir import Dim, Value
 from graphweld.ir.types import BOOL
 from graphweld.ops.operands import axes_of
@@ -19,7 +19,8 @@ from graphweld.ops.windows import Window, same_pads
 Sizes = list[int] | None
 
 
-def _like(x: Value, *weights: Value | None) -> list[Value | None]:
+def like(x: Value, *weights: Value | None) -> list[Value | None]:
+    """The weights that are given, in the type of `x`."""
     return [weight and ops.cast(weight, x.dtype) for weight in weights]
 
 
@@ -40,7 +41,7 @@ def _window(x: Value, sizes: Sequence[Dim], strides: Sizes, pad_type: str, pad: 
 
 @rule("linear")
 def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
-    return ops.linear(x, *_like(x, weight, bias))
+    return ops.linear(x, *like(x, weight, bias))
 
 
 @rule("matmul")
@@ -48,7 +49,17 @@ def matmul(x: Value, y: Value, transpose_x: bool = False, transpose_y: bool = Fa
     x, y = (
         ops.swap_axes(side) if swap and side.rank > 1 else side for side, swap in ((x, transpose_x), (y, transpose_y))
     )
-    return x @ y
+    wider = max(x.dtype, y.dtype, key=lambda dtype: dtype.itemsize)
+    return ops.cast(x, wider) @ ops.cast(y, wider)
+
+
+@rule("einsum")
+def einsum(values: tuple[Value, Value], equation: str) -> Value:
+    """MIL has one equation, with or without a batch axis, in any letters."""
+    if not re.fullmatch(r"(\w?)(\w)(\w)(\w),\1\4\3(\w)->\1\2\3\5", equation.replace(" ", "")):
+        raise UnsupportedError(f"equation={equation!r} is not supported", remedy="MIL has only 'nchw,nwhu->nchu'.")
+    x, y = (ops.swap_axes(side, -3, -2) for side in values)
+    return ops.swap_axes(x @ y, -3, -2)
 
 
 @rule("scaled_dot_product_attention")
@@ -84,10 +95,14 @@ def conv_transpose(
     pad: Sizes = None,
     dilations: Sizes = None,
     groups: int = 1,
-    output_shape: Sizes = None,
+    output_shape: list[Dim] | None = None,
 ) -> Value:
-    only("pad_type", pad_type, "valid", "custom")
-    window = _window(x, weight.shape[2:], strides, pad_type, pad, dilations)
+    only("pad_type", pad_type, "valid", "custom", "same")
+    window = _window(x, weight.shape[2:], strides, "valid" if pad_type == "same" else pad_type, pad, dilations)
+    if pad_type == "same":  # it crops what the convolution that it transposes would pad
+        extents = output_shape[2:] if output_shape else [n * stride for n, stride in zip(x.shape[2:], window.strides)]
+        window = window._replace(pads=tuple(same_pads(extents, window.sizes, window.strides, window.dilations)))
+        output_shape = [*x.shape[:2], *extents]
     natural = [
         (n - 1) * stride + (size - 1) * gap + 1 - sum(pair) for n, size, stride, pair, gap in zip(x.shape[2:], *window)
     ]
@@ -116,16 +131,24 @@ def avg_pool(
     return recipes.pool(x, "mean", window, ceil_mode, count_pads=not exclude_padding_from_average)
 
 
+@rule("l2_pool")
+def l2_pool(
+    x: Value, kernel_sizes: list[int], pad_type: str, strides: Sizes = None, pad: Sizes = None, ceil_mode: bool = False
+) -> Value:
+    window = _window(x, kernel_sizes, strides, pad_type, pad, None)
+    return ops.sqrt(ops.pool(x * x, "sum", *(recipes.with_overhang(x, window) if ceil_mode else window)))
+
+
 @rule("batch_norm")
 def batch_norm(
     x: Value, mean: Value, variance: Value, gamma: Value | None = None, beta: Value | None = None, epsilon: float = 1e-5
 ) -> Value:
-    return ops.batch_norm(x, *_like(x, gamma, beta, mean, variance), epsilon=epsilon)
+    return ops.batch_norm(x, *like(x, gamma, beta, mean, variance), epsilon=epsilon)
 
 
 @rule("instance_norm")
 def instance_norm(x: Value, gamma: Value | None = None, beta: Value | None = None, epsilon: float = 1e-5) -> Value:
-    affine = [vector and ops.per_channel(vector, x.rank) for vector in _like(x, gamma, beta)]
+    affine = [vector and ops.per_channel(vector, x.rank) for vector in like(x, gamma, beta)]
     return ops.layer_norm(x, *affine, axes=range(2, x.rank), epsilon=epsilon)
 
 
@@ -135,70 +158,16 @@ def layer_norm(
 ) -> Value:
     over = axes_of(axes, x.rank)
     shape = [size if axis in over else 1 for axis, size in enumerate(x.shape)][over[0] :]
-    affine = [weight and ops.reshape(weight, shape) for weight in _like(x, gamma, beta)]
+    affine = [weight and ops.reshape(weight, shape) for weight in like(x, gamma, beta)]
     return ops.layer_norm(x, *affine, axes=over, epsilon=epsilon)
 
 
-def _resized(x: Value, factors: tuple[float, float], mode: str, nearest: bool = False) -> Value:
-    for axis, factor in zip((x.rank - 2, x.rank - 1), factors):
-        places = recipes.sample_places(x.shape[axis], math.floor(recipes.fixed(x.shape[axis]) * factor), mode)
-        x = recipes.interpolate(x, axis, np.floor(places) if nearest else places)
-    return x
+@rule("l2_norm")
+def l2_norm(x: Value, epsilon: float = 1e-6) -> Value:
+    return x / ops.sqrt(ops.reduce(x * x, "sum", range(x.rank - 3, x.rank), keepdims=True) + epsilon)
 
 
-@rule("upsample_nearest_neighbor")
-def upsample_nearest_neighbor(x: Value, scale_factor_height: float = 1, scale_factor_width: float = 1) -> Value:
-    return _resized(x, (scale_factor_height, scale_factor_width), "asymmetric", nearest=True)
-
-
-@rule("upsample_bilinear")
-def upsample_bilinear(
-    x: Value,
-    scale_factor_height: float = 1,
-    scale_factor_width: float = 1,
-    align_corners: bool = True,
-    half_pixel_centers: bool | None = None,
-) -> Value:
-    mode = "align_corners" if align_corners else "asymmetric" if half_pixel_centers is False else "half_pixel"
-    return _resized(x, (scale_factor_height, scale_factor_width), mode)
-
-
-_ACTIVATIONS = {"sigmoid": ops.sigmoid, "tanh": ops.tanh, "relu": ops.relu}
-
-
-@rule("lstm")
-def lstm(
-    x: Value,
-    initial_h: Value,
-    initial_c: Value,
-    weight_ih: Value,
-    weight_hh: Value,
-    bias: Value | None = None,
-    weight_ih_back: Value | None = None,
-    weight_hh_back: Value | None = None,
-    bias_back: Value | None = None,
-    direction: str = "forward",
-    output_sequence: bool = False,
-    recurrent_activation: str = "sigmoid",
-    cell_activation: str = "tanh",
-    activation: str = "tanh",
-) -> list[Value]:
-    """The gates are stacked as input, forget, output, cell. Two directions lie side by side in states and results."""
-    gate, candidate, squash = (
-        choose("activation", name, _ACTIVATIONS) for name in (recurrent_activation, cell_activation, activation)
-    )
-    count, hidden = choose("direction", direction, {"forward": 1, "bidirectional": 2}), weight_hh.shape[1]
-
-    def run(side: int, inward: Value | None, recurrent: Value | None, offset: Value | None) -> list[Value]:
-        def step(_: Value, state: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
-            i, f, o, z = ops.split(rows[0] + ops.linear(state[0], recurrent), -1, [hidden] * 4)
-            c = gate(f) * state[1] + gate(i) * candidate(z)
-            h = gate(o) * squash(c)
-            return [h, c], [h]
-
-        initial = [ops.split(state, -1, [hidden] * count)[side] for state in (initial_h, initial_c)]
-        (h, c), (steps,) = ops.scan(step, x.shape[0], initial, [ops.linear(x, inward, offset)], reverse=side == 1)
-        return [steps if output_sequence else ops.unsqueeze(h, 0), h, c]
-
-    weights = _like(x, weight_ih, weight_hh, bias), _like(x, weight_ih_back, weight_hh_back, bias_back)
-    return [ops.concat(sides, -1) for sides in zip(*(run(side, *weights[side]) for side in range(count)))]
+@rule("local_response_norm")
+def local_response_norm(x: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Value:
+    squares = ops.pool(ops.move_axis(x * x, 1, -1), "sum", [size], [1], [(size // 2, (size - 1) // 2)], [1])
+    return x / ops.pow(k + alpha / size * ops.move_axis(squares, -1, 1), beta)

@@ -1,4 +1,4 @@
-"""Operations that create, rearrange or index tensors."""
+"""Operations that create or rearrange tensors."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.formats import recipes
-from graphweld.formats.known import shape_tensor
+from graphweld.formats.known import known, shape_tensor
 from graphweld.formats.mil.operations.table import rule
-from graphweld.formats.tables import choose
+from graphweld.formats.mil.sizes import sizes_in
+from graphweld.formats.tables import Raw, as_python, choose
 from graphweld.ir import Dim, Value, dims
 from graphweld.ops.operands import axis_of
-
-Mask = list[bool] | None
 
 
 @rule("shape")
@@ -21,9 +20,19 @@ def shape(x: Value) -> Value:
 
 
 @rule("reshape")
-def reshape(x: Value, shape: list[Dim]) -> Value:
+def reshape(x: Value, shape: Value) -> Value:
     """0 copies the size that stands as far from the end."""
-    return ops.reshape(x, [x.shape[at - len(shape)] if size == 0 else size for at, size in enumerate(shape)])
+    sizes = sizes_in(shape)
+    return ops.reshape(x, [x.shape[at - len(sizes)] if size == 0 else size for at, size in enumerate(sizes)])
+
+
+@rule("reshape_like")
+def reshape_like(x: Value, ref_tensors: Value | tuple[Value, ...], begins: Raw, ends: Raw, end_masks: Raw) -> Value:
+    bounds = ([as_python("a bound", item) for item in _several(items)] for items in (begins, ends, end_masks))
+    parts = zip(_several(ref_tensors), *bounds, strict=True)
+    return ops.reshape(
+        x, [size for y, begin, end, is_open in parts for size in y.shape[begin : None if is_open else end]]
+    )
 
 
 @rule("flatten2d")
@@ -49,8 +58,8 @@ def squeeze(x: Value, axes: list[int] | None = None) -> Value:
     return ops.squeeze(x, [axis for axis in axes if x.shape[axis] == 1 or not isinstance(x.shape[axis], int)])
 
 
-def _several(values: Value | tuple[Value, ...]) -> tuple[Value, ...]:
-    return (values,) if isinstance(values, Value) else values
+def _several(values: Any) -> tuple[Any, ...]:
+    return values if isinstance(values, tuple) else (values,)
 
 
 @rule("concat")
@@ -72,42 +81,14 @@ def split(x: Value, axis: int, num_splits: int = 1, split_sizes: list[Dim] | Non
     return ops.split(x, axis, split_sizes or [x.shape[axis] // num_splits] * num_splits)
 
 
-@rule("slice_by_index")
-def slice_by_index(
-    x: Value,
-    begin: list[Dim],
-    end: list[Dim],
-    stride: list[int] | None = None,
-    begin_mask: Mask = None,
-    end_mask: Mask = None,
-    squeeze_mask: Mask = None,
-) -> Value:
-    squeezed = [axis for axis, flag in enumerate(squeeze_mask or ()) if flag]
-    for axis in range(x.rank):
-        start = None if begin_mask and begin_mask[axis] else begin[axis]
-        stop = None if end_mask and end_mask[axis] else end[axis]
-        if axis in squeezed:
-            start = start or 0
-            x = ops.narrow(x, axis, start + x.shape[axis] if dims.proves(-start - 1) else start, 1)
-        else:
-            x = ops.slice_range(x, axis, start, stop, stride[axis] if stride else 1)
-    return ops.squeeze(x, squeezed)
-
-
-@rule("slice_by_size")
-def slice_by_size(x: Value, begin: list[Dim], size: list[Dim]) -> Value:
-    starts = [at + extent if dims.proves(-at - 1) else at for at, extent in zip(begin, x.shape, strict=True)]
-    return ops.slice(x, starts, [extent - at if n == -1 else n for at, n, extent in zip(starts, size, x.shape)])
-
-
 @rule("reverse")
 def reverse(x: Value, axes: list[int] | None = None) -> Value:
     return ops.flip(x, range(x.rank) if axes is None else axes)
 
 
 @rule("tile")
-def tile(x: Value, reps: list[Dim]) -> Value:
-    return ops.tile(x, reps)
+def tile(x: Value, reps: Value) -> Value:
+    return ops.tile(x, sizes_in(reps))
 
 
 @rule("pad")
@@ -118,6 +99,13 @@ def pad(x: Value, pad: list[Dim], mode: str = "constant", constant_val: float = 
     return recipes.pad_from_inside(x, pads, choose("mode", mode, {"reflect": True, "replicate": False}))
 
 
+@rule("crop")
+def crop(x: Value, crop_height: list[int], crop_width: list[int]) -> Value:
+    for axis, (before, after) in ((-2, crop_height), (-1, crop_width)):
+        x = ops.narrow(x, axis, before, x.shape[axis] - before - after)
+    return x
+
+
 @rule("pixel_shuffle")
 def pixel_shuffle(x: Value, upscale_factor: int) -> Value:
     (batch, channels, height, width), n = x.shape, upscale_factor
@@ -125,36 +113,50 @@ def pixel_shuffle(x: Value, upscale_factor: int) -> Value:
     return ops.reshape(blocks, (batch, channels // (n * n), height * n, width * n))
 
 
-# Indices are always checked, so `validate_indices` changes nothing.
+@rule("depth_to_space")
+def depth_to_space(x: Value, block_size: int) -> Value:
+    (batch, channels, height, width), n = x.shape, block_size
+    blocks = ops.transpose(ops.reshape(x, (batch, n, n, channels // (n * n), height, width)), (0, 3, 4, 1, 5, 2))
+    return ops.reshape(blocks, (batch, channels // (n * n), height * n, width * n))
 
 
-@rule("gather")
-def gather(x: Value, indices: Value, axis: int = 0, batch_dims: int = 0, validate_indices: bool = False) -> Value:
-    return recipes.gather_batched(x, ops.wrap_index(indices, x.shape[axis_of(axis, x.rank)]), axis, batch_dims)
+def _blocks_to_channels(x: Value, n: int, order: tuple[int, ...]) -> Value:
+    batch, channels, height, width = x.shape
+    blocks = ops.transpose(ops.reshape(x, (batch, channels, height // n, n, width // n, n)), order)
+    return ops.reshape(blocks, (batch, channels * n * n, height // n, width // n))
 
 
-@rule("gather_along_axis")
-def gather_along_axis(x: Value, indices: Value, axis: int = 0, validate_indices: bool = False) -> Value:
-    return ops.take_along(x, ops.wrap_index(indices, x.shape[axis_of(axis, x.rank)]), axis)
+@rule("pixel_unshuffle")
+def pixel_unshuffle(x: Value, downscale_factor: int) -> Value:
+    return _blocks_to_channels(x, downscale_factor, (0, 1, 3, 5, 2, 4))
 
 
-@rule("gather_nd")
-def gather_nd(x: Value, indices: Value, batch_dims: int = 0, validate_indices: bool = False) -> Value:
-    columns = [ops.squeeze(column, -1) for column in ops.split(indices, -1, [1] * recipes.fixed(indices.shape[-1]))]
-    batches = [ops.positions(indices.shape[:-1], axis) for axis in range(batch_dims)]
-    return ops.gather(x, [*batches, *map(ops.wrap_index, columns, x.shape[batch_dims:])])
+@rule("space_to_depth")
+def space_to_depth(x: Value, block_size: int) -> Value:
+    return _blocks_to_channels(x, block_size, (0, 3, 5, 1, 2, 4))
+
+
+@rule("band_part")
+def band_part(x: Value, lower: int = -1, upper: int = -1) -> Value:
+    """Keeps that many diagonals below and above the main one, or all of them for a negative count."""
+    diagonal = ops.positions(x.shape, x.rank - 1) - ops.positions(x.shape, x.rank - 2)
+    x = x if lower < 0 else ops.select(diagonal >= -lower, x, 0)
+    return x if upper < 0 else ops.select(diagonal <= upper, x, 0)
 
 
 @rule("fill")
-def fill(shape: list[Dim], value: Value | None = None) -> Value:
-    return ops.full(shape, 0, "float32") if value is None else ops.broadcast(value, shape)
+def fill(shape: Value, value: Value | None = None) -> Value:
+    return ops.broadcast(value or ops.scalar(0, "float32"), sizes_in(shape))
 
 
 @rule("fill_like")
 def fill_like(ref_tensor: Value, value: Value | None = None) -> Value:
-    return fill(list(ref_tensor.shape), value)
+    return fill(shape(ref_tensor), value)
 
 
 @rule("range_1d")
 def range_1d(start: Value, end: Value, step: Value) -> Value:
-    return recipes.arange(start, end, step, start.dtype)
+    if all(known(bound) is not None for bound in (start, end, step)):
+        return recipes.arange(start, end, step, start.dtype)
+    count = ops.define_size(ops.maximum(-recipes.floor_divide(start - end, step), 0))
+    return ops.cast(ops.iota(count), start.dtype) * step + start

@@ -1,0 +1,89 @@
+"""The values of MIL's literals. Small ones stay arrays until an operation wants a tensor, and weights get names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from graphweld import ops
+from graphweld.errors import ReadError, UnsupportedError
+from graphweld.formats.known import known
+from graphweld.formats.mil.blobs import Blobs
+from graphweld.formats.mil.dtypes import dtype_holding, from_bytes, stored_size
+from graphweld.formats.mil.syntax import Blob, Literal, Type
+from graphweld.formats.printed import Printed
+from graphweld.formats.reading import Assembly
+from graphweld.ir import Array, Value
+from graphweld.ir.types import BOOL, FLOATS
+
+
+class Constants:
+    def __init__(self, assembly: Assembly, blobs: Blobs) -> None:
+        self._assembly, self._blobs = assembly, blobs
+
+    def evaluate(self, literal: Literal, name: str) -> Value | Array | str:
+        """If the value is a weight, it is called `name`."""
+        declared, data = literal
+        if declared == Type("string") and isinstance(data, str):
+            return data.strip('"')
+        printed = printed_type(declared)
+        shape: Any = printed.shape
+        if None in shape:
+            raise ReadError(f"a constant cannot have the type {printed}")
+        if isinstance(data, Blob):
+            return self._weight(name, data, shape, declared.element)
+        array = _array(data, shape, declared.element)
+        return ops.constant(array, name=name) if array.ndim and array.dtype in FLOATS else array
+
+    def is_settled(self, operand: Any) -> bool:
+        """Whether the model holds the operand's value, and the user has not replaced it."""
+        if not isinstance(operand, Value):
+            return True
+        node = operand.made_by(ops.constant)
+        return node is not None and node.attrs["name"] not in self._assembly.request.weights
+
+    def expanded(self, value: Value, name: str) -> Value:
+        """A weight that is computed from settled ones, as a weight of its own."""
+        array = known(value)
+        return value if array is None else ops.constant(array, name=name)
+
+    def _weight(self, name: str, blob: Blob, shape: tuple[int, ...], element: str) -> Value:
+        place = {key: self.evaluate(item, name) for key, item in blob.arguments.items() if isinstance(item, Literal)}
+        match place:
+            case {"path": str(path), "offset": np.ndarray(shape=()) as offset} if offset.dtype.kind in "iu":
+                array = self._blobs.read(path, int(offset), shape, element)
+            case _:
+                raise ReadError("a BLOBFILE needs a path and an offset")
+        if array is not None:
+            return ops.constant(array, name=name)
+        if name not in self._assembly.request.weights:
+            self._assembly.note(f"{path} was not found, so the weights in it are missing")
+        return self._assembly.absent_constant(name, shape, dtype_holding(element))
+
+
+def printed_type(type: Type) -> Printed:
+    if type.container is not None:
+        raise UnsupportedError(f"a {type.container} is not supported here", remedy="Use tensors instead.")
+    return Printed(type.shape, dtype_holding(type.element))
+
+
+def _array(data: Any, shape: tuple[int, ...], element: str) -> Array:
+    dtype = dtype_holding(element)
+
+    def number(token: Any) -> Any:
+        if isinstance(token, list):
+            return [number(item) for item in token]
+        if dtype == BOOL:
+            return ("false", "true").index(token)
+        return int(token) if dtype not in FLOATS else float.fromhex(token) if "x" in token else float(token)
+
+    try:
+        if isinstance(data, bytes):
+            if len(data) != stored_size(element, shape):
+                raise ValueError(f"they take {len(data)} bytes")
+            return from_bytes(data, element, shape)
+        with np.errstate(over="ignore"):
+            return np.array(data if isinstance(data, np.ndarray) else number(data), dtype).reshape(shape)
+    except (ValueError, OverflowError, TypeError) as error:
+        raise ReadError(f"the constant's elements do not make a {element}{list(shape)}: {error}") from None

@@ -1,0 +1,1 @@
+"""Core ML packages (`.mlpackage`), which hold a MIL program as a protobuf."""
