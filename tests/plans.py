@@ -2,7 +2,7 @@
 
 import graphweld as gw
 from graphweld.backends.cpu.targets import find_target
-from graphweld.runtime.compiler import Compilation
+from graphweld.runtime.compilation import Compilation
 from graphweld.schedule.kinds import is_view
 from tests.graphs import shared
 

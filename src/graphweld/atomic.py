@@ -13,8 +13,11 @@ from graphweld.errors import InputError, Origin
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` if the block succeeds. A device or a pipe is written directly."""
+def replacing(path: Path, *, is_durable: bool = True, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` if the block succeeds. A device or a pipe is written directly.
+
+    Unless it `is_durable`, a power cut may leave it damaged. `mode` is for a file that did not exist.
+    """
     try:
         if path.exists() and not path.is_file():
             with path.open("wb") as file:
@@ -23,10 +26,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         target = Path(os.path.realpath(path))
         draft = target.with_name(f".{os.urandom(8).hex()}.part")
         try:
-            with draft.open("xb") as file:
+            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                if is_durable:
+                    os.fsync(file.fileno())
             if target.exists():
                 draft.chmod(stat.S_IMODE(target.stat().st_mode))
             draft.replace(target)

@@ -8,7 +8,7 @@ import pytest
 
 from graphweld import ops
 from graphweld.backends.cpu.targets import TARGETS
-from graphweld.runtime.compiler import show
+from graphweld.runtime.compilation import show
 from tests.fences import assert_results, compiled
 from tests.graphs import normal, trace
 from tests.native import every_target

@@ -38,9 +38,9 @@ def show(
     if is_portable:
         text = str(gw.optimize(job.graph) if stage is Stage.optimized else job.graph)
     else:
-        from graphweld.runtime import compiler
+        from graphweld.runtime import compilation
 
-        text = compiler.show(job.graph, stage.value, machine.precision.value, machine.target)
+        text = compilation.show(job.graph, stage.value, machine.precision.value, machine.target)
     job.report |= {"stage": stage.value, "text": text}
     job.finish(text.rstrip("\n"))
     return 0

@@ -15,7 +15,7 @@ from graphweld.backends.cpu.targets import find_target
 from graphweld.ir import Array, Graph, dims
 from graphweld.ir.arguments import match_arguments
 from graphweld.ir.types import I64
-from graphweld.runtime.compiler import Compilation
+from graphweld.runtime.compilation import Compilation
 from graphweld.runtime.model import Model
 from graphweld.schedule.printer import kernel_arithmetic
 from graphweld.schedule.steps import Launch

@@ -1,33 +1,16 @@
-"""From a graph to a model: lower, schedule, generate, compile, and lay out the weights."""
+"""`compile`: a model from the disk cache, or else from the compiler."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 
-from graphweld.backends.cpu import machine_code, system
-from graphweld.backends.cpu.emitter import emit_module
-from graphweld.backends.cpu.targets import Target, find_target
+from graphweld.backends.cpu.targets import find_target
 from graphweld.errors import InputError
-from graphweld.ir import Array, Graph
-from graphweld.kernels.driver import Driver
-from graphweld.kernels.sizes import FrameLayout, measure
-from graphweld.loops import Function
-from graphweld.loops.printer import format_functions
-from graphweld.passes.pipeline import lower
-from graphweld.runtime.executable import Executable, Stats
+from graphweld.ir import Graph
+from graphweld.runtime import cache
 from graphweld.runtime.model import Model, thread_count
-from graphweld.schedule.arena import aligned, plan_arena
-from graphweld.schedule.planner import schedule
-from graphweld.schedule.printer import arithmetic, format_plan
-from graphweld.schedule.steps import Launch, Loop, Plan, buffers_of, walk
-from graphweld.schedule.storage import Buffer
 
 Progress = Callable[[str, int, int], None]
-
-_BRIEF_FLOPS = 200_000  # a few microseconds
 
 
 def compile(
@@ -44,86 +27,12 @@ def compile(
             f"this processor cannot run code for {machine.name}",
             remedy="Leave `target` out, or look at the code with `graphweld show --stage asm`.",
         )
-    return Model(Compilation(graph, precision, machine, progress).executable(), threads)
+    graph.require_complete()
+    entry = cache.entry_for(graph, precision, machine) if isinstance(precision, str) else None
+    if not (executable := entry and cache.fetch(entry)):
+        from graphweld.runtime.compilation import Compilation  # a hit needs none of the compiler
 
-
-def show(graph: Graph, stage: str, precision: str = "default", target: str | None = None) -> str:
-    """The text of a stage: "fused", "loops", "llvm" or "asm"."""
-    work = Compilation(graph, precision, find_target(target))
-    if stage == "fused":
-        return format_plan(work.plan)
-    if stage == "loops":
-        return format_functions(*work.functions())
-    return (emit_module if stage == "llvm" else machine_code.assembly)(work.functions(), work.target)
-
-
-class Compilation:
-    """One graph on its way. It starts out scheduled."""
-
-    def __init__(self, graph: Graph, precision: str, target: Target, progress: Progress | None = None) -> None:
-        graph.require_complete()
-        self.graph, self.target = graph, target
-        self.progress: Progress = progress or (lambda *_: None)
-        self.progress("optimising", 0, 1)
-        lowered = lower(graph, precision)
-        self.progress("scheduling", 0, 1)
-        self.plan = schedule(lowered, target.machine)
-        self.launches = [step for step in walk(self.plan.steps) if isinstance(step, Launch)]
-        self.weights = _lay_out(self.plan)
-        self.driver = Driver(self.plan, plan_arena(self.plan), self.weights, FrameLayout(self.plan), target.machine)
-        done = itertools.count()
-        self.driver.around_launch = lambda *_: nullcontext(self.progress("generating", next(done), len(self.launches)))
-
-    def functions(self) -> list[Function]:
-        driver = self.driver
-        run = driver.run()
-        return [
-            measure(driver.arena, [routine.scratch_bytes for routine in driver.kernels.routines], driver.layout),
-            run,
-        ]
-
-    def executable(self) -> Executable:
-        graph, plan, driver = self.graph, self.plan, self.driver
-        functions = self.functions()
-        with ThreadPoolExecutor(1) as beside:  # LLVM and NumPy both work without the interpreter's lock
-            compiling = beside.submit(machine_code.object_code, functions, self.target)
-            weights, flops = _fill(self.weights, self.progress), arithmetic(plan.steps)
-            self.progress("compiling", 0, 1)
-            code = compiling.result()
-        is_parallel = any(routine.tasks != 1 for routine in driver.kernels.routines)
-        has_loops = any(isinstance(step, Loop) for step in walk(plan.steps))
-        return Executable(
-            code,
-            weights,
-            graph.inputs,
-            graph.outputs,
-            tuple(graph.written),
-            late=tuple(graph.output_names[at] for at in plan.late),
-            symbols=tuple(driver.layout.symbols),
-            faults=tuple(driver.layout.faults),
-            is_parallel=is_parallel,
-            is_brief=isinstance(flops, int) and flops < _BRIEF_FLOPS and not (is_parallel or has_loops),
-            stats=Stats(len(self.launches), driver.arena.nbytes, weights.nbytes, len(code), flops),
-        )
-
-
-def _lay_out(plan: Plan) -> dict[Buffer, int]:
-    """Weights lie in the order of their use, so that prefetching runs on from one kernel's into the next's."""
-    offsets, end = {}, 0
-    for buffer in dict.fromkeys(buffer for step in walk(plan.steps) for buffer in buffers_of(step) if buffer.fill):
-        offsets[buffer], end = end, end + aligned(_nbytes(buffer))
-    return offsets
-
-
-def _nbytes(weight: Buffer) -> int:
-    assert isinstance(weight.nbytes, int)
-    return weight.nbytes
-
-
-def _fill(offsets: dict[Buffer, int], progress: Progress) -> Array:
-    memory = system.allocate(max((offset + _nbytes(buffer) for buffer, offset in offsets.items()), default=0))
-    for done, (buffer, offset) in enumerate(offsets.items()):
-        progress("packing", done, len(offsets))
-        assert buffer.fill
-        buffer.fill(memory[offset : offset + _nbytes(buffer)].view(buffer.dtype))
-    return memory
+        executable = Compilation(graph, precision, machine, progress).executable()
+        if entry:
+            cache.store(entry, executable)
+    return Model(executable, threads)

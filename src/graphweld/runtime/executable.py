@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from graphweld.errors import Origin
 from graphweld.ir import dims
+from graphweld.ir.plain import from_plain, to_plain
 from graphweld.ir.types import Array, TensorType
 from graphweld.schedule.faults import Fault
 
@@ -43,3 +45,24 @@ class Executable:
     is_parallel: bool  # whether it ever calls PARALLEL
     is_brief: bool  # a few microseconds of work, not worth releasing the interpreter's lock for
     stats: Stats
+
+    def to_plain(self) -> dict[str, Any]:
+        """All but the code and the weights, for JSON."""
+        fields = {name: value for name, value in vars(self).items() if name not in ("code", "weights")} | {
+            "inputs": list(self.inputs.items()),
+            "outputs": list(self.outputs.items()),
+            "faults": [list(vars(fault).values()) for fault in self.faults],
+            "stats": list(vars(self.stats).values()),
+        }
+        return {"executable": {name: to_plain(value) for name, value in fields.items()}}
+
+    @classmethod
+    def from_plain(cls, data: Mapping[str, Any], code: bytes, weights: Array) -> Executable:
+        fields = {name: from_plain(value) for name, value in data["executable"].items()}
+        fields |= {
+            "inputs": dict(fields["inputs"]),
+            "outputs": dict(fields["outputs"]),
+            "faults": tuple(Fault(problem, Origin(*where), *rest) for problem, where, *rest in fields["faults"]),
+            "stats": Stats(*fields["stats"]),
+        }
+        return cls(code, weights, **fields)

@@ -77,3 +77,8 @@ def out_of_memory(what: str) -> RunError:
 def after_fork(action: Callable[[], None]) -> None:
     """Has every child process do this first."""
     os.register_at_fork(after_in_child=action)
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Whether only this user, or the administrator, can have written a file."""
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022

@@ -62,6 +62,10 @@ def find_target(name: str | None) -> Target:
     return TARGETS[name]
 
 
+def generator_version() -> str:
+    return f"LLVM {llvm.llvm_version_info}"
+
+
 def _host_architecture() -> str:
     name = platform.machine().lower()
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)

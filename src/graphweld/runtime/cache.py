@@ -1,0 +1,127 @@
+"""The disk cache of compiled graphs. It is only ever a short cut: any trouble with it means compiling afresh."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+
+import graphweld
+from graphweld.atomic import replacing
+from graphweld.backends.cpu import system
+from graphweld.backends.cpu.targets import Target, generator_version
+from graphweld.errors import Error
+from graphweld.ir import Array, Graph, Region
+from graphweld.ir.plain import to_plain
+from graphweld.runtime import container
+from graphweld.runtime.executable import Executable
+
+_MAGIC = b"GWCACHE\n"
+_SUFFIX = ".gwc"
+_DEFAULT_MEGABYTES = 4000
+
+
+def folder() -> Path | None:
+    """None if the cache is switched off."""
+    chosen = os.environ.get("GRAPHWELD_CACHE")
+    return None if chosen == "off" else Path(chosen) if chosen else platformdirs.user_cache_path("graphweld")
+
+
+def entry_for(graph: Graph, precision: str, target: Target) -> Path | None:
+    """Where the compiled form of this graph is, or would be."""
+    if (root := folder()) is None:
+        return None
+    arrays: list[Array] = []
+    try:
+        content = graph.input_names, graph.output_names, graph.written, list(_describe(graph.body, arrays))
+    except TypeError:  # an attribute that cannot be compared
+        return None
+    with ThreadPoolExecutor(system.usable_cores()) as pool:
+        digests = list((pool.map if sum(array.nbytes for array in arrays) > 1 << 20 else map)(_digest, arrays))
+    text = json.dumps([compiler_version(), target.name, target.triple, precision, content, digests])
+    return root / (hashlib.sha256(text.encode()).hexdigest() + _SUFFIX)
+
+
+def fetch(entry: Path) -> Executable | None:
+    try:
+        with entry.open("rb") as file:
+            reader = container.Reader(file, _MAGIC)
+            # An entry holds code, so one that another user could have written is not run.
+            if reader.header["entry"] != entry.name or not system.is_private(os.fstat(file.fileno())):
+                return None
+            executable = Executable.from_plain(reader.header, reader.read("code").tobytes(), reader.read("weights"))
+        with contextlib.suppress(OSError):
+            entry.touch()
+    except (OSError, container.Damaged):
+        return None
+    return executable
+
+
+def store(entry: Path, executable: Executable) -> None:
+    with contextlib.suppress(OSError, Error):
+        room = _limit() - executable.weights.nbytes - len(executable.code)
+        if room < 0:
+            return
+        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _evict(entry.parent, room)
+        with replacing(entry, is_durable=False, mode=0o600) as file:
+            sections = {"code": np.frombuffer(executable.code, np.uint8), "weights": executable.weights}
+            container.write(file, _MAGIC, {"entry": entry.name, **executable.to_plain()}, sections)
+
+
+def _limit() -> int:
+    text = os.environ.get("GRAPHWELD_CACHE_MB", "")
+    return (int(text) if text.isdecimal() else _DEFAULT_MEGABYTES) * 10**6
+
+
+def _evict(root: Path, room: int) -> None:
+    """Removes the entries used longest ago, and what killed writers left, until the rest fit in `room` bytes."""
+    files = []
+    for path in (*root.glob("?" * 64 + _SUFFIX), *root.glob("." + "?" * 16 + ".part")):
+        with contextlib.suppress(FileNotFoundError):
+            files.append((path.stat(), path))
+    for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
+        room -= status.st_size
+        if room < 0:
+            path.unlink(missing_ok=True)
+
+
+@functools.cache
+def compiler_version() -> str:
+    """Changes with any line of the compiler, so that even a working copy never runs stale code."""
+    package = Path(graphweld.__file__).parent
+    digest = hashlib.sha256(generator_version().encode())
+    for part in ("ir", "ops", "passes", "schedule", "loops", "kernels", "backends", "runtime"):
+        for path in sorted((package / part).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return f"{graphweld.__version__}+{digest.hexdigest()[:16]}"
+
+
+def _describe(region: Region, arrays: list[Array]) -> Iterator[Any]:
+    """All that the compiled code depends on. Places in the source count, since errors name them."""
+    numbers = {value: at for at, value in enumerate(region.params)}
+    yield to_plain([value.type for value in region.params])
+    for node in region.nodes:
+        yield node.op.name, [numbers[value] for value in node.inputs], node.origin, list(node.attrs)
+        for attr in node.attrs.values():
+            if isinstance(attr, np.ndarray):
+                arrays.append(attr)
+                yield attr.dtype.name, attr.shape, attr.strides
+            else:
+                yield list(_describe(attr, arrays)) if isinstance(attr, Region) else to_plain(attr)
+        numbers.update({value: len(numbers) + at for at, value in enumerate(node.outputs)})
+    yield [numbers[value] for value in region.results]
+
+
+def _digest(array: Array) -> str:
+    once = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]  # a broadcast array may be vast
+    return hashlib.sha256(once.ravel("K").view(np.uint8)).hexdigest()
