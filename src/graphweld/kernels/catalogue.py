@@ -63,14 +63,14 @@ class Catalogue:
         """Each link is an ordinary kernel. It is handed pointers that make its own block fall on the scratch area."""
         dtypes = [*dtypes, *(local.dtype for local in spec.locals)]
         links = [self.get(link.kernel, [dtypes[at] for at in link.operands], is_link=True) for link in spec.links]
-        grid = spec.batches, dims.ceil_div(spec.rows, spec.block_rows)
+        grid = spec.batches, spec.blocks.count
         work = split(dims.product(grid), _BLOCK_NANOSECONDS)
 
         def body(operands: Sequence[Pointer], task: Dim, scratch: Pointer, frame: Pointer) -> None:
             table = k.stack(ADDRESS, max(len(link.operands) for link in spec.links))
             for item in k.loop(*work.range(task), name="block"):
                 batch, block = unflatten(item, grid)
-                top = batch * spec.rows + block * spec.block_rows
+                top = batch * spec.blocks.rows + spec.blocks.start(block)
                 locals = ((scratch + x.start).view(x.dtype) + (x.offset - top * x.row_length) for x in spec.locals)
                 pointers = [*operands, *locals]
                 for link, (function, _) in zip(spec.links, links):

@@ -8,7 +8,7 @@ from graphweld import loops as k
 from graphweld.ir import Dim, dims
 from graphweld.kernels.evaluation import Evaluator, vector_steps
 from graphweld.kernels.routine import Routine
-from graphweld.kernels.tasks import Split, share, split
+from graphweld.kernels.tasks import Split, rows_of, share, split
 from graphweld.loops import Pointer, Reg
 from graphweld.schedule.indices import Axis, unflatten
 from graphweld.schedule.machine import Machine
@@ -63,12 +63,12 @@ def nest(machine: Machine, spec: Nest) -> Routine:
                     with formula.at(across, top + row[0]), formula.at(vector, step * lanes + k.lane(lanes), mask):
                         formula.store()
 
-        if not spec.block_rows:
+        if not spec.blocks:
             return run(0, *work.range(task))
-        batch, block = unflatten(task, (axes[0].extent, dims.ceil_div(axes[1].extent, spec.block_rows)))
-        top = k.as_index(k.index(block * spec.block_rows))
+        batch, block = unflatten(task, (axes[0].extent, spec.blocks.count))
+        top, rows = rows_of(spec.blocks, block)
         with formula.at(axes[0], k.as_index(k.index(batch), high=axes[0].extent - 1)):
-            for at in k.loop(top, dims.minimum(top + spec.block_rows, axes[1].extent), below=axes[1].extent):
+            for at in k.loop(top, top + rows, below=axes[1].extent):
                 with formula.at(axes[1], at):
                     run(2, 0, dims.product(trips[2:]))
 

@@ -17,7 +17,7 @@ from graphweld.ir import Dim, Shape, dims
 from graphweld.kernels.evaluation import Evaluator, vector_steps
 from graphweld.kernels.microkernels import Tile, dot_products, outer_products
 from graphweld.kernels.routine import Routine
-from graphweld.kernels.tasks import Split, share, split
+from graphweld.kernels.tasks import Split, rows_of, share, split
 from graphweld.loops import ADDRESS, Pointer
 from graphweld.schedule.arena import aligned
 from graphweld.schedule.formula import Formula
@@ -51,16 +51,16 @@ class ProductGenerator:
         self.machine, self.spec, self.tiling = machine, spec, spec.tiling
         self.lanes = machine.lanes(spec.dtype)
         self.taps = self.summed_taps = typical(dims.product(tap.extent for tap in spec.taps))
-        self.blocks = dims.ceil_div(spec.row.extent, self.tiling.block_rows)
+        self.blocks, self.most_rows = self.tiling.blocks.count, self.tiling.blocks.most
         self.panels = dims.ceil_div(spec.columns, self.tiling.width)
-        rows = self.tiling.block_rows
+        rows = self.most_rows
         self.areas = {"sums": (spec.dtype, rows * self.tiling.width), "table": (ADDRESS, self.taps * rows)}
 
     def nanoseconds(self) -> float:
         """For one block of rows and one panel."""
         spec, tiling = self.spec, self.tiling
         steps = self.taps * typical(spec.depth) / (self.lanes if spec.right.form == "columns" else 1) + _EPILOGUE_STEPS
-        return -(-min(typical(spec.row.extent), tiling.block_rows) // tiling.rows) * steps * tiling.nanoseconds
+        return -(-tiling.blocks.typical_rows // tiling.rows) * steps * tiling.nanoseconds
 
     def fewest_items(self) -> Dim:
         """How many panels of one block must stay in one task."""
@@ -98,16 +98,14 @@ class ProductGenerator:
         return Routine(body, work.tasks, sum(sizes))
 
     def _run(self, batch: Dim, block: Dim, first: Dim, last: Dim) -> None:
+        self.top, self.rows = rows_of(self.tiling.blocks, block)
         self.prepare(batch, block)
         for panel in k.loop(first, last, below=self.panels, name="panel"):
-            self.multiply(batch, block, panel)
-
-    def rows_in(self, block: Dim) -> Dim:
-        return dims.minimum(self.spec.row.extent - block * self.tiling.block_rows, self.tiling.block_rows)
+            self.multiply(batch, panel)
 
     def prepare(self, batch: Dim, block: Dim) -> None:
         """Fills the table with the address of each row's run for each tap."""
-        spec, size = self.spec, self.tiling.block_rows
+        spec, size = self.spec, self.most_rows
         left, zeros = Pointer(self.operands[0].base, spec.dtype), self.operands[2].base
 
         def list_taps(taps: Sequence[Axis], values: dict[str, Dim], number: Dim, row: Dim) -> None:
@@ -119,8 +117,8 @@ class ProductGenerator:
                 source = left + dims.substitute(spec.left.offset, values)
                 self.scratch["table"][number * size + row] = k.select(is_inside, source.address, zeros)
 
-        for row in k.loop(self.rows_in(block), below=size, name="row"):
-            list_taps(spec.taps, {spec.batch.name: batch, spec.row.name: block * size + row}, 0, row)
+        for row in k.loop(self.rows, below=size, name="row"):
+            list_taps(spec.taps, {spec.batch.name: batch, spec.row.name: self.top + row}, 0, row)
 
     def _depth_blocks(self) -> Iterator[tuple[Dim, Dim, Dim, Dim, Dim]]:
         """Loops over even blocks of taps or, if there is one tap, of its run.
@@ -139,32 +137,32 @@ class ProductGenerator:
             span = block * size, dims.minimum(whole - block * size, size)
             yield (*span, 0, depth, count - 1 - block) if self.taps > 1 else (0, 1, *span, count - 1 - block)
 
-    def multiply(self, batch: Dim, block: Dim, panel: Dim) -> None:
+    def multiply(self, batch: Dim, panel: Dim) -> None:
         spec, tiling, right = self.spec, self.tiling, self.spec.right
         apart = {"panels": self.taps * spec.depth, "rows": 1, "columns": right.stride}[right.form] * tiling.width
         origin = Pointer(self.operands[1].base, right.dtype, dims.substitute(right.offset, {spec.batch.name: batch}))
         for first_tap, taps, first, depth, following in self._depth_blocks():
-            done, table = first_tap * spec.depth + first, self.scratch["table"] + first_tap * tiling.block_rows
+            done, table = first_tap * spec.depth + first, self.scratch["table"] + first_tap * self.most_rows
             source, sums = origin + panel * apart + done * right.stride, self.scratch["sums"]
-            for top, count in self.tiles(block, panel, table, (taps, first, depth), source, sums, done):
+            for top, count in self.tiles(panel, table, (taps, first, depth), source, sums, done):
                 with k.when(k.holds(-following)):
-                    self.finish(batch, block * tiling.block_rows + top, count, panel, sums + top * tiling.width)
+                    self.finish(batch, self.top + top, count, panel, sums + top * tiling.width)
 
     def tiles(
-        self, block: Dim, panel: Dim, table: Pointer, span: Shape, source: Pointer, sums: Pointer, done: Dim
+        self, panel: Dim, table: Pointer, span: Shape, source: Pointer, sums: Pointer, done: Dim
     ) -> Iterator[tuple[Dim, Dim]]:
         """Runs a microkernel on each tile of a block, and then yields the tile's first row and its count of rows.
 
         `span` is the count of taps, the first step and the count of steps. `done` steps are already in the sums.
         """
         spec, tiling, right = self.spec, self.tiling, self.spec.right
-        rows, columns = self.rows_in(block), dims.minimum(spec.columns - panel * tiling.width, tiling.width)
+        rows, columns = self.rows, dims.minimum(spec.columns - panel * tiling.width, tiling.width)
         # While they work, the first tiles each fetch a share of what follows in the right operand.
         lines = -(-tiling.width * right.dtype.itemsize // CACHE_LINE)
-        tiles = -(-min(typical(spec.row.extent), tiling.block_rows) // tiling.rows)
+        tiles = -(-tiling.blocks.typical_rows // tiling.rows)
         is_large = typical(self.taps * spec.depth * spec.columns) * right.dtype.itemsize > _CACHED_BYTES
         fetched = -(-lines // tiles) if right.form == "panels" and is_large and tiles > 1 else 0
-        for tile in k.loop(dims.ceil_div(rows, tiling.rows), below=tiling.block_rows // tiling.rows, name="tile"):
+        for tile in k.loop(dims.ceil_div(rows, tiling.rows), below=self.most_rows // tiling.rows, name="tile"):
             top = tile * tiling.rows
             count = dims.minimum(rows - top, tiling.rows)
             skipped = dims.minimum(tile * fetched, lines - fetched) * (CACHE_LINE // right.dtype.itemsize)
@@ -188,7 +186,7 @@ class ProductGenerator:
                 continue
             is_packed = right.form == "panels"
             tile = tile._replace(
-                table_rows=tiling.block_rows if self.summed_taps > 1 else 0,
+                table_rows=self.most_rows if self.summed_taps > 1 else 0,
                 left_step=1 if spec.left.step == 1 else None,
                 right_stride=tiling.width if is_packed else None,
                 prefetches=prefetches,

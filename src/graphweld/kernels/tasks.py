@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from graphweld import loops as k
 from graphweld.ir import Dim, Expr, dims
+from graphweld.schedule.indices import Blocks
 
 _TASK_NANOSECONDS = 4000  # several times what it costs to hand a task to another core
 _MOST_TASKS = 256  # enough to balance the load on any common machine
@@ -52,3 +53,9 @@ def share(start: Dim, stop: Dim, count: Dim, inner: Dim) -> Iterator[tuple[Dim, 
         else:
             first, last = dims.maximum(start - step * inner, 0), dims.minimum(stop - step * inner, inner)
             yield step, k.as_index(k.index(first)), k.as_index(k.index(last))
+
+
+def rows_of(blocks: Blocks, block: Dim) -> tuple[Dim, Dim]:
+    """A block's first row and its count of rows, worked out once."""
+    start = blocks.start(block)
+    return k.as_index(k.index(start)), k.as_index(k.index(blocks.stop(block) - start), high=blocks.most)

@@ -32,7 +32,7 @@ class WinogradGenerator(ProductGenerator):
     def __init__(self, machine: Machine, spec: Product) -> None:
         super().__init__(machine, spec)
         assert spec.winograd and isinstance(spec.depth, int)
-        self.method, rows, width = spec.winograd, self.tiling.block_rows, self.tiling.width
+        self.method, rows, width = spec.winograd, self.most_rows, self.tiling.width
         self.length = spec.depth + -spec.depth % self.lanes  # of a transformed patch's channels
         self.patches_apart, self.sums_apart = apart(rows, self.length), apart(rows, width)
         self.summed_taps = 1
@@ -46,7 +46,7 @@ class WinogradGenerator(ProductGenerator):
             self.panels = 1
 
     def nanoseconds(self) -> float:
-        transform = self.tiling.block_rows * self.taps * self.length / self.lanes * _TRANSFORM_NANOSECONDS
+        transform = self.most_rows * self.taps * self.length / self.lanes * _TRANSFORM_NANOSECONDS
         return super().nanoseconds() if self.method.multiplies else transform
 
     def fewest_items(self) -> int:
@@ -54,19 +54,19 @@ class WinogradGenerator(ProductGenerator):
         return typical(self.panels) if self.method.transforms else 1
 
     def prepare(self, batch: Dim, block: Dim) -> None:
-        patches, size = self.scratch["patches"], self.tiling.block_rows
+        patches, size = self.scratch["patches"], self.most_rows
         if self.method.transforms != self.method.multiplies:
             patches = self.operands[3] + block * self.taps * self.patches_apart
         if self.method.transforms:
             super().prepare(batch, block)
-        for row in k.loop(self.rows_in(block), below=size, name="patch"):
+        for row in k.loop(self.rows, below=size, name="patch"):
             target = patches + row * self.length
             self.scratch["rows"][row] = target.address
             if self.method.transforms:
                 forward = _forward(self.machine, self.method.size, self.spec.depth, size, self.patches_apart)
                 k.call(forward, self.scratch["table"] + row, target)
 
-    def multiply(self, batch: Dim, block: Dim, panel: Dim) -> None:
+    def multiply(self, batch: Dim, panel: Dim) -> None:
         if not self.method.multiplies:
             return
         spec, size, width = self.spec, self.method.size, self.tiling.width
@@ -74,12 +74,12 @@ class WinogradGenerator(ProductGenerator):
         for point in k.loop(self.taps, name="point"):
             filters = Pointer(self.operands[1].base, F32, (panel * self.taps + point) * spec.depth * width)
             span = 1, point * self.patches_apart, spec.depth
-            for _ in self.tiles(block, panel, self.scratch["rows"], span, filters, sums + point * self.sums_apart, 0):
+            for _ in self.tiles(panel, self.scratch["rows"], span, filters, sums + point * self.sums_apart, 0):
                 pass
         _, height, breadth = self.method.image
-        for row in k.loop(self.rows_in(block), below=self.tiling.block_rows, name="patch"):
+        for row in k.loop(self.rows, below=self.most_rows, name="patch"):
             k.call(_backward(self.machine, size, width, self.sums_apart), sums + row * width, pixels)
-            image, y, x = unflatten(block * self.tiling.block_rows + row, self.method.patches)
+            image, y, x = unflatten(self.top + row, self.method.patches)
             corner = k.as_index(k.index((image * height + y * size) * breadth + x * size))
             count = size if breadth % size == 0 else dims.minimum(breadth - x * size, size)
             for line in k.loop(size if height % size == 0 else dims.minimum(height - y * size, size), below=size):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from graphweld.ir import Dim, dims
 from graphweld.schedule.faults import Fault
 from graphweld.schedule.formula import Formula, Operand
-from graphweld.schedule.indices import Axis, typical, unflatten
+from graphweld.schedule.indices import Axis, Blocks, typical, unflatten
 from graphweld.schedule.machine import CACHE_LINE, Machine
 from graphweld.schedule.nests import Nest, plan_nest, reach
 from graphweld.schedule.steps import Chain, Launch, Link, Local, Product, bodies, buffers_of, walk
@@ -167,27 +167,26 @@ def _chain(members: Sequence[_Member], users: Counter[Buffer], machine: Machine)
     total = sum(typical(buffer.nbytes) for buffer in passed)
     rows, batches = typical(row.extent), typical(batch.extent)
     unit = math.lcm(*(kernel.tiling.rows for kernel in kernels if isinstance(kernel, Product)))
-    least = unit * (_LEAST_TILES if unit > 1 else 1)
-    if total < _LEAST_BYTES or batches * -(-rows // least) < _LEAST_BLOCKS:
+    least = _LEAST_TILES if any(isinstance(kernel, Product) for kernel in kernels) else 1
+    if total < _LEAST_BYTES or batches * (rows // (unit * least)) < _LEAST_BLOCKS:
         return None
     fitting = machine.l2_bytes // _BLOCK_SHARE_OF_L2 * rows * batches // total
-    blocks = max(-(-rows // max(fitting, least)), -(-_LEAST_BLOCKS // batches))
-    block_rows = -(-rows // (blocks * unit)) * unit
+    blocks = Blocks.of(row.extent, unit, max(fitting, unit * least), -(-_LEAST_BLOCKS // batches), least)
 
     private = [buffer for buffer in passed if users[buffer] == inside[buffer] and not buffer.is_pinned]
     lengths = {buffer: buffer.size // (batch.extent * row.extent) for buffer in private}
-    starts, local_bytes = _place({x: lengths[x] * block_rows * x.dtype.itemsize for x in private}, members)
+    starts, local_bytes = _place({x: lengths[x] * blocks.most * x.dtype.itemsize for x in private}, members)
     everything = list(dict.fromkeys(operand for member in members for operand in member.launch.operands))
     locals = [operand for operand in everything if isinstance(operand, Address) and operand.buffer in starts]
     operands: list[Operand] = [operand for operand in everything if operand not in locals]
     numbers = {operand: at for at, operand in enumerate([*operands, *locals])}
     links = tuple(
-        Link(_with_blocks(kernel, block_rows), tuple(numbers[operand] for operand in member.launch.operands))
+        Link(_with_blocks(kernel, blocks), tuple(numbers[operand] for operand in member.launch.operands))
         for kernel, member in zip(kernels, members)
     )
     places = tuple(Local(x.buffer.dtype, starts[x.buffer], x.offset, lengths[x.buffer]) for x in locals)
     nodes = list(dict.fromkeys(node for member in members for node in member.launch.nodes))
-    return Launch(Chain(batch.extent, row.extent, block_rows, links, places, local_bytes), operands, nodes)
+    return Launch(Chain(batch.extent, blocks, links, places, local_bytes), operands, nodes)
 
 
 def _place(sizes: dict[Buffer, Dim], members: Sequence[_Member]) -> tuple[dict[Buffer, Dim], Dim]:
@@ -207,7 +206,7 @@ def _place(sizes: dict[Buffer, Dim], members: Sequence[_Member]) -> tuple[dict[B
     return starts, end
 
 
-def _with_blocks(kernel: Nest | Product, rows: int) -> Nest | Product:
+def _with_blocks(kernel: Nest | Product, blocks: Blocks) -> Nest | Product:
     if isinstance(kernel, Nest):
-        return dataclasses.replace(kernel, block_rows=rows)
-    return dataclasses.replace(kernel, tiling=dataclasses.replace(kernel.tiling, block_rows=rows))
+        return dataclasses.replace(kernel, blocks=blocks)
+    return dataclasses.replace(kernel, tiling=dataclasses.replace(kernel.tiling, blocks=blocks))

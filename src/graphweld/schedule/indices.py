@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphweld.ir import Dim, Shape, dims
+from graphweld.ir import Dim, Shape, TensorType, dims
 from graphweld.schedule.storage import dense_strides
 
-# What a variable size is taken to be when costs are compared. It decides speed, never results.
-_TYPICAL_SIZE = 96
+# What variable sizes are taken to be when costs are compared. That decides speed, never results.
+_TYPICAL_SIZE, _TYPICAL_BATCH = 128, 2
+_batches: ContextVar[frozenset[str]] = ContextVar("batches", default=frozenset())
 
 
 class Axis(NamedTuple):
@@ -23,10 +26,52 @@ class Axis(NamedTuple):
         return 0 if self.extent == 1 else dims.symbol(self.name, 0, self.extent - 1)
 
 
+def note_batches(inputs: Sequence[TensorType]) -> None:
+    """From now on, a size that only ever leads the inputs' shapes is typically small."""
+    leading = frozenset[str]().union(*(dims.symbols(type.shape[0]) for type in inputs if type.rank > 1))
+    _batches.set(leading.difference(*(dims.symbols(size) for type in inputs for size in type.shape[1:])))
+
+
 def typical(size: Dim) -> int:
-    value = dims.substitute(size, dict.fromkeys(dims.symbols(size), _TYPICAL_SIZE))
+    if isinstance(size, int):
+        return size
+    value = dims.substitute(size, {s: _TYPICAL_BATCH if s in _batches.get() else _TYPICAL_SIZE for s in size.symbols})
     assert isinstance(value, int)
-    return value if isinstance(size, int) else max(value, 1)
+    return max(value, 1)
+
+
+def ample(size: Dim) -> int:
+    """For a choice that costs little if a variable size turns out small, and much if it turns out large."""
+    return size if isinstance(size, int) else max(typical(size), _TYPICAL_SIZE)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Rows cut into `count` blocks of whole units, as evenly as can be. No block has more than `most` rows."""
+
+    rows: Dim
+    unit: int
+    count: Dim
+    most: int
+
+    @classmethod
+    def of(cls, rows: Dim, unit: int, most: int, wanted: int = 1, least: int = 1) -> Blocks:
+        """Into as many as are `wanted`, if that leaves each `least` units."""
+        units, most = dims.ceil_div(rows, unit), max(most // unit, 1)
+        count = dims.maximum(dims.ceil_div(units, most), dims.minimum(wanted, units // least))
+        if isinstance(units, int) and isinstance(count, int):
+            most = -(-units // max(count, 1))
+        return cls(rows, unit, count, most * unit)
+
+    def start(self, block: Dim) -> Dim:
+        return block * dims.ceil_div(self.rows, self.unit) // self.count * self.unit
+
+    def stop(self, block: Dim) -> Dim:
+        return self.rows if self.count == 1 else dims.minimum(self.start(block + 1), self.rows)
+
+    @property
+    def typical_rows(self) -> int:
+        return -(-typical(self.rows) // max(typical(self.count), 1))
 
 
 def unflatten(flat: Dim, shape: Sequence[Dim]) -> Shape:

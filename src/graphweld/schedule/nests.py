@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from graphweld.ir import Dim, dims
 from graphweld.ir.types import F32, F64
 from graphweld.schedule.formula import Formula, Store, Term
-from graphweld.schedule.indices import Axis, typical
+from graphweld.schedule.indices import Axis, Blocks, typical
 from graphweld.schedule.machine import Machine
 
 # Rough cycles for a vector. Whatever is not listed takes one.
@@ -34,7 +34,7 @@ class Nest:
     lanes: int
     nanoseconds: float  # for each step of the innermost loop, if the folds have their typical lengths
     is_serial: bool = False
-    block_rows: int = 0  # in a chain: the first two axes are its batches and rows, and a task is this many rows
+    blocks: Blocks | None = None  # in a chain: the first two axes are its batches and rows, and a task is one block
     is_transposing: bool = False  # the last two axes run in square tiles, and `is_crosswise` loads are transposed
 
 

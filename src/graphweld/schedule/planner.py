@@ -15,6 +15,7 @@ from graphweld.schedule.faults import Fault
 from graphweld.schedule.formula import Store
 from graphweld.schedule.fusion import Fuser, axes_for
 from graphweld.schedule.groups import Group
+from graphweld.schedule.indices import note_batches
 from graphweld.schedule.kinds import OPAQUE, is_product
 from graphweld.schedule.layouts import choose_layouts
 from graphweld.schedule.machine import Machine
@@ -30,6 +31,7 @@ _OWN_RULES = (ops.entropy, ops.scatter, ops.require, ops.check, ops.define_size,
 def schedule(graph: Graph, machine: Machine) -> Plan:
     body, count = expand(graph.body), len(graph.output_names)
     plan = Plan([value.type for value in body.params], [value.type for value in body.results[:count]])
+    note_batches(plan.inputs)
     planner = _Planner(plan, machine)
     homes = planner.scene.homes
     homes |= {param: new_placement(param.type, tensor=at) for at, param in enumerate(body.params)}

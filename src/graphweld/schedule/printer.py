@@ -35,7 +35,9 @@ def _lines(steps: Sequence[Step], numbers: dict[int, int], margin: str) -> Itera
 
 def describe(kernel: Kernel) -> str:
     if isinstance(kernel, Chain):
-        return f"by blocks of {kernel.block_rows} rows: " + "; ".join(describe(link.kernel) for link in kernel.links)
+        return f"by blocks of up to {kernel.blocks.most} rows: " + "; ".join(
+            describe(link.kernel) for link in kernel.links
+        )
     if isinstance(kernel, Opaque):
         return f"{kernel.op} of {', '.join(map(str, kernel.types))}"
     if isinstance(kernel, Nest):
@@ -47,7 +49,7 @@ def describe(kernel: Kernel) -> str:
     tiling, right = kernel.tiling, kernel.right
     if method := kernel.winograd:
         stage = "" if method.transforms == method.multiplies else " transform" if method.transforms else " product"
-        return f"Winograd F({method.size}, 3){stage} {sizes}, tile {tiling.rows}x{tiling.width} in {tiling.block_rows}"
+        return f"Winograd F({method.size}, 3){stage} {sizes}, tile {tiling.rows}x{tiling.width}"
     return f"product {batches}{sizes}, tile {tiling.rows}x{tiling.width}, {right.dtype} {right.form}"
 
 

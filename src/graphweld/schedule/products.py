@@ -15,7 +15,7 @@ from graphweld.ops.windows import Window
 from graphweld.schedule.formula import Store
 from graphweld.schedule.fusion import Fuser, Point
 from graphweld.schedule.groups import Group
-from graphweld.schedule.indices import Axis, inside, typical, unflatten
+from graphweld.schedule.indices import Axis, ample, inside, typical, unflatten
 from graphweld.schedule.kinds import known_array, viewed
 from graphweld.schedule.layouts import channels_last
 from graphweld.schedule.machine import Machine
@@ -144,12 +144,12 @@ def _by_winograd(
     operands = [source, Address(filters), Address(fuser.scene.weights.zeros(F32, depth))]
     right = Right("panels", F32, 0, tiling.width)
     product = Product(F32, shape.batch, shape.row, columns, shape.taps, depth, left, right, tiling, winograd=method)
-    blocks = dims.ceil_div(shape.row.extent, tiling.block_rows)
+    blocks = tiling.blocks.count
     if typical(blocks) >= _ENOUGH_BLOCKS or columns <= tiling.width:
         return product, operands
     # The threads must share the blocks, so a kernel of its own transforms each once.
     length = depth + -depth % machine.lanes(F32)
-    patches = Address(Buffer(F32, blocks * method.points * apart(tiling.block_rows, length)))
+    patches = Address(Buffer(F32, blocks * method.points * apart(tiling.blocks.most, length)))
     first = dataclasses.replace(product, winograd=method._replace(multiplies=False))
     fuser.steps.append(Launch(first, [*operands, patches], [node]))
     return dataclasses.replace(product, winograd=method._replace(transforms=False)), [
@@ -247,7 +247,7 @@ def _in_place(node: Node, shape: _Matmul, left: Left, fuser: Fuser) -> tuple[Add
     address, offset = _located(
         load.operand, dims.substitute(load.offset, {shape.depth.name: 0, shape.column.name: 0}), axes
     )
-    has_few_rows, columns = typical(shape.row.extent) <= _FEW_ROWS, typical(shape.column.extent)
+    has_few_rows, columns = ample(shape.row.extent) <= _FEW_ROWS, ample(shape.column.extent)
     if down == 1 and left.step == 1 and (columns <= DOT_SIDE or (has_few_rows and along != 1)):
         return address, Right("columns", load.dtype, offset, along)
     if along == 1 and (has_few_rows or typical(shape.depth.extent * down) * load.dtype.itemsize <= _NEAR_BYTES):

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 from graphweld.ir import Dim, DType, Node, Op, TensorType
 from graphweld.schedule.faults import Fault
 from graphweld.schedule.formula import Formula, Operand
-from graphweld.schedule.indices import Axis
+from graphweld.schedule.indices import Axis, Blocks
 from graphweld.schedule.nests import Nest
 from graphweld.schedule.storage import Address, Buffer
 from graphweld.schedule.tiles import Tiling
@@ -87,8 +87,7 @@ class Chain:
     """Kernels that run one after another on each block of rows. `locals` are numbered after the launch's operands."""
 
     batches: Dim
-    rows: Dim
-    block_rows: int
+    blocks: Blocks
     links: tuple[Link, ...]
     locals: tuple[Local, ...]
     local_bytes: Dim

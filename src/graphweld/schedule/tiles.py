@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from graphweld.ir import Dim, DType, dims
 from graphweld.ir.types import F32
-from graphweld.schedule.indices import typical
+from graphweld.schedule.indices import Blocks, ample, typical
 from graphweld.schedule.machine import Machine
 
 _MOST_ROWS = 8  # each row of a tile takes a general register for its pointer
@@ -16,7 +16,8 @@ _L2_BYTES_PER_CYCLE = 32
 _LOOP_CYCLES = 0.5  # what a step costs beyond its loads and multiplications
 _BLOCK_ROWS = 192  # rows that share one pass over a panel; their partial sums stay near the core
 _BLOCK_SHARE_OF_L2 = 8  # a block of a panel shares the cache with the next one, and with the left operand
-_LEAST_PATCHES = 18
+_LEAST_TILES = 8  # in a block that is cut smaller for the sake of threads
+_LEAST_PATCHES = 18  # in a block, to make a pass over the filters worth while
 _LEAST_BLOCKS = 16  # so that threads can balance their loads
 _NANOSECONDS_PER_CYCLE = 0.3
 
@@ -27,7 +28,7 @@ DOT_SIDE = 4  # a tile of dot products has at most this many rows, and this many
 class Tiling:
     rows: int  # of a register tile
     width: int  # of a register tile, and so of a panel of the right operand
-    block_rows: int
+    blocks: Blocks
     block_depth: int
     nanoseconds: float  # for one tile and one step of depth
 
@@ -37,19 +38,19 @@ def choose_tiling(
 ) -> Tiling:
     """For the kernel that multiplies a broadcast element of each row by vectors of columns."""
     lanes = machine.lanes(dtype)
-    vectors = -(-typical(columns) // lanes)
+    vectors = -(-ample(columns) // lanes)
 
     def step(m: int, v: int) -> float:
         limits = m * v / machine.fma_ports, (m + v) / machine.load_ports, v * machine.vector_bytes / _L2_BYTES_PER_CYCLE
         return max(*limits, machine.fma_latency) + _LOOP_CYCLES
 
     def total(tile: tuple[int, int]) -> float:
-        return sum(a * b * step(m, v) for m, a in _pieces(typical(rows), tile[0]) for v, b in _pieces(vectors, tile[1]))
+        return sum(a * b * step(m, v) for m, a in _pieces(ample(rows), tile[0]) for v, b in _pieces(vectors, tile[1]))
 
     tiles = [
         (m, v)
         for v in ([width // lanes] if width else range(min(_MOST_VECTORS, vectors), 0, -1))
-        for m in range(min(_MOST_ROWS, typical(rows)), 0, -1)
+        for m in range(min(_MOST_ROWS, ample(rows)), 0, -1)
         if m * v + v + 1 <= machine.registers
     ]
     m, v = min(tiles, key=total)
@@ -58,7 +59,7 @@ def choose_tiling(
 
 def choose_dot_tiling(machine: Machine, dtype: DType, batches: Dim, rows: Dim, columns: Dim) -> Tiling:
     """For the kernel whose vectors run along the depth."""
-    m = min(typical(rows), DOT_SIDE, (machine.registers - 2) // (DOT_SIDE + 1))
+    m = min(ample(rows), DOT_SIDE, (machine.registers - 2) // (DOT_SIDE + 1))
     return _blocked(
         machine, dtype, batches, rows, columns, m, _MOST_VECTORS * machine.lanes(dtype), 2 * max(m, DOT_SIDE)
     )
@@ -70,9 +71,8 @@ def choose_patch_tiling(machine: Machine, patches: Dim, columns: int, depth: int
     fitting = machine.l2_bytes // 2 // (points * (depth + tiling.width) * F32.itemsize)
     # Large filters come from farther away, and need more rows to make that worth while.
     is_large = points * depth * columns * F32.itemsize > machine.l2_bytes
-    most = max(fitting, _LEAST_PATCHES * (2 if is_large else 1)) // tiling.rows
-    tiles = -(-typical(patches) // tiling.rows)
-    return dataclasses.replace(tiling, block_rows=-(-tiles // -(-tiles // most)) * tiling.rows)
+    most = max(fitting, _LEAST_PATCHES * (2 if is_large else 1))
+    return dataclasses.replace(tiling, blocks=Blocks.of(patches, tiling.rows, most))
 
 
 def _pieces(count: int, size: int) -> list[tuple[int, int]]:
@@ -83,9 +83,7 @@ def _pieces(count: int, size: int) -> list[tuple[int, int]]:
 def _blocked(
     machine: Machine, dtype: DType, batches: Dim, rows: Dim, columns: Dim, m: int, width: int, cycles: float
 ) -> Tiling:
-    tiles, others = -(-typical(rows) // m), typical(batches * dims.ceil_div(columns, width))
-    blocks = max(-(-tiles * m // _BLOCK_ROWS), min(-(-_LEAST_BLOCKS // others), tiles // _MOST_ROWS))
-    if not isinstance(rows, int):
-        tiles, blocks = _BLOCK_ROWS // m, 1 if others >= _LEAST_BLOCKS else 4
+    others = typical(batches * dims.ceil_div(columns, width))
+    blocks = Blocks.of(rows, m, _BLOCK_ROWS, -(-_LEAST_BLOCKS // others), _LEAST_TILES)
     depth = machine.l2_bytes // _BLOCK_SHARE_OF_L2 // (width * dtype.itemsize)
-    return Tiling(m, width, -(-tiles // blocks) * m, depth, cycles * _NANOSECONDS_PER_CYCLE)
+    return Tiling(m, width, blocks, depth, cycles * _NANOSECONDS_PER_CYCLE)
