@@ -155,7 +155,8 @@ class Interpreter:
 
 
 _CONTROL = (ops.require, ops.check, ops.define_size, ops.branch, ops.scan, ops.while_loop)
-_MOVES = (ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.gather)  # widening first would only cost memory
+# Widening the operands of these first would only cost memory.
+_MOVES = (ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.gather, ops.concat)
 
 SIZE_PROBLEM = "a size computed from the data is out of range"
 CHECK_REMEDY = "Check the inputs that reach this operation."

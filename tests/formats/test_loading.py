@@ -77,7 +77,7 @@ def test_wrong_options(options, message):
 def test_wrong_sources(tmp_path):
     (tmp_path / "empty.txt").touch()
     (tmp_path / "noise.bin").write_bytes(np.random.default_rng(0).bytes(4096))
-    cases = {"absent.txt": "cannot read", "empty.txt": "is empty", "noise.bin": "no graph", ".": "no model.mil"}
+    cases = {"absent.txt": "cannot read", "empty.txt": "is empty", "noise.bin": "no graph", ".": "holds no .*model.mil"}
     for name, message in cases.items():
         with pytest.raises(gw.Error, match=message):
             gw.load(tmp_path / name)

@@ -277,6 +277,25 @@ def test_resample(mode, theirs, ours, corners):
     check("resample", expected, x=image, coordinates=grid, sampling_mode=mode, padding_mode=ours, **options)
 
 
+def test_space_and_batch():
+    padded = F.pad(image, (0, 3, 1, 0))
+    batches = torch.cat([padded[..., row::2, column::3] for row in range(2) for column in range(3)])
+    check("space_to_batch", batches, x=image, block_shape=[2, 3], paddings=[[1, 0], [0, 3]])
+    check("batch_to_space", image, x=batches, block_shape=[2, 3], crops=[[1, 0], [0, 3]])
+
+
+@pytest.mark.parametrize(("per_class", "kept"), [(False, [1, 2, -1, -1, -1]), (True, [1, 0, 2, -1, -1])])
+def test_non_maximum_suppression(per_class, kept):
+    boxes = torch.tensor([[[0, 0, 4, 4], [0.5, 0, 4, 4], [3, 0, 4, 4], [9, 9, 1, 1]]])  # the first two overlap by 7/9
+    scores, places = torch.tensor([[[0.8, 0], [0, 0.9], [0.7, 0], [0.1, 0]]]), sizes(kept)
+    rows = [F.pad(table, (0, 0, 0, 1))[:, kept] for table in (boxes, scores)]
+    options = {"iou_threshold": 0.5, "per_class_suppression": per_class}
+    expected = *rows, places, (places >= 0).sum(1).int()
+    check("non_maximum_suppression", expected, boxes=boxes, scores=scores, max_boxes=5, score_threshold=0.2, **options)
+    expected = *(table[:, :2].mT for table in rows), places[:, :2]
+    check("non_maximum_suppression", expected, boxes=boxes.mT, scores=scores.mT, max_boxes=2, **options)
+
+
 def test_rnn_in_reverse():
     module, steps, h = torch.nn.RNN(5, 3), tensor(4, 2, 5), tensor(2, 3)
     output, final = module(steps.flip(0), h[None])

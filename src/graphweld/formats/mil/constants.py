@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from graphweld import ops
 from graphweld.errors import ReadError, UnsupportedError
-from graphweld.formats.known import known
 from graphweld.formats.mil.blobs import Blobs
 from graphweld.formats.mil.dtypes import dtype_holding, from_bytes, stored_size
+from graphweld.formats.mil.operations import OPERATIONS
 from graphweld.formats.mil.syntax import Blob, Literal, Type
 from graphweld.formats.printed import Printed
 from graphweld.formats.reading import Assembly
-from graphweld.ir import Array, Value
+from graphweld.interpreter import Interpreter
+from graphweld.ir import Array, Builder, Value
 from graphweld.ir.types import BOOL, FLOATS
 
 
@@ -36,17 +38,19 @@ class Constants:
         array = _array(data, shape, declared.element)
         return ops.constant(array, name=name) if array.ndim and array.dtype in FLOATS else array
 
-    def is_settled(self, operand: Any) -> bool:
-        """Whether the model holds the operand's value, and the user has not replaced it."""
-        if not isinstance(operand, Value):
-            return True
-        node = operand.made_by(ops.constant)
-        return node is not None and node.attrs["name"] not in self._assembly.request.weights
-
-    def expanded(self, value: Value, name: str) -> Value:
-        """A weight that is computed from settled ones, as a weight of its own."""
-        array = known(value)
-        return value if array is None else ops.constant(array, name=name)
+    def expand(self, operation: str, arguments: Mapping[str, Any]) -> list[Array] | None:
+        """A compressed weight's arrays, or None if a part of it is missing or the user has replaced one."""
+        parts = dict(arguments)
+        for key, operand in arguments.items():
+            if isinstance(operand, Value):
+                node = operand.made_by(ops.constant)
+                if node is None or node.attrs["name"] in self._assembly.request.weights:
+                    return None
+                parts[key] = node.attrs["value"]
+        with Builder() as builder:
+            found = OPERATIONS.apply(operation, (), parts)
+            region = builder.finish(found if isinstance(found, list) else [found])
+        return Interpreter("strict").run(region, ())
 
     def _weight(self, name: str, blob: Blob, shape: tuple[int, ...], element: str) -> Value:
         place = {key: self.evaluate(item, name) for key, item in blob.arguments.items() if isinstance(item, Literal)}

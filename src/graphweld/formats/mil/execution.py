@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any
@@ -95,12 +96,11 @@ class _Program:
                 return self.while_loop(initial if isinstance(initial, tuple) else [initial], condition, body)
         if statement.blocks or operation in STRUCTURAL:
             raise ReadError(f"{operation} does not take {len(statement.blocks)} blocks and {list(arguments)}")
+        if operation.startswith("constexpr_") and (arrays := self.constants.expand(operation, arguments)):
+            names = itertools.chain((result.name for result in statement.results), itertools.repeat(None))
+            return [ops.constant(array, name=name) for array, name in zip(arrays, names)]
         found = OPERATIONS.apply(operation, (), arguments, states=self.states)
-        results = list(found) if isinstance(found, list | tuple) else [found]
-        if operation.startswith("constexpr_") and all(map(self.constants.is_settled, arguments.values())):
-            for at, (value, declaration) in enumerate(zip(results, statement.results)):
-                results[at] = self.constants.expanded(value, declaration.name)
-        return results
+        return found if isinstance(found, list | tuple) else [found]
 
     def define(self, declarations: Sequence[Declaration], values: Sequence[Any]) -> None:
         if len(values) != len(declarations):

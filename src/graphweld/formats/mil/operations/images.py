@@ -1,4 +1,4 @@
-"""Resizing and sampling the last axes of images."""
+"""Resizing and sampling the last axes of images, and choosing among boxes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from graphweld.formats import recipes
 from graphweld.formats.mil.operations.table import rule
 from graphweld.formats.tables import choose, only
 from graphweld.ir import Dim, Value, dims
-from graphweld.ir.types import F32, I64
+from graphweld.ir.types import F32, I32, I64
 
 # Converters store a ratio of sizes as a float, nudged up so that rounding down gives the size that was meant.
 _FINEST_RATIO = 10_000
@@ -145,3 +145,35 @@ def resample(
             found = ops.select(ops.equal(row, inside[0]) & ops.equal(column, inside[1]), found, padding_value)
         total = total + found * ops.cast(high * wide, x.dtype)
     return ops.move_axis(total, -1, 1)
+
+
+@rule("non_maximum_suppression")
+def non_maximum_suppression(
+    boxes: Value,
+    scores: Value,
+    iou_threshold: float,
+    max_boxes: int,
+    score_threshold: float | None = None,
+    per_class_suppression: bool = False,
+) -> list[Value]:
+    """Boxes are (centre x, centre y, width, height), and rank by their best class. Spare rows hold 0, and index -1.
+
+    iOS 17 dropped `score_threshold` and the count of survivors, and moved the boxes to the last axis.
+    """
+    if score_threshold is None:
+        *rows, places, _ = non_maximum_suppression(
+            ops.swap_axes(boxes), ops.swap_axes(scores), iou_threshold, max_boxes, -math.inf, per_class_suppression
+        )
+        return [*map(ops.swap_axes, rows), places]
+    total = boxes.shape[1]
+    best, order = ops.top_k(ops.reduce(scores, "max", 2), total, 1, largest=True)
+    centres, sides = ops.split(ops.cast(recipes.gather_batched(boxes, order, 1, 1), F32), 2, [2, 2])
+    corners = ops.concat([centres - sides / 2, centres + sides / 2], 2)
+    classes = ops.take_along(ops.arg_reduce(scores, "max", 2), order, 1) * int(per_class_suppression)
+    ranks, count = ops.compact(ops.suppress(corners, classes, best >= score_threshold, iou_threshold, inclusive=False))
+    places = ops.pad(ops.take_along(order, ranks, 1), [(0, 0), (0, max_boxes - total)])
+    is_filled = ops.iota(max_boxes) < ops.unsqueeze(count, 1)
+    rows = [
+        ops.select(ops.unsqueeze(is_filled, 2), recipes.gather_batched(x, places, 1, 1), 0) for x in (boxes, scores)
+    ]
+    return [*rows, ops.cast(ops.select(is_filled, places, -1), I32), ops.cast(ops.minimum(count, max_boxes), I32)]

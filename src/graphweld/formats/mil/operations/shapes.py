@@ -136,6 +136,21 @@ def space_to_depth(x: Value, block_size: int) -> Value:
     return _blocks_to_channels(x, block_size, (0, 3, 5, 1, 2, 4))
 
 
+@rule("space_to_batch")
+def space_to_batch(x: Value, block_shape: list[int], paddings: list[list[int]]) -> Value:
+    x = ops.pad(x, [(0, 0), (0, 0), *paddings])
+    (batch, channels, height, width), (m, n) = x.shape, block_shape
+    blocks = ops.transpose(ops.reshape(x, (batch, channels, height // m, m, width // n, n)), (3, 5, 0, 1, 2, 4))
+    return ops.reshape(blocks, (m * n * batch, channels, height // m, width // n))
+
+
+@rule("batch_to_space")
+def batch_to_space(x: Value, block_shape: list[int], crops: list[list[int]]) -> Value:
+    (batch, channels, height, width), (m, n) = x.shape, block_shape
+    blocks = ops.transpose(ops.reshape(x, (m, n, batch // (m * n), channels, height, width)), (2, 3, 4, 0, 5, 1))
+    return crop(ops.reshape(blocks, (batch // (m * n), channels, height * m, width * n)), *crops)
+
+
 @rule("band_part")
 def band_part(x: Value, lower: int = -1, upper: int = -1) -> Value:
     """Keeps that many diagonals below and above the main one, or all of them for a negative count."""
