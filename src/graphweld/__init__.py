@@ -16,13 +16,18 @@ if TYPE_CHECKING:
     from graphweld.runtime.compiler import compile
     from graphweld.runtime.model import Model
     from graphweld.synthetic import stand_ins
+    from graphweld.training.optimizers import SGD, Adam, AdamW
+    from graphweld.training.step import train_step
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that `import graphweld` costs nothing and reading a model needs no LLVM.
 _HOMES = {
+    "Adam": "training.optimizers",
+    "AdamW": "training.optimizers",
     "Graph": "ir",
     "Model": "runtime.model",
+    "SGD": "training.optimizers",
     "compile": "runtime.compiler",
     "grad": "autodiff",
     "interpret": "interpreter",
@@ -30,10 +35,14 @@ _HOMES = {
     "loads": "formats.loading",
     "optimize": "passes.pipeline",
     "stand_ins": "synthetic",
+    "train_step": "training.step",
     "vjp": "autodiff",
 }
 
 __all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
     "Error",
     "Graph",
     "GraphError",
@@ -49,6 +58,7 @@ __all__ = [
     "loads",
     "optimize",
     "stand_ins",
+    "train_step",
     "vjp",
 ]
 

@@ -9,12 +9,16 @@ are `Tensor` handles; lists, tuples, numbers and sizes are themselves, and a num
 from graphweld.formats.aten import plain
 from graphweld.formats.aten import (
     activations,
+    attention,
+    backward,
     creation,
     einsum,
     elementwise,
     indexing,
     norms,
+    ordering,
     pooling,
+    prims,
     products,
     recurrence,
     reductions,

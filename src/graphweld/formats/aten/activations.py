@@ -70,9 +70,9 @@ def _log_sigmoid(x: Value) -> Value:
 
 
 @row(result="pointwise")
-def log_sigmoid_forward(self: Value) -> tuple[Value, None]:
+def log_sigmoid_forward(self: Value) -> tuple[Value, Value]:
     """The second result is for PyTorch's own backward kernel."""
-    return _log_sigmoid(self), None
+    return _log_sigmoid(self), ops.exp(-ops.abs(self))
 
 
 unary("relu", ops.relu, promote)

@@ -24,7 +24,7 @@ UNINITIALIZED = object()  # a result of the path on which the program will not u
 
 # A loop that cannot stay a loop is unrolled, up to about the size at which compiling it would take minutes.
 _MOST_UNROLLED = 4096
-_ENDLESS = 2**31 - 1  # a `while` is printed as a loop of at least this many steps
+ENDLESS = 2**31 - 1  # a `while` is printed as a loop of at least this many steps
 
 
 class Raised(GraphError):
@@ -183,7 +183,7 @@ def _unrolled(count: Any, initial: Sequence[Any], body: Body) -> Sequence[Any] |
         return carried if count <= _MOST_UNROLLED else None
 
     with Builder(current()), undone():
-        if _MOST_UNROLLED < count < _ENDLESS or repeat() is None:
+        if _MOST_UNROLLED < count < ENDLESS or repeat() is None:
             return None
     return repeat()
 
@@ -244,7 +244,7 @@ class _LoopShape:
                 state = [*_values(plan, following), *(storage.value for storage in written)]
                 return convert(again, BOOL), state, [items[-1].value for items, _ in self.appended]
 
-        is_endless = isinstance(count, int) and count >= _ENDLESS
+        is_endless = isinstance(count, int) and count >= ENDLESS
         is_counted = condition is True and self.again is True and not is_endless
         if is_counted:
             final, stacks = ops.scan(lambda index, carried, _: step(index, carried)[1:], dims.maximum(count, 0), start)

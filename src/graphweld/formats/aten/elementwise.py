@@ -211,6 +211,42 @@ def _sinh(x: Value) -> Value:
     return (ops.expm1(x) - ops.expm1(-x)) / 2
 
 
+def _sign_bit(x: Value) -> Value:
+    return ops.bitcast(x, f"int{8 * x.dtype.itemsize}") < 0
+
+
+def _copy_sign(magnitude: Value, sign: Value) -> Value:
+    return ops.select(_sign_bit(sign), -ops.abs(magnitude), ops.abs(magnitude))
+
+
+def _hypot(a: Value, b: Value) -> Value:
+    large, small = ops.maximum(ops.abs(a), ops.abs(b)), ops.minimum(ops.abs(a), ops.abs(b))
+    ratio = ops.select(ops.equal(small, large), 1, small / large)  # squaring the sides could overflow
+    return ops.select(_is_infinite(a) | _is_infinite(b), math.inf, large * ops.sqrt(1 + ratio * ratio))
+
+
+# Beyond it, x + sqrt(x * x ± 1) is 2x in every float type, and x * x may overflow.
+_HUGE = 2.0**27
+
+
+def _asinh(x: Value) -> Value:
+    size = ops.abs(x)
+    moderate = ops.log1p(size + size * (size / (1 + ops.sqrt(1 + size * size))))
+    return _copy_sign(ops.select(size > _HUGE, ops.log(size) + math.log(2), moderate), x)
+
+
+def _acosh(x: Value) -> Value:
+    return ops.select(x > _HUGE, ops.log(x) + math.log(2), ops.log1p(x - 1 + ops.sqrt(x - 1) * ops.sqrt(x + 1)))
+
+
+def _widened(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    return lambda x: ops.cast(function(ops.cast(x, F32) if x.dtype in NARROW_FLOATS else x), x.dtype)
+
+
+def _ignoring_nan(function: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda a, b: ops.select(ops.not_equal(a, a), b, ops.select(ops.not_equal(b, b), a, function(a, b)))
+
+
 for _name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc", "sin", "cos"):
     unary(_name, getattr(ops, _name))
 for _name in ("floor", "ceil", "trunc"):
@@ -227,6 +263,9 @@ unary("atan arctan", lambda x: ops.atan2(x, 1))
 unary("sinh", _sinh)
 unary("cosh", lambda x: (ops.exp(x) + ops.exp(-x)) / 2)
 unary("atanh", lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2)
+unary("asinh arcsinh", _widened(_asinh))
+unary("acosh arccosh", _widened(_acosh))
+unary("signbit", _sign_bit)
 unary("frac", lambda x: x - ops.trunc(x))
 unary("isnan", lambda x: ops.not_equal(x, x))
 unary("isinf", _is_infinite)
@@ -244,6 +283,10 @@ binary("fmod", ops.rem)
 binary("maximum", ops.maximum)
 binary("minimum", ops.minimum)
 binary("atan2 arctan2", ops.atan2, promote_to_float)
+binary("fmax", _ignoring_nan(ops.maximum))
+binary("fmin", _ignoring_nan(ops.minimum))
+binary("copysign", _copy_sign, promote_to_float)
+binary("hypot", _hypot, promote_to_float)
 binary("logaddexp", _log_add_exp, promote_to_float)
 binary("eq", ops.equal)
 binary("ne not_equal", ops.not_equal)

@@ -7,14 +7,18 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
-from graphweld.formats.aten.elementwise import scaled
+from graphweld.formats.aten.elementwise import div, scaled
 from graphweld.formats.aten.scalars import Operand, convert
 from graphweld.formats.aten.table import row
 from graphweld.formats.aten.tensors import Tensor
 from graphweld.ir import Dim, Value, dims
-from graphweld.ir.types import BOOL, I64, U8
+from graphweld.ir.types import BOOL, FLOATS, I64, U8
 
 _REDUCTIONS = {"sum": "sum", "add": "sum", "prod": "prod", "multiply": "prod", "amax": "max", "amin": "min"}
+
+
+def _with_an_axis(x: Value) -> Value:
+    return x if x.rank else ops.reshape(x, [1])
 
 
 @row()
@@ -31,15 +35,20 @@ def index_select(self: Value, dim: int, index: Value) -> Value:
 
 @row()
 def gather(self: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
-    return ops.take_along(self, index, dim)
+    if not index.type.size:
+        return ops.full(index.shape, 0, self.dtype)
+    return ops.reshape(ops.take_along(_with_an_axis(self), _with_an_axis(index), dim), index.shape)
 
 
 @row()
 def scatter(self: Value, dim: int, index: Value, src: Operand, reduce: str | None = None) -> Value:
-    updates = convert(src, self.dtype)
+    if not index.type.size:
+        return self
+    updates, index = convert(src, self.dtype), _with_an_axis(index)
     if updates.rank:
         updates = ops.slice(updates, [0] * index.rank, index.shape)
-    return ops.scatter(self, ops.indices_along(index, dim), updates, "set" if reduce is None else _kind(reduce))
+    kind = "set" if reduce is None else _kind(reduce)
+    return ops.reshape(ops.scatter(_with_an_axis(self), ops.indices_along(index, dim), updates, kind), self.shape)
 
 
 @row("scatter")
@@ -54,6 +63,10 @@ def scatter_add(self: Value, dim: int, index: Value, src: Value) -> Value:
 
 @row()
 def scatter_reduce(self: Value, dim: int, index: Value, src: Value, reduce: str, include_self: bool = True) -> Value:
+    if reduce == "mean":
+        counts = scatter(ops.full(self.shape, int(include_self), I64), dim, index, 1, "sum")
+        totals = scatter_reduce(self, dim, index, src, "sum", include_self)
+        return div(totals, ops.cast(ops.maximum(counts, 1), self.dtype), None if self.dtype in FLOATS else "floor")
     if not include_self:
         self = scatter(self, dim, index, ops.reductions.identity(_kind(reduce), self.dtype))
     return scatter(self, dim, index, src, reduce)
@@ -77,6 +90,12 @@ def index_add(self: Value, dim: int, index: Value, source: Value, alpha: Operand
 
 
 @row()
+def index_reduce(self: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool = True) -> Value:
+    spread = ops.broadcast(ops.per_channel(index, source.rank, dim), source.shape) if source.rank else index
+    return scatter_reduce(self, dim, spread, source, reduce, include_self)
+
+
+@row()
 def index_copy(self: Value, dim: int, index: Value, source: Value) -> Value:
     return _put_rows(self, dim, index, source, "set")
 
@@ -96,13 +115,22 @@ def _coordinates(mask: Value) -> list[Value]:
 
 @row()
 def nonzero(self: Value) -> Value:
-    return ops.stack(_coordinates(self), 1)
+    return ops.narrow(ops.stack(_coordinates(_with_an_axis(self)), 1), 1, 0, self.rank)
 
 
 @row()
 def masked_select(self: Value, mask: Value) -> Value:
-    shape = ops.broadcast_shape(self.shape, mask.shape)
+    shape = ops.broadcast_shape(self.shape, mask.shape, (1,))
     return ops.gather(ops.broadcast(self, shape), _coordinates(ops.broadcast(mask, shape)))
+
+
+@row()
+def masked_scatter(self: Value, mask: Value, source: Value) -> Value:
+    shape = ops.broadcast_shape(self.shape, mask.shape)
+    chosen = ops.reshape(ops.broadcast(mask, shape), [dims.product(shape)])
+    supply = ops.pad(ops.reshape(source, [source.type.size]), [(1, 0)])  # the places that are not chosen read the pad
+    taken = ops.gather(supply, [ops.cumulate(ops.cast(chosen, I64), "sum", 0)])
+    return ops.select(mask, ops.reshape(taken, shape), self)
 
 
 class _Advanced:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -29,7 +30,7 @@ def _at_run_time(name: str, *operands: Scalar, as_float: bool = False) -> Scalar
 def _binary(name: str, on_numbers: Callable[..., Any], on_sizes: Callable[..., Any] | None = None) -> None:
     """`on_sizes` may answer None, for "it depends"."""
 
-    @row(name)
+    @row(name, *([f"sym_{name}"] if name in ("min", "max") else []))
     def binary(a: Scalar, b: Scalar) -> Scalar:
         if isinstance(a, int | float) and isinstance(b, int | float):
             return on_numbers(a, b)
@@ -85,6 +86,11 @@ def neg(a: Scalar) -> Scalar:
     return Number(-a.value) if isinstance(a, Number) else -a
 
 
+@row()
+def sym_sum(terms: Sequence[Any]) -> Scalar:
+    return functools.reduce(lambda a, b: call("add", [a, b]), terms, 0)
+
+
 @row("item", "_local_scalar_dense", "ScalarImplicit", "TensorToNum", "ImplicitTensorToNum")
 def to_scalar(a: Value | Scalar) -> Scalar:
     return item(a) if isinstance(a, Value) else a
@@ -108,7 +114,7 @@ def to_bool(a: Value | Scalar) -> bool | Number:
     return Number(convert(a, BOOL)) if isinstance(a, Number | Expr) else bool(a)
 
 
-@row("__not__")
+@row("__not__", "sym_not")
 def negate(a: Value | Scalar) -> bool | Number:
     truth = to_bool(a)
     return Number(~truth.value) if isinstance(truth, Number) else not truth
@@ -291,7 +297,7 @@ def set_item(self: list[Any], idx: int, el: Any) -> list[Any]:
     return self
 
 
-@row("warn", "_assert_tensor_metadata", "sym_constrain_range_for_size")
+@row("warn", "_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 def ignore(*args: Any, **kwargs: Any) -> None:
     """These tell PyTorch's own tools something, and compute nothing."""
 

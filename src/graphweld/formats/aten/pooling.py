@@ -81,6 +81,20 @@ def _pools(count: int) -> None:
             return recipes.pool(self, "mean", window, ceil_mode, count_include_pad)
         return ops.pool(self, "sum", *(recipes.with_overhang(self, window) if ceil_mode else window)) / divisor_override
 
+    @row(f"adaptive_max_pool{count}d")
+    def adaptive_max_pool(self: Value, output_size: Dims) -> tuple[Value, Value]:
+        """Axis by axis from the last, which finds the first of equal maxima."""
+        plane = self.shape[-count:]
+        numbers = ops.broadcast(ops.reshape(ops.iota(dims.product(plane)), plane), self.shape)
+        for axis, bins in zip(range(self.rank)[::-1], per_axis(output_size, count)[::-1]):
+            extent, at = self.shape[axis], ops.unsqueeze(ops.iota(bins), 1)
+            reach = ops.iota(dims.ceil_div(extent, bins) + (extent % bins != 0))
+            places = ops.minimum(at * extent / bins + reach, ((at + 1) * extent - 1) / bins)
+            self, numbers = ops.take(self, places, axis), ops.take(numbers, places, axis)
+            best = ops.arg_reduce(self, "max", axis + 1, True)
+            self, numbers = (ops.squeeze(ops.take_along(x, best, axis + 1), axis + 1) for x in (self, numbers))
+        return self, numbers
+
     @row(f"adaptive_avg_pool{count}d", f"_adaptive_avg_pool{count}d")
     def adaptive_avg_pool(self: Value, output_size: Dims) -> Value:
         return recipes.adaptive_pool(self, "mean", per_axis(output_size, count))

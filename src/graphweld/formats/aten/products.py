@@ -1,22 +1,17 @@
-"""Matrix products, attention and convolutions."""
+"""Matrix products and convolutions."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
 from graphweld.formats import recipes
-from graphweld.formats.aten.activations import safe_softmax
-from graphweld.formats.aten.creation import native_dropout, tril
 from graphweld.formats.aten.elementwise import scaled
 from graphweld.formats.aten.scalars import Ints, Operand, known, promote
 from graphweld.formats.aten.table import row
-from graphweld.formats.aten.views import repeat_interleave
 from graphweld.ir import Dim, Value
-from graphweld.ir.types import BOOL
 from graphweld.ops.windows import Window, same_pads
 
 
@@ -78,53 +73,21 @@ def baddbmm(self: Value, batch1: Value, batch2: Value, beta: Operand = 1, alpha:
 
 
 @row()
-def linear(input: Value, weight: Value, bias: Value | None = None) -> Value:
-    return ops.linear(input, weight, bias)
+def addbmm(self: Value, batch1: Value, batch2: Value, beta: Operand = 1, alpha: Operand = 1) -> Value:
+    return _accumulate(self, ops.reduce(bmm(batch1, batch2), "sum", 0), beta, alpha)
+
+
+@row("_trilinear")
+def trilinear(
+    i1: Value, i2: Value, i3: Value, expand1: Ints, expand2: Ints, expand3: Ints, sumdim: Ints, unroll_dim: int = 1
+) -> Value:
+    product = ops.unsqueeze(i1, expand1) * ops.unsqueeze(i2, expand2) * ops.unsqueeze(i3, expand3)
+    return ops.reduce(product, "sum", sumdim)
 
 
 @row()
-def scaled_dot_product_attention(
-    query: Value,
-    key: Value,
-    value: Value,
-    attn_mask: Value | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Value:
-    if enable_gqa:
-        key, value = (repeat_interleave(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = query @ ops.swap_axes(key)
-    depth = query.shape[-1]
-    if scale is None and not isinstance(depth, int):
-        scores = scores / ops.sqrt(ops.scalar(depth, scores.dtype))
-    else:
-        scores = scores * (1 / math.sqrt(known(depth)) if scale is None else scale)
-    if is_causal:
-        scores = ops.select(tril(ops.full(scores.shape[-2:], True, BOOL)), scores, -math.inf)
-    if attn_mask is None:
-        weights = ops.softmax(scores, axis=-1)
-    elif attn_mask.dtype == BOOL:
-        weights = safe_softmax(ops.select(attn_mask, scores, -math.inf), -1)
-    else:
-        weights = safe_softmax(scores + ops.cast(attn_mask, scores.dtype), -1)
-    return (native_dropout(weights, dropout_p, True)[0] if dropout_p else weights) @ value
-
-
-@row("_scaled_dot_product_flash_attention_for_cpu")
-def flash_attention(
-    query: Value,
-    key: Value,
-    value: Value,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    attn_mask: Value | None = None,
-    scale: float | None = None,
-) -> tuple[Value, None]:
-    """The second result is for PyTorch's own backward kernel."""
-    is_grouped = query.shape[-3] != key.shape[-3]
-    return scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, is_grouped), None
+def linear(input: Value, weight: Value, bias: Value | None = None) -> Value:
+    return ops.linear(input, weight, bias)
 
 
 def per_axis(values: Sequence[Any] | None, count: int, default: Any = None) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,7 @@ class Program(Assembly):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._arguments: dict[str, Storage] = {}
+        self._holders: dict[str, Callable[[], Any]] = {}
         self._weights: dict[str, tuple[Tensor, Value]] = {}
         self._names: dict[Tensor | Number, str] = {}
 
@@ -42,6 +43,10 @@ class Program(Assembly):
         tensor = Tensor(self.input(name, type))
         self._arguments[name] = tensor.storage
         return tensor
+
+    def rebind(self, name: str, holder: Callable[[], Any]) -> None:
+        """Makes an input end up as the tensor that `holder` gives once the program has run."""
+        self._holders[name] = holder
 
     def weight(
         self, name: str, shape: Sequence[Any] | None = None, dtype: DType | None = None, array: Array | None = None
@@ -93,4 +98,9 @@ class Program(Assembly):
             if tensor.storage.content is not initial:
                 self.note(f"the source writes to the constant {name}; every call starts again from its given value")
         final = {name: storage.value for name, storage in self._arguments.items()}
+        for name, holder in self._holders.items():
+            held, type = holder(), self.inputs[name].type
+            if not isinstance(held, Tensor) or (len(held.shape), held.dtype) != (type.rank, type.dtype):
+                raise GraphError(f"{name} is {type}, but ends up as {held!r}", remedy="Give it that shape.")
+            final[name] = ops.relabel(held.value, type.shape)
         return self.graph(outputs, {name: value for name, value in final.items() if value is not self.inputs[name]})

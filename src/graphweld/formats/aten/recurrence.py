@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from graphweld import ops
-from graphweld.errors import UnsupportedError
+from graphweld.errors import GraphError
 from graphweld.formats.aten.creation import native_dropout
 from graphweld.formats.aten.scalars import Values
 from graphweld.formats.aten.table import row
@@ -30,11 +30,14 @@ def _gru(fresh: Value, old: Value, state: Values) -> Values:
 
 def _sweep(cell: Cell, x: Value, initial: Values, weights: Values, reverse: bool) -> tuple[Values, Values]:
     """The final state and the outputs of one direction. The inputs are projected all at once, outside the loop."""
-    w_ih, w_hh, *biases = weights
-    b_ih, b_hh = biases or (None, None)
+    w_ih, w_hh, *rest = weights
+    projection = rest.pop() if len(rest) % 2 else None
+    b_ih, b_hh = rest or (None, None)
 
     def step(_: Value, state: Values, rows: Values) -> tuple[Values, Values]:
         state = cell(rows[0], ops.linear(state[0], w_hh, b_hh), state)
+        if projection is not None:
+            state[0] = ops.linear(state[0], projection)
         return state, state[:1]
 
     return ops.scan(step, x.shape[0], initial, [ops.linear(x, w_ih, b_ih)], reverse=reverse)
@@ -62,9 +65,9 @@ def _recurrent(name: str, cell: Cell) -> None:
         batch_first: bool,
     ) -> tuple[Value, ...]:
         sides, each = 1 + bidirectional, 4 if has_biases else 2
+        each += isinstance(hx, list) and hx[0].shape[-1] != hx[1].shape[-1]  # an LSTM that projects its output
         if len(params) != num_layers * sides * each:
-            problem = f"{name} has {len(params)} weights where {num_layers * sides * each} were expected"
-            raise UnsupportedError(problem, remedy="Build the layer without proj_size.")
+            raise GraphError(f"{name} has {len(params)} weights where {num_layers * sides * each} were expected")
         x = ops.swap_axes(input, 0, 1) if batch_first else input
         finals, outputs = [], []
         for at in range(num_layers * sides):

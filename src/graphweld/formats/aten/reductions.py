@@ -143,6 +143,11 @@ def normalize(input: Value, p: float = 2, dim: Ints | None = None, eps: float = 
     return input / ops.maximum(vector_norm(input, p, [1] if dim is None else dim, keepdim=True), eps)
 
 
+@row("cdist", "_cdist_forward")
+def distances(x1: Value, x2: Value, p: float = 2, compute_mode: int | None = None) -> Value:
+    return vector_norm(ops.unsqueeze(x1, -2) - ops.unsqueeze(x2, -3), p, [-1])
+
+
 @row("sum_to_size", "_grad_sum_to_size", "SumToSize")
 def sum_to_size(self: Value, size: Dims | None) -> Value:
     if size is None:
@@ -154,12 +159,12 @@ def sum_to_size(self: Value, size: Dims | None) -> Value:
 
 @row()
 def topk(self: Value, k: Dim, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Value, Value]:
-    return ops.top_k(self, k, dim, largest)
+    return ops.top_k(self, k, dim, largest) if self.rank else (self, ops.scalar(0, I64))
 
 
 @row()
 def sort(self: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Value, Value]:
-    return ops.top_k(self, self.shape[dim], dim, descending)
+    return topk(self, (self.shape or (1,))[dim], dim, descending)
 
 
 @row("sort")

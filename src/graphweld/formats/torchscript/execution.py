@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from graphweld import ops
 from graphweld.errors import Error, Origin, ReadError, UnsupportedError
 from graphweld.formats import aten
-from graphweld.formats.aten import Number, Program, Tensor, control
+from graphweld.formats.aten import Number, Program, Tensor, control, table
 from graphweld.formats.aten.tensors import new_list, reading
 from graphweld.formats.printed import Printed, contradiction
 from graphweld.formats.reading import Request, undefined_value, unknown_operations
@@ -28,6 +29,16 @@ class Module(NamedTuple):
     """A submodule. Its tensors are the missing constants whose names start with `prefix`."""
 
     prefix: str
+
+
+class Instance(ABC):
+    """A module that was loaded, and so has its attributes."""
+
+    @abstractmethod
+    def get(self, name: str) -> Any: ...
+
+    @abstractmethod
+    def set(self, name: str, value: Any) -> None: ...
 
 
 def weight_names(graph: Block) -> list[str]:
@@ -55,6 +66,11 @@ def is_known(kind: str, graph: Block) -> bool:
     return name is not None and (name in _PRIMITIVES or aten.supports(name))
 
 
+def can_try(node: Node, graph: Block) -> bool:
+    """With its overload known, an operation that the table lacks may yet have a decomposition."""
+    return is_known(node.kind, graph) or (node.overload is not None and node.kind.startswith("aten::"))
+
+
 def unsupported(graph: Block, request: Request) -> Error:
     """The one error that lists every unknown operation of a graph and its subgraphs."""
     found: dict[str, Origin] = {}
@@ -62,7 +78,7 @@ def unsupported(graph: Block, request: Request) -> Error:
     for block in pending:
         pending += block.subgraphs.values()
         for node in block.walk():
-            if node.kind not in block.subgraphs and not is_known(node.kind, block):
+            if node.kind not in block.subgraphs and not can_try(node, block):
                 found.setdefault(node.kind, request.origin(node.line))
     for kind, origin in found.items():
         if re.fullmatch(r"(prim::[A-Z]\w*|fusion_group)_\d+", kind):
@@ -97,7 +113,7 @@ class Execution:
         finally:
             self.values = outer
 
-    def _at(self, line: int, operation: str | None, name: str | None) -> Any:
+    def _at(self, line: int | None, operation: str | None, name: str | None) -> Any:
         return current().at(self.program.request.origin(line, operation, name))
 
     def _use(self, use: Use) -> Any:
@@ -110,7 +126,7 @@ class Execution:
             results = Execution(self.program, subgraph).run(subgraph, operands)
             # A differentiable graph goes on to return what its backward pass needs.
             return results[: len(node.results)] if "Differentiable" in node.kind else results
-        if not is_known(node.kind, self.graph):
+        if not can_try(node, self.graph):
             raise unsupported(self.graph, self.program.request)
         name = _table_name(node.kind) or ""
         if name in _PRIMITIVES:
@@ -121,7 +137,10 @@ class Execution:
         # Until 2018 scalar arguments were attributes, and a list's items were separate operands and results.
         attributes = {key: _scalar_attribute(value) for key, value in node.attributes.items()}
         is_spread = name in ("cat", "stack") and operands and isinstance(operands[0], Tensor)
-        result = aten.call(name, [operands] if is_spread else operands, attributes)
+        if node.overload is None:
+            result = aten.call(name, [operands] if is_spread else operands, attributes)
+        else:
+            result = table.call_or_decompose(name, node.overload, operands, attributes)
         type = node.results[0].type if len(node.results) == 1 else None
         if type is None or (isinstance(result, list) and type.is_tensor and type.name != "?"):
             return result if isinstance(result, list | tuple) else [result] * len(node.results[:1])
@@ -147,7 +166,11 @@ class Execution:
             return self._literal(value, type.items[0], name)
         if isinstance(value, PrintedTensor):
             return self._tensor(value.elements, type, name)
-        if isinstance(value, list):
+        if isinstance(value, np.ndarray):
+            if value.ndim:
+                return self.program.weight(name, array=value)
+            return Tensor(ops.constant(value), wrapped=value.dtype in (I64, F64))
+        if isinstance(value, list | tuple):
             types = type.items if type.name == "tuple" else (type.items or (type,)) * len(value)
             items = [self._literal(item, of, f"{name}.{at}") for at, (item, of) in enumerate(zip(value, types))]
             return tuple(items) if type.name == "tuple" else new_list(items)
@@ -171,6 +194,8 @@ class Execution:
 
     def get_attribute(self, node: Node, operands: list[Any]) -> Sequence[Any]:
         ((_, type, _),), (module,) = node.results, operands
+        if isinstance(module, Instance):
+            return [module.get(node.attributes["name"])]
         if not isinstance(module, Module):
             raise UnsupportedError(
                 f"{module!r} is not a module", remedy="Print the graph of a traced or frozen module."
@@ -194,6 +219,9 @@ class Execution:
 
     def set_attribute(self, node: Node, operands: list[Any]) -> Sequence[Any]:
         module, tensor = operands
+        if isinstance(module, Instance):
+            module.set(node.attributes["name"], tensor)
+            return []
         if not isinstance(module, Module) or not isinstance(tensor, Tensor):
             raise UnsupportedError("only a module's tensors can be assigned", remedy="Return the value instead.")
         self.program.weight(module.prefix + node.attributes["name"], tensor.shape, tensor.dtype).write(tensor.value)

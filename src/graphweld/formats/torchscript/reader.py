@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from graphweld.errors import ReadError, UnsupportedError
@@ -10,7 +11,7 @@ from graphweld.formats.aten.tensors import Tensor
 from graphweld.formats.printed import Printed
 from graphweld.formats.reading import Request, needs_shapes
 from graphweld.formats.torchscript import syntax
-from graphweld.formats.torchscript.execution import SCALAR_TYPES, Execution, Module, is_known, unsupported, weight_names
+from graphweld.formats.torchscript.execution import SCALAR_TYPES, Execution, Module, can_try, unsupported, weight_names
 from graphweld.formats.torchscript.syntax import Block, Type
 from graphweld.ir import Graph, TensorType
 
@@ -24,31 +25,35 @@ def read(text: str, request: Request) -> Graph:
         if not starts:
             raise ReadError("found no TorchScript graph", remedy="Give the whole dump, from `graph(` on.")
         first = starts[program.choose_graph([sections[at].title for at in starts])]
-        graph = syntax.parse(text, sections[first:], request.origin())
-        # A scripted module is full of branches that its shapes rule out, so only the top level is sure to run.
-        if not all(is_known(node.kind, graph) for node in graph.nodes):
-            raise unsupported(graph, request)
-        arguments = _Inputs(program).declare(graph)
-        with program.assuming_scalars(weight_names(graph)):
-            results = Execution(program, graph, is_outermost=True).run(graph, arguments)
-        return program.returning([(use.name, result) for use, result in zip(graph.results, results)])
+        return run(syntax.parse(text, sections[first:], request.origin()), program, Module(""))
+
+
+def run(graph: Block, program: Program, module: Any, rename: Callable[[str], str] = str) -> Graph:
+    """Builds a graph whose `self` is `module`. `rename` gives the names of its inputs."""
+    # A scripted module is full of branches that its shapes rule out, so only the top level is sure to run.
+    if not all(can_try(node, graph) for node in graph.nodes):
+        raise unsupported(graph, program.request)
+    arguments = _Inputs(program, module).declare(graph, rename)
+    with program.assuming_scalars(weight_names(graph) if isinstance(module, Module) else ()):
+        results = Execution(program, graph, is_outermost=True).run(graph, arguments)
+    return program.returning([(use.name, result) for use, result in zip(graph.results, results)])
 
 
 class _Inputs:
     """Declares inputs. The items of a tuple or list `x` are the inputs `x.0`, `x.1` and so on."""
 
-    def __init__(self, program: Program) -> None:
-        self.program, self.request = program, program.request
+    def __init__(self, program: Program, module: Any) -> None:
+        self.program, self.request, self.module = program, program.request, module
         self.shapeless: list[str] = []
 
-    def declare(self, graph: Block) -> list[Any]:
+    def declare(self, graph: Block, rename: Callable[[str], str]) -> list[Any]:
         nodes = list(graph.walk())
         uses = [*graph.results, *(use for node in nodes for use in node.operands)]
         used = {use.name for use in (*uses, *(u for node in nodes for block in node.blocks for u in block.results))}
         arguments = []
         for name, type, line in graph.parameters:
             with self.program.at(self.request.origin(line, name=name)):
-                arguments.append(self._input(name, type, name in used))
+                arguments.append(self._input(rename(name), type, name in used))
         if self.shapeless:
             raise needs_shapes(self.shapeless, self.request.origin(graph.parameters[0].line))
         return arguments
@@ -60,7 +65,7 @@ class _Inputs:
         if type.name in _ABSENT:
             return None
         if type.name.startswith("__torch__") or type.name == "ClassType":
-            return Module("")
+            return self.module
         if type.name == "tuple":
             return tuple(self._input(f"{name}.{at}", item, is_used) for at, item in enumerate(type.items))
         if type.name == "optional":

@@ -38,12 +38,12 @@ UNPRINTED = Type("?")
 class Definition(NamedTuple):
     name: str
     type: Type
-    line: int
+    line: int | None
 
 
 class Use(NamedTuple):
     name: str
-    line: int
+    line: int | None
 
 
 class PrintedTensor(NamedTuple):
@@ -73,7 +73,8 @@ class Node(NamedTuple):
     attributes: dict[str, Any]
     operands: list[Use]
     blocks: Sequence[Block]
-    line: int
+    line: int | None
+    overload: str | None = None  # a dump does not print it
 
 
 def _number(text: str) -> int | float:

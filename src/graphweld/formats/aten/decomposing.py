@@ -1,0 +1,134 @@
+"""The long tail of ATen, through PyTorch's own decompositions. Importing this imports PyTorch.
+
+What the table refuses is run on fake tensors, which have types but no elements, as its decomposition. Each operation
+that this dispatches goes to the table in turn, or is decomposed further.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from graphweld import ops
+from graphweld.errors import Error, UnsupportedError
+from graphweld.formats.aten import live, table
+from graphweld.formats.aten.scalars import Number
+from graphweld.formats.aten.tensors import Tensor
+from graphweld.ir import Expr
+
+_DEEPEST = 10  # decompositions nest three or four deep; beyond this they are going round in a circle
+
+
+class Call(NamedTuple):
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    def map(self, function: Callable[[Any], Any]) -> Call:
+        return Call(mapped(self.args, function), {key: mapped(x, function) for key, x in self.kwargs.items()})
+
+    def fitted(self, operation: Any) -> Call:
+        """TorchScript passes even the keyword-only arguments by position."""
+        keywords = [parameter.name for parameter in operation._schema.arguments if parameter.kwarg_only]
+        count = len(operation._schema.arguments) - len(keywords)
+        return Call(self.args[:count], {**dict(zip(keywords, self.args[count:])), **self.kwargs})
+
+
+def mapped(nest: Any, function: Callable[[Any], Any]) -> Any:
+    if isinstance(nest, list | tuple):
+        return (list if isinstance(nest, list) else tuple)(mapped(item, function) for item in nest)
+    return function(nest)
+
+
+class Translator(TorchDispatchMode):
+    """`meaning` gives the value of one of PyTorch's symbolic numbers."""
+
+    def __init__(self, fake_mode: FakeTensorMode, meaning: Callable[[Any], Any] = live.plain) -> None:
+        super().__init__()
+        self._fake_mode, self._meaning = fake_mode, meaning
+        self._handles: dict[int, tuple[torch.Tensor, Tensor]] = {}  # by id, with the fake that keeps the id taken
+        self._depth = 0
+
+    def translate(self, operation: Any, ours: Call, fakes: Call, expected: Any) -> Any:
+        """Builds one operation. `fakes` and `expected` are PyTorch's idea of its arguments and its result."""
+        try:
+            namespace, name, overload = str(operation).split(".")
+            result = table.call(table.row_name(namespace, name, overload), *ours)
+            live.check(result, expected)
+        except Error as refusal:
+            try:
+                result = self.decompose(operation, ours, fakes)
+                live.check(result, expected)
+            except Exception as error:  # decompositions turn down arguments with all kinds of exceptions
+                raise refusal from error
+        return result
+
+    def decompose(self, operation: Any, ours: Call, fakes: Call) -> Any:
+        if self._depth == _DEEPEST:
+            raise UnsupportedError(f"{operation} decomposes without end")
+        self._pair((fakes.args, list(fakes.kwargs.values())), (ours.args, list(ours.kwargs.values())))
+        sizes = self._fake_mode.shape_env
+        quietly = sizes.ignore_fresh_unbacked_symbols() if sizes else contextlib.nullcontext()
+        self._depth += 1
+        try:
+            with quietly, torch.no_grad(), enable_python_dispatcher(), self._fake_mode, self:
+                result = operation.decompose(*fakes.args, **fakes.kwargs)  # if it is defined as a composite
+                if result is NotImplemented and operation in decomposition_table:
+                    result = decomposition_table[operation](*fakes.args, **fakes.kwargs)
+        finally:
+            self._depth -= 1
+        if result is NotImplemented:
+            raise UnsupportedError(f"{operation} has no decomposition")
+        return mapped(result, self._ours)
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        fakes = Call(args, kwargs or {})
+        expected = operation(*fakes.args, **fakes.kwargs)
+        if operation.namespace != "prim" and any(isinstance(x, torch.Tensor) for x in tree_leaves(expected)):
+            self._pair(expected, self.translate(operation, fakes.map(self._ours), fakes, expected))
+        return expected
+
+    def _pair(self, fake: Any, ours: Any) -> None:
+        if isinstance(fake, torch.Tensor):
+            self._handles[id(fake)] = fake, ours
+        elif isinstance(fake, list | tuple):
+            for pair in zip(fake, ours):
+                self._pair(*pair)
+
+    def _ours(self, fake: Any) -> Any:
+        if isinstance(fake, FakeTensor):
+            return self._handles[id(fake)][1]
+        if isinstance(fake, torch.Tensor):
+            return Tensor(ops.constant(live.array_of(fake)))
+        return self._meaning(fake) if isinstance(fake, live.SYMBOLIC) else live.plain(fake)
+
+
+def decompose(name: str, overload: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Builds an ATen operation that was read from a file. Its arguments need fixed shapes."""
+
+    def fake(x: Any) -> Any:
+        if isinstance(x, Expr | Number) or (isinstance(x, Tensor) and not x.type.is_static):
+            raise UnsupportedError(f"{name} is supported only with fixed shapes", remedy="Give them with --shape.")
+        if isinstance(x, Tensor):
+            return torch.empty(x.shape, dtype=getattr(torch, x.dtype.name))
+        return options.get(x, x) if isinstance(x, str) else x
+
+    kinds = torch.dtype | torch.layout | torch.memory_format
+    options = {str(x): x for x in vars(torch).values() if issubclass(type(x), kinds)}
+    mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+    with mode:
+        fakes = Call(args, kwargs).map(fake)
+    try:
+        operation = getattr(getattr(torch.ops.aten, name), overload)
+        if not any(isinstance(x, torch.Tensor) for x in tree_leaves((fakes.args, fakes.kwargs))):
+            raise TypeError("it takes no tensor")
+        return Translator(mode).decompose(operation, Call(args, kwargs).fitted(operation), fakes.fitted(operation))
+    except Exception as error:
+        raise UnsupportedError(f"unsupported operation: {name}", remedy="See docs/operations.md.") from error

@@ -1,0 +1,59 @@
+"""PyTorch's own objects as the table takes them. Importing this imports PyTorch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from graphweld.errors import UnsupportedError
+from graphweld.formats.aten.scalars import element_type
+from graphweld.formats.aten.tensors import Tensor
+from graphweld.ir import Array, DType
+from graphweld.ir.types import BF16
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def dtype_of(tensor: torch.Tensor) -> DType:
+    """The element type of a tensor that generated code could hold."""
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        raise UnsupportedError(f"a {kind} tensor on {tensor.device} is not supported", remedy="Use dense CPU tensors.")
+    return element_type(str(tensor.dtype))
+
+
+def array_of(tensor: torch.Tensor) -> Array:
+    """A view of a real tensor's memory."""
+    with _disable_current_modes():
+        if dtype_of(tensor) == BF16:
+            return tensor.detach().view(torch.int16).numpy().view(BF16)
+        return tensor.numpy(force=True)
+
+
+def plain(argument: Any) -> Any:
+    """An argument that is no tensor, size or list."""
+    if isinstance(argument, torch.dtype | torch.layout | torch.memory_format | torch.device):
+        return str(argument)
+    if argument is None or isinstance(argument, int | float | str):
+        return argument
+    raise UnsupportedError(f"an argument of type {type(argument).__name__} is not supported", remedy="Leave it out.")
+
+
+def check(result: Any, expected: Any) -> None:
+    """Refuses a result whose type is not the one that PyTorch gives it."""
+    if isinstance(expected, list | tuple):
+        fits = isinstance(result, list | tuple) and len(result) == len(expected)
+        for ours, theirs in zip(result, expected) if fits else ():
+            if ours is not None:  # a row may leave out what only a backward kernel reads
+                check(ours, theirs)
+    elif isinstance(expected, torch.Tensor):
+        fits = isinstance(result, Tensor) and (result.dtype, len(result.shape)) == (dtype_of(expected), expected.ndim)
+        fits = fits and all(a == b for a, b in zip(result.shape, expected.shape) if type(a) is type(b) is int)
+    else:
+        fits = expected is None or not isinstance(result, Tensor)
+    if not fits:
+        wanted = f"{expected.dtype}{list(expected.shape)}" if isinstance(expected, torch.Tensor) else "another type"
+        problem = f"these arguments are not supported: they would give {result!r}, where PyTorch gives {wanted}"
+        raise UnsupportedError(problem, remedy="Express this step with other operations.")

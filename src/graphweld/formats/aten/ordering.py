@@ -1,0 +1,135 @@
+"""Order statistics, searching and counting."""
+
+from __future__ import annotations
+
+from graphweld import ops
+from graphweld.formats.aten.reductions import topk
+from graphweld.formats.aten.scalars import Operand, promote
+from graphweld.formats.aten.table import row
+from graphweld.formats.aten.views import flatten
+from graphweld.formats.tables import only
+from graphweld.ir import Dim, Value, dims
+from graphweld.ir.types import F32, F64, I32, I64
+
+
+def _is_nan(x: Value) -> Value:
+    return ops.not_equal(x, x)
+
+
+@row()
+def kthvalue(self: Value, k: Dim, dim: int = -1, keepdim: bool = False) -> tuple[Value, ...]:
+    found = topk(self, k, dim, largest=False)
+    if not self.rank:
+        return found
+    return tuple(ops.squeeze(ops.narrow(x, dim, k - 1, 1), () if keepdim else dim) for x in found)
+
+
+@row("median")
+def median_along(self: Value, dim: int, keepdim: bool = False) -> tuple[Value, ...]:
+    """The lower of two middle elements, or else the first NaN."""
+    if not self.rank:
+        return kthvalue(self, 1)
+    middle = kthvalue(self, (self.shape[dim] + 1) // 2, dim, keepdim=True)[1]
+    has_nan = ops.reduce(_is_nan(self), "max", dim, keepdims=True)
+    position = ops.select(has_nan, ops.arg_reduce(self, "max", dim, True), middle)
+    return tuple(ops.squeeze(x, () if keepdim else dim) for x in (ops.take_along(self, position, dim), position))
+
+
+@row()
+def median(self: Value) -> Value:
+    return median_along(flatten(self), 0)[0]
+
+
+def _running(kind: str) -> None:
+    @row(f"cum{kind}")
+    def running(self: Value, dim: int) -> tuple[Value, Value]:
+        """Of equal elements, the last is the one reported."""
+        if not self.rank:
+            return self, ops.scalar(0, I64)
+        best = ops.cumulate(self, kind, dim)
+        reached = ops.select(ops.equal(self, best) | _is_nan(self), ops.positions(self.shape, dim), 0)
+        return best, ops.cumulate(reached, "max", dim)
+
+
+_running("max")
+_running("min")
+
+
+def _search(ordered: Value, x: Value, right: bool) -> Value:
+    """Bisects along the last axis. Any other axes of `ordered` are those of `x`."""
+    length = ordered.shape[-1]
+    if length == 0:
+        return ops.full(x.shape, 0, I64)
+
+    def halve(_: Value, bounds: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+        low, high = bounds
+        middle = ops.minimum(ops.shift_right(low + high, 1), length - 1)
+        seen = ops.gather(ordered, [middle]) if ordered.rank == 1 else ops.take_along(ordered, middle, -1)
+        is_further, is_open = ~(seen > x if right else seen >= x), low < high
+        return [ops.select(is_open & is_further, middle + 1, low), ops.select(is_open & ~is_further, middle, high)], []
+
+    steps = length.bit_length() if isinstance(length, int) else dims.minimum(length, 63)
+    return ops.scan(halve, steps, [ops.full(x.shape, end, I64) for end in (0, length)])[0][0]
+
+
+@row()
+def searchsorted(
+    sorted_sequence: Value,
+    self: Operand,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Value | None = None,
+) -> Value:
+    ordered, x = promote(sorted_sequence if sorter is None else ops.take_along(sorted_sequence, sorter, -1), self)
+    return ops.cast(_search(ordered, x, right or side == "right"), I32 if out_int32 else I64)
+
+
+@row("repeat_interleave")
+def repeat_positions(repeats: Value, output_size: Dim | None = None) -> Value:
+    counts = ops.cast(repeats, I64)
+    total = ops.define_size(ops.reduce(counts, "sum")) if output_size is None else output_size
+    return ops.cast(_search(ops.cumulate(counts, "sum", 0), ops.iota(total), right=True), repeats.dtype)
+
+
+@row("repeat_interleave")
+def repeat_each(self: Value, repeats: Value, dim: int | None = None, output_size: Dim | None = None) -> Value:
+    x, axis = (flatten(self), 0) if dim is None else (self, dim)
+    return ops.take(x, repeat_positions(ops.broadcast(repeats, [x.shape[axis]]), output_size), axis)
+
+
+@row()
+def bincount(self: Value, weights: Value | None = None, minlength: Dim = 0) -> Value:
+    bins = ops.define_size(ops.maximum(ops.reduce(ops.cast(self, I64) + 1, "max"), minlength))
+    amounts = ops.scalar(1, I64) if weights is None else ops.cast(weights, F32 if weights.dtype == F32 else F64)
+    return ops.scatter(ops.full([bins], 0, amounts.dtype), [self], amounts, "sum")
+
+
+_SUM, _MEAN, _MAX = range(3)  # ATen's codes for the mode of an embedding bag
+
+
+@row("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    weight: Value,
+    indices: Value,
+    offsets: Value,
+    scale_grad_by_freq: bool = False,
+    mode: int = _SUM,
+    sparse: bool = False,
+    per_sample_weights: Value | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> tuple[Value, None, None, None]:
+    """The other results are for PyTorch's own backward kernel."""
+    only("mode", mode, _SUM, _MEAN, _MAX)
+    count, rows = offsets.shape[0] - include_last_offset, ops.gather(weight, [indices])
+    bags = _search(ops.cast(offsets, I64), ops.iota(indices.shape[0]), right=True) - 1
+    if padding_idx is not None and padding_idx >= 0:
+        bags = ops.select(ops.equal(indices, padding_idx), count, bags)  # one more bag takes what is left out
+    rows = rows if per_sample_weights is None else rows * ops.unsqueeze(per_sample_weights, 1)
+    kind = "max" if mode == _MAX else "sum"
+    empty = ops.full((count + 1, weight.shape[1]), ops.reductions.identity(kind, weight.dtype), weight.dtype)
+    sizes = ops.scatter(ops.full((count + 1, 1), 0, I64), [bags], ops.scalar(1, I64), "sum")
+    totals = ops.scatter(empty, [bags], rows, kind)
+    totals = totals / ops.cast(sizes, weight.dtype) if mode == _MEAN else totals
+    return ops.narrow(ops.select(sizes > 0, totals, 0), 0, 0, count), None, None, None

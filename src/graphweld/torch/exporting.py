@@ -1,0 +1,80 @@
+"""From a module to a graph, through `torch.export`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+
+from graphweld.errors import InputError, Origin, UnsupportedError
+from graphweld.formats import aten
+from graphweld.formats.aten import Number, Program, live
+from graphweld.formats.reading import Request
+from graphweld.ir import Graph, TensorType, verify
+from graphweld.ir.types import I64
+from graphweld.torch import recurrence
+from graphweld.torch.reading import Reader, fake, fake_mode
+
+
+def export(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any = None) -> Graph:
+    """The graph of a module, with its parameters and buffers as weights, which share the module's memory.
+
+    `example_inputs` is a tensor, a tuple of arguments or a mapping of keyword arguments. `dynamic_shapes` is that of
+    `torch.export.export`.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"export takes a module, not a {type(module).__name__}", remedy="Wrap it in a nn.Module.")
+    if isinstance(example_inputs, Mapping):
+        args, kwargs = (), dict(example_inputs)
+    else:
+        args, kwargs = tuple(example_inputs if isinstance(example_inputs, list | tuple) else [example_inputs]), {}
+    try:
+        with recurrence.as_loops():
+            exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    except Exception as error:
+        problem = f"torch.export cannot trace {type(module).__name__}: {str(error).strip()[:600]}"
+        remedy = 'Check the example inputs, or use torch.compile(backend="graphweld"), which takes any Python.'
+        raise UnsupportedError(problem, remedy=remedy) from error
+    graph = read(exported)
+    verify(graph)
+    return graph
+
+
+def read(exported: torch.export.ExportedProgram) -> Graph:
+    mode = fake_mode(exported.graph)
+    guards = mode.shape_env.guards if mode.shape_env else []
+    reader, settled = Reader(mode), len(guards)
+    with Program(Request()) as program:
+        _declare(exported, reader, program)
+        for node in exported.graph.nodes:
+            if node.op == "call_function":
+                reader.run(node)
+        for guard in guards[settled:]:  # what decompositions have just assumed about the sizes
+            aten.call("_assert", [reader.sizes.evaluate(guard.expr), f"the model was traced for {guard.expr}"])
+        results = zip(exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True)
+        return program.returning(
+            [(None, reader.look_up(x)) for spec, x in results if spec.kind == OutputKind.USER_OUTPUT]
+        )
+
+
+def _declare(exported: torch.export.ExportedProgram, reader: Reader, program: Program) -> None:
+    nodes, held = exported.graph.find_nodes(op="placeholder"), {**exported.state_dict, **exported.constants}
+    tensors = [fake(node) for node in nodes if isinstance(fake(node), torch.Tensor)]
+    reader.sizes.declare((size for tensor in tensors for size in tensor.shape), is_guarded=False)
+    for node, spec in zip(nodes, exported.graph_signature.input_specs, strict=True):
+        example = fake(node)
+        with program.at(Origin(name=spec.target or node.name)):
+            if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
+                if node.users:
+                    reader.values[node] = program.weight(spec.target, array=live.array_of(held[spec.target]))
+            elif isinstance(example, torch.Tensor):
+                type = TensorType(reader.sizes.shape(example), live.dtype_of(example))
+                reader.values[node] = program.argument(node.name, type)
+            elif isinstance(example, torch.SymInt):
+                reader.values[node] = Number(program.input(node.name, TensorType((), I64)))
+                reader.sizes.learn(example, reader.values[node])
+            elif spec.kind == InputKind.USER_INPUT:
+                reader.values[node] = live.plain(example)
+                program.note(f"{node.name} is no tensor, so it is fixed at {example!r}")

@@ -1,0 +1,61 @@
+"""A `torch.optim` optimizer as the step builder's groups, over the optimizer's own state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from graphweld.errors import UnsupportedError
+from graphweld.formats.aten import live
+from graphweld.ir import Array
+from graphweld.training.building import Group, slot_name
+from graphweld.training.optimizers import SGD, Adam, AdamW, Optimizer
+
+_SUPPORTED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+_REMEDY = 'Leave it out, or train with torch.compile(backend="graphweld") and the usual optimizer.step().'
+
+
+def refuse(what: str) -> UnsupportedError:
+    return UnsupportedError(f"train_step cannot reproduce {what}", remedy=_REMEDY)
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if type(optimizer) not in _SUPPORTED:  # a subclass may do anything
+        raise refuse(f"the optimizer {type(optimizer).__name__}; it has SGD, Adam and AdamW")
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        raise refuse("an optimizer's step hook")
+    for options in optimizer.param_groups:
+        if options.get("differentiable"):
+            raise refuse("the option differentiable=True")
+        rule_of(options)
+
+
+def rule_of(options: Mapping[str, Any]) -> Optimizer:
+    """What a parameter group's options come to now."""
+    lr, decay = float(options["lr"]), float(options["weight_decay"])
+    if "nesterov" in options:
+        momentum, dampening = float(options["momentum"]), float(options["dampening"])
+        return SGD(lr, momentum, dampening=dampening, weight_decay=decay, nesterov=options["nesterov"])
+    kind, (beta1, beta2) = AdamW if options["decoupled_weight_decay"] else Adam, options["betas"]
+    return kind(lr, (float(beta1), float(beta2)), float(options["eps"]), decay, options["amsgrad"])
+
+
+def state_of(optimizer: torch.optim.Optimizer, group: Group, weights: Sequence[torch.Tensor]) -> dict[str, Array]:
+    """Views of the optimizer's state for a group, by the step's names. What it lacks is made as it would make it."""
+    states = [optimizer.state[weight] if group.optimizer.slots else {} for weight in weights]
+    if isinstance(group.optimizer, SGD):  # it only needs to know a first step from the others
+        counts = torch.tensor([float(state.get("momentum_buffer") is not None) for state in states])
+    else:
+        counts = torch.tensor([float(state.get("step", 0)) for state in states])
+    counts = counts.float()
+    arrays = {group.counts: counts.numpy()}
+    for name, weight, state, count in zip(group.weights, weights, states, counts):
+        if isinstance(group.optimizer, Adam):
+            state["step"] = count  # a view, so that one vector addition counts for all
+        for slot in group.optimizer.slots:
+            if state.get(slot) is None:
+                state[slot] = torch.zeros_like(weight)
+            arrays[slot_name(name, slot)] = live.array_of(state[slot])
+    return arrays

@@ -1,0 +1,178 @@
+"""A run of consecutive nodes as one compiled function of tensors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from graphweld import ops
+from graphweld.errors import Error, UnsupportedError
+from graphweld.formats.aten import Number, Program, Tensor, live
+from graphweld.formats.reading import Request
+from graphweld.ir import Array, Builder, Graph, Node, TensorType, Value
+from graphweld.ir.copying import copy_node, inline
+from graphweld.ir.types import BOOL, F64, I64, U64
+from graphweld.runtime.model import Model
+from graphweld.torch import crossing
+from graphweld.torch.reading import Reader, fake
+from graphweld.torch.sizes import bounds
+
+_NUMBERS = {torch.SymInt: I64, torch.SymFloat: F64, torch.SymBool: BOOL}
+_SEEDS = "random seeds"
+
+
+class Refusal(Exception):
+    def __init__(self, node: fx.Node, error: Error) -> None:
+        self.node, self.error = node, error
+
+
+def is_view(node: fx.Node) -> bool:
+    return is_view(node.args[0]) if node.target is operator.getitem else getattr(node.target, "is_view", False)
+
+
+class Segment:
+    """`inputs` and `outputs` are the nodes whose values cross its edge.
+
+    Views do not leave it. Their bases do, and PyTorch makes the `views` again, so they alias what they should.
+    """
+
+    def __init__(self, nodes: Sequence[fx.Node], mode: FakeTensorMode) -> None:
+        self.nodes = nodes
+        self.views, self.outputs = _leaving(nodes)
+        self.inputs: list[fx.Node] = []
+        self._entries: list[Callable[[Any], Array]] = []
+        self._exits: list[Callable[[Array], Any]] = []
+        reader, inside = Reader(mode), set(nodes)
+        used = dict.fromkeys(
+            x for node in nodes for x in node.all_input_nodes if x not in inside and x.op != "get_attr"
+        )
+        with Program(Request()) as program:
+            self._declare([node for node in used if _can_cross(fake(node))], reader, program)
+            for node in nodes:
+                try:
+                    reader.run(node)
+                except Error as error:
+                    raise Refusal(node, error) from None
+            self.graph = _seeded(program.returning([(x.name, self._result(x, reader.values[x])) for x in self.outputs]))
+
+    def _declare(self, nodes: Sequence[fx.Node], reader: Reader, program: Program) -> None:
+        shapes = [size for node in nodes if isinstance(fake(node), torch.Tensor) for size in fake(node).shape]
+        counts = [fake(node) for node in nodes if _is_count(fake(node))]
+        unseen = {id(size) for size in reader.sizes.declare([*shapes, *counts], is_guarded=True)} - set(map(id, shapes))
+        for node in nodes:
+            example = fake(node)
+            if isinstance(example, torch.Tensor):
+                order = crossing.memory_order(example)
+                shape, dtype = reader.sizes.shape(example), live.dtype_of(example)
+                stored = program.argument(node.name, TensorType([shape[axis] for axis in order], dtype))
+                reader.values[node] = stored.view(stored.value, ops.transpose(stored.value, crossing.inverse(order)))
+                self._enter(node, crossing.entry(dtype, order))
+            elif _is_count(example):
+                reader.values[node] = reader.sizes.of(example)
+                if id(example) in unseen:  # a model learns its sizes from shapes, so this one comes as an empty array's
+                    program.input(node.name, TensorType((reader.values[node], 0), BOOL))
+                    self._enter(node, lambda size: np.empty((size, 0), BOOL))
+            elif isinstance(example, live.SYMBOLIC):
+                dtype = _NUMBERS[type(example)]
+                reader.values[node] = Number(program.input(node.name, TensorType((), dtype)))
+                reader.sizes.learn(example, reader.values[node])
+                self._enter(node, lambda number, dtype=dtype: np.array(number, dtype))
+            else:
+                reader.values[node] = example
+
+    def _enter(self, node: fx.Node, entry: Callable[..., Array]) -> None:
+        self.inputs.append(node)
+        self._entries.append(entry)
+
+    def _result(self, node: fx.Node, result: Any) -> Any:
+        """A tensor leaves with the strides that PyTorch has promised to the code that follows."""
+        if isinstance(result, Tensor):
+            order = crossing.memory_order(fake(node))
+            self._exits.append(crossing.exit(result.dtype, order))
+            return Tensor(ops.transpose(result.value, order))
+        if result is None or isinstance(result, list | tuple):
+            raise Refusal(node, UnsupportedError(f"its result {result!r} cannot leave compiled code"))
+        self._exits.append(np.ndarray.item)
+        return result
+
+    def function(self, compile: Callable[[Graph], Model], frozen: Collection[fx.Node]) -> Callable[..., list[Any]]:
+        """A function from the values of `inputs` to those of `outputs`."""
+        graph, entries, exits = self.graph, self._entries, self._exits
+        fixed = {at: x.name for at, x in enumerate(self.inputs) if x in frozen and x.name not in graph.written}
+        if not fixed:
+            return _caller(compile(graph), entries, exits)
+        free = [at for at in range(len(entries)) if at not in fixed]
+        # Dynamo gives one graph to all modules of a class. Holding their tensors keeps the ids from being reused.
+        versions: dict[tuple[int, ...], tuple[Callable[..., list[Any]], list[Any]]] = {}
+
+        def run_frozen(*arguments: Any) -> list[Any]:
+            weights = [arguments[at] for at in fixed]
+            if (key := tuple(map(id, weights))) not in versions:
+                model = compile(graph.bind({name: entries[at](arguments[at]) for at, name in fixed.items()}))
+                versions[key] = _caller(model, [entries[at] for at in free], exits), weights
+            return versions[key][0](*[arguments[at] for at in free])
+
+        return run_frozen
+
+
+def _caller(model: Model, entries: Sequence[Any], exits: Sequence[Any]) -> Callable[..., list[Any]]:
+    seeds, call = model.inputs.get(_SEEDS), operator.call
+
+    def run_compiled(*arguments: Any) -> list[Any]:
+        drawn = () if seeds is None else (torch.empty(seeds.shape, dtype=torch.int64).random_().numpy(),)
+        return [*map(call, exits, model(*map(call, entries, arguments), *drawn))]
+
+    return run_compiled
+
+
+def _leaving(nodes: Sequence[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
+    """The views among the nodes that are needed outside them, and the other values that are."""
+    inside = set(nodes)
+    views, others = [], []
+    for node in reversed(nodes):
+        if not inside.issuperset(node.users):
+            if is_view(node):
+                views.append(node)
+                inside.remove(node)
+            else:
+                others.append(node)
+    return views[::-1], others[::-1]
+
+
+def _is_count(example: Any) -> bool:
+    return isinstance(example, torch.SymInt) and (low := bounds(example)[0]) is not None and low >= 0
+
+
+def _can_cross(example: Any) -> bool:
+    if not isinstance(example, torch.Tensor):
+        return isinstance(example, (int, float, *live.SYMBOLIC))
+    try:
+        live.dtype_of(example)
+    except UnsupportedError:
+        return False
+    return not example.is_neg()
+
+
+def _seeded(graph: Graph) -> Graph:
+    """The graph with its random seeds as a last input, so that `torch.manual_seed` governs them."""
+    draws = {node: at for at, node in enumerate(node for node in graph.body.nodes if node.op is ops.entropy)}
+    if not draws:
+        return graph
+
+    def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        if node in draws:
+            return [ops.cast(ops.reshape(ops.narrow(seeds, 0, draws[node], 1), ()), U64)]
+        return copy_node(node, inputs)
+
+    with Builder() as builder:
+        arguments = [builder.parameter(type) for type in graph.inputs.values()]
+        seeds = builder.parameter(TensorType([len(draws)], I64))
+        body = builder.finish(inline(graph.body, arguments, visit))
+    return replace(graph, body=body, input_names=(*graph.input_names, _SEEDS))

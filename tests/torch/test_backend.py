@@ -1,0 +1,166 @@
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from graphweld.runtime import compiler
+from graphweld.torch import crossing
+from tests.torch.compiling import assert_close, check_inference, compiled, nothing_in_eager
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    graphs, real = [], compiler.compile
+    monkeypatch.setattr(compiler, "compile", lambda graph, **options: graphs.append(graph) or real(graph, **options))
+    return graphs
+
+
+@pytest.mark.exhaustive
+def test_the_entry_point_needs_no_import():
+    program = "import torch; print(torch.compile(lambda x: x * 2 + 1, backend='graphweld')(torch.ones(1)).item())"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "3.0\n"
+
+
+@torch.no_grad()
+def test_changed_weights_are_seen(compilations):
+    module, x = nn.Linear(5, 3), torch.randn(2, 5)
+    fast = compiled(module)
+    fast(x)
+    module.weight.data.mul_(2)
+    module.bias.detach().numpy()[:] = 7
+    assert_close(fast(x), module(x))
+    assert len(compilations) == 1
+
+
+@torch.no_grad()
+def test_frozen_weights_are_constants_of_their_own_module(compilations):
+    x = torch.randn(2, 5)
+    for module in (nn.Sequential(nn.Linear(5, 3)), nn.Sequential(nn.Linear(5, 3))):
+        assert_close(compiled(module, options={"freeze": True, "threads": 1})(x), module(x))
+    assert [len(graph.inputs) for graph in compilations] == [1, 1]
+
+
+def test_an_unknown_option_is_named():
+    with pytest.raises(Exception, match="no option speed"):
+        compiled(torch.sin, options={"speed": 1})(torch.ones(1))
+
+
+@torch.no_grad()
+def test_variable_sizes_compile_once(compilations):
+    def function(x, start):
+        rows = x.reshape(-1, 2).softmax(0)[start:]
+        return rows / x.shape[0] + torch.arange(rows.shape[0])[:, None], torch.xlogy(x, x.exp())
+
+    fast = compiled(function, dynamic=True)
+    with nothing_in_eager():
+        for rows, columns, start in ((3, 8, 2), (5, 4, 3), (9, 6, 7)):
+            x = torch.randn(rows, columns)
+            assert_close(fast(x, start), function(x, start))
+    assert len(compilations) == 1
+
+
+def test_an_unsupported_operation_stays_in_eager_with_one_warning(compilations):
+    def function(x):
+        values, vectors = torch.linalg.eigh(x @ x.T)
+        return torch.linalg.eigh(x.T @ x + values.sum())[0] * 2, vectors.abs()
+
+    x = torch.randn(4, 4)
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        assert_close(compiled(function)(x), function(x), 1e-3)
+    (message,) = [str(warning.message) for warning in seen if "graphweld" in str(warning.message)]
+    assert "linalg_eigh" in message
+    assert len(compilations) == 3
+
+
+def test_complex_numbers_stay_in_eager():
+    def function(x):
+        return torch.fft.rfft(x * 2).abs() + 1
+
+    x = torch.randn(3, 8)
+    with pytest.warns(UserWarning, match="graphweld leaves"):
+        assert_close(compiled(function)(x), function(x))
+
+
+def test_results_alias_and_are_laid_out_as_in_eager():
+    def function(x):
+        y = x + 1
+        return y, y[1:, ::2], x[0], y.sum(0).expand(2, -1, -1, -1)
+
+    x = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    ours, theirs = compiled(function)(x), function(x)
+    assert_close(ours, theirs)
+    assert [y.stride() for y in ours[:3]] == [y.stride() for y in theirs[:3]]
+    assert ours[1].data_ptr() == ours[0][1].data_ptr()
+    assert ours[2].data_ptr() == x.data_ptr()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tensors_cross_without_a_copy(dtype):
+    x = torch.ones(2, 3, 4, dtype=dtype).permute(1, 2, 0)
+    order, element = crossing.memory_order(x), crossing.array_of(x).dtype
+    array = crossing.entry(element, order)(x)
+    back = crossing.exit(element, order)(array)
+    assert array.flags.c_contiguous
+    assert (back.data_ptr(), back.stride(), back.dtype) == (x.data_ptr(), x.stride(), dtype)
+
+
+def test_inputs_are_written():
+    def function(cache, x):
+        cache[1:3] += x
+        return cache.sum()
+
+    cache = torch.zeros(4, 2).t()[0]
+    assert compiled(function)(cache, torch.ones(2)) == 2
+    assert cache.tolist() == [0, 1, 1, 0]
+
+
+def test_the_seed_governs_random_numbers():
+    fast, x = compiled(lambda x: (x + torch.rand(50), x + torch.rand(50))), torch.zeros(50)
+    runs = []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        runs.append(torch.stack(fast(x)))
+    assert runs[0].equal(runs[1])
+    assert not runs[0].equal(runs[2])
+    assert not runs[0][0].equal(runs[0][1])
+
+
+def test_branches_on_data():
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * 2, [x])
+
+    for sign in (1, -1):
+        check_inference(function, torch.rand(3) * sign)
+
+
+def test_the_fused_transformer_layer():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    padding = torch.tensor([[False, False, False], [False, False, True]])
+    check_inference(lambda x: layer(x, src_key_padding_mask=padding), torch.randn(2, 3, 8))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True, proj_size=2), nn.GRU(3, 4, bias=False)],
+    ids=["lstm", "gru"],
+)
+@torch.no_grad()
+def test_recurrent_layers_are_loops(layer, compilations):
+    fast = compiled(layer, dynamic=True)
+    with nothing_in_eager():
+        for x in (torch.randn(5, 7, 3), torch.randn(30, 40, 3)):
+            assert_close(fast(x), layer(x))
+    (graph,) = compilations
+    assert "scan" in str(graph)
+
+
+def test_other_back_ends_see_recurrent_layers_as_before():
+    layer, x, seen = nn.GRU(3, 4), torch.randn(2, 1, 3), []
+    backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=lambda graph, _: seen.append(graph.code) or graph)
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        compiled(layer)(x)
+        torch.compile(layer, backend=backend, fullgraph=True)(x)
+    assert "graphweld" not in seen[0]
