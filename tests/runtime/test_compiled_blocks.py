@@ -1,4 +1,4 @@
-"""Winograd's method and chains, against PyTorch in float64."""
+"""Winograd's method, depthwise convolutions and chains, against PyTorch in float64."""
 
 import numpy as np
 import pytest
@@ -76,3 +76,29 @@ def test_layer_norm_is_one_kernel():
     model = gw.compile(trace(lambda x: ops.layer_norm(x, axes=(-1,)), x))
     assert (model.stats.kernels, model.stats.arena_bytes) == (1, 0)
     assert_close(model(x)[0], torch.layer_norm(*doubles(x), [500]).float(), 1e-4)
+
+
+@every_target
+@pytest.mark.parametrize("is_constant", [True, False])
+@pytest.mark.parametrize(
+    ("shape", "taps", "stride", "pad", "dilation"),
+    [
+        ((2, 37, 19, 30), (3, 3), 1, 1, 1),
+        ((1, 300, 7, 7), (7, 7), 1, 3, 1),
+        ((1, 32, 23, 41), (5, 3), 2, 2, 2),
+        ((3, 20, 1, 1), (3, 3), 1, 1, 1),
+        ((2, 48, 70), (31,), 1, 15, 1),
+        ((1, 5, 4, 5, 20), (2, 3, 3), 1, 1, 1),
+    ],
+)
+def test_depthwise(shape, taps, stride, pad, dilation, is_constant, target):
+    x, weight, rank = normal(*shape), normal(shape[1], 1, *taps), len(taps)
+
+    def layer(x, given):
+        window = [stride] * rank, [(pad, pad)] * rank, [dilation] * rank
+        return ops.conv(x, ops.constant(weight) if is_constant else given, *window, groups=shape[1])
+
+    graph = trace(layer, TensorType((*shape[:-1], shape[-1] if is_constant else symbol("width"))), weight)
+    assert "depthwise" in show(graph, "fused")
+    expected = getattr(torch, f"conv{rank}d")(*doubles(x, weight), None, stride, pad, dilation, shape[1])
+    assert_close(gw.compile(graph, target=target)(x, weight)[0], expected.float())

@@ -9,6 +9,7 @@ from graphweld import loops as k
 from graphweld import ops
 from graphweld.ir import Dim, DType, dims
 from graphweld.kernels.cumulate import cumulate
+from graphweld.kernels.depthwise import DepthwiseGenerator
 from graphweld.kernels.frame import KERNEL_PARAMETERS
 from graphweld.kernels.nest import nest
 from graphweld.kernels.product import ProductGenerator
@@ -22,9 +23,15 @@ from graphweld.loops import ADDRESS, Function, Pointer
 from graphweld.schedule.indices import typical, unflatten
 from graphweld.schedule.machine import Machine
 from graphweld.schedule.nests import Nest
-from graphweld.schedule.steps import Chain, Kernel, Opaque
+from graphweld.schedule.steps import Chain, Depthwise, Kernel, Opaque
+from graphweld.schedule.winograd import Winograd
 
 _OPAQUE: dict[Any, Callable[..., Routine]] = {ops.top_k: top_k, ops.suppress: suppress, ops.cumulate: cumulate}
+_GENERATORS: dict[type, type[ProductGenerator]] = {
+    type(None): ProductGenerator,
+    Winograd: WinogradGenerator,
+    Depthwise: DepthwiseGenerator,
+}
 
 _BLOCK_NANOSECONDS = 4000  # a chain's block fills a good part of the cache, so it is always worth a task
 
@@ -57,7 +64,7 @@ class Catalogue:
             return nest(self.machine, spec)
         if isinstance(spec, Chain):
             return self._chain(spec, dtypes)
-        return (WinogradGenerator if spec.winograd else ProductGenerator)(self.machine, spec).routine(by_blocks=is_link)
+        return _GENERATORS[type(spec.method)](self.machine, spec).routine(by_blocks=is_link)
 
     def _chain(self, spec: Chain, dtypes: Sequence[DType]) -> Routine:
         """Each link is an ordinary kernel. It is handed pointers that make its own block fall on the scratch area."""

@@ -23,7 +23,7 @@ from graphweld.loops import ADDRESS, Function, Pointer, Reg
 from graphweld.schedule.indices import typical, unflatten
 from graphweld.schedule.machine import Machine
 from graphweld.schedule.steps import Product
-from graphweld.schedule.winograd import MAGNITUDES, apart, points_of
+from graphweld.schedule.winograd import MAGNITUDES, Winograd, apart, points_of
 
 _TRANSFORM_NANOSECONDS = 1.5  # for one vector at one point
 
@@ -31,8 +31,8 @@ _TRANSFORM_NANOSECONDS = 1.5  # for one vector at one point
 class WinogradGenerator(ProductGenerator):
     def __init__(self, machine: Machine, spec: Product) -> None:
         super().__init__(machine, spec)
-        assert spec.winograd and isinstance(spec.depth, int)
-        self.method, rows, width = spec.winograd, self.most_rows, self.tiling.width
+        assert isinstance(spec.method, Winograd) and isinstance(spec.depth, int)
+        self.method, rows, width = spec.method, self.most_rows, self.tiling.width
         self.length = spec.depth + -spec.depth % self.lanes  # of a transformed patch's channels
         self.patches_apart, self.sums_apart = apart(rows, self.length), apart(rows, width)
         self.summed_taps = 1

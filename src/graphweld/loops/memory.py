@@ -59,7 +59,7 @@ def _needed(mask: Reg | None) -> Reg | None:
 
 
 def load(pointer: Pointer, mask: Reg | None = None) -> Reg:
-    """Reads the lanes that `mask` allows. The others touch no memory, and hold nothing of use."""
+    """Reads the lanes that `mask` allows. The others touch no memory, and are 0 unless all read one address."""
     if pointer.dtype == BOOL:
         return convert(load(Pointer(pointer.base, U8, pointer.offset), mask), BOOL)
     lanes, mask = draft().lanes_of(pointer.offset), _needed(mask)

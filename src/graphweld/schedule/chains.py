@@ -20,6 +20,7 @@ from graphweld.schedule.machine import CACHE_LINE, Machine
 from graphweld.schedule.nests import Nest, plan_nest, reach
 from graphweld.schedule.steps import Chain, Launch, Link, Local, Product, bodies, buffers_of, walk
 from graphweld.schedule.storage import Address, Buffer
+from graphweld.schedule.winograd import Winograd
 
 _LEAST_BYTES = 128 << 10  # less than this stays in the cache anyway
 _LEAST_BLOCKS = 12  # for threads to share
@@ -99,7 +100,7 @@ def _as_member(launch: Launch, batch: Axis, row: Axis, machine: Machine) -> _Mem
         # Each block reads all of the right operand, which must therefore stay near.
         weights = typical(kernel.depth * kernel.columns * dims.product(tap.extent for tap in kernel.taps))
         is_near = weights * kernel.right.dtype.itemsize <= machine.l2_bytes * 3 // 4
-        if kernel.winograd or (kernel.batch, kernel.row) != (batch, row) or not is_near:
+        if kernel.method or (kernel.batch, kernel.row) != (batch, row) or not is_near:
             return None
     else:
         assert isinstance(kernel, Nest)
@@ -139,7 +140,7 @@ def _accesses(launch: Launch) -> Iterator[_Access]:
     if isinstance(kernel, Product):
         yield access(0, kernel.left.offset, kernel.left.guards)
         yield access(1, 0)
-        if kernel.winograd and not kernel.winograd.multiplies:
+        if isinstance(kernel.method, Winograd) and not kernel.method.multiplies:
             yield access(3, 0, writes=True)
         formulas = [formula for _, formula in kernel.epilogue]
     else:

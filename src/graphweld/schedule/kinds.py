@@ -14,6 +14,7 @@ OPAQUE = (ops.top_k, ops.suppress, ops.cumulate)  # these have kernels of their 
 
 # With fewer outputs to a group, a convolution's vectors run across the groups instead.
 _LEAST_GROUP_OUTPUTS = 4
+_MOST_UNROLLED_TAPS = 32
 
 
 def is_view(node: Node) -> bool:
@@ -32,7 +33,14 @@ def is_product(node: Node) -> bool:
     if node.op is ops.matmul:
         return True
     weight, groups = node.inputs[1], node.attrs["groups"]
-    return weight.type.is_static and (groups == 1 or weight.shape[0] // groups >= _LEAST_GROUP_OUTPUTS)
+    return weight.type.is_static and (
+        groups == 1 or is_depthwise(node) or weight.shape[0] // groups >= _LEAST_GROUP_OUTPUTS
+    )
+
+
+def is_depthwise(conv: Node) -> bool:
+    outputs, inputs, *taps = conv.inputs[1].shape
+    return outputs == conv.attrs["groups"] > 1 and inputs == 1 and taps[-1] in range(_MOST_UNROLLED_TAPS + 1)
 
 
 def viewed(value: Value) -> Value:

@@ -7,7 +7,21 @@ from collections.abc import Iterator, Sequence
 from graphweld.ir import Dim, dims
 from graphweld.schedule.kinds import is_view
 from graphweld.schedule.nests import Nest
-from graphweld.schedule.steps import Branch, Chain, Define, Kernel, Launch, Loop, Opaque, Plan, Product, Step, walk
+from graphweld.schedule.steps import (
+    Branch,
+    Chain,
+    Define,
+    Depthwise,
+    Kernel,
+    Launch,
+    Loop,
+    Opaque,
+    Plan,
+    Product,
+    Step,
+    walk,
+)
+from graphweld.schedule.winograd import Winograd
 
 
 def format_plan(plan: Plan) -> str:
@@ -47,7 +61,9 @@ def describe(kernel: Kernel) -> str:
     sizes = [kernel.row.extent, dims.product(tap.extent for tap in kernel.taps) * kernel.depth, kernel.columns]
     batches = f"{kernel.batch.extent} times " * (kernel.batch.extent != 1)
     tiling, right = kernel.tiling, kernel.right
-    if method := kernel.winograd:
+    if isinstance(method := kernel.method, Depthwise):
+        return f"depthwise {[kernel.row.extent, method.outputs, kernel.columns]}, window {[sizes[1], method.taps]}"
+    if method:
         stage = "" if method.transforms == method.multiplies else " transform" if method.transforms else " product"
         return f"Winograd F({method.size}, 3){stage} {sizes}, tile {tiling.rows}x{tiling.width}"
     return f"product {batches}{sizes}, tile {tiling.rows}x{tiling.width}, {right.dtype} {right.form}"
@@ -70,11 +86,12 @@ def kernel_arithmetic(kernel: Kernel) -> Dim:
     """Winograd's method counts as the direct one."""
     if isinstance(kernel, Chain):
         return sum((kernel_arithmetic(link.kernel) for link in kernel.links), start=0)
-    if isinstance(kernel, Product) and kernel.winograd:
-        return 18 * kernel.columns * kernel.depth * dims.product(kernel.winograd.image) * kernel.winograd.multiplies
+    if isinstance(kernel, Product) and isinstance(kernel.method, Winograd):
+        return 18 * kernel.columns * kernel.depth * dims.product(kernel.method.image) * kernel.method.multiplies
     if isinstance(kernel, Product):
         axes = kernel.batch, kernel.row, *kernel.taps
-        return 2 * kernel.columns * kernel.depth * dims.product(axis.extent for axis in axes)
+        along = kernel.method.outputs * kernel.method.taps if isinstance(kernel.method, Depthwise) else kernel.depth
+        return 2 * kernel.columns * along * dims.product(axis.extent for axis in axes)
     if isinstance(kernel, Opaque):
         return 0
     formula = kernel.formula

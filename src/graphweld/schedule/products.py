@@ -6,23 +6,28 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-import numpy as np
-
 from graphweld import ops
-from graphweld.ir import Array, Dim, Node, Shape, dims
+from graphweld.ir import Array, Dim, Node, dims
 from graphweld.ir.types import F32, NARROW_FLOATS
 from graphweld.ops.windows import Window
 from graphweld.schedule.formula import Store
 from graphweld.schedule.fusion import Fuser, Point
+from graphweld.schedule.geometry import Channels, Conv, Matmul, Patches
 from graphweld.schedule.groups import Group
 from graphweld.schedule.indices import Axis, ample, inside, typical, unflatten
-from graphweld.schedule.kinds import known_array, viewed
-from graphweld.schedule.layouts import channels_last
+from graphweld.schedule.kinds import is_depthwise, known_array, viewed
 from graphweld.schedule.machine import Machine
-from graphweld.schedule.steps import Launch, Left, Product, Right
-from graphweld.schedule.storage import Address, Buffer, Order, Placement, dense_strides, row_major
-from graphweld.schedule.tiles import DOT_SIDE, Tiling, choose_dot_tiling, choose_patch_tiling, choose_tiling
-from graphweld.schedule.tracing import Guards, Scene, window_guards, window_of
+from graphweld.schedule.steps import Depthwise, Launch, Left, Product, Right
+from graphweld.schedule.storage import Address, Buffer, Placement, dense_strides
+from graphweld.schedule.tiles import (
+    DOT_SIDE,
+    Tiling,
+    choose_dot_tiling,
+    choose_line_tiling,
+    choose_patch_tiling,
+    choose_tiling,
+)
+from graphweld.schedule.tracing import Scene, window_guards
 from graphweld.schedule.weights import SHARED_BYTES
 from graphweld.schedule.winograd import Winograd, apart, choose_winograd
 
@@ -32,91 +37,17 @@ _FEW_ROWS = 12
 _NEAR_BYTES = 16 << 10  # nor does it pay for one that stays in the nearest cache as it is
 
 
-class _Matmul:
-    """Which elements of the operands and the result stand at each place of the product."""
-
-    left_order: Order
-    taps: tuple[Axis, ...] = ()
-
-    def __init__(self, node: Node) -> None:
-        a, b = node.inputs
-        self.batch_shape, self.row_shape = a.shape[: b.rank - 2], a.shape[b.rank - 2 : -1]
-        self._set_axes(b.shape[-2], b.shape[-1])
-        self.left_order = row_major(a.rank)
-
-    def _set_axes(self, depth: Dim, columns: Dim) -> None:
-        self.batch, self.row = (
-            Axis("·batch", dims.product(self.batch_shape)),
-            Axis("·row", dims.product(self.row_shape)),
-        )
-        self.depth, self.column = Axis("·depth", depth), Axis("·column", columns)
-        self.batches, self.rows = (
-            unflatten(self.batch.counter, self.batch_shape),
-            unflatten(self.row.counter, self.row_shape),
-        )
-
-    def left(self) -> tuple[Shape, Guards]:
-        return (*self.batches, *self.rows, self.depth.counter), ()
-
-    def right(self, column: Dim) -> Shape:
-        return (*self.batches, self.depth.counter, column)
-
-    def result(self) -> Shape:
-        return (*self.batches, *self.rows, self.column.counter)
-
-    def matrices(self, right: Array) -> Array:
-        """A constant right operand as [*batch, *taps, depth, columns]."""
-        return right
-
-
-class _Conv(_Matmul):
-    def __init__(self, node: Node) -> None:
-        (self.x, weight), groups = node.inputs, node.attrs["groups"]
-        self.batch_shape, self.row_shape = (groups,), (self.x.shape[0], *node.output.shape[2:])
-        self._set_axes(weight.shape[1], weight.shape[0] // groups)
-        self.left_order, self.window = channels_last(self.x.rank), window_of(node)
-        self.taps = tuple(Axis(f"·tap{at}", size) for at, size in enumerate(weight.shape[2:]))
-
-    def left(self) -> tuple[Shape, Guards]:
-        source = self.window.source(self.rows[1:], [tap.counter for tap in self.taps])
-        channel = self.batch.counter * self.depth.extent + self.depth.counter
-        return (self.rows[0], channel, *source), window_guards(self.window, source, self.x.shape[2:])
-
-    def right(self, column: Dim) -> Shape:
-        return (
-            self.batch.counter * self.column.extent + column,
-            self.depth.counter,
-            *(tap.counter for tap in self.taps),
-        )
-
-    def result(self) -> Shape:
-        return (self.rows[0], self.right(self.column.counter)[0], *self.rows[1:])
-
-    def matrices(self, right: Array) -> Array:
-        return np.moveaxis(right.reshape(*self.batch_shape, -1, *right.shape[1:]), (2, 1), (-2, -1))
-
-
-class _Patches(_Conv):
-    """Winograd's method sees a window two larger than a patch, which moves a whole patch at a time."""
-
-    def __init__(self, node: Node, method: Winograd) -> None:
-        super().__init__(node)
-        self.row_shape, side = method.patches, method.size + 2
-        self._set_axes(self.depth.extent, self.column.extent)
-        overhangs = [count * method.size - extent for count, extent in zip(method.patches[1:], method.image[1:])]
-        pads = tuple((before, after + more) for (before, after), more in zip(self.window.pads, overhangs))
-        self.window = Window((side, side), (method.size, method.size), pads, (1, 1))
-        self.taps = tuple(tap._replace(extent=side) for tap in self.taps)
-
-
 def schedule_product(node: Node, fuser: Fuser, machine: Machine, before_loops: list[Group] | None) -> Point:
     """Starts the node's kernel, and returns where it has the result. Work that a loop around the node need not
     repeat goes into `before_loops`."""
-    shape = _Conv(node) if node.op is ops.conv else _Matmul(node)
+    shape = Conv(node) if node.op is ops.conv else Matmul(node)
     weights = known_array(node.inputs[1], fuser.scene.captured)
-    if isinstance(shape, _Conv) and (method := choose_winograd(node, weights, machine)):
+    if isinstance(shape, Conv) and (method := choose_winograd(node, weights, machine)):
         assert weights is not None
         product, operands = _by_winograd(node, method, weights, fuser, machine)
+    elif isinstance(shape, Conv) and is_depthwise(node):
+        shape = Channels(node)
+        product, operands = _depthwise(node, shape, fuser, machine, before_loops)
     else:
         product, operands = _direct(node, shape, fuser, machine, before_loops)
     part = fuser.start(product=product, operands=operands, nodes={node: None}).add_part(
@@ -124,6 +55,27 @@ def schedule_product(node: Node, fuser: Fuser, machine: Machine, before_loops: l
     )
     part.tracer.product = node.output
     return part, shape.result()
+
+
+def _depthwise(
+    node: Node, shape: Channels, fuser: Fuser, machine: Machine, before_loops: list[Group] | None
+) -> tuple[Product, list[Address]]:
+    x, window, (images, channels, *extents) = fuser.dense(shape.x, shape.left_order), shape.window, node.output.shape
+    assert isinstance(channels, int)
+    line = Axis("·line", dims.product([images, *extents[:-1]]))
+    image, *position = unflatten(line.counter, [images, *extents[:-1]])
+    across = Window(*(field[:-1] for field in window))  # type: ignore[arg-type]
+    source = across.source(position, [tap.counter for tap in shape.taps[:-1]])
+    address, offset = _located(x.buffer, x.at((image, 0, *source, 0)), [line, *shape.taps])
+    left = Left(offset, window_guards(across, source, shape.x.shape[2:-1]), 1)
+    sizes = window.sizes[-1], window.strides[-1], window.dilations[-1], window.pads[-1][0]
+    method = Depthwise(*sizes, shape.x.shape[-1], extents[-1], channels)
+    tiling = choose_line_tiling(machine, node.output.dtype, line.extent, extents[-1], channels)
+    weights, right = _packed(node, shape, tiling.width, fuser, before_loops)
+    product = Product(
+        node.output.dtype, shape.batch, line, channels, shape.taps[:-1], 1, left, right, tiling, method=method
+    )
+    return product, [address, weights, Address(fuser.scene.weights.zeros(node.output.dtype, 1))]
 
 
 def reserve_panels(node: Node, scene: Scene, machine: Machine) -> None:
@@ -137,22 +89,22 @@ def reserve_panels(node: Node, scene: Scene, machine: Machine) -> None:
 def _by_winograd(
     node: Node, method: Winograd, weights: Array, fuser: Fuser, machine: Machine
 ) -> tuple[Product, list[Address]]:
-    shape, (columns, depth) = _Patches(node, method), weights.shape[:2]
+    shape, (columns, depth) = Patches(node, method), weights.shape[:2]
     source, left = _left(node, shape, fuser)
     tiling = choose_patch_tiling(machine, shape.row.extent, columns, depth, method.points)
     filters = fuser.scene.weights.packed(shape.matrices(weights), 1, tiling.width, method.size)
     operands = [source, Address(filters), Address(fuser.scene.weights.zeros(F32, depth))]
     right = Right("panels", F32, 0, tiling.width)
-    product = Product(F32, shape.batch, shape.row, columns, shape.taps, depth, left, right, tiling, winograd=method)
+    product = Product(F32, shape.batch, shape.row, columns, shape.taps, depth, left, right, tiling, method=method)
     blocks = tiling.blocks.count
     if typical(blocks) >= _ENOUGH_BLOCKS or columns <= tiling.width:
         return product, operands
     # The threads must share the blocks, so a kernel of its own transforms each once.
     length = depth + -depth % machine.lanes(F32)
     patches = Address(Buffer(F32, blocks * method.points * apart(tiling.blocks.most, length)))
-    first = dataclasses.replace(product, winograd=method._replace(multiplies=False))
+    first = dataclasses.replace(product, method=method._replace(multiplies=False))
     fuser.steps.append(Launch(first, [*operands, patches], [node]))
-    return dataclasses.replace(product, winograd=method._replace(transforms=False)), [
+    return dataclasses.replace(product, method=method._replace(transforms=False)), [
         patches,
         operands[1],
         patches,
@@ -161,7 +113,7 @@ def _by_winograd(
 
 
 def _direct(
-    node: Node, shape: _Matmul, fuser: Fuser, machine: Machine, before_loops: list[Group] | None
+    node: Node, shape: Matmul, fuser: Fuser, machine: Machine, before_loops: list[Group] | None
 ) -> tuple[Product, list[Address]]:
     dtype = node.output.dtype
     source, left = _left(node, shape, fuser)
@@ -192,7 +144,7 @@ def _located(buffer: Buffer, offset: Dim, axes: Sequence[Axis]) -> tuple[Address
     return Address(buffer, start), offset - start
 
 
-def _left(node: Node, shape: _Matmul, fuser: Fuser) -> tuple[Address, Left]:
+def _left(node: Node, shape: Matmul, fuser: Fuser) -> tuple[Address, Left]:
     (index, guards), axes = shape.left(), [shape.batch, shape.row, *shape.taps]
     load = fuser.peek(node.inputs[0], index)
     step = _stride(load.offset, shape.depth, axes) if load else None
@@ -206,7 +158,7 @@ def _left(node: Node, shape: _Matmul, fuser: Fuser) -> tuple[Address, Left]:
 
 
 def _right(
-    node: Node, shape: _Matmul, left: Left, fuser: Fuser, machine: Machine, before_loops: list[Group] | None
+    node: Node, shape: Matmul, left: Left, fuser: Fuser, machine: Machine, before_loops: list[Group] | None
 ) -> tuple[Address, Right, Tiling]:
     value, scene = node.inputs[1], fuser.scene
     sizes = machine, value.dtype, shape.batch.extent, shape.row.extent, shape.column.extent
@@ -214,28 +166,37 @@ def _right(
     is_invariant = before_loops is not None and viewed(value) in scene.captured
     if array is None and not is_invariant and (found := _in_place(node, shape, left, fuser)):
         return *found, (choose_dot_tiling if found[1].form == "columns" else choose_tiling)(*sizes)
+    tiling = choose_tiling(*sizes, None if array is None else scene.weights.packed_width(shape.matrices(array)))
+    return *_packed(node, shape, tiling.width, fuser, before_loops), tiling
+
+
+def _packed(
+    node: Node, shape: Matmul, width: int, fuser: Fuser, before_loops: list[Group] | None
+) -> tuple[Address, Right]:
+    """The right operand in panels: packed now if it is constant, and otherwise by a kernel."""
+    value, scene = node.inputs[1], fuser.scene
+    array = known_array(value, scene.captured)
     matrices = None if array is None else shape.matrices(array)
-    tiling = choose_tiling(*sizes, None if matrices is None else scene.weights.packed_width(matrices))
-    panel, within = Axis("·panel", dims.ceil_div(shape.column.extent, tiling.width)), Axis("·within", tiling.width)
+    panel, within = Axis("·panel", dims.ceil_div(shape.column.extent, width)), Axis("·within", width)
     axes = [shape.batch, panel, *shape.taps, shape.depth, within]
     strides = dense_strides(tuple(axis.extent for axis in axes))
     start = shape.batch.counter * strides[0]
     if matrices is not None:
         rank = len(shape.batch_shape)
         distinct = matrices[tuple(slice(None if stride else 1) for stride in matrices.strides[:rank])]  # if broadcast
-        buffer = scene.weights.packed(distinct, rank, tiling.width)
+        buffer = scene.weights.packed(distinct, rank, width)
         start = dims.dot(shape.batches, dense_strides(distinct.shape[:rank])) * dims.product(a.extent for a in axes[1:])
     else:
         buffer = Buffer(value.dtype, dims.product(axis.extent for axis in axes))
         group = Group(scene, fuser.now(), nodes={node: None})
-        (before_loops if is_invariant and before_loops is not None else fuser.steps).append(group)
-        part, column = group.add_part(axes), panel.counter * tiling.width + within.counter
+        (before_loops if before_loops is not None and viewed(value) in scene.captured else fuser.steps).append(group)
+        part, column = group.add_part(axes), panel.counter * width + within.counter
         term = part.tracer.read(value, shape.right(column), inside([column], [shape.column.extent]))
         part.stores.append(Store(buffer, dims.dot([axis.counter for axis in axes], strides), term))
-    return Address(buffer), Right("panels", buffer.dtype, start, tiling.width), tiling
+    return Address(buffer), Right("panels", buffer.dtype, start, width)
 
 
-def _in_place(node: Node, shape: _Matmul, left: Left, fuser: Fuser) -> tuple[Address, Right] | None:
+def _in_place(node: Node, shape: Matmul, left: Left, fuser: Fuser) -> tuple[Address, Right] | None:
     """The right operand as it lies, if it is best read so."""
     load = fuser.peek(node.inputs[1], shape.right(shape.column.counter), may_be_narrow=True)
     if not load or any(tap.extent != 1 for tap in shape.taps) or load.dtype not in (node.output.dtype, *NARROW_FLOATS):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from graphweld.ir import Dim, DType, Node, Op, TensorType
 from graphweld.schedule.faults import Fault
@@ -35,6 +35,18 @@ class Right:
     stride: Dim
 
 
+class Depthwise(NamedTuple):
+    """How a depthwise convolution's window moves along a line."""
+
+    taps: int
+    stride: int
+    dilation: int
+    before: Dim  # padding
+    inputs: Dim
+    outputs: Dim
+    pixel_step: int  # in the input
+
+
 @dataclass(frozen=True)
 class Product:
     """A kernel for a matrix product or a convolution. Its operands start with the left, the right and a run of zeros.
@@ -52,7 +64,7 @@ class Product:
     right: Right
     tiling: Tiling
     epilogue: tuple[tuple[Dim, Formula], ...] = ()
-    winograd: Winograd | None = None
+    method: Winograd | Depthwise | None = None  # these two have rows and taps of their own kind
 
 
 @dataclass(frozen=True)

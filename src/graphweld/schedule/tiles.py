@@ -16,6 +16,7 @@ _L2_BYTES_PER_CYCLE = 32
 _LOOP_CYCLES = 0.5  # what a step costs beyond its loads and multiplications
 _BLOCK_ROWS = 192  # rows that share one pass over a panel; their partial sums stay near the core
 _BLOCK_SHARE_OF_L2 = 8  # a block of a panel shares the cache with the next one, and with the left operand
+_WIDEST_LINE_PANEL = 256  # channels, so that a tile's sums and inputs stay in the nearest cache
 _LEAST_TILES = 8  # in a block that is cut smaller for the sake of threads
 _LEAST_PATCHES = 18  # in a block, to make a pass over the filters worth while
 _LEAST_BLOCKS = 16  # so that threads can balance their loads
@@ -73,6 +74,14 @@ def choose_patch_tiling(machine: Machine, patches: Dim, columns: int, depth: int
     is_large = points * depth * columns * F32.itemsize > machine.l2_bytes
     most = max(fitting, _LEAST_PATCHES * (2 if is_large else 1))
     return dataclasses.replace(tiling, blocks=Blocks.of(patches, tiling.rows, most))
+
+
+def choose_line_tiling(machine: Machine, dtype: DType, lines: Dim, pixels: Dim, channels: int) -> Tiling:
+    """For a depthwise convolution: even tiles along a line, and even panels of channels."""
+    lanes, panels = machine.lanes(dtype), -(-channels // _WIDEST_LINE_PANEL)
+    tile = -(-ample(pixels) // -(-ample(pixels) // _MOST_ROWS))
+    blocks = Blocks.of(lines, 1, _BLOCK_ROWS // _MOST_ROWS, -(-_LEAST_BLOCKS // panels))
+    return Tiling(tile, -(-channels // (panels * lanes)) * lanes, blocks, 0, 0)
 
 
 def _pieces(count: int, size: int) -> list[tuple[int, int]]:
