@@ -9,6 +9,8 @@ from pathlib import Path
 from graphweld.atomic import replacing
 from graphweld.formats.aten.table import supported
 from graphweld.formats.mil.operations import OPERATIONS as MIL
+from graphweld.formats.onnx.functions import standard_functions
+from graphweld.formats.onnx.operations import OPERATIONS as ONNX
 from graphweld.formats.relay.operations import OPERATIONS as RELAY
 
 PAGE = Path(__file__).parent.parent / "docs" / "operations.md"
@@ -18,6 +20,14 @@ _TEMPLATE = """\
 
 The operations that each [format](formats.md) may use. A listed operation can still refuse an attribute, by name.
 `python tools/list_operations.py` writes this page from the readers' tables.
+
+## ONNX
+
+{onnx}
+
+These are read through the standard's own definitions, as the installed `onnx` package gives them:
+
+{onnx_functions}
 
 ## TorchScript and FX
 
@@ -40,7 +50,13 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def text() -> str:
-    return _TEMPLATE.format(aten=_listed(supported()), mil=_listed(MIL), relay=_listed(RELAY))
+    return _TEMPLATE.format(
+        onnx=_listed(ONNX),
+        onnx_functions=_listed(standard_functions()),
+        aten=_listed(supported()),
+        mil=_listed(MIL),
+        relay=_listed(RELAY),
+    )
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ import numpy as np
 from graphweld import ops
 from graphweld.errors import UnsupportedError
 from graphweld.formats.tables import as_python
-from graphweld.ir import Array, Dim, Value, dims
-from graphweld.ir.types import FLOATS
+from graphweld.ir import Array, Dim, DType, Value, dims
+from graphweld.ir.types import BF16, F16, F32, F64, FLOATS, I64, U64
 from graphweld.ops.windows import Window
 
 Pads = Sequence[Sequence[Dim]]
@@ -158,6 +158,21 @@ def gather_batched(x: Value, index: Value, axis: int, batch_dims: int) -> Value:
     return ops.transpose(
         found, [*range(batch_dims), *between, *range(batch_dims, index.rank), *range(between.stop, found.rank)]
     )
+
+
+def uniform(size: Sequence[Dim], dtype: DType) -> Value:
+    """Numbers in [0, 1): the SplitMix64 sequence from a fresh seed, cut to the bits that `dtype` holds exactly."""
+    bits = ops.cast(ops.iota(dims.product(size)), U64) * 0x9E3779B97F4A7C15 + ops.entropy()
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ ops.shift_right(bits, shift)) * factor
+    kept = {BF16: 8, F16: 11, F32: 24, F64: 53}[dtype]
+    return ops.reshape(ops.cast(ops.cast(ops.shift_right(bits, 64 - kept), I64), dtype) * 2.0**-kept, size)
+
+
+def normal(size: Sequence[Dim], dtype: DType) -> Value:
+    wide = F64 if dtype == F64 else F32
+    radius = ops.sqrt(-2 * ops.log(1 - uniform(size, wide)))
+    return ops.cast(radius * ops.cos(uniform(size, wide) * (2 * math.pi)), dtype)
 
 
 def fixed(size: Dim) -> int:

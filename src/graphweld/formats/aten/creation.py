@@ -8,6 +8,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
+from graphweld.formats import recipes
 from graphweld.formats.aten import layout
 from graphweld.formats.aten.scalars import (
     Dims,
@@ -23,7 +24,7 @@ from graphweld.formats.aten.scalars import (
 from graphweld.formats.aten.table import row
 from graphweld.formats.aten.tensors import Tensor
 from graphweld.ir import Dim, DType, Expr, Value, dims
-from graphweld.ir.types import BF16, BOOL, F16, F32, F64, FLOATS, I32, I64, U64
+from graphweld.ir.types import BF16, BOOL, F16, F32, F64, FLOATS, I32, I64
 
 _PRESERVE_FORMAT = (None, 1, "torch.preserve_format")
 
@@ -42,26 +43,11 @@ def _factories(name: str, make: Callable[[Dims, DType], Value]) -> None:
         return make(size, dtype or self.dtype)
 
 
-def _uniform(size: Dims, dtype: DType) -> Value:
-    """Numbers in [0, 1): the SplitMix64 sequence from a fresh seed, cut to the bits that `dtype` holds exactly."""
-    bits = ops.cast(ops.iota(dims.product(size)), U64) * 0x9E3779B97F4A7C15 + ops.entropy()
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = (bits ^ ops.shift_right(bits, shift)) * factor
-    kept = {BF16: 8, F16: 11, F32: 24, F64: 53}[dtype]
-    return ops.reshape(ops.cast(ops.cast(ops.shift_right(bits, 64 - kept), I64), dtype) * 2.0**-kept, size)
-
-
-def _normal(size: Dims, dtype: DType) -> Value:
-    wide = F64 if dtype == F64 else F32
-    radius = ops.sqrt(-2 * ops.log(1 - _uniform(size, wide)))
-    return ops.cast(radius * ops.cos(_uniform(size, wide) * (2 * math.pi)), dtype)
-
-
 _factories("zeros", lambda size, dtype: ops.full(size, 0, dtype))
 _factories("empty", lambda size, dtype: ops.full(size, 0, dtype))
 _factories("ones", lambda size, dtype: ops.full(size, 1, dtype))
-_factories("rand", _uniform)
-_factories("randn", _normal)
+_factories("rand", recipes.uniform)
+_factories("randn", recipes.normal)
 
 
 @row()
@@ -249,14 +235,14 @@ for _name, _dtype in {
 @row(result="pointwise")
 def bernoulli(self: Value, p: float | Value | None = None, generator: None = None) -> Value:
     chance = convert(self if p is None else p, F32)
-    return ops.cast(_uniform(list(self.shape), F32) < chance, self.dtype)
+    return ops.cast(recipes.uniform(list(self.shape), F32) < chance, self.dtype)
 
 
 @row()
 def native_dropout(input: Value, p: float, train: bool | None) -> tuple[Value, Value]:
     if train is False:
         return input, ops.full(input.shape, True, BOOL)
-    keep = _uniform(list(input.shape), F32) >= p
+    keep = recipes.uniform(list(input.shape), F32) >= p
     return input * ops.cast(keep, input.dtype) * (1 / (1 - p) if p < 1 else 0), keep
 
 

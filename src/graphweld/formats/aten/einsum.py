@@ -1,71 +1,15 @@
-"""Einstein summation, as matrix products taken from left to right."""
+"""Einstein summation."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from graphweld import ops
-from graphweld.errors import GraphError, UnsupportedError
 from graphweld.formats.aten.scalars import Values, promote
 from graphweld.formats.aten.table import row
-from graphweld.ir import Dim, Value, dims
-
-
-class _Term(NamedTuple):
-    value: Value
-    labels: Sequence[str]
-
-    def sizes(self, labels: Sequence[str]) -> list[Dim]:
-        return [self.value.shape[self.labels.index(label)] for label in labels]
-
-    def ordered(self, labels: Sequence[str]) -> Value:
-        return ops.transpose(self.value, map(self.labels.index, labels))
-
-    def summed(self, kept: Collection[str]) -> _Term:
-        axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
-        value = ops.reduce(self.value, "sum", axes) if axes else self.value
-        return _Term(value, [label for label in self.labels if label in kept])
-
-
-def _labels(subscripts: str, rank: int) -> list[str]:
-    """The axes under an ellipsis are numbered from the right, as broadcasting aligns them."""
-    before, dots, after = subscripts.partition("...")
-    labels = [*before, *map(str, range(len(before + after) - rank if dots else 0, 0)), *after]
-    if len(labels) != rank:
-        raise GraphError(f"the subscripts {subscripts!r} do not fit a tensor of rank {rank}")
-    if len(set(labels)) != rank:
-        raise UnsupportedError(f"{subscripts!r} repeats a subscript", remedy="Take the diagonal first.")
-    return labels
-
-
-def _product(a: _Term, b: _Term, kept: Collection[str]) -> _Term:
-    a, b = a.summed({*kept, *b.labels}), b.summed({*kept, *a.labels})
-    shared = [label for label in a.labels if label in b.labels]
-    batch, inner = [label for label in shared if label in kept], [label for label in shared if label not in kept]
-    rows, columns = ([label for label in term.labels if label not in shared] for term in (a, b))
-    depth = ops.broadcast_shape(a.sizes(inner), b.sizes(inner))
-
-    def matrices(term: _Term, outer: Sequence[str]) -> Value:
-        whole = ops.broadcast(term.ordered([*batch, *outer, *inner]), (*term.sizes([*batch, *outer]), *depth))
-        return ops.reshape(whole, (*term.sizes(batch), dims.product(term.sizes(outer)), dims.product(depth)))
-
-    product = matrices(a, rows) @ ops.swap_axes(matrices(b, columns))
-    shape = (*product.shape[:-2], *a.sizes(rows), *b.sizes(columns))
-    return _Term(ops.reshape(product, shape), [*batch, *rows, *columns])
+from graphweld.formats.einsum import einsum as contract
+from graphweld.ir import Value
 
 
 @row()
 def einsum(equation: str, tensors: Values, path: Any = None) -> Value:
-    inputs, arrow, output = equation.replace(" ", "").partition("->")
-    result, *rest = terms = [
-        _Term(x, _labels(subscripts, x.rank))
-        for subscripts, x in zip(inputs.split(","), promote(*tensors), strict=True)
-    ]
-    if not arrow:
-        output = "..." + "".join(sorted(label for label in inputs if label.isalpha() and inputs.count(label) == 1))
-    unnamed = {label for term in terms for label in term.labels if not label.isalpha()}
-    wanted = _labels(output, len(output) + (len(unnamed) - len("...") if "..." in output else 0))
-    for at, term in enumerate(rest, 1):
-        result = _product(result, term, {*wanted, *(label for later in rest[at:] for label in later.labels)})
-    return result.summed(wanted).ordered(wanted)
+    return contract(equation, promote(*tensors))

@@ -29,7 +29,7 @@ from graphweld.ir.types import FLOATS
 
 _SHAPE_SIZED = 64  # elements: a tensor up to this size is worked out while reading, where its operands are known
 _READ_ONLY_TYPES = {"Shape", "Size", "SequenceLength", "OptionalHasElement", "Constant"}
-_READ_ONLY_VALUES = {"DequantizeLinear", "Cast", "com.microsoft.GatherBlockQuantized"}  # so a wider type does no harm
+_READ_ONLY_VALUES = {"DequantizeLinear", "Cast", "com.microsoft.DequantizeLinear"}  # so a wider type does no harm
 
 
 class Scope(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import ChainMap
+from collections.abc import Sequence
 from typing import Any
 
 from onnx import ModelProto, ValueInfoProto, defs
@@ -73,8 +74,6 @@ def _inputs(model: ModelProto, program: Program) -> dict[str, Any]:
 
 def _input_type(declared: ValueInfoProto, assembly: Assembly) -> TensorType | None:
     with assembly.at(assembly.request.origin(name=declared.name)):
-        if not isinstance(declared.name, str):
-            raise ReadError("an input's name is not text", remedy=wire.REMEDY)
         if (kind := declared.type.WhichOneof("value")) not in ("tensor_type", None):
             problem = f"an input of {kind.replace('_', ' ')} is not supported"
             raise UnsupportedError(problem, remedy="Export the model with tensors as its inputs.")
@@ -94,7 +93,7 @@ def _dimension(size: Any, unnamed: str) -> Dim:
 
 def _flat(declared: ValueInfoProto, result: Any) -> list[tuple[str | None, Value]]:
     name = str(declared.name)
-    if isinstance(result, list):
+    if isinstance(result, Sequence):
         return [(f"{name}.{at}", item) for at, item in enumerate(result)]
     if result is None:
         raise UnsupportedError(f"the output {name} is an empty optional", remedy="Choose others with outputs=.")

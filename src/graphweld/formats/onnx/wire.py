@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Iterator
+from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from graphweld.errors import ReadError
 
@@ -21,6 +22,7 @@ REMEDY = "Download or export the model again. If it came from Git, run `git lfs 
 _WORTH_MAPPING = 4096  # bytes: a message under one page is left to protobuf
 _VARINT, _DELIMITED, _FIXED_WIDTHS = 0, 2, {1: 8, 5: 4}
 _RAW_DATA, _EXTERNAL_DATA = 9, 13
+_UNUSED = ("doc_string", "metadata_props", "value_info")
 
 # The fields that lead from a model to its tensors, by their numbers in onnx.proto.
 _HOLDERS: dict[str, dict[int, str]] = {
@@ -35,9 +37,22 @@ _HOLDERS: dict[str, dict[int, str]] = {
 
 def parse(data: Buffer) -> onnx.ModelProto:
     try:
-        return onnx.ModelProto.FromString(_without_weights(data, 0, len(data), "model"))
+        model = onnx.ModelProto.FromString(_without_weights(data, 0, len(data), "model"))
     except (DecodeError, UnicodeDecodeError) as error:
         raise ReadError(f"the ONNX model is corrupt: {error}", remedy=REMEDY) from None
+    _check_text(model)
+    return model
+
+
+def _check_text(message: Any) -> None:
+    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    for field, value in message.ListFields():
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name not in _UNUSED:
+            for item in (value,) if isinstance(value, str | bytes | Message) else value:
+                if isinstance(item, bytes):
+                    raise ReadError(f"the ONNX model is corrupt: a {field.name} is not text", remedy=REMEDY)
+                if isinstance(item, Message):
+                    _check_text(item)
 
 
 def _without_weights(data: Buffer, start: int, stop: int, message: str) -> bytes:

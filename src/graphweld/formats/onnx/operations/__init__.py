@@ -2,14 +2,18 @@
 
 from graphweld.formats.onnx.operations import (  # noqa: F401
     arithmetic,
+    attention,
     control,
     detection,
+    fused,
     indexing,
     layers,
     quantisation,
+    randomness,
     recurrence,
     reductions,
     resampling,
+    sequences,
     shapes,
     signals,
     windows,

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.formats import recipes
-from graphweld.formats.onnx.operations.table import rule
+from graphweld.formats.onnx.operations.table import rule, rule_each
 from graphweld.formats.onnx.tensors import dtype_of
 from graphweld.formats.tables import choose
 from graphweld.ir import Value
@@ -61,7 +61,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Exp": ops.exp,
     "Expm1": ops.expm1,
     "Floor": ops.floor,
-    "HardSwish": lambda x: x * hard_sigmoid(x, 1 / 6),
+    "HardSwish": lambda x: x * recipes.clamp(x * (1 / 6) + 0.5, 0, 1),
     "IsNaN": lambda x: ops.not_equal(x, x),
     "Log": _log,
     "Log1p": ops.log1p,
@@ -116,9 +116,9 @@ def _variadic(function: Callable[[Value, Value], Value], *data: Value) -> Value:
     return functools.reduce(function, data)
 
 
-for _apply, _functions in ((_unary, _UNARY), (_binary, _BINARY), (_variadic, _VARIADIC)):
-    for _name, _function in _functions.items():
-        rule(_name)(functools.partial(_apply, _function))
+rule_each(_unary, _UNARY)
+rule_each(_binary, _BINARY)
+rule_each(_variadic, _VARIADIC)
 
 
 @rule("Mean")
@@ -182,7 +182,9 @@ def bit_cast(input: Value, to: int) -> Value:
 
 @rule("Gelu")
 def gelu(X: Value, approximate: str = "none") -> Value:
-    return ops.gelu(X, approximate=choose("approximate", approximate, {"none": False, "tanh": True}))
+    if choose("approximate", approximate, {"none": False, "tanh": True}):
+        return ops.gelu(X, approximate=True)
+    return 0.5 * X * ops.erfc(X * -math.sqrt(0.5))  # 1 + erf would cancel, by more than ONNX allows in the far tail
 
 
 @rule("LeakyRelu")

@@ -1,4 +1,4 @@
-"""Branches and loops, and the sequences and optionals that exist only while reading."""
+"""Branches and loops."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphweld import ops
-from graphweld.errors import GraphError, UnsupportedError
-from graphweld.formats import recipes
+from graphweld.errors import Error, GraphError, UnsupportedError
 from graphweld.formats.known import known
+from graphweld.formats.onnx.operations.sequences import Appended, Rows
 from graphweld.formats.onnx.operations.table import Subgraph, rule
-from graphweld.formats.onnx.sizes import deciding_sizes, sizes
+from graphweld.formats.onnx.sizes import deciding_sizes
 from graphweld.formats.tables import Raw
-from graphweld.ir import Builder, Dim, Value, current, dims
-from graphweld.ir.types import BOOL, I64
+from graphweld.ir import Builder, Dim, TensorType, Value, current, dims
+from graphweld.ir.types import I64
 
 _MOST_UNROLLED = 1024  # steps of a loop whose values change shape, which only unrolling can follow
 _ENDLESS = 2**31 - 1  # exporters write a while loop as a trip count of at least this
@@ -51,28 +51,48 @@ def if_else(cond: Value, then_branch: Subgraph, else_branch: Subgraph) -> tuple[
 
 @rule("Loop")
 def loop(M: Value | None = None, cond: Value | None = None, *initial: Raw, body: Subgraph) -> tuple[Any, ...]:
-    count, true = len(initial), ops.constant(True)
-    limit = None if M is None else _trip_count(M)
+    """Tensors are carried, and what is appended to an empty sequence is stacked. Any other loop is unrolled."""
+    limit, true = None if M is None else _trip_count(M), ops.constant(True)
+    tensors = [x for x in initial if isinstance(x, Value)]
+
+    def advance(step: Value, carried: list[Value]) -> tuple[Value, list[Value], list[Value]]:
+        values = iter(carried)
+        again, *results = body(step, true, *(next(values) if isinstance(x, Value) else Appended() for x in initial))
+        following = [new for old, new in zip(initial, results) if isinstance(old, Value)]
+        appended = [ops.stack(new.items, 0) for old, new in zip(initial, results) if not isinstance(old, Value)]
+        return true if cond is None else again, following, [*appended, *results[len(initial) :]]
+
     with Builder(current()) as trial:
-        probe = [trial.parameter(x.type) if isinstance(x, Value) else x for x in (ops.scalar(0, I64), *initial)]
-        again, *results = body(probe[0], true, *probe[1:])
-        is_counted = limit is not None and (cond is None or (_holds(cond) and _holds(again)))
-    if not all(_keeps_shape(old, new) for old, new in zip(initial, results)):
+        try:
+            again, following, rows = advance(
+                trial.parameter(TensorType((), I64)), [trial.parameter(x.type) for x in tensors]
+            )
+            is_regular = all(map(_keeps_shape, tensors, following)) and not _sized_inside(trial, rows)
+        except (Error, AttributeError):  # it reads a sequence, which unrolling allows; any other fault will recur
+            if len(tensors) == len(initial):
+                raise
+            is_regular = False
+        is_regular = is_regular and all(isinstance(x, Value) or x == [] for x in initial)
+        is_counted = is_regular and (cond is None or (_holds(cond) and _holds(again)))
+    if not is_regular:
         return _unrolled(body, limit, cond, initial)
-
-    def counted(step: Value, carried: list[Value], _: list[Value]) -> tuple[list[Value], list[Value]]:
-        results = body(step, true, *carried)[1:]
-        return results[:count], results[count:]
-
-    def conditional(step: Value, carried: list[Value]) -> tuple[Value, list[Value], list[Value]]:
-        again, *results = body(step, true, *carried)
-        return true if cond is None else again, results[:count], results[count:]
-
     if is_counted and limit is not None:
-        finals, stacks = ops.scan(counted, limit, initial)
+        finals, stacks = ops.scan(lambda step, carried, _: advance(step, carried)[1:], limit, tensors)
     else:
-        finals, stacks = ops.while_loop(conditional, true if cond is None else cond, initial, limit)
-    return *finals, *stacks
+        finals, stacks = ops.while_loop(advance, cond or true, tensors, limit)
+    carried = [finals.pop(0) if isinstance(x, Value) else _as_sequence(stacks.pop(0)) for x in initial]
+    return *carried, *stacks
+
+
+def _as_sequence(stack: Value) -> Rows:
+    steps, each, *shape = stack.shape
+    return Rows(ops.reshape(stack, (steps * each, *shape)))
+
+
+def _sized_inside(builder: Builder, rows: Sequence[Value]) -> bool:
+    """Whether the rows may differ in shape from step to step."""
+    inner = {str(node.attrs["symbol"]) for node in builder.nodes if "symbol" in node.attrs}
+    return any(dims.symbols(size) & inner for row in rows for size in row.shape)
 
 
 def _trip_count(M: Value) -> Dim | None:
@@ -92,7 +112,8 @@ def _keeps_shape(old: Any, new: Any) -> bool:
 
 
 def _unrolled(body: Subgraph, limit: Dim | None, cond: Value | None, initial: Sequence[Any]) -> tuple[Any, ...]:
-    carried, rows, again = list(initial), [], cond
+    carried, again = list(initial), cond
+    rows: list[list[Value]] = []
     for step in range(_MOST_UNROLLED + 1):
         flag = True if cond is None or again is None else known(again)
         if flag is None or not isinstance(limit, int | None):
@@ -103,7 +124,7 @@ def _unrolled(body: Subgraph, limit: Dim | None, cond: Value | None, initial: Se
         carried = results[: len(initial)]
         rows.append(results[len(initial) :])
     raise UnsupportedError(
-        f"a Loop that carries a sequence or a changing shape needs a known number of steps, up to {_MOST_UNROLLED}",
+        f"a Loop that reads a sequence or changes a shape needs a known number of steps, up to {_MOST_UNROLLED}",
         remedy="Fix the sizes and inputs that decide it, or collect what grows as a scan output.",
     )
 
@@ -136,77 +157,3 @@ def scan(
     finals, stacks = ops.scan(step, sequences[0].shape[0], tensors[:count], sequences)
     stacks, axes = directed(stacks, scan_output_directions), scan_output_axes or [0] * len(stacks)
     return *finals, *(ops.move_axis(x, 0, axis) for x, axis in zip(stacks, axes, strict=True))
-
-
-@rule("SequenceEmpty")
-def sequence_empty(dtype: int = 1) -> list[Value]:
-    return []
-
-
-@rule("SequenceConstruct")
-def sequence_construct(*inputs: Value) -> list[Value]:
-    return list(inputs)
-
-
-@rule("SequenceLength")
-def sequence_length(sequence: list[Value]) -> Value:
-    return ops.scalar(len(sequence), I64)
-
-
-@rule("SequenceAt")
-def sequence_at(sequence: list[Value], position: Value) -> Value:
-    if (place := known(position)) is not None:
-        return sequence[place.item()]
-    return ops.take(ops.stack(sequence, 0), ops.wrap_index(ops.reshape(position, ()), len(sequence)), 0)
-
-
-@rule("SequenceInsert")
-def sequence_insert(sequence: list[Value], tensor: Value, position: int | None = None) -> list[Value]:
-    place = len(sequence) if position is None else position
-    if abs(place) > len(sequence):
-        raise GraphError(f"a sequence of {len(sequence)} tensors has no position {place}")
-    return [*sequence[:place], tensor, *sequence[place:]]
-
-
-@rule("SequenceErase")
-def sequence_erase(sequence: list[Value], position: int = -1) -> list[Value]:
-    rest = list(sequence)
-    del rest[position]
-    return rest
-
-
-@rule("SequenceMap")
-def sequence_map(first: list[Value], *others: Value, body: Subgraph, outputs: int) -> tuple[list[Value], ...]:
-    rows = [body(x, *(it[at] if isinstance(it, list) else it for it in others)) for at, x in enumerate(first)]
-    return tuple([row[at] for row in rows] for at in range(outputs))
-
-
-@rule("ConcatFromSequence")
-def concat_from_sequence(sequence: list[Value], axis: int, new_axis: int = 0) -> Value:
-    return (ops.stack if new_axis else ops.concat)(sequence, axis)
-
-
-@rule("SplitToSequence")
-def split_to_sequence(input: Value, split: Value | None = None, axis: int = 0, keepdims: int = 1) -> list[Value]:
-    if split is not None and split.rank:
-        return ops.split(input, axis, sizes(split))
-    each = 1 if split is None else recipes.fixed(sizes(split)[0])
-    parts = [ops.slice_range(input, axis, at, at + each) for at in range(0, recipes.fixed(input.shape[axis]), each)]
-    return parts if keepdims or split is not None else [ops.squeeze(part, axis) for part in parts]
-
-
-@rule("Optional")
-def optional(input: Raw = None, type: Raw = None) -> Any:
-    return input
-
-
-@rule("OptionalHasElement")
-def optional_has_element(input: Raw = None) -> Value:
-    return ops.constant(input is not None, BOOL)
-
-
-@rule("OptionalGetElement")
-def optional_get_element(input: Raw = None) -> Any:
-    if input is None:
-        raise GraphError("the optional is empty")
-    return input

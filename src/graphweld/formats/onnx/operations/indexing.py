@@ -9,7 +9,7 @@ from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.sizes import as_size, elements, sizes, vector
 from graphweld.formats.tables import choose
 from graphweld.ir import Value, dims
-from graphweld.ir.types import BOOL, I64
+from graphweld.ir.types import BOOL, F64, FLOATS, I64
 from graphweld.ops.operands import axis_of
 
 _COMBINATIONS = {"none": "set", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
@@ -44,19 +44,28 @@ def gather_nd(data: Value, indices: Value, batch_dims: int = 0) -> Value:
     return ops.broadcast(data, (*indices.shape[:-1], *data.shape))
 
 
+def _scattered(data: Value, places: list[Value], updates: Value, reduction: str) -> Value:
+    if reduction != "mean":
+        return ops.scatter(data, places, updates, choose("reduction", reduction, _COMBINATIONS))
+    wide = F64 if data.dtype in FLOATS else I64
+    sums = ops.scatter(ops.cast(data, wide), places, ops.cast(updates, wide), "sum")
+    counts = ops.scatter(ops.full(data.shape, 1, wide), places, ops.scalar(1, wide), "sum")
+    return ops.cast(sums / counts if wide == F64 else recipes.floor_divide(sums, counts), data.dtype)
+
+
 @rule("ScatterElements", "Scatter")
 def scatter_elements(data: Value, indices: Value, updates: Value, axis: int = 0, reduction: str = "none") -> Value:
     places = ops.indices_along(ops.wrap_index(indices, data.shape[axis]), axis)
-    return ops.scatter(data, places, updates, choose("reduction", reduction, _COMBINATIONS))
+    return _scattered(data, places, updates, reduction)
 
 
 @rule("ScatterND")
 def scatter_nd(data: Value, indices: Value, updates: Value, reduction: str = "none") -> Value:
-    places = [ops.full(indices.shape[:-1], 0, I64), *_coordinates(data, indices)]
-    kind = choose("reduction", reduction, _COMBINATIONS)
-    if len(places) > 1:
-        return ops.scatter(data, places[1:], updates, kind)
-    return ops.squeeze(ops.scatter(ops.unsqueeze(data, 0), places, updates, kind), 0)
+    if places := _coordinates(data, indices):
+        return _scattered(data, places, updates, reduction)
+    return ops.squeeze(
+        _scattered(ops.unsqueeze(data, 0), [ops.full(indices.shape[:-1], 0, I64)], updates, reduction), 0
+    )
 
 
 @rule("TensorScatter")

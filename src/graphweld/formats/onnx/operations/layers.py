@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 from graphweld import ops
 from graphweld.formats import recipes
-from graphweld.formats.aten.einsum import einsum as contract
+from graphweld.formats.einsum import einsum as contract
 from graphweld.formats.onnx.operations.arithmetic import widened
 from graphweld.formats.onnx.operations.shapes import flatten
-from graphweld.formats.onnx.operations.table import rule
+from graphweld.formats.onnx.operations.table import rule, rule_each
 from graphweld.formats.tables import only
 from graphweld.ir import Value
 from graphweld.ir.types import F64, FLOATS
@@ -36,24 +35,7 @@ def gemm(
 
 @rule("Einsum")
 def einsum(*inputs: Value, equation: str) -> Value:
-    left, arrow, output = equation.replace(" ", "").partition("->")
-    if not arrow:
-        output = "..." + "".join(sorted(label for label in left if label.isalpha() and left.count(label) == 1))
-    terms = [_diagonals(x, subscripts) for x, subscripts in zip(inputs, left.split(","), strict=True)]
-    result = contract(f"{','.join(subscripts for _, subscripts in terms)}->{output}", [x for x, _ in terms])
-    return ops.cast(result, inputs[0].dtype)
-
-
-def _diagonals(x: Value, subscripts: str) -> tuple[Value, str]:
-    """An operand and its subscripts, with none of them repeated."""
-    for label in filter(str.isalpha, dict.fromkeys(subscripts)):
-        while subscripts.count(label) > 1:
-            places = subscripts.index(label), subscripts.rindex(label)
-            first, last = (at + x.rank - len(subscripts) if "." in subscripts[:at] else at for at in places)
-            on_diagonal = ops.equal(ops.positions(x.shape, first), ops.positions(x.shape, last))
-            x = ops.reduce(ops.select(on_diagonal, x, 0), "sum", last)
-            subscripts = subscripts[: places[1]] + subscripts[places[1] + 1 :]
-    return x, subscripts
+    return contract(equation, inputs)
 
 
 @rule("Det")
@@ -89,9 +71,7 @@ def _over_axis(function: Callable[..., Value], input: Value, axis: int | None = 
     return ops.reshape(function(flatten(input, along), axis=1), input.shape)
 
 
-rule("Softmax")(functools.partial(_over_axis, ops.softmax))
-rule("LogSoftmax")(functools.partial(_over_axis, ops.log_softmax))
-rule("Hardmax")(functools.partial(_over_axis, _hardmax))
+rule_each(_over_axis, {"Softmax": ops.softmax, "LogSoftmax": ops.log_softmax, "Hardmax": _hardmax})
 
 
 def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:

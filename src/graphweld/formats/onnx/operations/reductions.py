@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from graphweld import ops
 from graphweld.formats.onnx.operations.arithmetic import widened
-from graphweld.formats.onnx.operations.table import rule
+from graphweld.formats.onnx.operations.table import rule_each
 from graphweld.ir import Value
 from graphweld.ir.types import F64, FLOATS
 from graphweld.ops.operands import axes_of, axis_of
@@ -74,9 +73,6 @@ def _running(kind: str, x: Value, axis: int | list[int], exclusive: int = 0, rev
     return ops.flip(result, along) if reverse else result
 
 
-for _name, _combine in _REDUCTIONS.items():
-    rule(_name)(functools.partial(_reduce, _combine))
-for _kind in ("max", "min"):
-    rule(f"Arg{_kind.title()}")(functools.partial(_position, _kind))
-for _kind in ("sum", "prod"):
-    rule(f"Cum{_kind.title()}")(functools.partial(_running, _kind))
+rule_each(_reduce, _REDUCTIONS)
+rule_each(_position, {"ArgMax": "max", "ArgMin": "min"})
+rule_each(_running, {"CumSum": "sum", "CumProd": "prod"})

@@ -15,7 +15,7 @@ from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.sizes import as_size, elements, sizes, vector
 from graphweld.formats.onnx.tensors import dtype_of
 from graphweld.formats.tables import Raw, choose, only
-from graphweld.ir import Dim, Expr, Value, dims
+from graphweld.ir import Dim, Expr, Value, current, dims
 from graphweld.ir.types import F32, F64, FLOATS, I64, NARROW_FLOATS
 from graphweld.ops.operands import axis_of
 
@@ -180,8 +180,33 @@ def _slice_by_data(data: Value, axis: int, start: Any, end: Any, step: int) -> V
 
     first = place(start, 0)
     span = place(end, 0) - first if step > 0 else first - place(end, -1)
+    if step == 1 and (width := _distance(start, end)) is not None:
+        ops.check(
+            ops.equal(span, width), f"a Slice of {width} elements that passes the end of its axis is not supported"
+        )
+        return ops.take(data, ops.iota(width) + first, axis)
     count = ops.define_size((ops.maximum(span, 0) + (abs(step) - 1)) / abs(step), extent)
     return ops.take(data, ops.iota(count) * step + first, axis)
+
+
+def _distance(start: Any, end: Any) -> int | None:
+    """The width of `x[i : i + width]` inside a loop, whose rows and carried values must keep one shape."""
+
+    def source(x: Value) -> Value:
+        while node := x.made_by(ops.reshape, ops.broadcast):
+            x = node.inputs[0]
+        return x
+
+    if (
+        current().parent
+        and isinstance(start, Value)
+        and isinstance(end, Value)
+        and (node := source(end).made_by(ops.add))
+    ):
+        for base, width in (node.inputs, node.inputs[::-1]):
+            if source(base) is source(start) and (array := known(width)) is not None and dims.proves(array.item()):
+                return array.item()
+    return None
 
 
 @rule("Pad")

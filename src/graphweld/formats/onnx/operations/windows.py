@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 
 from graphweld import ops
+from graphweld.errors import UnsupportedError
 from graphweld.formats import recipes
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.tables import only
 from graphweld.ir import Dim, Value, dims
-from graphweld.ir.types import I64
 from graphweld.ops.windows import Window, same_pads
 
 Ints = Sequence[int] | None
@@ -88,6 +88,12 @@ def average_pool(
     strides: Ints = None,
 ) -> Value:
     window = window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
+    if ceil_mode and count_include_pad and max(window.dilations) > 1 and recipes.with_overhang(X, window) != window:
+        raise UnsupportedError(
+            "a dilated AveragePool that overhangs with count_include_pad is not supported: ONNX's reference counts the "
+            "overhang, and ONNX Runtime does not",
+            remedy="Turn ceil_mode off, and pad the end if it should count.",
+        )
     return recipes.pool(X, "mean", window, bool(ceil_mode), bool(count_include_pad))
 
 
@@ -175,9 +181,7 @@ def columns_to_image(
     shape = (input.shape[0], input.shape[1] // math.prod(block_shape), *image_shape)
     total = dims.product(shape)
     places = _patches(ops.reshape(ops.iota(total) + 1, shape), window, 0)  # padding lands in a spare first slot
-    sums = ops.scatter(
-        ops.full([total + 1], 0, input.dtype), [ops.cast(places, I64)], ops.reshape(input, places.shape), "sum"
-    )
+    sums = ops.scatter(ops.full([total + 1], 0, input.dtype), [places], ops.reshape(input, places.shape), "sum")
     return ops.reshape(ops.narrow(sums, 0, 1, total), shape)
 
 

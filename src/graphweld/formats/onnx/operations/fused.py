@@ -1,0 +1,202 @@
+"""The fused and quantised operators that ONNX Runtime's own tools write, apart from attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from graphweld import ops
+from graphweld.formats.onnx.operations.layers import layer_normalization, rms_normalization
+from graphweld.formats.onnx.operations.quantisation import dequantize, integer_matmul, quantize, quantize_dynamically
+from graphweld.formats.onnx.operations.table import rule, rule_each
+from graphweld.formats.tables import only
+from graphweld.ir import Dim, Value, dims
+from graphweld.ir.types import F32, I32, U8
+
+
+def plus(x: Value, bias: Value | None) -> Value:
+    return x if bias is None else x + bias
+
+
+@rule("com.microsoft.Gelu", "com.microsoft.BiasGelu")
+def gelu(X: Value, bias: Value | None = None) -> Value:
+    return ops.gelu(plus(X, bias))
+
+
+@rule("com.microsoft.FastGelu")
+def fast_gelu(X: Value, bias: Value | None = None) -> Value:
+    return ops.gelu(plus(X, bias), approximate=True)
+
+
+@rule("com.microsoft.QuickGelu")
+def quick_gelu(X: Value, alpha: float = 1.702) -> Value:
+    return X * ops.sigmoid(X * alpha)
+
+
+@rule("com.microsoft.FusedMatMul")
+def fused_matmul(
+    A: Value, B: Value, alpha: float = 1, transA: int = 0, transB: int = 0, transBatchA: int = 0, transBatchB: int = 0
+) -> Value:
+    def arranged(x: Value, swap: int, batch: int) -> Value:
+        x = ops.move_axis(x, 0, -2) if batch else x
+        return ops.swap_axes(x) if swap and x.rank > 1 else x
+
+    return (arranged(A, transA, transBatchA) @ arranged(B, transB, transBatchB)) * alpha
+
+
+@rule("com.microsoft.SkipLayerNormalization")
+def skip_layer_normalization(
+    input: Value,
+    skip: Value,
+    gamma: Value,
+    beta: Value | None = None,
+    bias: Value | None = None,
+    epsilon: float = 1e-12,
+) -> tuple[Value, ...]:
+    total = plus(input + skip, bias)
+    return *layer_normalization(total, gamma, beta, epsilon=epsilon, outputs=3), total
+
+
+@rule("com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_rms_normalization(
+    input: Value, skip: Value, gamma: Value, bias: Value | None = None, epsilon: float = 1e-12
+) -> tuple[Value | None, ...]:
+    total = plus(input + skip, bias)
+    return rms_normalization(total, gamma, epsilon=epsilon), None, None, total
+
+
+@rule("com.microsoft.EmbedLayerNormalization")
+def embed_layer_normalization(
+    input_ids: Value,
+    segment_ids: Value | None,
+    word_embedding: Value,
+    position_embedding: Value,
+    segment_embedding: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None = None,
+    position_ids: Value | None = None,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> tuple[Value, ...]:
+    total = ops.take(word_embedding, input_ids, 0)
+    total += ops.take(position_embedding, position_ids or ops.iota(input_ids.shape[1]), 0)
+    total = plus(total, segment_ids and segment_embedding and ops.take(segment_embedding, segment_ids, 0))
+    lengths = ops.reduce(ops.cast(mask > 0, I32), "sum", 1) if mask else ops.full(input_ids.shape[:1], 0, I32)
+    return *layer_normalization(total, gamma, beta, epsilon=epsilon, outputs=1), lengths, total
+
+
+@rule("com.microsoft.MatMulIntegerToFloat")
+def integer_matmul_to_float(
+    A: Value,
+    B: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero_point: Value | None = None,
+    b_zero_point: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    return plus(ops.cast(integer_matmul(A, B, a_zero_point, b_zero_point), a_scale.dtype) * (a_scale * b_scale), bias)
+
+
+@rule("com.microsoft.DynamicQuantizeMatMul")
+def dynamically_quantized_matmul(
+    A: Value, B: Value, b_scale: Value, b_zero_point: Value | None = None, bias: Value | None = None
+) -> Value:
+    steps, scale, zero_point = quantize_dynamically(A)
+    return integer_matmul_to_float(steps, B, scale, b_scale, zero_point, b_zero_point, bias)
+
+
+@rule("com.microsoft.MatMulNBits")
+def packed_matmul(
+    A: Value,
+    B: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    g_idx: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Value:
+    """`accuracy_level` only permits less precision."""
+    only("bits", bits, 2, 4, 8)
+
+    def unpacked(x: Value, count: Dim) -> Value:
+        fields = ops.shift_right(ops.reshape(x, (N, -1, 1)), ops.constant(range(0, 8, bits), U8)) & (2**bits - 1)
+        return ops.cast(ops.narrow(ops.reshape(fields, (N, -1)), 1, 0, count), scales.dtype)
+
+    blocks, block_of = dims.ceil_div(K, block_size), g_idx or ops.iota(K) / block_size
+    if zero_points is None:
+        zeros = ops.full((N, blocks), 2 ** (bits - 1), scales.dtype)
+    else:
+        zeros = unpacked(zero_points, blocks) if zero_points.dtype == U8 else ops.reshape(zero_points, (N, blocks))
+    centred = unpacked(B, K) - ops.take(zeros, block_of, 1)
+    return ops.linear(A, centred * ops.take(ops.reshape(scales, (N, blocks)), block_of, 1), bias)
+
+
+def _requantized(result: Value, like: Value, scale: Value, zero_point: Value | None) -> Value:
+    return quantize(result, scale, zero_point or ops.scalar(0, like.dtype))
+
+
+def _quantized_binary(
+    function: Callable[[Value, Value], Value],
+    A: Value,
+    A_scale: Value,
+    A_zero_point: Value | None,
+    B: Value,
+    B_scale: Value,
+    B_zero_point: Value | None,
+    C_scale: Value,
+    C_zero_point: Value | None = None,
+) -> Value:
+    result = function(dequantize(A, A_scale, A_zero_point), dequantize(B, B_scale, B_zero_point))
+    return _requantized(result, A, C_scale, C_zero_point)
+
+
+rule_each(_quantized_binary, {"com.microsoft.QLinearAdd": ops.add, "com.microsoft.QLinearMul": ops.mul})
+
+
+@rule("com.microsoft.QLinearSigmoid")
+def quantized_sigmoid(
+    X: Value, X_scale: Value, X_zero_point: Value | None, Y_scale: Value, Y_zero_point: Value | None = None
+) -> Value:
+    return _requantized(ops.sigmoid(dequantize(X, X_scale, X_zero_point)), X, Y_scale, Y_zero_point)
+
+
+@rule("com.microsoft.QLinearGlobalAveragePool")
+def quantized_global_average_pool(
+    X: Value, x_scale: Value, x_zero_point: Value, y_scale: Value, y_zero_point: Value, channels_last: int = 0
+) -> Value:
+    axes = range(2 - channels_last, X.rank - channels_last)
+    return quantize(ops.mean(dequantize(X, x_scale, x_zero_point), axes=axes, keepdims=True), y_scale, y_zero_point)
+
+
+@rule("com.microsoft.QLinearConcat")
+def quantized_concat(Y_scale: Value, Y_zero_point: Value, *inputs: Value, axis: int) -> Value:
+    parts = [dequantize(*triple) for triple in zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)]
+    return quantize(ops.concat(parts, axis), Y_scale, Y_zero_point)
+
+
+@rule("com.microsoft.QGemm")
+def quantized_gemm(
+    A: Value,
+    a_scale: Value,
+    a_zero_point: Value,
+    B: Value,
+    b_scale: Value,
+    b_zero_point: Value,
+    C: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero_point: Value | None = None,
+    alpha: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    sums = integer_matmul(
+        ops.swap_axes(A) if transA else A, ops.swap_axes(B) if transB else B, a_zero_point, b_zero_point
+    )
+    result = ops.cast(plus(sums, C), F32) * (a_scale * b_scale * alpha)
+    return result if y_scale is None else _requantized(result, A, y_scale, y_zero_point)
