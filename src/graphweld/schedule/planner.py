@@ -110,13 +110,9 @@ class _Planner:
         return copy
 
     def _home(self, value: Value) -> Placement:
-        """A place for a sink: where it must end up anyway, if that is laid out as it likes."""
-        order, wanted = self.scene.layouts[value].order, self._wanted.get(value)
-        return (
-            wanted
-            if wanted and wanted.strides == dense_strides(value.shape, order)
-            else new_placement(value.type, order)
-        )
+        """A place for a sink: where it must end up anyway, if that is contiguous along the axis that it likes."""
+        own, wanted = new_placement(value.type, self.scene.layouts[value].order), self._wanted.get(value)
+        return wanted if wanted and all((a == 1) == (b == 1) for a, b in zip(wanted.strides, own.strides)) else own
 
     def _add(self, step: Any, results: Mapping[Value, Placement] = {}, *, is_barrier: bool = False) -> None:
         self.fuser.steps.append(step)
