@@ -1,0 +1,120 @@
+"""Pretrained models as ONNX files, against their own frameworks."""
+
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import graphweld as gw
+from graphweld.formats import hub
+from tests.formats.onnx.peer import assert_agrees, peer
+from tests.graphs import assert_close, normal
+
+pytestmark = [pytest.mark.exhaustive, pytest.mark.filterwarnings("ignore")]
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+TOKENS = ["input_ids", "attention_mask", "token_type_ids"]
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, model, call):
+        super().__init__()
+        self.model, self.call = model, call
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.call(self.model, *inputs)
+
+
+def exported(folder, module, inputs, axes=None, dynamo=False):
+    variable = {"dynamic_shapes": (tuple(axes.values()),)} if dynamo else {"dynamic_axes": axes}
+    options = {"input_names": list(axes), **variable} if axes else {}
+    torch.onnx.export(module, tuple(inputs), folder / "model.onnx", dynamo=dynamo, **options)
+    return folder / "model.onnx"
+
+
+def assert_matches(model, module, inputs):
+    with torch.no_grad():
+        assert_close(model(*inputs)[0], module(*inputs), 1e-3)
+
+
+@pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
+def test_image_classifier(name, tmp_path):
+    module = Wrapped(transformers.AutoModelForImageClassification.from_pretrained(name), lambda m, x: m(x).logits)
+    image = torch.from_numpy(normal(1, 3, 224, 224))
+    path = exported(tmp_path, module, [image])
+    assert_matches(gw.compile(gw.load(path)), module, [image])
+    script = "import sys, graphweld as gw; gw.compile(gw.load(sys.argv[1])); print(open('/proc/self/status').read())"
+    status = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True, check=True).stdout
+    assert int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 < 2.5 * path.stat().st_size + 300e6
+
+
+def test_whisper_encoder(tmp_path):
+    encoder = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+    module, mels = Wrapped(encoder, lambda m, x: m(x).last_hidden_state), torch.from_numpy(normal(1, 80, 3000))
+    assert_matches(gw.compile(gw.load(exported(tmp_path, module, [mels], dynamo=True))), module, [mels])
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_minilm_compiles_once_for_padded_batches_of_every_length(dynamo, tmp_path):
+    def batch(rows, length):
+        mask = torch.arange(length) <= torch.arange(rows)[:, None] * length // 2
+        return torch.randint(30000, (rows, length)), mask.long(), torch.zeros(rows, length).long()
+
+    torch.manual_seed(0)
+    module = Wrapped(transformers.AutoModel.from_pretrained(MINILM), lambda m, *x: m(*x).last_hidden_state)
+    path = exported(tmp_path, module, batch(2, 9), {name: {0: "batch", 1: "length"} for name in TOKENS}, dynamo)
+    model = gw.compile(gw.load(path))
+    for length in range(1, 101):
+        assert_matches(model, module, batch(1 + length % 3, length))
+
+
+def test_distilgpt2_decodes_with_a_cache(tmp_path):
+    def step(model, ids, mask, *past):
+        cache = transformers.DynamicCache()
+        for layer in range(6):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        logits = model(input_ids=ids, attention_mask=mask, past_key_values=cache, use_cache=True).logits
+        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+    gpt = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    prompt = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")("A compiler is", return_tensors="pt")
+    expected = gpt.generate(**prompt, max_new_tokens=20, do_sample=False)[0].tolist()
+    example = [torch.ones(1, 3).long(), torch.ones(1, 8).long(), *(torch.zeros(1, 12, 5, 64) for _ in range(12))]
+    axes = {"ids": {1: "length"}, "mask": {1: "total"}} | {f"past_{at}": {2: "past"} for at in range(12)}
+    model = gw.compile(gw.load(exported(tmp_path, Wrapped(gpt, step), example, axes)))
+    tokens, past = prompt.input_ids[0].tolist(), [np.zeros((1, 12, 0, 64), np.float32)] * 12
+    while len(tokens) < len(expected):
+        logits, *past = model([tokens[past[0].shape[2] :]], [[1] * len(tokens)], *past)
+        tokens.append(int(logits[0, -1].argmax()))
+    assert tokens == expected
+
+
+@pytest.mark.parametrize(("file", "tolerance"), [("model.onnx", 1e-3), ("model_quantized.onnx", 0.1)])
+def test_minilm_from_the_hub(file, tolerance):
+    """One rounding that falls the other way moves a dynamically quantised model by several of its steps."""
+    sentences = transformers.AutoTokenizer.from_pretrained(MINILM)(["Hello there, world.", "Hi"], padding=True)
+    path = hub.fetch(f"hf://Xenova/all-MiniLM-L6-v2/onnx/{file}")
+    assert_agrees(path, [np.array(sentences[name]) for name in TOKENS], tolerance=tolerance)
+
+
+@pytest.mark.parametrize(("rate", "chunk", "context"), [(16000, 512, 64), (8000, 256, 32)])
+def test_silero_vad_over_a_minute_of_chained_state(rate, chunk, context):
+    path = Path(importlib.util.find_spec("silero_vad").origin).parent / "data" / "silero_vad.onnx"
+    ours, theirs = gw.compile(gw.load(path, shapes={"input": (1, chunk + context), "state": (2, 1, 128)})), peer(path)
+    time = np.arange(60 * rate) / rate
+    pitch = 2 * np.pi * np.cumsum(140 + 40 * np.sin(5 * time)) / rate
+    audio = (sum(np.sin(k * pitch) / k for k in range(1, 20)) * 0.1 * (np.sin(9 * time) > 0)).astype(np.float32)
+    states, found = [np.zeros((2, 1, 128), np.float32)] * 2, []
+    for start in range(0, len(audio) - chunk - context, chunk):
+        window = audio[None, start : start + chunk + context]
+        speech, states = zip(*(run(window, state, np.array(rate)) for run, state in zip((ours, theirs), states)))
+        found.append(speech)
+    assert_close(*np.swapaxes(found, 0, 1), 1e-3)
+    assert np.ptp(found) > 0.1
