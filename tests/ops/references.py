@@ -141,8 +141,8 @@ REFERENCES = {name: getattr(torch, name) for name in _SAME_NAME.split()} | {
     "size_value": torch.tensor,
     "slice": _slice,
     "softmax": lambda x, axis=-1: F.softmax(x, axis),
+    "stop_gradient": torch.detach,
     "suppress": _suppress,
     "top_k": _top_k,
     "transpose": torch.permute,
 }
-REFERENCES["stop_gradient"] = torch.detach
