@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+import graphweld as gw
 from benchmarks.workloads import Workload
 
 
@@ -21,6 +22,14 @@ class Case:
     workload: Workload
     dumps: Path
     folder: Path
+    target: str | None = None  # graphweld's
+
+    def graph(self) -> gw.Graph:
+        return self.workload.load(self.dumps, weights=self.folder / "constants.npz")
+
+    def settings(self) -> dict[str, np.ndarray]:
+        """Further inputs of the ONNX file, which never change."""
+        return {}
 
     def arrays(self, name: str) -> dict[str, np.ndarray]:
         """One of constants, inputs, module_answer and dump_answer."""
@@ -52,9 +61,9 @@ class Case:
             for name, answer in zip(("module_answer", "dump_answer"), self.workload.answers(constants, inputs)):
                 np.savez(self.folder / f"{name}.npz", *answer)
             stamp.touch()
-        for users, export in (({"onnxruntime", "openvino"}, self._export_onnx), ({"openvino"}, self._export_openvino)):
+        for users, export in ((("onnxruntime", "openvino"), self._export_onnx), ("openvino", self._export_openvino)):
             done = self.folder / f"{export.__name__}.done"
-            if users.intersection(runners) and not done.exists():
+            if any(runner.startswith(users) for runner in runners) and not done.exists():
                 export()
                 done.touch()
 

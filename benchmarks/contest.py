@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import signal
 import statistics
@@ -17,12 +18,19 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.case import Case
+from benchmarks.runners import PEER_TARGETS, RUNNERS
+
+_SLOWING = ("OPENBLAS_", "PYTHONDONTWRITEBYTECODE")  # variables that a runner does not inherit
 
 
 @dataclass
 class Result:
     seconds: float | None = None  # the median call
     start_seconds: float | None = None  # from starting the process to its first answer
+    cached_start_seconds: float | None = None  # the same for a second process, which finds the first one's cache
+    peak_bytes: int | None = None  # resident in the process, up to its first answer
+    cached_peak_bytes: int | None = None
+    error: float | None = None  # relative to the reference's largest value
     facts: Mapping[str, int] = field(default_factory=dict)
     failure: str | None = None
 
@@ -36,8 +44,9 @@ class Worker:
 
     def __init__(self, runner: str, case: Case, threads: int, environment: Mapping[str, str]) -> None:
         self.case, self.log = case, case.folder / f"{runner}.log"
+        self.tolerance = case.workload.tolerance if RUNNERS[runner].is_exact else math.inf
         self.started = time.perf_counter()
-        arguments = map(str, (runner, case.workload.name, threads, case.dumps, case.folder))
+        arguments = map(str, (runner, case.workload.name, threads, case.dumps, case.folder, case.target or ""))
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.worker", *arguments],
@@ -51,10 +60,11 @@ class Worker:
 
     def first_answer(self) -> Result:
         with self._turn():
-            facts = self._reply()
-            result = Result(start_seconds=time.perf_counter() - self.started, facts=facts)
-            if not (error := self._reply()) <= self.case.workload.tolerance:
-                raise WorkerError(f"its answer is off by {error:.1e} of the largest value")
+            facts, peak = self._reply()
+            result = Result(start_seconds=time.perf_counter() - self.started, peak_bytes=peak, facts=facts)
+            result.error = self._reply()
+            if not result.error <= self.tolerance:
+                raise WorkerError(f"its answer is off by {result.error:.1e} of the largest value")
         return result
 
     def measure(self, seconds: float) -> list[float]:
@@ -89,7 +99,8 @@ def contest(
     samples: dict[str, list[float]] = {runner: [] for runner in runners}
     with contextlib.ExitStack() as stack:
         empty = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")} | {
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(_SLOWING)} | {
+            **PEER_TARGETS.get(case.target, {}),
             "OMP_NUM_THREADS": str(threads),
             "GRAPHWELD_CACHE": str(empty / "graphweld"),
             "TORCHINDUCTOR_CACHE_DIR": str((empty if cold else case.folder) / "inductor"),
@@ -100,6 +111,10 @@ def contest(
             stack.callback(workers[runner].close)
             try:
                 results[runner] = workers[runner].first_answer()
+                if RUNNERS[runner].has_cache:
+                    with contextlib.closing(Worker(runner, case, threads, environment)) as second:
+                        again, first = second.first_answer(), results[runner]
+                    first.cached_start_seconds, first.cached_peak_bytes = again.start_seconds, again.peak_bytes
             except WorkerError as error:
                 results[runner] = Result(failure=str(error))
         for runner in list(runners) * rounds:

@@ -18,9 +18,11 @@ class Ready(NamedTuple):
 def graphweld(case: Case, threads: int) -> Ready:
     import graphweld as gw
 
-    model = gw.compile(case.workload.load(case.dumps, weights=case.folder / "constants.npz"), threads)
-    facts = {name: int(getattr(model.stats, name)) for name in ("flops", "arena_bytes", "kernels")}
-    return Ready(partial(model, *case.arrays("inputs").values()), facts)
+    model = gw.compile(case.graph(), threads, target=case.target)
+    inputs = case.arrays("inputs").values()
+    sizes = {str(dim): n for type, x in zip(model.inputs.values(), inputs) for dim, n in zip(type.shape, x.shape)}
+    facts = {name: int(getattr(model.stats.at(sizes), name)) for name in ("flops", "arena_bytes", "kernels")}
+    return Ready(partial(model, *inputs), facts)
 
 
 def pytorch(case: Case, threads: int, finish: Callable[[Any], Any] = lambda module: module.forward) -> Ready:
@@ -41,24 +43,32 @@ def inductor(case: Case, threads: int) -> Ready:
     return pytorch(case, threads, torch.compile)
 
 
-def onnxruntime(case: Case, threads: int) -> Ready:
+def graphweld_torch(case: Case, threads: int) -> Ready:
+    import torch
+
+    return pytorch(case, threads, partial(torch.compile, backend="graphweld", options={"freeze": True}))
+
+
+def onnxruntime(case: Case, threads: int, file: str = "onnx") -> Ready:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(case.onnx, options, providers=["CPUExecutionProvider"])
-    feeds = dict(zip((input.name for input in session.get_inputs()), case.arrays("inputs").values(), strict=True))
+    session = onnxruntime.InferenceSession(getattr(case, file), options, providers=["CPUExecutionProvider"])
+    values = case.arrays("inputs") | case.settings()
+    feeds = dict(zip((input.name for input in session.get_inputs()), values.values(), strict=True))
     return Ready(partial(session.run, [output.name for output in session.get_outputs()], feeds))
 
 
-def openvino(case: Case, threads: int) -> Ready:
+def openvino(case: Case, threads: int, *, exact: bool = True) -> Ready:
     import openvino
 
-    # Without the precision hint it computes in bf16 where the processor can.
-    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    options = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    if exact:  # or it computes in bf16 where the processor can
+        options["INFERENCE_PRECISION_HINT"] = "f32"
     request = openvino.Core().compile_model(case.openvino, "CPU", options).create_infer_request()
-    inputs = list(case.arrays("inputs").values())
+    inputs = [*case.arrays("inputs").values(), *case.settings().values()]
     return Ready(lambda: request.infer(inputs, share_inputs=True).to_tuple())
 
 
@@ -67,12 +77,34 @@ class Runner:
     start: Callable[[Case, int], Ready]
     packages: tuple[str, ...] = ()
     trains: bool = True
+    is_peer: bool = True  # whether it counts towards the best peer
+    is_exact: bool = True  # whether it computes in fp32, and so must give the right answer
+    is_extra: bool = False  # whether it takes only the workloads that name it
+    has_cache: bool = False  # whether a second start is measured
+    takes_target: bool = True  # whether it can be held to an older instruction set
 
 
 RUNNERS = {
-    "graphweld": Runner(graphweld),
+    "graphweld": Runner(graphweld, is_peer=False, has_cache=True),
+    "graphweld_torch": Runner(graphweld_torch, is_peer=False, is_extra=True, takes_target=False),
     "pytorch": Runner(pytorch),
     "inductor": Runner(inductor),
-    "onnxruntime": Runner(onnxruntime, ("onnxruntime", "onnxscript"), trains=False),
+    "onnxruntime": Runner(onnxruntime, ("onnxruntime", "onnxscript"), trains=False, takes_target=False),
     "openvino": Runner(openvino, ("openvino", "onnxscript"), trains=False),
 }
+_INEXACT = partial(dataclasses.replace, is_peer=False, is_exact=False)
+RUNNERS |= {
+    "onnxruntime_int8": _INEXACT(RUNNERS["onnxruntime"], start=partial(onnxruntime, file="int8"), is_extra=True),
+    "openvino_default": _INEXACT(RUNNERS["openvino"], start=partial(openvino, exact=False)),
+}
+
+# What holds oneDNN (in OpenVINO and PyTorch), ATen, Inductor and MKL to a target. ONNX Runtime has no such switch.
+PEER_TARGETS = {
+    "x86-64-v3": {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"},
+}
+
+
+def best_peer(seconds: Mapping[str, float | None], target: str | None) -> str | None:
+    """The fastest of the runners that compete on equal terms."""
+    rivals = [name for name, runner in RUNNERS.items() if runner.is_peer and (runner.takes_target or not target)]
+    return min(filter(seconds.get, rivals), key=seconds.get, default=None)

@@ -7,19 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.case import Case
+from benchmarks.catalogue import find_case
+from benchmarks.memory import peak_bytes
 from benchmarks.runners import RUNNERS
-from benchmarks.workloads import WORKLOADS, largest_error
+from benchmarks.workloads import largest_error
 from graphweld.explain.timing import time_calls
 
 
-def serve(runner: str, workload: str, threads: str, dumps: str, folder: str) -> None:
+def serve(runner: str, workload: str, threads: str, dumps: str, folder: str, target: str) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever a library prints must not be taken for a reply
-    case = Case(WORKLOADS[workload], Path(dumps), Path(folder))
+    case = find_case(workload, Path(dumps), Path(folder), target or None)
     call, facts = RUNNERS[runner].start(case, int(threads))
     answer = [np.asarray(output) for output in call()]
-    print(json.dumps(facts), file=replies)
+    print(json.dumps([facts, peak_bytes()]), file=replies)
     expected, error = (
         ("dump_answer", case.workload.error) if runner == "graphweld" else ("module_answer", largest_error)
     )

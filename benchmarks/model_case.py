@@ -1,0 +1,92 @@
+"""The files of a workload that every runner but PyTorch reads from ONNX."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.metadata
+import shutil
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import graphweld as gw
+from benchmarks.case import Case
+from benchmarks.models import Model
+
+_OPSET = 17  # the first with LayerNormalization
+
+
+@dataclass(frozen=True)
+class ModelCase(Case):
+    workload: Model
+
+    @property
+    def int8(self) -> Path:
+        return self.folder / "int8.onnx"
+
+    def settings(self) -> dict[str, np.ndarray]:
+        return {name: np.array(value) for name, value in self.workload.settings.items()}
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those that a published file leaves open, and a deployer would fix."""
+        return {name: array.shape for name, array in self.arrays("inputs").items()} if self.workload.published else {}
+
+    def graph(self) -> gw.Graph:
+        return gw.load(self.onnx, weights=self.settings(), shapes=self.shapes)
+
+    def prepare(self, runners: Collection[str]) -> None:
+        model = self.workload
+        versions = [importlib.metadata.version(package) for package in ("torch", "transformers")]
+        recipe = model.architecture, model.arguments, model.variable_axes, model.published, versions
+        stamp = self.folder / hashlib.sha256(repr(recipe).encode()).hexdigest()
+        if not stamp.exists():
+            shutil.rmtree(self.folder, ignore_errors=True)
+            self.folder.mkdir(parents=True)
+            with warnings.catch_warnings(action="ignore"):
+                self._export_with_answers()
+            stamp.touch()
+        for user, export in (("openvino", self._export_openvino), ("onnxruntime_int8", self._export_int8)):
+            done = self.folder / f"{export.__name__}.done"
+            if any(runner.startswith(user) for runner in runners) and not done.exists():
+                export()
+                done.touch()
+
+    def _export_with_answers(self) -> None:
+        """The right answer is PyTorch's in float64, except for a published model, which casts to float32 inside."""
+        import torch
+
+        from benchmarks.architectures import silero_file
+
+        module, inputs = self.workload.example()
+        np.savez(self.folder / "constants.npz")
+        np.savez(self.folder / "inputs.npz", **{name: tensor.numpy() for name, tensor in inputs.items()})
+        if hasattr(inner := getattr(module, "model", None), "set_attn_implementation"):
+            inner.set_attn_implementation("eager")  # the default exports guards against NaN, which the peers run
+        with torch.no_grad():
+            if self.workload.published:
+                shutil.copyfile(silero_file(self.workload.published), self.onnx)
+            else:
+                axes = {name: dict(enumerate(self.workload.variable_axes)) for name in inputs}
+                options = {"input_names": list(inputs), "dynamic_axes": axes, "opset_version": _OPSET}
+                torch.onnx.export(module, tuple(inputs.values()), self.onnx, dynamo=False, **options)
+            dtype = torch.float32 if self.workload.published else torch.float64
+            answer = module.to(dtype)(*(x.to(dtype) if x.is_floating_point() else x for x in inputs.values()))
+        for name in ("module_answer", "dump_answer"):
+            np.savez(self.folder / f"{name}.npz", *(output.float().numpy() for output in answer))
+
+    def _export_openvino(self) -> None:
+        import openvino
+
+        model = openvino.Core().read_model(self.onnx)
+        if self.shapes:
+            model.reshape({name: list(shape) for name, shape in self.shapes.items()})
+        openvino.save_model(model, self.openvino, compress_to_fp16=False)
+
+    def _export_int8(self) -> None:
+        from onnxruntime.quantization import quantize_dynamic
+
+        quantize_dynamic(self.onnx, self.int8)

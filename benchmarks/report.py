@@ -1,0 +1,189 @@
+"""Writes saved results of `benchmarks` and `benchmarks.scaling` into the performance page, and draws its chart."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import platform
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.chart import ratio_chart
+from benchmarks.runners import RUNNERS, best_peer
+from graphweld.atomic import replacing
+from graphweld.explain.timing import format_seconds
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
+
+Run = Mapping[str, Any]  # as `--json` prints it
+Table = list[list[str]]
+
+
+def hardware() -> str:
+    info = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", info.read_text(), re.MULTILINE)) if info.exists() else {}
+    name = fields.get("model name", platform.machine())
+    family = f" (family {fields['cpu family']}, model {fields['model']})" if "cpu family" in fields else ""
+    return f"{name}{family}, {os.cpu_count()} logical cores, {platform.system()}, Python {platform.python_version()}"
+
+
+def tables(run: Run) -> list[Table]:
+    return [speed_table(run), start_table(run), memory_table(run), error_table(run)]
+
+
+def ratios(run: Run) -> dict[str, tuple[float, str]]:
+    """For each workload, the best peer's time over graphweld's, and that peer."""
+    found = {}
+    for name, row in run["results"].items():
+        seconds = {runner: result["seconds"] for runner, result in row.items()}
+        if seconds.get("graphweld") and (peer := best_peer(seconds, run["target"])):
+            found[name] = seconds[peer] / seconds["graphweld"], peer
+    return found
+
+
+def speed_table(run: Run) -> Table:
+    header, *rows = _table(run, "time per call", "seconds", format_seconds)
+    leads = ratios(run)
+    for cells, (name, row) in zip(rows, run["results"].items()):
+        ours, share = row.get("graphweld", {}), "-"
+        if run.get("peak_gflops") and ours.get("seconds") and ours["facts"].get("flops"):
+            peak = 1e9 * run["peak_gflops"] * ours["threads"] / run["threads"]
+            share = f"{ours['facts']['flops'] / ours['seconds'] / peak:.0%}"
+        cells += [f"{leads[name][0]:.2f}x" if name in leads else "-", share]
+    return [[*header, "best peer / ours", "share of peak"], *rows]
+
+
+def start_table(run: Run) -> Table:
+    header, *rows = _table(run, "start to first answer", "start_seconds", format_seconds)
+    return [[f"{title} (cached)" if title == "inductor" and not run["cold"] else title for title in header], *rows]
+
+
+def memory_table(run: Run) -> Table:
+    return _table(run, "peak resident memory", "peak_bytes", _megabytes)
+
+
+def error_table(run: Run) -> Table:
+    return _table(run, "error", "error", "{:.1e}".format)
+
+
+def loss_table(runs: Sequence[Run]) -> Table:
+    """Every case of another runtime being faster, on equal terms or not."""
+    rows = [["workload", "setting", "faster runner", "its time", "graphweld", "its error"]]
+    for run in runs:
+        for name, row in run["results"].items():
+            ours = row.get("graphweld", {}).get("seconds") or 0
+            for runner, result in row.items():
+                if not runner.startswith("graphweld") and result["seconds"] and result["seconds"] < ours:
+                    times = map(format_seconds, (result["seconds"], ours))
+                    setting = _setting(result["threads"], run["target"] if RUNNERS[runner].takes_target else None)
+                    if run["target"] and not RUNNERS[runner].takes_target:
+                        setting += f", only graphweld on {run['target']}"
+                    rows.append([name, setting, runner, *times, _cell(result, "error", "{:.1e}".format)])
+    return rows
+
+
+def scaling_tables(run: Run) -> list[Table]:
+    stages = ("read", "optimise", "schedule", "generate", "total")
+    growth = [
+        [f"{row['steps']:,} steps", *(format_seconds(row[stage]) for stage in stages), _megabytes(row["peak_bytes"])]
+        for row in run["unrolled"]
+    ]
+    starts = [[command, format_seconds(seconds)] for command, seconds in run["commands"].items()]
+    return [[["unrolled LSTM", *stages, "peak resident memory"], *growth], [["command", "time"], *starts]]
+
+
+def _table(run: Run, title: str, figure: str, spell: Callable[[float], str]) -> Table:
+    results = run["results"]
+    columns = {}
+    for runner in (runner for runner in RUNNERS if any(runner in row for row in results.values())):
+        columns[runner] = runner, figure
+        if any(row.get(runner, {}).get(f"cached_{figure}") for row in results.values()):
+            columns[f"{runner} (cached)"] = runner, f"cached_{figure}"
+    rows = [[name, *(_cell(row.get(r), key, spell) for r, key in columns.values())] for name, row in results.items()]
+    return [[title, *columns], *rows]
+
+
+def _cell(result: Mapping[str, Any] | None, figure: str, spell: Callable[[float], str]) -> str:
+    if result and result["failure"]:
+        return "failed"
+    return spell(result[figure]) if result and isinstance(result[figure], int | float) else "-"
+
+
+def _megabytes(count: float) -> str:
+    return f"{count / 1e6:,.0f} MB"
+
+
+def _setting(threads: int, target: str | None) -> str:
+    return f"{threads} thread{'s' * (threads > 1)}" + (f", {target}" if target else "")
+
+
+def merge(runs: Iterable[Run]) -> list[Run]:
+    """One run for each setting. A later row replaces a whole earlier one, so no ratio is made from two runs."""
+    merged: dict[str, Run] = {}
+    for run in runs:
+        key = _setting(run["threads"], run["target"])
+        earlier = merged.get(key, {"results": {}})
+        merged[key] = {**earlier, **run, "results": earlier["results"] | run["results"]}
+    return list(merged.values())
+
+
+def markdown(table: Table) -> str:
+    header, *rows = table
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows)) if rows else "None."
+
+
+def sections(runs: Sequence[Run], chart: str) -> Iterator[tuple[str, list[str]]]:
+    """The paragraphs for each marker. The first run is the main one."""
+    main, *others = runs
+    machine = f"{main['hardware']}."
+    if main.get("peak_gflops"):
+        limits = "{peak_gflops:.0f} GFLOP/s, {cache_gbps:.0f} GB/s from cache and {memory_gbps:.0f} GB/s from memory"
+        machine += f" Measured limits on {_setting(main['threads'], None)}: {limits.format_map(main)}."
+    yield "hardware", [machine]
+    yield "speed", [f"![The best peer's time over graphweld's]({chart})", markdown(speed_table(main))]
+    yield "losses", [markdown(loss_table(runs))]
+    yield "settings", [f"### {_setting(r['threads'], r['target'])}\n\n{markdown(speed_table(r))}" for r in others]
+    for marker, make in (("start", start_table), ("memory", memory_table), ("error", error_table)):
+        yield marker, [markdown(make(main))]
+
+
+def fill(page: str, marker: str, paragraphs: Sequence[str]) -> str:
+    """Replaces what stands between `<!-- marker -->` and `<!-- /marker -->`."""
+    opening, closing = f"<!-- {marker} -->", f"<!-- /{marker} -->"
+    before, _, rest = page.partition(opening)
+    _, found, after = rest.partition(closing)
+    if not found:
+        raise ValueError(f"the page lacks {opening} and {closing}")
+    return "\n\n".join([before + opening, *paragraphs, closing + after])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path, metavar="RESULTS.json", help="the main setting comes first")
+    parser.add_argument("--page", type=Path, default=PAGE)
+    options = parser.parse_args()
+    chart, outputs = options.page.with_suffix(".svg"), {}
+    try:
+        saved, page = [json.loads(file.read_text()) for file in options.files], options.page.read_text()
+        for run in (run for run in saved if "unrolled" in run):
+            page = fill(page, "scaling", list(map(markdown, scaling_tables(run))))
+        if runs := merge(run for run in saved if "unrolled" not in run):
+            for marker, paragraphs in sections(runs, chart.name):
+                page = fill(page, marker, paragraphs)
+            title = f"The best peer's time over graphweld's: fp32, {_setting(runs[0]['threads'], runs[0]['target'])}"
+            outputs[chart] = ratio_chart(title, ratios(runs[0]))
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    except (KeyError, TypeError) as error:
+        parser.error(f"these are not results as `--json` prints them: {error!r}")
+    for path, text in {**outputs, options.page: page}.items():
+        with replacing(path) as file:
+            file.write(text.encode())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""How compiling grows with the size of a graph, and how long it takes to start at all."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import graphweld as gw
+from benchmarks.memory import peak_bytes
+from benchmarks.report import hardware, scaling_tables
+from graphweld.cli.terminal import table, to_json
+
+_COMMANDS = {"import graphweld": ("-c", "import graphweld"), "graphweld --help": ("-m", "graphweld", "--help")}
+_REPEATS = 5
+
+_STEP = """\
+    x{t} = torch.ops.aten.select.int(sequence, 0, {t})
+    a{t} = torch.ops.aten.linear.default(x{t}, w_ih, b_ih)
+    b{t} = torch.ops.aten.linear.default(h{t}, w_hh, b_hh)
+    gates{t} = torch.ops.aten.add.Tensor(a{t}, b{t})
+    parts{t} = torch.ops.aten.chunk.default(gates{t}, 4, 1)
+    part_i{t} = parts{t}[0]
+    part_f{t} = parts{t}[1]
+    part_g{t} = parts{t}[2]
+    part_o{t} = parts{t}[3]
+    i{t} = torch.ops.aten.sigmoid.default(part_i{t})
+    f{t} = torch.ops.aten.sigmoid.default(part_f{t})
+    g{t} = torch.ops.aten.tanh.default(part_g{t})
+    o{t} = torch.ops.aten.sigmoid.default(part_o{t})
+    kept{t} = torch.ops.aten.mul.Tensor(f{t}, c{t})
+    added{t} = torch.ops.aten.mul.Tensor(i{t}, g{t})
+    c{next} = torch.ops.aten.add.Tensor(kept{t}, added{t})
+    squashed{t} = torch.ops.aten.tanh.default(c{next})
+    h{next} = torch.ops.aten.mul.Tensor(o{t}, squashed{t})
+"""
+
+
+def unrolled_lstm(steps: int, width: int = 128, batch: int = 4) -> gw.Graph:
+    """Read from FX code, with the weights as constants. It returns the hidden state of every step."""
+    import numpy as np
+
+    source = "def forward(self, sequence, h0, c0, w_ih, w_hh, b_ih, b_hh):\n"
+    source += "".join(_STEP.format(t=t, next=t + 1) for t in range(steps))
+    source += f"    states = torch.ops.aten.stack.default([{', '.join(f'h{t + 1}' for t in range(steps))}])\n"
+    random = np.random.default_rng(0)
+    sizes = dict.fromkeys(("w_ih", "w_hh"), (4 * width, width)) | dict.fromkeys(("b_ih", "b_hh"), (4 * width,))
+    weights = {name: random.standard_normal(shape, np.float32) / width**0.5 for name, shape in sizes.items()}
+    shapes = {"sequence": (steps, batch, width), "h0": (batch, width), "c0": (batch, width)}
+    return gw.loads(source + "    return (states,)\n", weights, shapes)
+
+
+def measure_compile(steps: int) -> dict[str, float]:
+    """The seconds of each stage. A small graph goes first, so that imports are not counted."""
+    gw.compile(unrolled_lstm(2))
+    start, starts = time.perf_counter(), {}
+    gw.compile(unrolled_lstm(steps), progress=lambda stage, *_: starts.setdefault(stage, time.perf_counter()))
+    marks = [start, starts["optimising"], starts["scheduling"], starts["generating"], time.perf_counter()]
+    stages = {stage: b - a for stage, a, b in zip(("read", "optimise", "schedule", "generate"), marks, marks[1:])}
+    return {"steps": steps, **stages, "total": marks[-1] - start, "peak_bytes": peak_bytes()}
+
+
+def measure_command(arguments: tuple[str, ...]) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
+        return time.perf_counter() - start
+
+    return sorted(once() for _ in range(_REPEATS))[_REPEATS // 2]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.scaling", description=__doc__)
+    parser.add_argument("--steps", nargs="+", type=int, default=[100, 1000])
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    if min(options.steps) < 1:
+        parser.error("--steps must be at least 1")
+    os.environ["GRAPHWELD_CACHE"] = "off"
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
+        unrolled = list(fresh.map(measure_compile, options.steps))
+    commands = {command: measure_command(arguments) for command, arguments in _COMMANDS.items()}
+    run = {"hardware": hardware(), "unrolled": unrolled, "commands": commands}
+    print(to_json(run) if options.json else "\n\n".join(map(table, scaling_tables(run))))
+
+
+if __name__ == "__main__":
+    main()
