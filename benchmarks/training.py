@@ -1,0 +1,95 @@
+"""The training workloads: one step of cross-entropy and Adam on a PyTorch module."""
+
+from __future__ import annotations
+
+import itertools
+import pkgutil
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import graphweld as gw
+from benchmarks.case import Case
+from benchmarks.workloads import largest_error
+
+# Coprime, so that an input keeps getting other labels. A network that had learnt its batch would time denormals.
+_INPUTS, _LABELLINGS = 4, 1001
+_UNTIMED_STEPS = 3  # the answer is the loss after these on their own batch, so it checks the updates too
+
+
+@dataclass(frozen=True)
+class Training:
+    name: str
+    network: str
+    batch: tuple[int, ...]
+    classes: int
+    tolerance: float = 1e-4
+    trains: bool = True
+    error: Callable[..., float] = largest_error
+
+
+@dataclass(frozen=True)
+class TrainingCase(Case):
+    workload: Training
+
+    def start(self, runner: str, threads: int) -> tuple[Callable[[], Any], dict[str, int]]:
+        """A call that takes a step, and what is known of its code."""
+        import torch
+
+        if self.target and runner == "graphweld":
+            raise gw.InputError("a training step is compiled for this processor alone", remedy="Leave --target out.")
+        torch.set_num_threads(threads)
+        torch.manual_seed(0)
+        training = self.workload
+        module = pkgutil.resolve_name(f"benchmarks.equivalents.classifiers:{training.network}")()
+        inputs = itertools.cycle([torch.randn(training.batch) for _ in range(_INPUTS)])
+        labels = itertools.cycle(torch.randint(training.classes, (_LABELLINGS, training.batch[0])).unbind())
+        step = _step(runner, module, torch.optim.Adam(module.parameters(), fused=True), threads)
+        first = next(inputs), next(labels)
+        for _ in range(_UNTIMED_STEPS):
+            step(*first)
+        batches = itertools.chain([first], zip(inputs, labels))
+        names = ("flops", "arena_bytes", "kernels") if runner == "graphweld" else ()
+        return lambda: (step(*next(batches)),), {name: getattr(step._program.model.stats, name) for name in names}
+
+    def prepare(self, runners: Collection[str]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (loss,) = self.start("pytorch", 1)[0]()
+        for name in ("module_answer", "dump_answer"):
+            np.savez(self.folder / f"{name}.npz", loss.numpy())
+
+
+def _step(runner: str, module: Any, optimizer: Any, threads: int) -> Callable[..., Any]:
+    import torch
+    from torch.nn.functional import cross_entropy
+
+    if runner == "graphweld":
+        from graphweld.torch import train_step
+
+        return train_step(module, cross_entropy, optimizer, threads)
+
+    def objective(x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return cross_entropy(module(x), labels)
+
+    forward = torch.compile(objective) if runner == "inductor" else objective
+
+    def step(x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = forward(x, labels)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+TRAININGS = {
+    training.name: training
+    for training in (
+        Training("train_small", "small", (32, 16), 4),
+        Training("train_mlp", "mlp", (128, 784), 10),
+        Training("train_lstm", "Recurrent", (32, 50, 64), 10),
+    )
+}
