@@ -9,9 +9,10 @@ from benchmarks.case import Case
 from benchmarks.model_case import ModelCase
 from benchmarks.models import MODELS
 from benchmarks.runners import RUNNERS
+from benchmarks.training import TRAININGS, TrainingCase
 from benchmarks.workloads import WORKLOADS
 
-_ALL = WORKLOADS | MODELS
+_ALL = WORKLOADS | MODELS | TRAININGS
 
 GROUPS = {
     "all": list(_ALL),
@@ -23,7 +24,8 @@ GROUPS = {
 
 
 def find_case(name: str, dumps: Path, folder: Path, target: str | None) -> Case:
-    return (ModelCase if name in MODELS else Case)(_ALL[name], dumps, folder, target)
+    kind = ModelCase if name in MODELS else TrainingCase if name in TRAININGS else Case
+    return kind(_ALL[name], dumps, folder, target)
 
 
 def runners_for(case: Case, wanted: Sequence[str]) -> list[str]:

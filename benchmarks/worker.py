@@ -10,6 +10,7 @@ import numpy as np
 from benchmarks.catalogue import find_case
 from benchmarks.memory import peak_bytes
 from benchmarks.runners import RUNNERS
+from benchmarks.training import TrainingCase
 from benchmarks.workloads import largest_error
 from graphweld.explain.timing import time_calls
 
@@ -18,7 +19,8 @@ def serve(runner: str, workload: str, threads: str, dumps: str, folder: str, tar
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever a library prints must not be taken for a reply
     case = find_case(workload, Path(dumps), Path(folder), target or None)
-    call, facts = RUNNERS[runner].start(case, int(threads))
+    is_step = isinstance(case, TrainingCase)
+    call, facts = case.start(runner, int(threads)) if is_step else RUNNERS[runner].start(case, int(threads))
     answer = [np.asarray(output) for output in call()]
     print(json.dumps([facts, peak_bytes()]), file=replies)
     expected, error = (
