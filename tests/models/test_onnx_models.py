@@ -33,8 +33,10 @@ class Wrapped(torch.nn.Module):
 
 
 def exported(folder, module, inputs, axes=None, dynamo=False):
-    variable = {"dynamic_shapes": (tuple(axes.values()),)} if dynamo else {"dynamic_axes": axes}
-    options = {"input_names": list(axes), **variable} if axes else {}
+    options = {}
+    if axes:
+        options = {"dynamic_shapes": (tuple(axes.values()),)} if dynamo else {"dynamic_axes": axes}
+        options["input_names"] = list(axes)
     torch.onnx.export(module, tuple(inputs), folder / "model.onnx", dynamo=dynamo, **options)
     return folder / "model.onnx"
 
@@ -49,7 +51,7 @@ def test_image_classifier(name, tmp_path):
     module = Wrapped(transformers.AutoModelForImageClassification.from_pretrained(name), lambda m, x: m(x).logits)
     image = torch.from_numpy(normal(1, 3, 224, 224))
     path = exported(tmp_path, module, [image])
-    assert_matches(gw.compile(gw.load(path)), module, [image])
+    assert_matches(gw.compile(gw.load(path), threads=1), module, [image])
     script = "import sys, graphweld as gw; gw.compile(gw.load(sys.argv[1])); print(open('/proc/self/status').read())"
     status = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True, check=True).stdout
     assert int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 < 2.5 * path.stat().st_size + 300e6
@@ -58,7 +60,7 @@ def test_image_classifier(name, tmp_path):
 def test_whisper_encoder(tmp_path):
     encoder = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
     module, mels = Wrapped(encoder, lambda m, x: m(x).last_hidden_state), torch.from_numpy(normal(1, 80, 3000))
-    assert_matches(gw.compile(gw.load(exported(tmp_path, module, [mels], dynamo=True))), module, [mels])
+    assert_matches(gw.compile(gw.load(exported(tmp_path, module, [mels], dynamo=True)), threads=1), module, [mels])
 
 
 @pytest.mark.parametrize("dynamo", [False, True])
@@ -70,7 +72,7 @@ def test_minilm_compiles_once_for_padded_batches_of_every_length(dynamo, tmp_pat
     torch.manual_seed(0)
     module = Wrapped(transformers.AutoModel.from_pretrained(MINILM), lambda m, *x: m(*x).last_hidden_state)
     path = exported(tmp_path, module, batch(2, 9), {name: {0: "batch", 1: "length"} for name in TOKENS}, dynamo)
-    model = gw.compile(gw.load(path))
+    model = gw.compile(gw.load(path), threads=1)
     for length in range(1, 101):
         assert_matches(model, module, batch(1 + length % 3, length))
 
@@ -88,7 +90,7 @@ def test_distilgpt2_decodes_with_a_cache(tmp_path):
     expected = gpt.generate(**prompt, max_new_tokens=20, do_sample=False)[0].tolist()
     example = [torch.ones(1, 3).long(), torch.ones(1, 8).long(), *(torch.zeros(1, 12, 5, 64) for _ in range(12))]
     axes = {"ids": {1: "length"}, "mask": {1: "total"}} | {f"past_{at}": {2: "past"} for at in range(12)}
-    model = gw.compile(gw.load(exported(tmp_path, Wrapped(gpt, step), example, axes)))
+    model = gw.compile(gw.load(exported(tmp_path, Wrapped(gpt, step), example, axes)), threads=1)
     tokens, past = prompt.input_ids[0].tolist(), [np.zeros((1, 12, 0, 64), np.float32)] * 12
     while len(tokens) < len(expected):
         logits, *past = model([tokens[past[0].shape[2] :]], [[1] * len(tokens)], *past)
@@ -107,7 +109,7 @@ def test_minilm_from_the_hub(file, tolerance):
 @pytest.mark.parametrize(("rate", "chunk", "context"), [(16000, 512, 64), (8000, 256, 32)])
 def test_silero_vad_over_a_minute_of_chained_state(rate, chunk, context):
     path = Path(importlib.util.find_spec("silero_vad").origin).parent / "data" / "silero_vad.onnx"
-    ours, theirs = gw.compile(gw.load(path, shapes={"input": (1, chunk + context), "state": (2, 1, 128)})), peer(path)
+    ours, theirs = gw.compile(gw.load(path, shapes={"input": ("batch", chunk + context)}), threads=1), peer(path)
     time = np.arange(60 * rate) / rate
     pitch = 2 * np.pi * np.cumsum(140 + 40 * np.sin(5 * time)) / rate
     audio = (sum(np.sin(k * pitch) / k for k in range(1, 20)) * 0.1 * (np.sin(9 * time) > 0)).astype(np.float32)

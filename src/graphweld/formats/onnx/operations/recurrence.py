@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from graphweld import ops
+from graphweld.errors import GraphError
 from graphweld.formats import recipes
 from graphweld.formats.onnx.operations import arithmetic
 from graphweld.formats.onnx.operations.table import rule
@@ -70,6 +71,8 @@ def _layer(
     def time_major(x: Value) -> Value:
         return ops.swap_axes(x, 0, 1) if layout else x
 
+    if any(x.rank != 3 for x in (X, W, R, *filter(None, initial))):
+        raise GraphError(f"a recurrent layer needs its input, weights and state in rank 3, and its input is {X.type}")
     X = time_major(X)
     sides = choose("direction", direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]})
     zeros, each = ops.full((X.shape[1], R.shape[2]), 0, X.dtype), len(activations) // len(sides)
