@@ -2,13 +2,16 @@ import subprocess
 import sys
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
+import graphweld as gw
+from graphweld.formats.aten.live import array_of
 from graphweld.runtime import compiler
 from graphweld.torch import crossing
-from tests.torch.compiling import assert_close, check_inference, compiled, nothing_in_eager
+from tests.torch.compiling import Function, assert_close, check_inference, compiled, nothing_in_eager
 
 
 @pytest.fixture
@@ -75,6 +78,15 @@ def test_an_unsupported_operation_stays_in_eager_with_one_warning(compilations):
     assert len(compilations) == 3
 
 
+@pytest.mark.exhaustive
+def test_an_optimizers_step():
+    weight = nn.Parameter(torch.ones(3))
+    weight.grad = torch.tensor([2.0, -3, 0])
+    with nothing_in_eager():
+        torch.compile(torch.optim.Adam([weight], lr=0.25).step, backend="graphweld")()
+    assert weight.tolist() == pytest.approx([0.75, 1.25, 1])
+
+
 def test_complex_numbers_stay_in_eager():
     def function(x):
         return torch.fft.rfft(x * 2).abs() + 1
@@ -100,7 +112,7 @@ def test_results_alias_and_are_laid_out_as_in_eager():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_tensors_cross_without_a_copy(dtype):
     x = torch.ones(2, 3, 4, dtype=dtype).permute(1, 2, 0)
-    order, element = crossing.memory_order(x), crossing.array_of(x).dtype
+    order, element = crossing.memory_order(x), array_of(x).dtype
     array = crossing.entry(element, order)(x)
     back = crossing.exit(element, order)(array)
     assert array.flags.c_contiguous
@@ -128,6 +140,19 @@ def test_the_seed_governs_random_numbers():
     assert not runs[0][0].equal(runs[0][1])
 
 
+@pytest.mark.parametrize("through_export", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+def test_distributions(through_export):
+    def draw(x):
+        filled = x.clone().uniform_(2, 8), x.clone().normal_(1, 2)
+        return *filled, torch.normal(x, 3.0), torch.randint(2, 5, x.shape), torch.randint(2, x.shape)
+
+    x = torch.full([20000], 5.0)
+    with nothing_in_eager():
+        drawn = (gw.compile(gw.torch.export(Function(draw), x)) if through_export else compiled(draw))(x)
+    moments = [(np.var(sample), np.mean(sample)) for sample in map(np.asarray, drawn)]
+    np.testing.assert_allclose(moments, [(3, 5), (4, 1), (9, 5), (2 / 3, 3), (0.25, 0.5)], rtol=0.1)
+
+
 def test_branches_on_data():
     def function(x):
         return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * 2, [x])
@@ -136,6 +161,7 @@ def test_branches_on_data():
         check_inference(function, torch.rand(3) * sign)
 
 
+@pytest.mark.exhaustive
 def test_the_fused_transformer_layer():
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
     padding = torch.tensor([[False, False, False], [False, False, True]])
@@ -144,7 +170,10 @@ def test_the_fused_transformer_layer():
 
 @pytest.mark.parametrize(
     "layer",
-    [nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True, proj_size=2), nn.GRU(3, 4, bias=False)],
+    [
+        pytest.param(nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True, proj_size=2), marks=pytest.mark.exhaustive),
+        nn.GRU(3, 4, bias=False),
+    ],
     ids=["lstm", "gru"],
 )
 @torch.no_grad()

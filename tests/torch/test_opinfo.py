@@ -19,6 +19,7 @@ from graphweld.torch.partition import assemble, partition
 
 pytestmark = pytest.mark.exhaustive
 
+WAYS = ("compile", "export", "gradient")
 SAMPLES = 4  # of each operation, evenly spread over those that PyTorch has
 # Their results are random or undefined, so that there is nothing to compare.
 UNREPEATABLE = ("empty", "rand", "dropout", "bernoulli", "normal", "uniform", "multinomial", "exponential", "cauchy")
@@ -41,23 +42,31 @@ def interpreted(graph):
     return Interpreted()
 
 
-def verdict(info, sample, as_exported):
+def verdict(info, sample, way):
     """The graph of `torch.compile` runs as generated code, and the higher one of `torch.export` in the interpreter."""
     leaves, spec = tree_flatten(([sample.input, *sample.args], sample.kwargs))
     places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
 
-    def function(*tensors):
+    def forward(*tensors):
         given = dict(zip(places, tensors))
         args, kwargs = tree_unflatten([given.get(at, leaf) for at, leaf in enumerate(leaves)], spec)
         return [x for x in tree_leaves(info.op(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+
+    def backward(*tensors):
+        results, pullback = torch.func.vjp(
+            lambda x: [y for y in forward(x, *tensors[1:]) if y.requires_grad], tensors[0]
+        )
+        return [*pullback([torch.arange(1, y.numel() + 1).sin().view(y.shape).to(y.dtype) for y in results])]
+
+    function = backward if way == "gradient" else forward
 
     def tensors():
         return [leaves[at].clone() for at in places]
 
     try:
         expected = function(*tensors())
-        traced = function if as_exported else torch.func.functionalize(function)
-        module = make_fx(traced, tracing_mode="fake", pre_dispatch=as_exported)(*tensors())
+        traced = function if way == "export" else torch.func.functionalize(function)
+        module = make_fx(traced, tracing_mode="fake", pre_dispatch=way == "export")(*tensors())
         torch.testing.assert_close(module(*tensors()), expected, equal_nan=True)
     except Exception:
         return "untraceable", ""
@@ -65,7 +74,7 @@ def verdict(info, sample, as_exported):
     parts = list(partition(module, refusals.append))
     if refusals:
         return "refused", f"{refusals[0].node.target}: {refusals[0].error.problem} <- {refusals[0].error.__cause__}"
-    compile = interpreted if as_exported else functools.partial(gw.compile, threads=1)
+    compile = interpreted if way == "export" else functools.partial(gw.compile, threads=1)
     actual = assemble(module, parts, lambda segment: segment.function(compile, ()))(*tensors())
     try:
         for ours, theirs in zip(actual, expected, strict=True):
@@ -76,41 +85,41 @@ def verdict(info, sample, as_exported):
     return "right", ""
 
 
-def survey(as_exported, names=()):
+def survey(way, names=()):
     """For each operation, the verdict on each of its samples."""
     logging.getLogger("torch").setLevel(logging.CRITICAL)
     logging.getLogger("torch._subclasses").setLevel(logging.CRITICAL)
     torch.set_num_threads(1)
     for info, dtype in operations():
-        if not names or info.full_name in names:
+        if (not names or info.full_name in names) and (way != "gradient" or info.supports_autograd):
             torch.manual_seed(0)
             with warnings.catch_warnings(action="ignore"):
                 samples = list(info.sample_inputs("cpu", dtype))
                 verdicts = []
                 for sample in samples[:: -max(-(-len(samples) // SAMPLES), 1)]:
                     try:
-                        verdicts.append(verdict(info, sample, as_exported))
+                        verdicts.append(verdict(info, sample, way))
                     except Exception as error:
                         verdicts.append(("wrong", f"raises {error!r} for {sample}"))
             yield info.full_name, verdicts
 
 
-@pytest.mark.parametrize("as_exported", [False, True], ids=["compile", "export"])
-def test_none_is_wrong(as_exported):
-    verdicts = [(name, *verdict) for name, found in survey(as_exported) for verdict in found]
+@pytest.mark.parametrize("way", WAYS)
+def test_none_is_wrong(way):
+    verdicts = [(name, *verdict) for name, found in survey(way) for verdict in found]
     assert [verdict for verdict in verdicts if verdict[1] == "wrong"] == []
     counts = collections.Counter(kind for _, kind, _ in verdicts)
     assert counts["right"] > 2 * counts["refused"]
 
 
 if __name__ == "__main__":
-    for as_exported in (False, True):
+    for way in WAYS:
         samples, whole = collections.Counter(), collections.Counter()
-        for name, found in survey(as_exported, sys.argv[1:]):
+        for name, found in survey(way, sys.argv[1:]):
             samples.update(kind for kind, _ in found)
             kinds = dict(found)
             worst = next(kind for kind in ("wrong", "refused", "right", "untraceable") if kind in kinds or "un" in kind)
             whole[worst] += 1
             if worst in ("wrong", "refused"):
                 print(worst, name, " ".join(kinds[worst].split())[: 600 if worst == "wrong" else 220], flush=True)
-        print("export" if as_exported else "compile", "samples:", dict(samples), "operations:", dict(whole), flush=True)
+        print(way, "samples:", dict(samples), "operations:", dict(whole), flush=True)

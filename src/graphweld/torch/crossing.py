@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from graphweld.formats.aten.live import array_of
 from graphweld.ir import Array, DType
 from graphweld.ir.types import BF16, I16
 
@@ -30,13 +29,17 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 def entry(dtype: DType, order: list[int]) -> Callable[[torch.Tensor], Array]:
     """Gradients are off while a compiled graph runs, so even a parameter gives its memory without `detach`."""
-    convert = array_of if dtype == BF16 else torch.Tensor.numpy
+    convert = _to_bfloat16 if dtype == BF16 else torch.Tensor.numpy
     return convert if order == sorted(order) else lambda tensor: convert(tensor).transpose(order)
 
 
 def exit(dtype: DType, order: list[int]) -> Callable[[Array], torch.Tensor]:
     convert, axes = _from_bfloat16 if dtype == BF16 else torch.from_numpy, inverse(order)
     return convert if order == sorted(order) else lambda array: convert(array.transpose(axes))
+
+
+def _to_bfloat16(tensor: torch.Tensor) -> Array:
+    return tensor.view(torch.int16).numpy().view(BF16)
 
 
 def _from_bfloat16(array: Array) -> torch.Tensor:

@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from graphweld.errors import InputError, Origin, UnsupportedError
 from graphweld.formats import aten
 from graphweld.formats.aten import Number, Program, live
+from graphweld.formats.fx import guards
 from graphweld.formats.reading import Request
 from graphweld.ir import Graph, TensorType, verify
 from graphweld.ir.types import I64
@@ -44,14 +45,15 @@ def export(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any = N
 
 def read(exported: torch.export.ExportedProgram) -> Graph:
     mode = fake_mode(exported.graph)
-    guards = mode.shape_env.guards if mode.shape_env else []
-    reader, settled = Reader(mode), len(guards)
+    assumed = mode.shape_env.guards if mode.shape_env else []
+    reader, settled = Reader(mode), len(assumed)
     with Program(Request()) as program:
         _declare(exported, reader, program)
+        guards.enforce(exported._guards_code, program)
         for node in exported.graph.nodes:
             if node.op == "call_function":
                 reader.run(node)
-        for guard in guards[settled:]:  # what decompositions have just assumed about the sizes
+        for guard in assumed[settled:]:  # what decompositions have just assumed about the sizes
             aten.call("_assert", [reader.sizes.evaluate(guard.expr), f"the model was traced for {guard.expr}"])
         results = zip(exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True)
         return program.returning(

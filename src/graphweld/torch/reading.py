@@ -15,9 +15,9 @@ from graphweld import ops
 from graphweld.errors import Origin, UnsupportedError
 from graphweld.formats.aten import Tensor, live
 from graphweld.formats.aten.decomposing import Call, Translator, mapped
+from graphweld.formats.aten.symbolic import Sizes
 from graphweld.formats.fx import higher_order, targets
 from graphweld.ir import current
-from graphweld.torch.sizes import Sizes
 
 
 def fake(argument: Any) -> Any:
@@ -41,7 +41,7 @@ class Reader:
     def __init__(self, mode: FakeTensorMode) -> None:
         self.values: dict[fx.Node, Any] = {}
         self.sizes = Sizes()
-        self._translator = Translator(mode, self.sizes.of)
+        self._translator = Translator(mode, self.sizes)
 
     def run(self, node: fx.Node) -> None:
         with current().at(Origin(operation=operation_name(node), name=node.name)):

@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from graphweld import ops
 from graphweld.errors import Error, UnsupportedError
 from graphweld.formats.aten import Number, Program, Tensor, live
+from graphweld.formats.aten.symbolic import bounds
 from graphweld.formats.reading import Request
 from graphweld.ir import Array, Builder, Graph, Node, TensorType, Value
 from graphweld.ir.copying import copy_node, inline
@@ -22,7 +23,6 @@ from graphweld.ir.types import BOOL, F64, I64, U64
 from graphweld.runtime.model import Model
 from graphweld.torch import crossing
 from graphweld.torch.reading import Reader, fake
-from graphweld.torch.sizes import bounds
 
 _NUMBERS = {torch.SymInt: I64, torch.SymFloat: F64, torch.SymBool: BOOL}
 _SEEDS = "random seeds"

@@ -79,9 +79,31 @@ def test_a_functional_program_still_writes_its_input():
     assert (gw.interpret(gw.loads(saved(exported)), x)[0].tolist(), x.tolist()) == ([4, 6], [2, 3])
 
 
+def test_a_buffer_that_is_given_a_shape_is_state():
+    data = saved(torch.export.export(nn.BatchNorm1d(1, momentum=0.5), (torch.ones(2, 1),)))
+    mean = np.float32([4])
+    gw.interpret(gw.loads(data, shapes={"running_mean": (1,)}), {"input": np.float32([[1], [3]]), "running_mean": mean})
+    assert mean.tolist() == [3]
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_a_size_that_would_have_taken_another_branch_is_refused(from_file):
+    module = Function(lambda x: x + 1 if x.shape[0] % 3 == 1 else x - 1)
+    inputs, sizes = (torch.zeros(4),), [({0: torch.export.Dim.AUTO},)]
+    if from_file:
+        graph = gw.loads(saved(torch.export.export(module, inputs, dynamic_shapes=sizes)))
+    else:
+        graph = gw.torch.export(module, inputs, sizes)
+    model = gw.compile(graph)
+    assert model(torch.zeros(7))[0].tolist() == [1] * 7
+    with pytest.raises(gw.Error, match="exported only for"):
+        model(torch.zeros(5))
+
+
 def test_the_long_tail_is_decomposed_or_named():
     module, x = Function(lambda x: nn.functional.softshrink(torch.vstack([x, x]))), torch.randn(2, 2)
-    assert_close(gw.interpret(gw.loads(saved(torch.export.export(module, (x,)))), x), module(x))
+    data = saved(torch.export.export(module, (torch.ones(3, 2),), dynamic_shapes=[({0: torch.export.Dim("n")},)]))
+    assert_close(gw.interpret(gw.loads(data), x), module(x))
     with pytest.raises(gw.UnsupportedError, match="linalg_det"):
         gw.loads(saved(torch.export.export(Function(torch.linalg.det), (x,))))
 

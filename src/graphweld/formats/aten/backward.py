@@ -1,4 +1,4 @@
-"""The backward operations of convolution and pooling. PyTorch decomposes most of the others."""
+"""The backward operations of convolution, pooling, padding and resampling. PyTorch decomposes most others."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.autodiff import record
-from graphweld.formats import recipes
 from graphweld.formats.aten.products import convolution
 from graphweld.formats.aten.scalars import Dims, Ints
 from graphweld.formats.aten.table import call, row
@@ -50,15 +49,28 @@ def convolution_backward(
     return *pull_back(forward, [input, weight], [grad_output]), of_bias
 
 
-def _pools(count: int) -> None:
-    @row(f"avg_pool{count}d_backward")
-    def of_average(grad_output: Value, self: Value, *options: Any) -> Value:
-        return pull_back(lambda x: [call(f"avg_pool{count}d", [Tensor(x), *options]).value], [self], [grad_output])[0]
+def _through(name: str, grad_output: Value, x: Value, *options: Any) -> Value:
+    return pull_back(lambda x: [call(name, [Tensor(x), *options]).value], [x], [grad_output])[0]
 
+
+def _mirrored(name: str) -> None:
+    """Its backward form takes the gradient and then the same arguments."""
+
+    @row(f"{name}_backward")
+    def backward(grad_output: Value, self: Value, *options: Any) -> Value:
+        return _through(name, grad_output, self, *options)
+
+
+def _resampling(name: str) -> None:
+    @row(f"{name}_backward")
+    def backward(grad_output: Value, output_size: Dims, input_size: Dims, *options: Any) -> Value:
+        return _through(name, grad_output, ops.full(input_size, 0, grad_output.dtype), output_size, *options)
+
+
+def _pools(count: int) -> None:
     @row(f"_adaptive_avg_pool{count}d_backward")
-    def of_adaptive_average(grad_output: Value, self: Value) -> Value:
-        sizes = grad_output.shape[-count:]
-        return pull_back(lambda x: [recipes.adaptive_pool(x, "mean", sizes)], [self], [grad_output])[0]
+    def of_average(grad_output: Value, self: Value) -> Value:
+        return _through(f"adaptive_avg_pool{count}d", grad_output, self, list(grad_output.shape[-count:]))
 
     @row(f"max_pool{count}d_with_indices_backward", f"adaptive_max_pool{count}d_backward")
     def of_maximum(grad_output: Value, self: Value, *options: Any) -> Value:
@@ -68,5 +80,15 @@ def _pools(count: int) -> None:
         return ops.reshape(ops.scatter(zeros, places, flatten(grad_output, -count), "sum"), self.shape)
 
 
-_pools(2)
-_pools(3)
+@row("softshrink_backward", "hardshrink_backward", result="pointwise")
+def shrink_backward(grad_output: Value, self: Value, lambd: float) -> Value:
+    return ops.select(ops.abs(self) <= lambd, 0, grad_output)
+
+
+for _count, _kind in enumerate(("linear", "bilinear", "trilinear"), 1):
+    _mirrored(f"replication_pad{_count}d")
+    _resampling(f"upsample_nearest{_count}d")
+    _resampling(f"upsample_{_kind}{_count}d")
+for _count in (2, 3):
+    _mirrored(f"avg_pool{_count}d")
+    _pools(_count)

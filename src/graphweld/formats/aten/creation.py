@@ -238,6 +238,39 @@ def bernoulli(self: Value, p: float | Value | None = None, generator: None = Non
     return ops.cast(recipes.uniform(list(self.shape), F32) < chance, self.dtype)
 
 
+@row(result="pointwise")
+def uniform(self: Tensor, low: float = 0, high: float = 1, generator: None = None) -> Value:
+    return recipes.uniform(list(self.shape), self.dtype) * (high - low) + low
+
+
+@row("normal_functional", result="pointwise")
+def normal_like(self: Tensor, mean: float = 0, std: float = 1, generator: None = None) -> Value:
+    return recipes.normal(list(self.shape), self.dtype) * std + mean
+
+
+@row("normal_")
+def fill_normally(self: Tensor, mean: float = 0, std: float = 1, generator: None = None) -> Tensor:
+    """It does not derive from `normal`, whose first argument is the mean."""
+    self.write(normal_like(self, mean, std))
+    return self
+
+
+@row()
+def normal(mean: Operand, std: Operand = 1.0, size: Dims | None = None, dtype: DType | None = None) -> Value:
+    centre, spread = (convert(x, dtype or result_type(mean, std, 0.0)) for x in (mean, std))
+    return recipes.normal([*(size or ops.broadcast_shape(centre.shape, spread.shape))], centre.dtype) * spread + centre
+
+
+@row()
+def randint(low: Dim, high: Dim, size: Dims, dtype: DType | None = None, *placement: Any) -> Value:
+    return ops.cast(ops.cast(recipes.uniform(size, F64) * (high - low), I64) + low, dtype or I64)
+
+
+@row("randint")
+def randint_from_zero(high: Dim, size: Dims, dtype: DType | None = None, *placement: Any) -> Value:
+    return randint(0, high, size, dtype)
+
+
 @row()
 def native_dropout(input: Value, p: float, train: bool | None) -> tuple[Value, Value]:
     if train is False:

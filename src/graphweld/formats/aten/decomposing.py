@@ -14,15 +14,16 @@ import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from graphweld import ops
 from graphweld.errors import Error, UnsupportedError
 from graphweld.formats.aten import live, table
-from graphweld.formats.aten.scalars import Number
+from graphweld.formats.aten.symbolic import Sizes
 from graphweld.formats.aten.tensors import Tensor
-from graphweld.ir import Expr
+from graphweld.ir import Expr, dims
 
 _DEEPEST = 10  # decompositions nest three or four deep; beyond this they are going round in a circle
 
@@ -48,11 +49,9 @@ def mapped(nest: Any, function: Callable[[Any], Any]) -> Any:
 
 
 class Translator(TorchDispatchMode):
-    """`meaning` gives the value of one of PyTorch's symbolic numbers."""
-
-    def __init__(self, fake_mode: FakeTensorMode, meaning: Callable[[Any], Any] = live.plain) -> None:
+    def __init__(self, fake_mode: FakeTensorMode, sizes: Sizes) -> None:
         super().__init__()
-        self._fake_mode, self._meaning = fake_mode, meaning
+        self._fake_mode, self._sizes = fake_mode, sizes
         self._handles: dict[int, tuple[torch.Tensor, Tensor]] = {}  # by id, with the fake that keeps the id taken
         self._depth = 0
 
@@ -74,8 +73,8 @@ class Translator(TorchDispatchMode):
         if self._depth == _DEEPEST:
             raise UnsupportedError(f"{operation} decomposes without end")
         self._pair((fakes.args, list(fakes.kwargs.values())), (ours.args, list(ours.kwargs.values())))
-        sizes = self._fake_mode.shape_env
-        quietly = sizes.ignore_fresh_unbacked_symbols() if sizes else contextlib.nullcontext()
+        environment = self._fake_mode.shape_env
+        quietly = environment.ignore_fresh_unbacked_symbols() if environment else contextlib.nullcontext()
         self._depth += 1
         try:
             with quietly, torch.no_grad(), enable_python_dispatcher(), self._fake_mode, self:
@@ -107,28 +106,39 @@ class Translator(TorchDispatchMode):
             return self._handles[id(fake)][1]
         if isinstance(fake, torch.Tensor):
             return Tensor(ops.constant(live.array_of(fake)))
-        return self._meaning(fake) if isinstance(fake, live.SYMBOLIC) else live.plain(fake)
+        return self._sizes.of(fake) if isinstance(fake, live.SYMBOLIC) else live.plain(fake)
 
 
 def decompose(name: str, overload: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Builds an ATen operation that was read from a file. Its arguments need fixed shapes."""
+    """Builds an ATen operation that was read from a file.
+
+    A variable size becomes a symbol without an example value, so a decomposition that would branch on it fails.
+    """
+    environment, sizes, symbols = ShapeEnv(), Sizes(), dict[Expr, Any]()
 
     def fake(x: Any) -> Any:
-        if isinstance(x, Expr | Number) or (isinstance(x, Tensor) and not x.type.is_static):
-            raise UnsupportedError(f"{name} is supported only with fixed shapes", remedy="Give them with --shape.")
         if isinstance(x, Tensor):
-            return torch.empty(x.shape, dtype=getattr(torch, x.dtype.name))
-        return options.get(x, x) if isinstance(x, str) else x
+            return torch.empty([fake(size) for size in x.shape], dtype=getattr(torch, x.dtype.name))
+        if not isinstance(x, Expr):
+            return options.get(x, x) if isinstance(x, str) else x
+        if x not in symbols:
+            symbols[x] = environment.create_unbacked_symint()
+            if dims.proves(x):
+                torch._check(symbols[x] >= int(dims.proves(x - 1)))
+            sizes.learn(symbols[x], x)
+        return symbols[x]
 
     kinds = torch.dtype | torch.layout | torch.memory_format
     options = {str(x): x for x in vars(torch).values() if issubclass(type(x), kinds)}
-    mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
-    with mode:
-        fakes = Call(args, kwargs).map(fake)
+    mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True, shape_env=environment)
     try:
+        with mode, environment.ignore_fresh_unbacked_symbols():
+            fakes = Call(args, kwargs).map(fake)
         operation = getattr(getattr(torch.ops.aten, name), overload)
         if not any(isinstance(x, torch.Tensor) for x in tree_leaves((fakes.args, fakes.kwargs))):
             raise TypeError("it takes no tensor")
-        return Translator(mode).decompose(operation, Call(args, kwargs).fitted(operation), fakes.fitted(operation))
+        return Translator(mode, sizes).decompose(
+            operation, Call(args, kwargs).fitted(operation), fakes.fitted(operation)
+        )
     except Exception as error:
         raise UnsupportedError(f"unsupported operation: {name}", remedy="See docs/operations.md.") from error

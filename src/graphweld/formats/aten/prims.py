@@ -43,6 +43,12 @@ def div(self: Operand, other: Operand) -> Value:
     return ops.div(*promote(self, other))
 
 
+@row("prims.fma", result="pointwise")
+def multiply_add(a: Operand, b: Operand, c: Operand) -> Value:
+    x, y, z = promote(a, b, c)
+    return x * y + z
+
+
 @row("prims.var")
 def variance(inp: Tensor, dims: Ints, correction: float | None = 1) -> Tensor:
     return call("var", [inp, dims, correction])

@@ -7,6 +7,7 @@ from typing import Any
 
 from graphweld.errors import ReadError, UnsupportedError
 from graphweld.formats.aten import Number, Program
+from graphweld.formats.fx import guards
 from graphweld.formats.pt2.archive import REMEDY, Archive, dtype_of
 from graphweld.formats.pt2.execution import Execution, Json, name_of, variant
 from graphweld.formats.pt2.shapes import input_shapes
@@ -43,7 +44,10 @@ def _read(archive: Archive, model: str, program: Program) -> Graph:
     def declare(kind: str, spec: Json) -> Any:
         if kind in ("parameter", "buffer", "tensor_constant"):
             name = spec[f"{kind}_name"]
-            return program.weight(name, array=archive.tensor(name, payloads[name]))
+            array = archive.tensor(name, payloads[name])
+            if name in program.request.shapes and (state := program.type_of(name, array.shape, array.dtype)):
+                return program.argument(name, state)
+            return program.weight(name, array=array)
         if kind == "constant_input":
             program.note(f"{spec['name']} was fixed at {variant(spec['value'])[1]!r} when the model was exported")
             return None
@@ -58,6 +62,7 @@ def _read(archive: Archive, model: str, program: Program) -> Graph:
         return program.argument(name, type)
 
     arguments = [declare(*spec) for spec in specs]
+    guards.enforce(document.get("guards_code", ()), program)
     held = {spec.get(f"{kind}_name") or name_of(spec["arg"]): x for (kind, spec), x in zip(specs, arguments) if x}
     results, outputs = Execution(program, graph).run(arguments, is_outermost=True), []
     for (kind, spec), result in zip(map(variant, signature["output_specs"]), results, strict=True):

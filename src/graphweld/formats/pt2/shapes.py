@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphweld.errors import InputError, ReadError
-from graphweld.formats.fx import sizes
+from graphweld.formats.aten import sizes
 from graphweld.formats.pt2.archive import REMEDY
 from graphweld.formats.reading import Request
 from graphweld.ir import Dim, Expr, dims, symbol

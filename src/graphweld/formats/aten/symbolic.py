@@ -1,4 +1,4 @@
-"""PyTorch's symbolic numbers as ours."""
+"""PyTorch's symbolic numbers as ours. Importing this imports PyTorch."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from graphweld.errors import UnsupportedError
-from graphweld.formats.aten import live
-from graphweld.formats.fx import sizes
+from graphweld.formats.aten import live, sizes
 from graphweld.ir import Dim, symbol
 
 

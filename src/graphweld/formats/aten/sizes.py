@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphweld.errors import UnsupportedError
-from graphweld.formats import aten
+from graphweld.formats.aten.table import call
 
 _UNARY = {"ToFloat": "Float", "TruncToInt": "Int", "FloorToInt": "floor", "CeilToInt": "ceil", "Not": "__not__"}
 _UNARY |= {"Abs": "abs", "OpaqueUnaryFn_sqrt": "sqrt", "floor": "floor", "ceiling": "ceil"}
@@ -22,7 +22,7 @@ _FOLDED = {
 
 def apply(function: str, operands: Sequence[Any]) -> Any:
     if function in _UNARY:
-        return aten.call(_UNARY[function], operands)
+        return call(_UNARY[function], operands)
     if function not in _FOLDED or not operands:
         raise UnsupportedError(f"a size depends on {function}, which is not supported", remedy="Use fixed shapes.")
-    return functools.reduce(lambda a, b: aten.call(_FOLDED[function], [a, b]), operands)
+    return functools.reduce(lambda a, b: call(_FOLDED[function], [a, b]), operands)
