@@ -78,27 +78,42 @@ def test_gives_what_the_printed_adam_step_gives():
         assert_close(step.graph().weights[name], expected)
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_trains_an_onnx_model_but_not_its_running_statistics():
-    class Model(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.norm, self.lstm, self.head = nn.BatchNorm1d(6), nn.LSTM(5, 8, batch_first=True), nn.Linear(8, 3)
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.lstm, self.head = nn.BatchNorm1d(6), nn.LSTM(5, 8, batch_first=True), nn.Linear(8, 3)
+        nn.init.uniform_(self.norm.running_var, 0.5, 2), nn.init.normal_(self.norm.running_mean)
 
-        def forward(self, x):
-            return self.head(self.lstm(self.norm(x))[0][:, -1])
+    def forward(self, x):
+        return self.head(self.lstm(self.norm(x))[0][:, -1])
 
-    torch.manual_seed(0)
-    module, x, file = Model().eval(), torch.randn(7, 6, 5), io.BytesIO()
-    nn.init.uniform_(module.norm.running_var, 0.5, 2), nn.init.normal_(module.norm.running_mean)
-    torch.onnx.export(module, (x,), file, dynamo=False)
-    step = step_of(gw.loads(file.getvalue()), optimizer=gw.SGD(0.5))
-    optimizer = torch.optim.SGD(module.parameters(), 0.5)
+
+def check_follows(module, graph, x, tolerance):
+    step, optimizer = step_of(graph, optimizer=gw.SGD(0.5)), torch.optim.SGD(module.parameters(), 0.5)
     for _ in range(10):
         optimizer.zero_grad()
         (expected := F.cross_entropy(module(x), torch.tensor(LABELS))).backward()
         optimizer.step()
-        assert step(x, LABELS) == pytest.approx(expected.item(), rel=1e-4)
+        assert step(x, LABELS) == pytest.approx(expected.item(), rel=tolerance)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_trains_an_onnx_model_but_not_its_running_statistics():
+    torch.manual_seed(0)
+    module, x, file = Recurrent().eval(), torch.randn(7, 6, 5), io.BytesIO()
+    torch.onnx.export(module, (x,), file, dynamo=False)
+    check_follows(module, gw.loads(file.getvalue()), x, 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_trains_a_16_bit_core_ml_classifier(tmp_path):
+    import coremltools as ct
+
+    torch.manual_seed(0)
+    module, x = nn.Sequential(nn.Conv2d(2, 4, 3), nn.Tanh(), nn.Flatten(), nn.Linear(36, 3)), torch.randn(7, 2, 5, 5)
+    traced = torch.jit.trace(nn.Sequential(module, nn.Softmax(1)).eval(), x)
+    ct.convert(traced, inputs=[ct.TensorType(shape=x.shape)], skip_model_load=True).save(str(tmp_path / "m.mlpackage"))
+    check_follows(module, gw.load(tmp_path / "m.mlpackage"), x, 1e-2)
 
 
 def test_only_the_chosen_weights_change():

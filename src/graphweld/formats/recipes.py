@@ -33,7 +33,8 @@ def floor_divide(a: Value, b: Value) -> Value:
 
 
 def sign(x: Value) -> Value:
-    return ops.select(x > 0, ops.scalar(1, x.dtype), ops.select(x < 0, ops.scalar(-1, x.dtype), x))
+    flat = ops.trunc(x) if x.dtype in FLOATS else x  # keeps a zero or a NaN, but has no slope
+    return ops.select(x > 0, ops.scalar(1, x.dtype), ops.select(x < 0, ops.scalar(-1, x.dtype), flat))
 
 
 def clamp(x: Value, low: Any, high: Any) -> Value:
@@ -41,7 +42,8 @@ def clamp(x: Value, low: Any, high: Any) -> Value:
 
 
 def softplus(x: Value) -> Value:
-    return ops.relu(x) + ops.log1p(ops.exp(-ops.abs(x)))
+    """Each side of 0 is one smooth formula. With `relu` and `abs`, the derivative at 0 would be that of their kinks."""
+    return ops.select(x > 0, x, 0) + ops.log1p(ops.exp(ops.select(x > 0, -x, x)))
 
 
 def arange(first: Value, end: Value, stride: Value, dtype: Any) -> Value:

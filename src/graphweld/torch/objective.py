@@ -14,6 +14,8 @@ from graphweld.ir import Graph
 from graphweld.torch.exporting import export
 from graphweld.torch.optimizers import refuse
 
+_OUR_OPERATIONS = "GeneratedBackwardFor_graphweld_"  # how PyTorch names the gradient of a recurrent layer's stand-in
+
 
 class Objective(nn.Module):
     def __init__(self, module: nn.Module, loss_fn: Callable[..., Any]) -> None:
@@ -80,7 +82,7 @@ def _check_no_custom_backward(loss: torch.Tensor) -> None:
     pending, seen = [loss.grad_fn], {None, loss.grad_fn}
     while pending:
         node: Any = pending.pop()
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
+        if isinstance(node, torch.autograd.function.BackwardCFunction) and _OUR_OPERATIONS not in node.name():
             raise refuse(f"the custom gradient {type(node).__name__}")
         following = {earlier for earlier, _ in getattr(node, "next_functions", ())} - seen
         pending += following

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,14 +38,20 @@ def rule_of(options: Mapping[str, Any]) -> Optimizer:
     lr, decay = float(options["lr"]), float(options["weight_decay"])
     if "nesterov" in options:
         momentum, dampening = float(options["momentum"]), float(options["dampening"])
-        return SGD(lr, momentum, dampening=dampening, weight_decay=decay, nesterov=options["nesterov"])
+        return _cached(SGD, lr, momentum, dampening=dampening, weight_decay=decay, nesterov=options["nesterov"])
     kind, (beta1, beta2) = AdamW if options["decoupled_weight_decay"] else Adam, options["betas"]
-    return kind(lr, (float(beta1), float(beta2)), float(options["eps"]), decay, options["amsgrad"])
+    return _cached(kind, lr, (float(beta1), float(beta2)), float(options["eps"]), decay, options["amsgrad"])
+
+
+@functools.lru_cache(maxsize=64)
+def _cached(kind: type[Optimizer], *numbers: Any, **options: Any) -> Optimizer:
+    """Checking the same numbers again at every call would be a good part of a small model's step."""
+    return kind(*numbers, **options)
 
 
 def state_of(optimizer: torch.optim.Optimizer, group: Group, weights: Sequence[torch.Tensor]) -> dict[str, Array]:
     """Views of the optimizer's state for a group, by the step's names. What it lacks is made as it would make it."""
-    states = [optimizer.state[weight] if group.optimizer.slots else {} for weight in weights]
+    states: list[Any] = [optimizer.state[weight] if group.optimizer.slots else {} for weight in weights]
     if isinstance(group.optimizer, SGD):  # it only needs to know a first step from the others
         counts = torch.tensor([float(state.get("momentum_buffer") is not None) for state in states])
     else:

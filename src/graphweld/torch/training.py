@@ -58,6 +58,7 @@ class Step:
         self, objective: Objective, optimizer: torch.optim.Optimizer, threads: int, clip_norm: float | None
     ) -> None:
         self._objective, self._optimizer, self._threads, self._clip_norm = objective, optimizer, threads, clip_norm
+        self._program: _Program
         self._programs: dict[Hashable, _Program] = {}
         self._parts: list[nn.Module] = []
         self._seen: list[Any] = []
@@ -78,7 +79,7 @@ class Step:
         for group, settings in zip(self._program.groups, self._settings):
             settings[:] = list(rules[group.number].settings.values())
         (loss,) = self._program.model(*arrays, *self._held)
-        self._optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler warns that it came first
+        self._optimizer._opt_called = True  # or a scheduler warns that it came first
         return torch.from_numpy(loss if loss.itemsize > 2 else loss.astype(F32))
 
     def _addresses(self) -> list[Any]:
@@ -106,7 +107,8 @@ class Step:
             *((name, x.shape, x.dtype) for name, x in tensors.items()),
             *((*names, options["maximize"]) for names, options in zip(members, self._optimizer.param_groups)),
         )
-        self._program = self._programs[key] = self._programs.pop(key, None) or self._compile(batch, members)
+        self._program = self._programs.pop(key) if key in self._programs else self._compile(batch, members)
+        self._programs[key] = self._program  # the most recent comes last
         if len(self._programs) > _KEPT_PROGRAMS:
             del self._programs[next(iter(self._programs))]
         inputs, groups = self._program.model.inputs, self._program.groups
