@@ -63,7 +63,7 @@ def plan_nest(formula: Formula, machine: Machine, kept: int = 0, *, is_serial: b
 
 
 def native_lanes(formula: Formula, machine: Machine) -> int:
-    return machine.lanes(F64 if any(term.dtype == F64 for term in formula.terms) else F32)
+    return machine.lanes(F64 if any(term.dtype == F64 for term in _repeated(formula)) else F32)
 
 
 def lanes_for(formula: Formula, extent: Dim, machine: Machine) -> int:
@@ -197,5 +197,10 @@ def epilogue_lanes(formula: Formula, run: int, machine: Machine) -> int:
 
 
 def _is_light(formula: Formula) -> bool:
-    cycles = sum(_CYCLES.get(term.op, 1) for term in formula.terms)
-    return cycles <= _LIGHT_CYCLES and all(term.dtype.itemsize <= 4 for term in formula.terms)
+    cycles = sum(_CYCLES.get(term.op, 1) for term in _repeated(formula))
+    return cycles <= _LIGHT_CYCLES and all(term.dtype.itemsize <= 4 for term in _repeated(formula))
+
+
+def _repeated(formula: Formula) -> list[Term]:
+    """The terms that stand inside some loop."""
+    return [term for term, need in zip(formula.terms, formula.needs) if need or term.op == "fold"]
