@@ -46,6 +46,9 @@ FORMATS = (
     Format("torchscript", r"\bgraph ?\(\s*%|\bgraph ?\(\)\s*[:{]\s*%[\w.]+ : (?!\[)"),
 )
 
+_SNIFFED = 2**18  # bytes, enough to reach a model's weights
+_CONTROL_BYTE = re.compile(rb"[\x01-\x06\x0e-\x19]")  # text has next to none of these, and weights about 7%
+
 Source = str | bytes | mmap.mmap
 Weights = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -141,6 +144,8 @@ def _recognise(source: Source, dialect: str | None) -> tuple[Format, Source]:
         magic = format.signature
         if isinstance(magic, bytes) and not isinstance(source, str) and (dialect or re.match(magic, source, re.DOTALL)):
             return format, source if format.is_mapped else source[:]
+    if not isinstance(source, str):
+        _refuse_unless_text(source)
     text = pasted.clean(source if isinstance(source, str) else pasted.decode(source[:]))
     signatures = {format: format.signature for format in candidates if isinstance(format.signature, str)}
     found = {format: match for format, regex in signatures.items() if (match := re.search(regex, text))}
@@ -149,6 +154,16 @@ def _recognise(source: Source, dialect: str | None) -> tuple[Format, Source]:
         return min(found, key=lambda format: "forward" in found[format][0], default=candidates[0]), text
     problem = "found no graph in a known format" if text.strip() else "the source is empty"
     raise ReadError(problem, remedy=f"Give the whole dump, from its first line. The formats are {names}.")
+
+
+def _refuse_unless_text(data: bytes | mmap.mmap) -> None:
+    """Spares a damaged model the search for a pasted dump, which would take a second for every few megabytes."""
+    head = data[:_SNIFFED]
+    if head.startswith(b"version https://git-lfs"):
+        raise ReadError("this is a Git LFS pointer, not the model itself", remedy="Run `git lfs pull`.")
+    if len(head) == _SNIFFED and (not head.strip(b"\0") or len(_CONTROL_BYTE.findall(head)) > _SNIFFED // 50):
+        problem = "this is binary data in no known format, or a model whose first bytes are corrupt"
+        raise ReadError(problem, remedy="Download or export it again, or name its format with dialect= or --dialect.")
 
 
 def _request(

@@ -68,6 +68,13 @@ def test_a_truncated_model_is_refused(tmp_path):
             gw.loads(data[:length])
 
 
+def test_what_is_not_a_model_at_all_is_named(tmp_path):
+    with pytest.raises(gw.ReadError, match="first bytes are corrupt"):
+        gw.loads(b"\xff" + saved(tmp_path, 5000).read_bytes())
+    with pytest.raises(gw.ReadError, match="Git LFS pointer"):
+        gw.loads(b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n")
+
+
 def test_a_corrupt_model_is_read_or_refused():
     data, rng, refused = model_of(LAYER, w=normal(40, 1)).SerializeToString(), random.Random(0), 0
     for _ in range(1000):
