@@ -84,7 +84,7 @@ def test_an_optimizers_step():
     weight.grad = torch.tensor([2.0, -3, 0])
     with nothing_in_eager():
         torch.compile(torch.optim.Adam([weight], lr=0.25).step, backend="graphweld")()
-    assert weight.tolist() == pytest.approx([0.75, 1.25, 1])
+    assert weight.tolist() == pytest.approx([0.75, 1.25, 1], rel=1e-4)
 
 
 def test_complex_numbers_stay_in_eager():

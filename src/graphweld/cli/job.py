@@ -52,6 +52,7 @@ class Job:
             "shapes": shapes | parse_shapes(source.shape or ()),
             "dialect": source.dialect,
             "function": source.function,
+            "trust": source.trust,
             "attributes": parse_attributes(source.attribute or ()),
             "outputs": source.output or None,
         }

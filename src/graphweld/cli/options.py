@@ -35,6 +35,7 @@ class Source:
     seed: Annotated[int, Option(min=0, metavar="N", help="The seed of the stand-ins.")] = 0
     dialect: Annotated[str | None, Option(metavar="NAME", help="The format, instead of finding it by content.")] = None
     function: Annotated[str | None, Option(metavar="NAME", help="Which of the source's functions to read.")] = None
+    trust: Annotated[bool, Option("--trust", help="Load a TorchScript file, which runs code from it.")] = False
     output: Annotated[
         list[str] | None, Option(metavar="NAME", help="Return this value, which may be intermediate. Repeatable.")
     ] = None

@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from typer.testing import CliRunner
 
 import graphweld as gw
+from graphweld.cli.main import app
 from tests.torch.compiling import Function, assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
@@ -36,6 +38,11 @@ def test_nothing_is_loaded_without_trust(counter, monkeypatch):
         gw.load(counter[1], shapes={"x": (2,)})
 
 
+def test_the_command_line_takes_trust(counter):
+    arguments = ["run", str(counter[1]), "--shape", "x=2", "--random"]
+    assert [CliRunner().invoke(app, arguments + more).exit_code for more in ([], ["--trust"])] == [2, 0]
+
+
 @pytest.mark.parametrize("freeze", [False, True])
 def test_a_traced_module(freeze, tmp_path):
     layers = nn.Conv1d(2, 3, 2), nn.BatchNorm1d(3), Function(lambda x: x.view(x.size(0), -1, 4) * torch.arange(4) / 3)
@@ -62,6 +69,17 @@ def test_a_submodule_is_a_function(counter):
     assert_close(gw.interpret(graph, x), module.inner(x))
     with pytest.raises(gw.InputError, match=r"inner\.forward"):
         gw.load(path, function="outer", trust=True)
+
+
+def test_a_number_that_must_be_known_is_named():
+    def every(x, step: int):
+        return x[::step]
+
+    data = torch.jit.script(every).save_to_buffer()
+    with pytest.raises(gw.Error, match="Fix the value of step"):
+        gw.loads(data, shapes={"x": (4,)}, trust=True)
+    graph = gw.loads(data, {"step": 2}, {"x": (4,)}, trust=True)
+    assert gw.interpret(graph, np.float32([1, 2, 3, 4]))[0].tolist() == [1, 3]
 
 
 def test_other_files_are_refused(counter, tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from graphweld.errors import ReadError, UnsupportedError
+from graphweld.errors import Error, ReadError, UnsupportedError
 from graphweld.formats.aten import Number, Program
 from graphweld.formats.aten.tensors import Tensor
 from graphweld.formats.printed import Printed
@@ -34,8 +34,14 @@ def run(graph: Block, program: Program, module: Any, rename: Callable[[str], str
     if not all(can_try(node, graph) for node in graph.nodes):
         raise unsupported(graph, program.request)
     arguments = _Inputs(program, module).declare(graph, rename)
-    with program.assuming_scalars(weight_names(graph) if isinstance(module, Module) else ()):
-        results = Execution(program, graph, is_outermost=True).run(graph, arguments)
+    numbers = [rename(name) for (name, _, _), x in zip(graph.parameters, arguments) if isinstance(x, Number)]
+    try:
+        with program.assuming_scalars(weight_names(graph) if isinstance(module, Module) else ()):
+            results = Execution(program, graph, is_outermost=True).run(graph, arguments)
+    except Error as error:
+        if numbers and "depends on data" in error.problem:
+            error.remedy = f"Fix the value of {' or '.join(numbers)} with weights= or --weights."
+        raise
     return program.returning([(use.name, result) for use, result in zip(graph.results, results)])
 
 
