@@ -8,7 +8,7 @@ import pytest
 import graphweld as gw
 from graphweld import ops
 from graphweld.ir import TensorType, symbol
-from graphweld.runtime import compilation
+from graphweld.runtime import binding, compilation
 from tests.graphs import assert_close, normal, trace
 
 X, ROWS = normal(5, 40), np.array([3, 0])
@@ -16,6 +16,7 @@ X, ROWS = normal(5, 40), np.array([3, 0])
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
+    binding._entry()  # or the first test to compile would also find the shared code in its cache
     monkeypatch.setenv("GRAPHWELD_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
 
@@ -99,4 +100,10 @@ def test_processes_may_race_for_one_entry(cache, compilations):
     racers = [subprocess.Popen([sys.executable, "-c", program], env=os.environ) for _ in range(3)]
     assert [racer.wait() for racer in racers] == [0, 0, 0]
     check(normal(40, 30))
-    assert (len(compilations), len(list(cache.iterdir()))) == (0, 1)
+    assert (len(compilations), len(list(cache.iterdir()))) == (0, 2)  # the model, and the code that all models share
+
+
+def test_a_second_process_generates_no_code_for_a_small_model(cache):
+    prelude = "from tests.runtime.test_cache import *; "
+    for sabotage in ("", "binding.object_code = compilation.schedule = None; "):
+        subprocess.run([sys.executable, "-c", prelude + sabotage + "check(normal(40, 30))"], check=True)

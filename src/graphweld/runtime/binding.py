@@ -19,6 +19,7 @@ from graphweld.backends.cpu.python_objects import DENSE, WRITABLE, builtin_maker
 from graphweld.backends.cpu.targets import find_target
 from graphweld.ir.types import I64, Array
 from graphweld.kernels.frame import Status, Word
+from graphweld.runtime import cache
 from graphweld.runtime.executable import Executable
 
 
@@ -27,9 +28,10 @@ class _Entry:
 
     def __init__(self) -> None:
         target = find_target(None)
-        functions = [define_entry(target), define_poll()]
-        self._library = Library(object_code(functions, target), [function.name for function in functions])
-        entry, self.poll = (self._library.address(function.name) for function in functions)
+        code = cache.support_code("entry", target, lambda: object_code([define_entry(target), define_poll()], target))
+        names = ["entry", "check_signals"]
+        self._library = Library(code, names)
+        entry, self.poll = map(self._library.address, names)
         self.bind = builtin_maker("model", entry)
         self.process = np.zeros(len(Process), I64)
         self.process[Process.ARRAY_TYPE] = id(np.ndarray)

@@ -7,7 +7,8 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -47,35 +48,63 @@ def entry_for(graph: Graph, precision: str, target: Target) -> Path | None:
         return None
     with ThreadPoolExecutor(system.usable_cores()) as pool:
         digests = list((pool.map if sum(array.nbytes for array in arrays) > 1 << 20 else map)(_digest, arrays))
-    text = json.dumps([compiler_version(), target.name, target.triple, precision, content, digests])
-    return root / (hashlib.sha256(text.encode()).hexdigest() + _SUFFIX)
+    return _entry(root, target, precision, content, digests)
 
 
 def fetch(entry: Path) -> Executable | None:
+    if not (found := _read(entry)):
+        return None
+    header, sections = found
+    return Executable.from_plain(header, sections["code"].tobytes(), sections["weights"])
+
+
+def store(entry: Path, executable: Executable) -> None:
+    _write(
+        entry, executable.to_plain(), {"code": np.frombuffer(executable.code, np.uint8), "weights": executable.weights}
+    )
+
+
+def support_code(name: str, target: Target, generate: Callable[[], bytes]) -> bytes:
+    """An object file that all models share. It may depend on how this build of Python lays out its objects."""
+    if (root := folder()) is None:
+        return generate()
+    entry = _entry(root, target, name, sys.version, object.__basicsize__)
+    if found := _read(entry):
+        return found[1]["code"].tobytes()
+    code = generate()
+    _write(entry, {}, {"code": np.frombuffer(code, np.uint8)})
+    return code
+
+
+def _entry(root: Path, target: Target, *content: Any) -> Path:
+    text = json.dumps([compiler_version(), target.name, target.triple, *content])
+    return root / (hashlib.sha256(text.encode()).hexdigest() + _SUFFIX)
+
+
+def _read(entry: Path) -> tuple[dict[str, Any], dict[str, Array]] | None:
     try:
         with entry.open("rb") as file:
             reader = container.Reader(file, _MAGIC)
             # An entry holds code, so one that another user could have written is not run.
             if reader.header["entry"] != entry.name or not system.is_private(os.fstat(file.fileno())):
                 return None
-            executable = Executable.from_plain(reader.header, reader.read("code").tobytes(), reader.read("weights"))
+            sections = {name: reader.read(name) for name in reader.header["sections"]}
         with contextlib.suppress(OSError):
             entry.touch()
     except (OSError, container.Damaged):
         return None
-    return executable
+    return reader.header, sections
 
 
-def store(entry: Path, executable: Executable) -> None:
+def _write(entry: Path, header: Mapping[str, Any], sections: Mapping[str, Array]) -> None:
     with contextlib.suppress(OSError, Error):
-        room = _limit() - executable.weights.nbytes - len(executable.code)
+        room = _limit() - sum(section.nbytes for section in sections.values())
         if room < 0:
             return
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         _evict(entry.parent, room)
         with replacing(entry, is_durable=False, mode=0o600) as file:
-            sections = {"code": np.frombuffer(executable.code, np.uint8), "weights": executable.weights}
-            container.write(file, _MAGIC, {"entry": entry.name, **executable.to_plain()}, sections)
+            container.write(file, _MAGIC, {"entry": entry.name, **header}, sections)
 
 
 def _limit() -> int:

@@ -23,6 +23,9 @@ from graphweld.ir.copying import copy_node
 _VIEWS = (ops.reshape, ops.transpose, ops.slice, ops.broadcast, ops.gather)
 _clock = itertools.count()
 
+# A view and those before it. Aliases share their links, so a long chain of views costs linear time and memory.
+_Link = tuple[Node, "_Link"] | None
+
 
 class Storage:
     """A block of memory. Its content is None once a write to one of its `possible_aliases` has made that unknown."""
@@ -59,7 +62,7 @@ class Tensor:
 
     def __init__(self, value: Value, strides: Shape | None = None, *, wrapped: bool = False) -> None:
         self.storage = Storage(value)
-        self.views: tuple[Node, ...] = ()
+        self._last_view: _Link = None
         self.type = value.type
         self.strides: Shape | None = strides or layout.dense(value.shape)
         self.wrapped = wrapped
@@ -75,6 +78,14 @@ class Tensor:
         return self.type.dtype
 
     @property
+    def views(self) -> list[Node]:
+        views, link = [], self._last_view
+        while link:
+            view, link = link
+            views.append(view)
+        return views[::-1]
+
+    @property
     def value(self) -> Value:
         content, value = self._seen
         if content is not self.storage.value:
@@ -87,10 +98,10 @@ class Tensor:
         """An alias whose value is `result`, which views have just made from `source`, this tensor's value."""
         chain = _chain(source, result)
         alias = Tensor(result)
-        alias.storage, alias.views, alias.strides = self.storage, (*self.views, *chain), self.strides
+        alias.storage, alias._last_view, alias.strides = self.storage, self._last_view, self.strides
         alias._seen = self.storage.value, result
         for node in chain:
-            alias.strides = layout.after(node, alias.strides)
+            alias._last_view, alias.strides = (node, alias._last_view), layout.after(node, alias.strides)
         return alias
 
     def become(self, alias: Tensor) -> None:
