@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import importlib.metadata
 import logging
 import shutil
 import warnings
@@ -46,12 +45,14 @@ class Case:
 
     def prepare(self, runners: Collection[str]) -> None:
         """Makes whatever these runners need and the cache lacks."""
+        import importlib.metadata  # slow, and no part of a runner's start
+
         constants, inputs = self.workload.values(self.workload.load(self.dumps))
         digest = hashlib.sha256(importlib.metadata.version("torch").encode())
         for part in (*constants.values(), *inputs.values()):
             digest.update(part.tobytes())
-        for source in (Path(__file__), *sorted(Path(__file__).with_name("equivalents").glob("*.py"))):
-            digest.update(source.read_bytes())
+        source = Path(__file__).with_name("equivalents") / f"{self.workload.equivalent.partition(':')[0]}.py"
+        digest.update(source.read_bytes())
         stamp = self.folder / digest.hexdigest()
         if not stamp.exists():
             shutil.rmtree(self.folder, ignore_errors=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import importlib.metadata
 import shutil
 import warnings
 from collections.abc import Collection
@@ -39,6 +38,8 @@ class ModelCase(Case):
         return gw.load(self.onnx, weights=self.settings(), shapes=self.shapes)
 
     def prepare(self, runners: Collection[str]) -> None:
+        import importlib.metadata  # slow, and no part of a runner's start
+
         model = self.workload
         versions = [importlib.metadata.version(package) for package in ("torch", "transformers")]
         recipe = model.architecture, model.arguments, model.variable_axes, model.published, versions

@@ -1,0 +1,53 @@
+import xml.etree.ElementTree as ET
+
+import pytest
+
+from benchmarks import report
+from benchmarks.chart import ratio_chart
+from benchmarks.contest import Result
+
+
+def run(target=None, name="net", **seconds):
+    row = {
+        runner: vars(Result(time, failure=None if time else "died")) | {"threads": 2}
+        for runner, time in seconds.items()
+    }
+    return {"threads": 2, "target": target, "cold": True, "hardware": "A processor", "results": {name: row}}
+
+
+def test_only_peers_on_equal_terms_make_the_ratio():
+    times = {
+        "graphweld": 2,
+        "graphweld_torch": 1,
+        "onnxruntime": 3,
+        "openvino": 5,
+        "openvino_default": 1,
+        "pytorch": None,
+    }
+    assert report.ratios(run(**times)) == {"net": (1.5, "onnxruntime")}
+    assert report.ratios(run("x86-64-v3", **times)) == {"net": (2.5, "openvino")}
+    assert [row[2] for row in report.loss_table([run(**times)])[1:]] == ["openvino_default"]
+
+
+def test_a_ratio_is_never_made_from_two_runs():
+    runs = run(graphweld=1, openvino=2), run(graphweld=4), run(name="other", graphweld=1, openvino=3)
+    (merged,) = report.merge(runs)
+    assert report.ratios(merged) == {"other": (3, "openvino")}
+
+
+def test_the_page_can_be_filled_again_and_again():
+    def filled(page, seconds):
+        for marker, paragraphs in report.sections([run(graphweld=1, openvino=seconds)], "chart.svg"):
+            page = report.fill(page, marker, paragraphs)
+        return page
+
+    page = report.PAGE.read_text()
+    assert "| net | 1 s | 3 s | 3.00x |" in filled(page, 3)
+    assert filled(filled(page, 2), 3) == filled(page, 3)
+    with pytest.raises(ValueError, match="lacks"):
+        report.fill("no markers", "speed", [])
+
+
+def test_the_chart_is_well_formed():
+    chart = ET.fromstring(ratio_chart("title", {"a<b": (4.0, "peer"), "slow": (0.5, "peer")}))
+    assert {"a<b", "4.00x peer", "0.5x"} <= set(chart.itertext())
