@@ -122,3 +122,11 @@ def test_random_numbers_have_the_right_moments_and_are_fresh():
     (first,), (second,) = gw.interpret(graph), gw.interpret(graph)
     np.testing.assert_allclose([first.mean(), first.std()], [3, 2], atol=0.15)
     assert not np.array_equal(first, second)
+
+
+@pytest.mark.parametrize(
+    ("operation", "slopes"), [("Elu", [0, 1, 1]), ("Celu", [0, 1, 1]), ("Asinh", [40001**-0.5, 1, 40001**-0.5])]
+)
+def test_slopes_at_zero_and_far_from_it(operation, slopes):
+    graph = gw.grad(read(model_of(f"g (float[3] x) => (float[3] y) {{ y = {operation}(x) }}")), wrt=["x"])
+    np.testing.assert_allclose(gw.interpret(graph, np.float32([-200, 0, 200]))[1], slopes, atol=1e-6)

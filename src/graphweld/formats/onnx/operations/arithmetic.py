@@ -24,9 +24,12 @@ def widened(x: Value) -> Value:
 
 
 def _asinh(x: Value) -> Value:
-    size = ops.abs(x)
-    near = ops.log1p(size + size * size / (1 + ops.sqrt(1 + size * size)))
-    return recipes.sign(x) * ops.select(size > 1e9, ops.log(size) + math.log(2), near)
+    """Each formula gets only its own range, so that the other's slope stays finite."""
+    size = ops.select(x < 0, -x, x)
+    small, large = ops.minimum(size, 2e9), ops.maximum(size, 1)
+    near = ops.log1p(small + small * small / (1 + ops.sqrt(1 + small * small)))
+    result = ops.select(size > 1e9, ops.log(large) + math.log(2), near)
+    return ops.select(x < 0, -result, result)
 
 
 def _log(x: Value) -> Value:
@@ -34,7 +37,8 @@ def _log(x: Value) -> Value:
     total = x.made_by(ops.reduce)
     if not total or total.attrs["kind"] != "sum" or not (terms := total.inputs[0].made_by(ops.exp)):
         return ops.log(x)
-    return ops.select(x < 1, ops.log(x), ops.log1p(exp_sum_less_one(terms.inputs[0], total.attrs["axes"])))
+    excess = ops.select(x < 1, 0, exp_sum_less_one(terms.inputs[0], total.attrs["axes"]))
+    return ops.select(x < 1, ops.log(x), ops.log1p(excess))
 
 
 def _sinh(x: Value) -> Value:
@@ -199,7 +203,7 @@ def thresholded_relu(X: Value, alpha: float = 1.0) -> Value:
 
 @rule("Elu")
 def elu(X: Value, alpha: float = 1.0) -> Value:
-    return ops.select(X < 0, ops.expm1(X) * alpha, X)
+    return ops.select(X < 0, ops.expm1(ops.minimum(X, 0)) * alpha, X)  # an overflow would spoil the slope
 
 
 @rule("Selu")
@@ -209,7 +213,7 @@ def selu(X: Value, alpha: float = 1.6732632423543772, gamma: float = 1.050700987
 
 @rule("Celu")
 def celu(X: Value, alpha: float = 1.0) -> Value:
-    return ops.relu(X) + ops.minimum(ops.expm1(X / alpha) * alpha, 0)
+    return ops.select(X < 0, ops.expm1(ops.minimum(X, 0) / alpha) * alpha, X)
 
 
 @rule("HardSigmoid")
