@@ -7,9 +7,10 @@ out this way however a source spells them, since only the kernels' index arithme
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from graphweld.ir import Dim, dims
@@ -45,17 +46,18 @@ class _Member(NamedTuple):
 
 def form_chains(steps: list[Any], machine: Machine) -> None:
     users = Counter(buffer for step in walk(steps) for buffer in set(buffers_of(step)))
+    recast = functools.cache(functools.partial(_recast, machine))  # repeated layers have equal kernels
     for sequence in [steps, *(body for step in walk(steps) for body in bodies(step))]:
         at = 0
         while at < len(sequence):
-            members, hoisted = _gather(sequence[at : at + _LONGEST], machine)
+            members, hoisted = _gather(sequence[at : at + _LONGEST], recast)
             if len(members) > 1 and (chain := _chain(members, users, machine)):
                 sequence[at : at + len(members) + len(hoisted)] = [*hoisted, chain]
                 at += len(hoisted)
             at += 1
 
 
-def _gather(steps: Sequence[Any], machine: Machine) -> tuple[list[_Member], list[Launch]]:
+def _gather(steps: Sequence[Any], recast: Callable[..., Nest | Product | None]) -> tuple[list[_Member], list[Launch]]:
     """The chain that starts with the first step, and the kernels in its way that can run before it."""
     members: list[_Member] = []
     hoisted: list[Launch] = []
@@ -67,6 +69,8 @@ def _gather(steps: Sequence[Any], machine: Machine) -> tuple[list[_Member], list
         if not members and not (space := _row_space(step.kernel)):
             break
         assert space
+        if typical(space[0].extent * space[1].extent) < _LEAST_BLOCKS:
+            break
         touched = {buffer for member in members for buffer in member.touched}
         written = {buffer for member in members for buffer in member.written}
         own = {access.buffer for access in _accesses(step) if access.writes}
@@ -78,7 +82,8 @@ def _gather(steps: Sequence[Any], machine: Machine) -> tuple[list[_Member], list
         if members and not shared:
             passed.append(step)
             continue
-        member = _as_member(step, *space, machine)
+        kernel = recast(step.kernel, *space)
+        member = kernel and _as_member(dataclasses.replace(step, kernel=kernel), *space)
         if not member or any(shared & other.unruly for other in (*members, member)):
             break
         members.append(member)
@@ -94,20 +99,18 @@ def _row_space(kernel: Nest | Product) -> tuple[Axis, Axis] | None:
     return None
 
 
-def _as_member(launch: Launch, batch: Axis, row: Axis, machine: Machine) -> _Member | None:
-    kernel = launch.kernel
+def _recast(machine: Machine, kernel: Nest | Product, batch: Axis, row: Axis) -> Nest | Product | None:
+    """The kernel with these as its first axes, if it can run well by blocks of such rows."""
     if isinstance(kernel, Product):
         # Each block reads all of the right operand, which must therefore stay near.
         weights = typical(kernel.depth * kernel.columns * dims.product(tap.extent for tap in kernel.taps))
         is_near = weights * kernel.right.dtype.itemsize <= machine.l2_bytes * 3 // 4
-        if kernel.method or (kernel.batch, kernel.row) != (batch, row) or not is_near:
-            return None
-    else:
-        assert isinstance(kernel, Nest)
-        formula = None if kernel.is_serial or kernel.is_transposing else _by_rows(kernel.formula, batch, row)
-        if formula is None or (len(formula.axes) == 2 and kernel.lanes > 1):
-            return None
-        launch = dataclasses.replace(launch, kernel=plan_nest(formula, machine, 2))
+        return kernel if is_near and not kernel.method and (kernel.batch, kernel.row) == (batch, row) else None
+    formula = None if kernel.is_serial or kernel.is_transposing else _by_rows(kernel.formula, batch, row)
+    return None if formula is None or (len(formula.axes) == 2 and kernel.lanes > 1) else plan_nest(formula, machine, 2)
+
+
+def _as_member(launch: Launch, batch: Axis, row: Axis) -> _Member:
     accesses = list(_accesses(launch))
     unruly = {access.buffer for access in accesses if not _stays_in_row(access, batch, row)}
     return _Member(launch, set(buffers_of(launch)), {access.buffer for access in accesses if access.writes}, unruly)
