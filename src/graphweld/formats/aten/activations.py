@@ -32,7 +32,8 @@ def prelu(self: Value, weight: Value) -> Value:
 
 @row(result="pointwise")
 def elu(self: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
-    return ops.select(self > 0, self * scale, ops.expm1(ops.minimum(self, 0) * input_scale) * (alpha * scale))
+    negative = ops.select(self > 0, 0, self)  # `minimum` would halve the slope at 0
+    return ops.select(self > 0, self * scale, ops.expm1(negative * input_scale) * (alpha * scale))
 
 
 @row(result="pointwise")

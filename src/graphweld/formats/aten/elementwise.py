@@ -230,9 +230,11 @@ _HUGE = 2.0**27
 
 
 def _asinh(x: Value) -> Value:
-    size = ops.abs(x)
-    moderate = ops.log1p(size + size * (size / (1 + ops.sqrt(1 + size * size))))
-    return _copy_sign(ops.select(size > _HUGE, ops.log(size) + math.log(2), moderate), x)
+    size = ops.select(_sign_bit(x), -x, x)  # `abs` would have no slope at 0
+    small, large = ops.minimum(size, 2 * _HUGE), ops.maximum(size, 1)  # nor may the unused formula's be infinite
+    moderate = ops.log1p(small + small * (small / (1 + ops.sqrt(1 + small * small))))
+    result = ops.select(size > _HUGE, ops.log(large) + math.log(2), moderate)
+    return ops.select(_sign_bit(x), -result, result)
 
 
 def _acosh(x: Value) -> Value:

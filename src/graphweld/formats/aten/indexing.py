@@ -25,7 +25,10 @@ def _with_an_axis(x: Value) -> Value:
 def embedding(
     weight: Value, indices: Value, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
 ) -> Value:
-    return ops.gather(weight, [indices])
+    rows = ops.gather(weight, [indices])
+    if padding_idx < 0:
+        return rows
+    return ops.select(ops.unsqueeze(ops.equal(indices, padding_idx), -1), ops.stop_gradient(rows), rows)
 
 
 @row()

@@ -34,8 +34,8 @@ def is_contiguous(shape: Shape, strides: Shape | None) -> bool:
 def after(view: Node, strides: Shape | None) -> Shape | None:
     """The strides of a view's result, or None if no strides describe it."""
     source, result = view.inputs[0].shape, view.output.shape
-    if strides is None:
-        return None
+    if strides is None or view.op is ops.stop_gradient:
+        return strides
     if view.op is ops.transpose:
         return tuple(strides[axis] for axis in view.attrs["axes"])
     if view.op is ops.slice:

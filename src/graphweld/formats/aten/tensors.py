@@ -20,7 +20,7 @@ from graphweld.formats.aten import layout
 from graphweld.ir import Dim, DType, Node, Shape, Value, current
 from graphweld.ir.copying import copy_node
 
-_VIEWS = (ops.reshape, ops.transpose, ops.slice, ops.broadcast, ops.gather)
+_VIEWS = (ops.reshape, ops.transpose, ops.slice, ops.broadcast, ops.gather, ops.stop_gradient)
 _clock = itertools.count()
 
 # A view and those before it. Aliases share their links, so a long chain of views costs linear time and memory.

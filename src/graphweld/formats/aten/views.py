@@ -14,12 +14,19 @@ from graphweld.formats.aten.table import call, row
 from graphweld.formats.aten.tensors import Rows, Tensor, new_list, with_view_replaced
 from graphweld.formats.tables import only
 from graphweld.ir import Dim, Value, dims
+from graphweld.ir.types import FLOATS
 from graphweld.ops.operands import axis_of
 
 
-@row("alias", "detach", "lift_fresh", "data", "resolve_conj", "resolve_neg", result="view")
+@row("alias", "lift_fresh", "resolve_conj", "resolve_neg", result="view")
 def alias(self: Value) -> Value:
     return self
+
+
+@row("detach", "data", result="view")
+def detach(self: Value) -> Value:
+    is_literal = (node := self.made_by(ops.constant)) is not None and node.attrs["name"] is None
+    return self if is_literal or self.dtype not in FLOATS else ops.stop_gradient(self)
 
 
 @row()

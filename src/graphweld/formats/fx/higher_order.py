@@ -35,6 +35,10 @@ def _scan(body: Subgraph, initial: Sequence[Tensor], xs: Sequence[Tensor], other
     return [Tensor(x) for x in (*final, *stacks)]
 
 
+def _with_grad_enabled(enabled: bool, body: Subgraph, *operands: Any) -> Sequence[Any]:
+    return body(*(aten.call("detach", [x]) if isinstance(x, Tensor) and not enabled else x for x in operands))
+
+
 def _with_autocast(device: str, dtype: Any, enabled: bool, cache: Any, body: Subgraph, *operands: Any) -> Sequence[Any]:
     if enabled and device == "cpu":
         raise UnsupportedError("autocast is not supported here", remedy="Cast the module and its inputs instead.")
@@ -47,6 +51,6 @@ OPERATIONS: dict[str, Callable[..., Sequence[Any]]] = {
     "scan": _scan,
     "map_impl": lambda body, xs, others: _scan(body, [], xs, others),
     "invoke_subgraph": lambda body, identifier, *operands: body(*operands),
-    "wrap_with_set_grad_enabled": lambda enabled, body, *operands: body(*operands),
+    "wrap_with_set_grad_enabled": _with_grad_enabled,
     "wrap_with_autocast": _with_autocast,
 }
