@@ -143,6 +143,7 @@ _FLOAT32: dict[str, Generator] = {
     "sin": vector_math.sin,
     "cos": vector_math.cos,
     "atan2": vector_math.atan2,
+    "exp_nonpositive": vector_math.exp_nonpositive,
     **_APPROXIMATED,
 }
 _FLOAT64 = _FLOAT32 | {name: out_of_line(generate) for name, generate in _APPROXIMATED.items()}

@@ -27,7 +27,6 @@ class Tile(NamedTuple):
     right_dtype: DType
     rows: int
     width: int  # the distance between the rows of the sums
-    table_rows: int  # the distance between the taps of the table
     vectors: int = 1
     left_step: int | None = 1
     right_stride: int | None = None
@@ -36,8 +35,8 @@ class Tile(NamedTuple):
 
 
 def _define(name: str, tile: Tile) -> functools.partial[Function]:
-    """table, taps, first, depth, left_step, right, right_stride, columns, sums, resumes, ahead"""
-    right, indices = [tile.right_dtype], [INDEX] * 4
+    """table, taps_apart, taps, first, depth, left_step, right, right_stride, columns, sums, resumes, ahead"""
+    right, indices = [tile.right_dtype], [INDEX] * 5
     parameters = [ADDRESS], *indices, right, INDEX, INDEX, [tile.dtype], BOOL, right
     return functools.partial(k.function(name, *parameters))
 
@@ -50,6 +49,7 @@ def outer_products(tile: Tile) -> Function:
 
     def body(
         table: Pointer,
+        taps_apart: Dim,
         taps: Dim,
         first: Dim,
         depth: Dim,
@@ -65,7 +65,7 @@ def outer_products(tile: Tile) -> Function:
         masks = [k.first_lanes(columns - v * lanes, lanes) if tile.is_masked else None for v in range(tile.vectors)]
         totals = [k.Var(k.literal(0, tile.dtype, lanes)) for _ in places]
         for tap in k.loop(taps, name="tap"):
-            lefts = [Pointer(table[tap * tile.table_rows + row], tile.dtype, first * step) for row in range(tile.rows)]
+            lefts = [Pointer(table[tap * taps_apart + row], tile.dtype, first * step) for row in range(tile.rows)]
             lefts = [left.view(tile.dtype) for left in lefts]
             for at in k.loop(depth, name="depth"):
                 start = right + (tap * depth + at) * stride + k.lane(lanes)
@@ -97,6 +97,7 @@ def dot_products(tile: Tile) -> Function:
 
     def body(
         table: Pointer,
+        taps_apart: Dim,
         taps: Dim,
         first: Dim,
         depth: Dim,

@@ -10,7 +10,7 @@ for each batch, block of rows and panel of columns:      # shared among the task
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from graphweld import loops as k
 from graphweld.ir import Dim, Shape, dims
@@ -144,12 +144,24 @@ class ProductGenerator:
         for first_tap, taps, first, depth, following in self._depth_blocks():
             done, table = first_tap * spec.depth + first, self.scratch["table"] + first_tap * self.most_rows
             source, sums = origin + panel * apart + done * right.stride, self.scratch["sums"]
-            for top, count in self.tiles(panel, table, (taps, first, depth), source, sums, done):
+
+            def before(top: Dim, count: Dim, following: Dim = following) -> None:
+                with k.when(k.holds(-following)):
+                    self.anticipate(batch, self.top + top, count, panel)
+
+            for top, count in self.tiles(panel, table, (taps, first, depth), source, sums, done, before):
                 with k.when(k.holds(-following)):
                     self.finish(batch, self.top + top, count, panel, sums + top * tiling.width)
 
     def tiles(
-        self, panel: Dim, table: Pointer, span: Shape, source: Pointer, sums: Pointer, done: Dim
+        self,
+        panel: Dim,
+        table: Pointer,
+        span: Shape,
+        source: Pointer,
+        sums: Pointer,
+        done: Dim,
+        before: Callable[[Dim, Dim], None] = lambda *_: None,
     ) -> Iterator[tuple[Dim, Dim]]:
         """Runs a microkernel on each tile of a block, and then yields the tile's first row and its count of rows.
 
@@ -167,10 +179,29 @@ class ProductGenerator:
             count = dims.minimum(rows - top, tiling.rows)
             skipped = dims.minimum(tile * fetched, lines - fetched) * (CACHE_LINE // right.dtype.itemsize)
             ahead = source + span[0] * span[2] * (tiling.width + skipped)
-            left, target = (table + top, *span, spec.left.step), sums + top * tiling.width
+            left, target = (table + top, self.most_rows, *span, spec.left.step), sums + top * tiling.width
+            before(top, count)
             for microkernel in self._microkernels(count, columns, fetched):
                 k.call(microkernel, *left, source, right.stride, columns, target, k.holds(done - 1), ahead)
             yield top, count
+
+    def anticipate(self, batch: Dim, top: Dim, rows: Dim, panel: Dim) -> None:
+        """Prefetches what the epilogue will touch. A tile's rows are too short for the hardware to foresee."""
+        width = self.tiling.width
+        for start, formula in self.spec.epilogue if self.spec.is_far else ():
+            batches, all_rows, columns = formula.axes
+            corner = {batches.name: batch, all_rows.name: top, columns.name: panel * width - start}
+            picks = [term.detail for term in formula.terms if term.op == "pick"]
+            touched = {(term.operand, term.offset): term.dtype for term in formula.terms if term.op == "load"}
+            touched |= {(store.operand, store.offset): formula.terms[store.term].dtype for store in formula.stores}
+            with k.when(k.holds(corner[columns.name] + width - 1, columns.extent - 1 - corner[columns.name])):
+                for row in k.loop(rows, name="row"):
+                    for (operand, offset), dtype in touched.items():
+                        stride, step = (dims.coefficient(offset, axis.name) for axis in (all_rows, columns))
+                        if stride and step == 1 and dims.symbols(offset).isdisjoint(picks):
+                            first = Pointer(self.operands[operand].base, dtype, dims.substitute(offset, corner))
+                            for line in range(0, width, CACHE_LINE // dtype.itemsize):
+                                k.prefetch(first + row * stride + line)
 
     def finish(self, batch: Dim, top: Dim, rows: Dim, panel: Dim, sums: Pointer) -> None:
         """Runs the epilogue on some rows of one panel."""
@@ -180,13 +211,12 @@ class ProductGenerator:
     def _microkernels(self, rows: Dim, columns: Dim, prefetches: int) -> Iterator[k.Function]:
         spec, tiling, right = self.spec, self.tiling, self.spec.right
         for count in _cases(rows, _piece_sizes(spec.row.extent, tiling.rows)):
-            tile = Tile(self.machine, spec.dtype, right.dtype, count, tiling.width, 0)
+            tile = Tile(self.machine, spec.dtype, right.dtype, count, tiling.width)
             if right.form == "columns":
                 yield dot_products(tile)
                 continue
             is_packed = right.form == "panels"
             tile = tile._replace(
-                table_rows=self.most_rows if self.summed_taps > 1 else 0,
                 left_step=1 if spec.left.step == 1 else None,
                 right_stride=tiling.width if is_packed else None,
                 prefetches=prefetches,

@@ -38,7 +38,10 @@ def split(items: Dim, nanoseconds_each: Dim | float) -> Split:
         fewest_items = math.ceil(_TASK_NANOSECONDS / nanoseconds_each)
     else:
         return Split(items, 1)
-    return Split(items, dims.maximum(dims.minimum(items // fewest_items, _MOST_TASKS), 1))
+    tasks = dims.minimum(items // fewest_items, _MOST_TASKS)
+    if tasks != items:  # a few tasks should share out evenly
+        tasks = 1 << max(tasks.bit_length() - 1, 0) if isinstance(tasks, int) else tasks // 2 * 2
+    return Split(items, dims.maximum(tasks, 1))
 
 
 def share(start: Dim, stop: Dim, count: Dim, inner: Dim) -> Iterator[tuple[Dim, Dim, Dim]]:

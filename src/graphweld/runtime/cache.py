@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,6 +30,7 @@ from graphweld.runtime.executable import Executable
 _MAGIC = b"GWCACHE\n"
 _SUFFIX = ".gwc"
 _DEFAULT_MEGABYTES = 4000
+_LARGE_BYTES = 32 << 20
 
 
 def folder() -> Path | None:
@@ -59,9 +61,10 @@ def fetch(entry: Path) -> Executable | None:
 
 
 def store(entry: Path, executable: Executable) -> None:
-    _write(
-        entry, executable.to_plain(), {"code": np.frombuffer(executable.code, np.uint8), "weights": executable.weights}
-    )
+    """A large entry is written while the model already runs. Python waits for that before it exits."""
+    sections = {"code": np.frombuffer(executable.code, np.uint8), "weights": executable.weights}
+    writer = threading.Thread(target=_write, args=(entry, executable.to_plain(), sections))
+    writer.start() if executable.weights.nbytes > _LARGE_BYTES else writer.run()
 
 
 def support_code(name: str, target: Target, generate: Callable[[], bytes]) -> bytes:

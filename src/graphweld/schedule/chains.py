@@ -26,7 +26,7 @@ from graphweld.schedule.winograd import Winograd
 _LEAST_BYTES = 128 << 10  # less than this stays in the cache anyway
 _LEAST_BLOCKS = 12  # for threads to share
 _LEAST_TILES = 4  # in a block, to make a product's pass over its right operand worth while
-_BLOCK_SHARE_OF_L2 = 4
+_BLOCK_SHARE_OF_L2 = 2
 _LONGEST = 12
 
 

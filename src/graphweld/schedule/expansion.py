@@ -25,11 +25,21 @@ def _visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         return [_first_best(inputs[0], **node.attrs)]
     if node.op is ops.check:
         return copy_node(node, [ops.reduce(inputs[0], "min")])
+    if node.op is ops.matmul and (scaled := _scaled_rows(inputs[0])):
+        return [copy_node(node, [scaled[0], inputs[1]])[0] * scaled[1]]
     if node.op is ops.conv:
         return (
             _padded_stem(node, *inputs) if is_product(node) else copy_node(node, [inputs[0], _outputs_last(inputs[1])])
         )
     return copy_node(node, inputs, **{key: expand(region) for key, region in node.regions.items()})
+
+
+def _scaled_rows(x: Value) -> tuple[Value, Value] | None:
+    """A softmax's weights and each row's factor, which can wait until after a product has made the rows shorter."""
+    weights, factors = x.node.inputs if x.node and x.node.op is ops.mul else (x, x)
+    spread = factors.made_by(ops.broadcast)
+    is_softmax = weights.made_by(ops.exp) and spread and spread.inputs[0].shape == (*x.shape[:-1], 1)
+    return (weights, spread.inputs[0]) if spread and is_softmax else None
 
 
 def _first_best(x: Value, kind: str, axis: int) -> Value:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from graphweld.ir import Dim, Node, Shape, Value, dims
 from graphweld.schedule.formula import Operand, Store, Term, extract
-from graphweld.schedule.indices import Axis
+from graphweld.schedule.indices import Axis, typical
 from graphweld.schedule.machine import Machine
 from graphweld.schedule.nests import plan_nest
 from graphweld.schedule.steps import Launch, Product
@@ -92,7 +92,11 @@ class Group:
             return None
         listed = [*self.operands, *list(operands)[len(self.operands) :]]
         if self.product:
-            return Launch(dataclasses.replace(self.product, epilogue=tuple(formulas)), listed, list(self.nodes))
+            touched = [operand.buffer for operand in listed[len(self.operands) :] if isinstance(operand, Address)]
+            is_far = any(typical(buffer.nbytes) > machine.l2_bytes for buffer in touched)
+            return Launch(
+                dataclasses.replace(self.product, epilogue=tuple(formulas), is_far=is_far), listed, list(self.nodes)
+            )
         return Launch(
             plan_nest(formulas[0][1], machine, self.ordered, is_serial=self.is_serial), listed, list(self.nodes)
         )

@@ -17,7 +17,7 @@ from graphweld.schedule.machine import Machine
 _CYCLES = {
     **dict.fromkeys(("literal", "after", "bitcast"), 0),
     **dict.fromkeys(("div", "sqrt"), 6),
-    **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc"), 16),
+    **dict.fromkeys(("exp", "exp_nonpositive", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc"), 16),
     **dict.fromkeys(("pow", "rem", "sin", "cos", "atan2"), 40),
 }
 _SHUFFLED_CYCLES = 4  # for a vector that is loaded across the grain and transposed in registers
@@ -73,7 +73,11 @@ def lanes_for(formula: Formula, extent: Dim, machine: Machine) -> int:
         return 1 << max(extent - 1, 1).bit_length()
     if formula.folds and _is_light(formula):
         # Several accumulators hide the latency of one.
-        return next(lanes * n for n in (_MOST_UNROLLED, 2, 1) if n == 1 or extent % (lanes * n) == 0)
+        return next(
+            lanes * n
+            for n in (_MOST_UNROLLED, 2, 1)
+            if n == 1 or extent % (lanes * n) == 0 or (machine.has_masks and typical(extent) >= 2 * lanes * n)
+        )
     return lanes
 
 

@@ -15,16 +15,17 @@ from graphweld.schedule.faults import Fault
 from graphweld.schedule.formula import Store
 from graphweld.schedule.fusion import Fuser, axes_for
 from graphweld.schedule.groups import Group
-from graphweld.schedule.indices import note_batches
+from graphweld.schedule.indices import note_batches, typical
 from graphweld.schedule.kinds import OPAQUE, is_product
 from graphweld.schedule.layouts import choose_layouts
 from graphweld.schedule.machine import Machine
 from graphweld.schedule.products import reserve_panels, schedule_product
 from graphweld.schedule.sinks import choose_sinks
 from graphweld.schedule.steps import Branch, Check, Define, Launch, Loop, Opaque, Plan, Require, bodies, buffers_of
-from graphweld.schedule.storage import Buffer, Placement, dense_strides, new_placement
+from graphweld.schedule.storage import Buffer, Placement, dense_strides, new_placement, with_whole_lines
 from graphweld.schedule.tracing import Scene
 
+_LONG_ROW = 64
 _OWN_RULES = (ops.entropy, ops.scatter, ops.require, ops.check, ops.define_size, ops.branch, ops.scan, ops.while_loop)
 
 
@@ -45,6 +46,12 @@ def schedule(graph: Graph, machine: Machine) -> Plan:
     plan.steps = _finish(planner.region(body, targets, written), set(), machine)
     form_chains(plan.steps, machine)
     return plan
+
+
+def _folds_long_rows(reduce: Node) -> bool:
+    (x,) = reduce.inputs
+    is_made_here = x.node is not None and (x.node.op is ops.matmul or isinstance(x.node.op, ops.Elementwise))
+    return is_made_here and reduce.attrs["axes"] == (x.rank - 1,) and x.rank > 2 and typical(x.shape[-1]) >= _LONG_ROW
 
 
 def _finish(steps: Sequence[Any], read_later: set[Buffer], machine: Machine) -> list[Any]:
@@ -68,6 +75,7 @@ class _Planner:
         self._wanted: dict[Value, Placement] = {}  # where a region's results must end up
         self._before_loop: list[Any] | None = None  # the steps around this region, if it is a loop's body
         self._counters: list[Dim] = []  # of the loops around this region
+        self._folded: set[Value] = set()  # the values whose rows are long, and read in several passes
         self._depth = 0
         self._numbers = itertools.count()
 
@@ -82,6 +90,8 @@ class _Planner:
         updates = region.results[len(targets) :]
         sinks = choose_sinks(region, updates)
         for node in region.nodes:
+            if node.op is ops.reduce and _folds_long_rows(node):
+                self._folded.add(node.inputs[0])
             if node.op is ops.matmul and is_product(node):
                 reserve_panels(node, scene, self.machine)
         for node in region.nodes:
@@ -112,6 +122,8 @@ class _Planner:
     def _home(self, value: Value) -> Placement:
         """A place for a sink: where it must end up anyway, if that is contiguous along the axis that it likes."""
         own, wanted = new_placement(value.type, self.scene.layouts[value].order), self._wanted.get(value)
+        if value in self._folded and own.strides == dense_strides(value.shape):
+            own = with_whole_lines(value.type)
         return wanted if wanted and all((a == 1) == (b == 1) for a, b in zip(wanted.strides, own.strides)) else own
 
     def _add(self, step: Any, results: Mapping[Value, Placement] = {}, *, is_barrier: bool = False) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphweld.ir import Array, Dim, DType, Shape, TensorType, dims
+from graphweld.schedule.machine import CACHE_LINE
 
 Order = tuple[int, ...]  # a tensor's axes as they lie in memory, outermost first
 
@@ -60,6 +61,12 @@ def dense_strides(shape: Shape, order: Order | None = None) -> Shape:
         strides[axis] = 0 if shape[axis] == 1 else stride
         stride = stride * shape[axis]
     return tuple(strides)
+
+
+def with_whole_lines(type: TensorType) -> Placement:
+    """Row-major, with each row starting on a cache line, so that no vector straddles two."""
+    line = CACHE_LINE // type.dtype.itemsize
+    return new_placement(TensorType((*type.shape[:-1], dims.ceil_div(type.shape[-1], line) * line), type.dtype))
 
 
 def new_placement(type: TensorType, order: Order | None = None, *, tensor: int | None = None) -> Placement:

@@ -13,13 +13,14 @@ from graphweld.schedule.machine import Machine
 _MOST_ROWS = 8  # each row of a tile takes a general register for its pointer
 _MOST_VECTORS = 4
 _L2_BYTES_PER_CYCLE = 32
+_ODD_WIDTH_COST = 1.04  # such panels seldom divide the columns, or share out evenly
 _LOOP_CYCLES = 0.5  # what a step costs beyond its loads and multiplications
 _BLOCK_ROWS = 192  # rows that share one pass over a panel; their partial sums stay near the core
 _BLOCK_SHARE_OF_L2 = 8  # a block of a panel shares the cache with the next one, and with the left operand
 _WIDEST_LINE_PANEL = 256  # channels, so that a tile's sums and inputs stay in the nearest cache
 _LEAST_TILES = 8  # in a block that is cut smaller for the sake of threads
 _LEAST_PATCHES = 18  # in a block, to make a pass over the filters worth while
-_LEAST_BLOCKS = 16  # so that threads can balance their loads
+_LEAST_BLOCKS = 32  # so that threads can balance their loads
 _NANOSECONDS_PER_CYCLE = 0.3
 
 DOT_SIDE = 4  # a tile of dot products has at most this many rows, and this many columns at a time
@@ -54,7 +55,7 @@ def choose_tiling(
         for m in range(min(_MOST_ROWS, ample(rows)), 0, -1)
         if m * v + v + 1 <= machine.registers
     ]
-    m, v = min(tiles, key=total)
+    m, v = min(tiles, key=lambda tile: total(tile) * (_ODD_WIDTH_COST if tile[1] % 2 else 1))
     return _blocked(machine, dtype, batches, rows, columns, m, v * lanes, step(m, v))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.ir import Dim, DType, Node, Shape, Value, dims
-from graphweld.ir.types import BOOL, I64, INTEGERS, U64
+from graphweld.ir.types import BOOL, F32, I64, INTEGERS, U64
 from graphweld.ops.elementwise import DIVISION_PROBLEM, DIVISION_REMEDY
 from graphweld.ops.indexing import INDEX_PROBLEM, INDEX_REMEDY
 from graphweld.ops.windows import Window
@@ -155,6 +155,8 @@ class Tracer:
             if divisor.op != "literal" or not any(divisor.detail):
                 fault = Fault(DIVISION_PROBLEM, node.origin, DIVISION_REMEDY)
                 args[1] = self.add("nonzero", dtype, args[1], guards=guards, operand=fault)
+        if node.op is ops.exp and dtype == F32 and _is_below_maximum(node.inputs[0]):
+            return self.add("exp_nonpositive", dtype, *args)
         return self.add(node.op.name, dtype, *args)
 
     def pick(self, node: Node, indices: Sequence[Value], index: Shape, guards: Guards) -> tuple[Shape, list[int]]:
@@ -223,6 +225,14 @@ class Tracer:
         left = self.read(a, (*index[:-1], depth), guards)
         right = self.read(b, (*index[: b.rank - 2], depth, index[-1]), guards)
         return self._fold("sum", axes, self.add("mul", a.dtype, left, right))
+
+
+def _is_below_maximum(value: Value) -> bool:
+    """Whether it is `x - max(x)`."""
+    difference = value.made_by(ops.sub)
+    spread = difference and difference.inputs[1].made_by(ops.broadcast)
+    peak = spread and spread.inputs[0].made_by(ops.reduce)
+    return bool(difference and peak and peak.attrs["kind"] == "max" and peak.inputs[0] is difference.inputs[0])
 
 
 def window_of(conv: Node) -> Window:

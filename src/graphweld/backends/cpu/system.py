@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -68,6 +69,14 @@ def allocate(nbytes: int) -> Array:
         with contextlib.suppress(OSError):  # a kernel built without them
             mapping.madvise(mmap.MADV_HUGEPAGE, start, size)
     return memory[start : start + nbytes]
+
+
+def map_file(file: BinaryIO) -> Array:
+    """A file's bytes, read-only and shared with other processes, on huge pages if the file system has them."""
+    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with contextlib.suppress(OSError, AttributeError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, U8)
 
 
 def out_of_memory(what: str) -> RunError:
