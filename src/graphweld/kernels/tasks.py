@@ -39,8 +39,7 @@ def split(items: Dim, nanoseconds_each: Dim | float) -> Split:
     else:
         return Split(items, 1)
     tasks = dims.minimum(items // fewest_items, _MOST_TASKS)
-    if tasks != items:  # a few tasks should share out evenly
-        tasks = 1 << max(tasks.bit_length() - 1, 0) if isinstance(tasks, int) else tasks // 2 * 2
+    tasks -= tasks % 2 * dims.minimum(fewest_items - 1, 1)  # tasks of several items should share out evenly
     return Split(items, dims.maximum(tasks, 1))
 
 

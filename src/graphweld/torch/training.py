@@ -22,6 +22,8 @@ from graphweld.training.building import RANDOM_KEY, Group, step_graph, with_grad
 from graphweld.training.optimizers import check_setting
 
 _KEPT_PROGRAMS = 16  # batches of ever new shapes must not fill the memory
+_ADDRESS = torch.Tensor.data_ptr
+_PLAIN = frozenset((type(None), bool, int, float, str))  # asking for tensors instead would slow a small step
 
 
 def train_step(
@@ -84,17 +86,17 @@ class Step:
 
     def _addresses(self) -> list[Any]:
         """Differs whenever a mode, a part or a tensor does. The views in `_held` keep addresses from being reused."""
-        found: list[Any] = []
-        for part in self._parts:
-            found += (part.training, *part._modules.values())
-            for tensor in (*part._parameters.values(), *part._buffers.values()):
-                if tensor is not None:
-                    found += (tensor.data_ptr(), tensor.requires_grad)
-        for options in self._optimizer.param_groups:
-            found += (options["maximize"], *map(id, options["params"]))
-        for state in self._optimizer.state.values():
-            found += [tensor.data_ptr() for tensor in state.values() if isinstance(tensor, torch.Tensor)]
-        return found
+        parts, groups, states = self._parts, self._optimizer.param_groups, self._optimizer.state.values()
+        own = [
+            x for part in parts for table in (part._parameters, part._buffers) for x in table.values() if x is not None
+        ]
+        kept = [x for state in states for x in state.values() if type(x) not in _PLAIN]
+        return [
+            *map(_ADDRESS, own + kept),
+            [x.requires_grad for x in own],
+            [(part.training, *part._modules.values()) for part in parts],
+            [(options["maximize"], *map(id, options["params"])) for options in groups],
+        ]
 
     def _attach(self, batch: Sequence[torch.Tensor], circumstances: Sequence[Hashable]) -> None:
         """Finds or compiles the program for how things stand, and takes views of all that it reads and writes."""
