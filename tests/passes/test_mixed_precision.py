@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from graphs import all_samples, normal, sample_graph, shared, trace, writing
 
 import graphweld as gw
 from graphweld import ops
@@ -8,6 +7,7 @@ from graphweld.errors import Origin
 from graphweld.ir import current, verify
 from graphweld.ir.types import F16, F32, I32
 from graphweld.passes.mixed_precision import read_keep_list, to_half
+from tests.graphs import all_samples, normal, sample_graph, shared, trace, writing
 
 X, W = normal(2, 8), normal(8, 8) / 3
 
