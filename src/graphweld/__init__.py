@@ -10,6 +10,7 @@ from graphweld.errors import Error, GraphError, InputError, ReadError, RunError,
 if TYPE_CHECKING:
     from graphweld.autodiff import grad, vjp
     from graphweld.formats.loading import load, loads
+    from graphweld.formats.saving import dumps, save
     from graphweld.interpreter import interpret
     from graphweld.ir import Graph
     from graphweld.passes.pipeline import optimize
@@ -29,11 +30,13 @@ _HOMES = {
     "Model": "runtime.model",
     "SGD": "training.optimizers",
     "compile": "runtime.compiler",
+    "dumps": "formats.saving",
     "grad": "autodiff",
     "interpret": "interpreter",
     "load": "formats.loading",
     "loads": "formats.loading",
     "optimize": "passes.pipeline",
+    "save": "formats.saving",
     "stand_ins": "synthetic",
     "train_step": "training.step",
     "vjp": "autodiff",
@@ -52,11 +55,13 @@ __all__ = [
     "RunError",
     "UnsupportedError",
     "compile",
+    "dumps",
     "grad",
     "interpret",
     "load",
     "loads",
     "optimize",
+    "save",
     "stand_ins",
     "train_step",
     "vjp",
