@@ -1,7 +1,7 @@
 """What all writers share.
 
-A writer is `formats/<dialect>/writer.py`, with `write(graph, path) -> Written`; `path` is None for `dumps`. It lists the
-operations that its dialect has in a `Spelling`, calls `legalise` to be rid of all others, and spells what is left with
+A writer is `formats/<dialect>/writer.py`, with `write(graph, path) -> Written`; `path` is None for `dumps`. It lists
+its dialect's operations in a `Spelling`, calls `legalise` to be rid of all others, and spells what is left with
 `Spelling.spell`, taking its identifiers from `Names`.
 """
 

@@ -22,7 +22,7 @@ Contents = bytes | Iterable[Any]  # a large file comes in pieces, each with the 
 
 @dataclass(frozen=True)
 class Written:
-    """`text` is what `dumps` returns, if the dialect is text. `files` is all that `save` writes, the model's own last."""
+    """`text` is what `dumps` returns, if anything. `files` is all that `save` writes, the model's own last."""
 
     text: str | None = None
     files: Mapping[Path, Contents] = field(default_factory=dict)

@@ -85,10 +85,10 @@ def unwrapped(index: Value, size: Dim) -> Value:
         return index
     test, wrapped, plain = choice.inputs
     negative, shifted = test.made_by(ops.less), wrapped.made_by(ops.add)
-    if negative and shifted and negative.inputs[0] is shifted.inputs[0] is plain:
-        if _filling(negative.inputs[1]) == 0 and _filling(shifted.inputs[1]) == size:
-            return unwrapped(plain, size)
-    return index
+    if not (negative and shifted and negative.inputs[0] is shifted.inputs[0] is plain):
+        return index
+    is_wrap = _filling(negative.inputs[1]) == 0 and _filling(shifted.inputs[1]) == size
+    return unwrapped(plain, size) if is_wrap else index
 
 
 def _filling(x: Value) -> Any:
