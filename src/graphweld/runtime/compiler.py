@@ -35,4 +35,4 @@ def compile(
         executable = Compilation(graph, precision, machine, progress).executable()
         if entry:
             cache.store(entry, executable)
-    return Model(executable, threads)
+    return Model(executable, threads, lambda: graph, precision)

@@ -13,6 +13,7 @@ import numpy as np
 from graphweld.backends.cpu import system
 from graphweld.errors import InputError
 from graphweld.ir.arguments import match_arguments
+from graphweld.ir.graph import Graph
 from graphweld.ir.types import Array, TensorType
 from graphweld.runtime.binding import Binding
 from graphweld.runtime.executable import Executable, Stats
@@ -24,11 +25,18 @@ class Model:
     """Call it as `model(*arrays)` or `model({name: array})`, from any number of threads, for a tuple of new arrays."""
 
     # `__call__` is a slot that holds a built-in function, so that a call runs no Python at all.
-    __slots__ = ("__call__", "__weakref__", "_executable", "_threads")
+    __slots__ = ("__call__", "__weakref__", "_executable", "_precision", "_source", "_threads")
     __call__: Callable[..., tuple[Array, ...]]
 
-    def __init__(self, executable: Executable, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        executable: Executable,
+        threads: int | None = None,
+        source: Callable[[], Graph] | None = None,
+        precision: str = "default",
+    ) -> None:
         self._executable, self._threads = executable, thread_count(threads)
+        self._source, self._precision = source, precision
         binding = Binding(executable, self._threads)
         attempt = binding.function(fallback=lambda *arguments: None)
         self.__call__ = binding.function(fallback=functools.partial(_convert_and_call, executable, attempt))
@@ -48,6 +56,11 @@ class Model:
     @property
     def stats(self) -> Stats:
         return self._executable.stats
+
+    def _graph(self) -> Graph:
+        """The portable graph that was compiled, with the weights as they were then."""
+        assert self._source, "this model was not made from a graph"
+        return self._source()
 
     def __repr__(self) -> str:
         inputs, outputs = (
