@@ -69,6 +69,8 @@ def _on_sizes(node: Node, operands: list[Array]) -> Array | None:
         return op.evaluate(*sizes, **node.attrs)
     if op is ops.gather and all(index.dtype != object for index in operands[1:]):
         return op.evaluate(*operands)
+    if op is ops.scatter and node.attrs["kind"] == "set" and all(index.dtype != object for index in operands[2:]):
+        return op.evaluate(*sizes[:2], *operands[2:], kind="set")
     if op is ops.cast and node.output.dtype in INTEGERS:
         if node.output.dtype.itemsize < 4:  # converters pass shapes through 16 bits, which is exact while they fit
             low, high = extremes(node.output.dtype)

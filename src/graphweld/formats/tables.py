@@ -66,7 +66,8 @@ class Table:
         rule = self._rules[name]
         signature = _signature(rule)
         accepted = [key for key in signature.parameters if key not in context]
-        if unknown := [key for key in named if key not in accepted]:
+        passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+        if not passes_on and (unknown := [key for key in named if key not in accepted]):
             remedy = f"It takes {', '.join(accepted)}."
             raise UnsupportedError(f"{name} with {', '.join(unknown)} is not supported", remedy=remedy)
         wanted = {key: item for key, item in context.items() if key in signature.parameters}

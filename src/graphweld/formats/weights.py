@@ -1,4 +1,4 @@
-"""Files of named arrays. Neither format can run code."""
+"""Files of named arrays. None of the formats can run code."""
 
 from __future__ import annotations
 
@@ -9,22 +9,25 @@ from pathlib import Path
 import numpy as np
 
 from graphweld.errors import InputError, Origin
+from graphweld.formats.relay.ndarrays import PARAMS_MAGIC, read_params
 from graphweld.ir import Array
 from graphweld.ir.types import BF16
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
-    """The arrays in a `.safetensors` or `.npz` file, told apart by content."""
+    """The arrays in a `.safetensors`, `.npz` or TVM `.params` file, told apart by content."""
     from safetensors import SafetensorError
 
     try:
         with path.open("rb") as file:
-            is_archive = file.read(4) in (b"PK\3\4", b"PK\5\6")
-        return _read_npz(path) if is_archive else _read_safetensors(path)
+            magic = file.read(len(PARAMS_MAGIC))
+        if magic == PARAMS_MAGIC:
+            return read_params(path.read_bytes())
+        return _read_npz(path) if magic.startswith((b"PK\3\4", b"PK\5\6")) else _read_safetensors(path)
     except OSError as error:
         problem, remedy = f"cannot read the file: {error.strerror or error}", "Check the path."
     except (SafetensorError, zipfile.BadZipFile, zlib.error, ValueError, TypeError, AttributeError, EOFError) as error:
-        problem = f"this is not a .safetensors or .npz file of plain arrays ({error})"
+        problem = f"this is not a .safetensors or .npz file of plain arrays, nor a whole .params file ({error})"
         remedy = "Save it with safetensors or numpy.savez. Pickles, such as .pt files, are never opened."
     raise InputError(problem, where=Origin(str(path)), remedy=remedy)
 

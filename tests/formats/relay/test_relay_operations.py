@@ -118,8 +118,8 @@ def test_against_pytorch(expression):
 
 
 def test_an_unsupported_value_is_refused_by_name():
-    with pytest.raises(gw.UnsupportedError, match="method='cubic'"):
-        run('image.resize2d(%a, size=[2, 2], method="cubic")', normal(*IMAGE))
+    with pytest.raises(gw.UnsupportedError, match="method='area'"):
+        run('image.resize2d(%a, size=[2, 2], method="area")', normal(*IMAGE))
 
 
 DETECTIONS = np.float32(

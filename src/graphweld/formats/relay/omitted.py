@@ -8,6 +8,7 @@ from typing import Any
 from graphweld.errors import InputError
 from graphweld.formats.printed import Printed
 from graphweld.formats.reading import Assembly
+from graphweld.formats.relay.metadata import Metadata
 from graphweld.formats.relay.syntax import Meta, Type
 from graphweld.ir import Value
 
@@ -21,35 +22,60 @@ _CUSTOMARY: dict[str, Attributes] = {
 }
 
 
-class Records:
-    """Decides each record once, and notes what it decided."""
+# Operations whose records their printed types can show.
+_DERIVABLE = {"zeros", "ones", "full", "broadcast_to", "reshape", "cast", "slice_like", "slice_axis"}
+_ALONG_AN_AXIS = {"scatter", "scatter_add", "cumsum", "cumprod"}
+_HINTS = {"on_device", "device_copy", "annotation.cast_hint", "annotation.compiler_begin", "annotation.compiler_end"}
+_LATE_DETECTION = {"vision.get_valid_counts", "vision.non_max_suppression"}
 
-    def __init__(self, assembly: Assembly) -> None:
-        self._assembly = assembly
+
+class Records:
+    """Decides each record once, and notes what it assumed. `uses` are all the records, with their operations."""
+
+    def __init__(self, assembly: Assembly, metadata: Metadata, uses: Mapping[Meta, str]) -> None:
+        self._assembly, self._metadata, self._uses = assembly, metadata, uses
         self._given = {str(id): record for id, record in assembly.request.attributes.items()}
         self._decided: dict[tuple[str, str], Attributes] = {}
         self._sliced: dict[tuple[Value, int], int] = {}  # where the last slice of a value along an axis ended
 
     def attributes(self, record: Meta, operation: str, operands: Sequence[Any], printed: Type) -> Attributes:
         key = record.kind, record.id
-        if key not in self._decided:
-            # Late printers number each kind of record from 0, so a key may name the kind too.
-            given = self._given.get(f"{record.kind}[{record.id}]", self._given.get(record.id))
-            derived = self._derive(operation, operands, printed, given or {})
-            if derived is None and given is None:
-                raise InputError(
-                    f"the dump omits the attributes of {operation} (record {record.id}), which no type shows",
-                    remedy=f"Give them by TVM's names, as in attributes={{{record.id}: {{'axis': 1}}}}.",
-                )
-            self._decided[key] = {**(derived or {}), **(given or {})}
-            assumed = ", ".join(
-                f"{name}={value}" for name, value in self._decided[key].items() if name not in (given or {})
+        if key in self._decided:
+            return self._decided[key]
+        given = self._given_for(record)
+        if self._metadata:
+            return self._decided.setdefault(key, self._metadata.record(record) | dict(given or {}))
+        derived = self._derive(operation, operands, printed, given or {})
+        if derived is None and given is None:
+            raise self._omission(record, operation)
+        assumed = {name: value for name, value in (derived or {}).items() if name not in (given or {})}
+        if assumed:
+            listed = ", ".join(f"{name}={value}" for name, value in assumed.items())
+            self._assembly.note(
+                f"attributes {record.id} ({operation}, line {record.line}) are omitted; assumed {listed}"
             )
-            if assumed:
-                self._assembly.note(
-                    f"attributes {record.id} ({operation}, line {record.line}) are omitted; assumed {assumed}"
-                )
-        return self._decided[key]
+        return self._decided.setdefault(key, {**assumed, **(given or {})})
+
+    def lacking(self) -> list[str]:
+        """The records that are still to come, were not given, and cannot be worked out."""
+        guessable = {*_DERIVABLE, *_CUSTOMARY, *_HINTS, *_LATE_DETECTION}
+        return [
+            f"{record.kind}[{record.id}] ({operation}, line {record.line})"
+            for record, operation in ({} if self._metadata else self._uses).items()
+            if operation not in guessable and record[:2] not in self._decided and self._given_for(record) is None
+        ]
+
+    def _given_for(self, record: Meta) -> Mapping[str, Any] | None:
+        """Late printers number each kind of record from 0, so a key may name the kind too."""
+        return self._given.get(f"{record.kind}[{record.id}]", self._given.get(record.id))
+
+    def _omission(self, record: Meta, operation: str) -> InputError:
+        key = f"{record.kind}[{record.id}]"
+        listed = dict.fromkeys([f"{key} ({operation}, line {record.line})", *self.lacking()])
+        return InputError(
+            f"the dump omits attributes that no type shows: {', '.join(listed)}",
+            remedy=f"Print it with show_meta_data=True, or give them by TVM's names: attributes={{{key!r}: {{...}}}}.",
+        )
 
     def check_all_used(self) -> None:
         used = {key for kind, id in self._decided for key in (id, f"{kind}[{id}]")}
@@ -60,8 +86,16 @@ class Records:
     def _derive(
         self, operation: str, operands: Sequence[Any], printed: Type, given: Mapping[str, Any]
     ) -> Attributes | None:
+        if operation in _HINTS:
+            return {}
+        x = operands[0] if operands and isinstance(operands[0], Value) else None
+        if x and x.rank == 3 and operation in _LATE_DETECTION and len(operands) > 1:
+            return _late_detection(operation, x, printed)
         if operation in _CUSTOMARY:
             return _CUSTOMARY[operation]
+        if x and operation in _ALONG_AN_AXIS and (x.rank == 1 or "axis" in given):
+            is_widened = operation.startswith("cum") and isinstance(printed, Printed) and printed.dtype != x.dtype
+            return {"axis": 0} | ({"dtype": printed.dtype.name} if is_widened else {})
         if not isinstance(printed, Printed) or None in printed.shape:
             return None
         shape: Any = list(printed.shape)
@@ -73,7 +107,7 @@ class Records:
                 if operation == "cast"
                 else {"newshape" if operation == "reshape" else "shape": shape}
             )
-        if not operands or not isinstance(x := operands[0], Value):
+        if x is None:
             return None
         shortened = [axis for axis, (have, want) in enumerate(zip(x.shape, shape)) if have != want]
         if operation == "slice_like":
@@ -93,3 +127,19 @@ class Records:
             start = 0
         self._sliced[x, axis] = start + length
         return start
+
+
+def _late_detection(operation: str, rows: Value, printed: Type) -> Attributes:
+    """What TVM's importers pass: rows of five have no class, and are suppressed for their indices."""
+    has_class = rows.shape[2] != 5
+    columns: Attributes = {"id_index": 0, "score_index": 1} if has_class else {"id_index": -1, "score_index": 0}
+    if operation == "vision.get_valid_counts":
+        return columns
+    gives_indices = not has_class if printed is None else isinstance(printed, tuple) or len(printed.shape) == 2
+    return columns | {
+        "coord_start": 2 if has_class else 1,
+        "force_suppress": not has_class,
+        "top_k": -1,
+        "return_indices": gives_indices,
+        "invalid_to_bottom": not gives_indices,
+    }

@@ -9,15 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphweld import ops
-from graphweld.errors import GraphError, InputError, Origin, ReadError, UnsupportedError
+from graphweld.errors import Error, InputError, ReadError, UnsupportedError
 from graphweld.formats.known import known
 from graphweld.formats.printed import Printed, contradiction
-from graphweld.formats.reading import Assembly, Request, needs_shapes, undefined_value, unknown_operations
-from graphweld.formats.relay import syntax
+from graphweld.formats.reading import Assembly, Request, needs_shapes, undefined_value
+from graphweld.formats.relay import syntax, tidying
+from graphweld.formats.relay.constants import Constants
+from graphweld.formats.relay.metadata import Metadata
 from graphweld.formats.relay.omitted import Records
 from graphweld.formats.relay.operations import OPERATIONS
+from graphweld.formats.relay.survey import Survey
 from graphweld.formats.relay.syntax import Block, Call, Conditional, Expression, Function, Meta, Module, Type, Variable
 from graphweld.ir import Graph, Value, current
+
+_MOST_UNROLLED = 256  # steps; deciding each one evaluates all before it
 
 Scope = ChainMap[str, Any]  # a name stands for a tensor, a closure or a tuple of those
 
@@ -28,43 +33,31 @@ class Closure(NamedTuple):
 
 
 def read(text: str, request: Request) -> Graph:
+    is_marked = tidying.DEVICE_MARK.search(text)
+    text = tidying.as_function(tidying.without_objects(text))
     module = Module(text, request.origin())
     with Assembly(request) as assembly:
         entry = assembly.choose_function(list(module.spans))
-        _check_operations(module, entry, request)
-        return _Program(module, assembly).run(module.function(entry))
-
-
-def _check_operations(module: Module, entry: str, request: Request) -> None:
-    unknown: dict[str, Origin] = {}
-    reached = [entry]
-    for name in reached:
-        for node in syntax.walk(module.function(name)):
-            if isinstance(node, syntax.Operator) and node.name not in OPERATIONS:
-                unknown.setdefault(node.name, request.origin(node.line))
-            elif isinstance(node, syntax.Global) and node.name in module.spans and node.name not in reached:
-                reached.append(node.name)
-    if unknown:
-        raise unknown_operations(unknown)
+        if is_marked:
+            assembly.note("the dump assigns values to devices; that is ignored")
+        metadata = Metadata(text, *module.extent(entry), request.origin())
+        return _Program(module, metadata, Survey(module, entry, request), assembly).run(module.function(entry))
 
 
 class _Program:
-    def __init__(self, module: Module, assembly: Assembly) -> None:
+    def __init__(self, module: Module, metadata: Metadata, survey: Survey, assembly: Assembly) -> None:
         self.module, self.assembly, self.origin = module, assembly, assembly.request.origin
-        self.records = Records(assembly)
+        self.metadata = metadata
+        self.records = Records(assembly, metadata, survey.records)
+        self.constants = Constants(assembly, metadata, survey.constants)
         self.running: list[Function] = []
-        self.shapeless: dict[str, None] = {}  # the constants so far that were taken as scalars
 
     def run(self, main: Function) -> Graph:
         with self.assembly.at(self.origin(main.line)):
             try:
                 result = self.body(main, self.inputs(main))
-            except (GraphError, ReadError) as error:
-                if self.shapeless and not error.remedy:
-                    error.remedy = (
-                        f"The source gives no shape for {', '.join(self.shapeless)}, so each was taken as a scalar. "
-                        "Give the constants' values with --weights, or their shapes with --shape."
-                    )
+            except Error as error:
+                self.constants.explain(error, self.records.lacking())
                 raise
             outputs = [(None, value) for value in _flatten(result)]
         self.records.check_all_used()
@@ -109,9 +102,9 @@ class _Program:
                     return self.call(node, scope)
             case syntax.Number(value, dtype):
                 return _literal(value, printed.dtype if isinstance(printed, Printed) else dtype)
-            case Meta("Constant", id, line):
-                with current().at(self.origin(line)):
-                    return self.constant(f"const_{id}", printed)
+            case Meta("Constant"):
+                with current().at(self.origin(node.line)):
+                    return self.constants.value(node, printed)
             case syntax.Group(items):
                 return tuple(self.evaluate(item, scope) for item in items)
             case syntax.Projection(inner, field):
@@ -128,13 +121,6 @@ class _Program:
                 with current().at(self.origin(node.line, "if", name)):
                     return self.branch(node, scope)
         raise ReadError(f"{node!r} is not a value", remedy="Check this line for text that was lost in copying.")
-
-    def constant(self, name: str, printed: Type) -> Value:
-        if isinstance(printed, Printed) and None not in printed.shape:
-            return self.assembly.absent_constant(name, printed.with_symbols(name), printed.dtype)
-        if name not in self.assembly.named and self.assembly.type_of(name) is None:
-            self.shapeless[name] = None
-        return self.assembly.absent_constant(name)
 
     def look_up(self, variable: Variable, scope: Scope) -> Any:
         """Names may hold dots, so `%a.0` is a field of `%a` only if there is no such name."""
@@ -169,7 +155,7 @@ class _Program:
     def operate(self, operation: str, call: Call, scope: Scope, printed: Type) -> Any:
         records = [node for node in call.operands if isinstance(node, Meta) and node.kind.endswith("Attrs")]
         operands = [self.evaluate(node, scope) for node in call.operands if node not in records]
-        attributes = {key: _attribute(node) for key, node in call.attributes.items()}
+        attributes = {key: _attribute(node, self.metadata) for key, node in call.attributes.items()}
         for record in records:
             attributes |= self.records.attributes(record, operation, operands, printed)
         return OPERATIONS.apply(operation, operands, attributes, printed=printed)
@@ -237,6 +223,17 @@ class _Program:
                 raise ReadError(f"the loop carries {len(state)} tensors, but passes on {len(following)}")
             return test(following)[0], following, []
 
+        if any(isinstance(type, Printed) and None in type.shape for _, type, _ in closure.function.parameters):
+            # A value may grow at each step, which only a loop that is unrolled can express.
+            for _ in range(_MOST_UNROLLED):
+                flag, scope = test(_flatten(tuple(initial)))
+                if (decided := known(flag)) is None or decided.dtype != bool or decided.size != 1:
+                    break
+                if not decided.item():
+                    return self.evaluate(choice.otherwise, scope)
+                initial = self.evaluate(syntax.Group(again.operands), self.bind(choice.then, scope))
+                if len(initial) != len(closure.function.parameters):
+                    raise ReadError(f"the loop takes {len(closure.function.parameters)} arguments, not {len(initial)}")
         first = _flatten(tuple(initial))
         final, _ = ops.while_loop(step, test(first)[0], first)
         return self.evaluate(choice.otherwise, test(final)[1])
@@ -259,18 +256,20 @@ def _literal(value: float, dtype: Any) -> Value:
         raise ReadError(f"{value} is not a value of {dtype}") from None
 
 
-def _attribute(node: Expression) -> Any:
+def _attribute(node: Expression, metadata: Metadata) -> Any:
     match node:
         case syntax.Number(value):
             return value
         case syntax.Group(items):
-            return [_attribute(item) for item in items]
+            return [_attribute(item, metadata) for item in items]
         case syntax.Operator(name):
             return None if name in ("None", "nullptr") else name
         case Call(syntax.Operator(name), (inner,)) if name in np.sctypeDict:  # as in int64(4)
-            return _attribute(inner)
+            return _attribute(inner, metadata)
         case syntax.Typed(inner) | Block((), inner):
-            return _attribute(inner)
+            return _attribute(inner, metadata)
+        case Meta(kind) if metadata and kind.endswith(("Imm", "String")):
+            return metadata.value(node)
         case str() | Meta():
             return node
     raise ReadError("an attribute must be a number, a string or a list of those")

@@ -219,7 +219,7 @@ def _parser() -> Lark:
 
 
 def _annotated(comment: Token) -> Type:
-    text = re.sub(r"^(#|/\*) ty=| span=.*|\*/$", "", comment).strip()
+    text = re.sub(r"^(#|/\*|//) ty=| span=.*|\*/$", "", comment).strip()
     try:
         return None if text.startswith("fn") else _type(text)
     except (UnexpectedInput, UnsupportedError):
@@ -251,3 +251,9 @@ class Module:
         if name not in self._parsed:
             self._parsed[name] = grammars.parse(_parser(), "definition", self._text, *self.spans[name], self._where)
         return self._parsed[name]
+
+    def extent(self, name: str) -> tuple[int, int]:
+        """From a function's end to where it is defined again, which in a log is the next module."""
+        stem, end = name.partition("#")[0], self.spans[name][1]
+        again = (start for other, (start, _) in self.spans.items() if other.partition("#")[0] == stem and start >= end)
+        return end, min(again, default=len(self._text))

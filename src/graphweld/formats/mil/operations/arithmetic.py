@@ -158,7 +158,7 @@ def prelu(x: Value, alpha: Value) -> Value:
 
 @rule("elu")
 def elu(x: Value, alpha: float = 1.0) -> Value:
-    return ops.select(x > 0, x, alpha * ops.expm1(x))
+    return ops.select(x > 0, x, alpha * ops.expm1(ops.select(x > 0, 0, x)))  # an overflow would spoil the slope
 
 
 @rule("sigmoid_hard")

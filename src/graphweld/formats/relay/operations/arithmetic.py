@@ -9,18 +9,27 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.formats import recipes
+from graphweld.formats.einsum import einsum as contract
 from graphweld.formats.relay.operations.table import rule
-from graphweld.formats.tables import choose, only
+from graphweld.formats.tables import Raw, choose
 from graphweld.ir import Value, dims
 from graphweld.ir.types import FLOATS, extremes
-from graphweld.ops.operands import axes_of
+from graphweld.ops.operands import axes_of, axis_of
 
 Axes = int | list[int] | None
 
 
-def _round_away(x: Value) -> Value:
+def round_away(x: Value) -> Value:
     whole = ops.trunc(x)
     return ops.select(ops.abs(x - whole) >= 0.5, whole + recipes.sign(x), whole)
+
+
+def _asinh(x: Value) -> Value:
+    size = ops.select(x < 0, -x, x)
+    tame = ops.minimum(size, 1e4)  # beyond this the square adds nothing, and may overflow
+    near = ops.log1p(tame + tame * (tame / (1 + ops.sqrt(1 + tame * tame))))
+    result = ops.select(size > 1e4, ops.log(ops.maximum(size, 1)) + math.log(2), near)
+    return ops.select(x < 0, -result, result)
 
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
@@ -32,13 +41,21 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "nn.relu": ops.relu,
     "logical_not": ops.bit_not,
     "bitwise_not": ops.bit_not,
-    "round": _round_away,
+    "round": round_away,
     "sign": recipes.sign,
     "rsqrt": lambda x: 1 / ops.sqrt(x),
     "log2": lambda x: ops.log(x) / math.log(2),
     "log10": lambda x: ops.log(x) / math.log(10),
     "tan": lambda x: ops.sin(x) / ops.cos(x),
     "atan": lambda x: ops.atan2(x, 1),
+    "asin": lambda x: ops.atan2(x, ops.sqrt((1 - x) * (1 + x))),
+    "acos": lambda x: ops.atan2(ops.sqrt((1 - x) * (1 + x)), x),
+    "sinh": lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2,
+    "cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
+    "asinh": _asinh,
+    "acosh": lambda x: ops.log(x + ops.sqrt(x - 1) * ops.sqrt(x + 1)),
+    "atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2,
+    **{f"fast_{op.name}": op for op in (ops.exp, ops.erf, ops.tanh)},
     "isnan": lambda x: ops.not_equal(x, x),
     "isinf": lambda x: ops.equal(ops.abs(x), math.inf),
     "isfinite": lambda x: ops.abs(x) < math.inf,
@@ -65,7 +82,8 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "left_shift": ops.shift_left,
     "right_shift": ops.shift_right,
     "cast_like": lambda x, like: ops.cast(x, like.dtype),
-    "reshape_like": lambda x, like: ops.reshape(x, like.shape),
+    "trunc_divide": lambda a, b: ops.trunc(a / b) if a.dtype in FLOATS else a / b,
+    "trunc_mod": ops.rem,
     "broadcast_to_like": lambda x, like: ops.broadcast(x, like.shape),
     "full_like": lambda like, fill: ops.broadcast(ops.cast(fill, like.dtype), like.shape),
 }
@@ -102,20 +120,22 @@ def _add_search(kind: str) -> None:
     def search(
         data: Value, axis: Axes = None, keepdims: bool = False, exclude: bool = False, select_last_index: bool = False
     ) -> Value:
-        only("select_last_index", select_last_index, False)
         axes = _reduced(data, axis, exclude)
         kept = [at for at in range(data.rank) if at not in axes]
         rows = ops.reshape(ops.transpose(data, [*kept, *axes]), [*(data.shape[at] for at in kept), -1])
-        found = ops.cast(ops.arg_reduce(rows, kind, -1), "int32")
+        found = ops.arg_reduce(ops.flip(rows, -1) if select_last_index else rows, kind, -1)
+        found = ops.cast(-found + (rows.shape[-1] - 1) if select_last_index else found, "int32")
         return ops.unsqueeze(found, axes) if keepdims else found
 
 
 def _add_running(kind: str) -> None:
     @rule(f"cum{kind}")
     def running(data: Value, axis: int | None = None, dtype: str = "", exclusive: bool | None = None) -> Value:
-        only("exclusive", bool(exclusive), False)
-        data = ops.cast(data, dtype or data.dtype)
-        return ops.cumulate(ops.reshape(data, [-1]) if axis is None else data, kind, axis or 0)
+        data = ops.cast(ops.reshape(data, [-1]) if axis is None else data, dtype or data.dtype)
+        axis = axis_of(axis or 0, data.rank)
+        if exclusive:
+            data = ops.pad(data, [(1, -1) if at == axis else (0, 0) for at in range(data.rank)], int(kind == "prod"))
+        return ops.cumulate(data, kind, axis)
 
 
 for _name, _unary in _UNARY.items():
@@ -144,6 +164,23 @@ def cast(data: Value, dtype: str) -> Value:
     return ops.cast(data, dtype)
 
 
+@rule("reinterpret")
+def reinterpret(data: Value, dtype: str) -> Value:
+    return ops.bitcast(data, dtype)
+
+
+@rule("on_device", "device_copy", "annotation.cast_hint", "annotation.compiler_begin", "annotation.compiler_end")
+@rule("annotation.checkpoint", "annotation.bitpack_start", "annotation.bitpack_end")
+def mark(data: Raw, **hints: Raw) -> Any:
+    """Tells TVM where or how to compute a value, which stays the same."""
+    return data
+
+
+@rule("einsum")
+def einsum(operands: tuple[Value, ...], equation: str) -> Value:
+    return contract(equation, list(operands))
+
+
 @rule("clip")
 def clip(data: Value, a_min: float, a_max: float) -> Value:
     if data.dtype not in FLOATS:
@@ -161,7 +198,9 @@ def where(condition: Value, x: Value, y: Value) -> Value:
 def topk(
     data: Value, k: int = 1, axis: int = -1, ret_type: str = "both", is_ascend: bool = False, dtype: str = "int32"
 ) -> Any:
-    values, places = ops.top_k(data, data.shape[axis] if k < 1 else k, axis, largest=not is_ascend)
+    values, places = ops.top_k(
+        data, data.shape[axis] if isinstance(k, int) and k < 1 else k, axis, largest=not is_ascend
+    )
     places = ops.cast(places, dtype)
     return choose("ret_type", ret_type, {"both": (values, places), "values": values, "indices": places})
 

@@ -11,11 +11,13 @@ from graphweld.formats import recipes
 from graphweld.formats.reading import note
 from graphweld.formats.relay.operations.shapes import layout_transform
 from graphweld.formats.relay.operations.table import rule
-from graphweld.ir import Dim, Value
+from graphweld.ir import Dim, Value, dims
 from graphweld.ops.operands import axis_of
 from graphweld.ops.windows import Window
 
 Sizes = list[int] | None
+
+_BLOCKED = ("nn.contrib_conv2d_NCHWc", "nn.contrib_depthwise_conv2d_NCHWc", "nn.contrib_conv2d_NCHWc_int8")
 
 
 def _window(sizes: Sequence[Dim], strides: Sizes, padding: Sizes, dilation: Sizes) -> Window:
@@ -39,7 +41,7 @@ def _agree(attribute: str, stated: Any, found: Any) -> None:
 def _add_convolutions(space: str) -> None:
     plain = f"NC{space}"
 
-    @rule(f"nn.conv{len(space)}d")
+    @rule(f"nn.conv{len(space)}d", *(_BLOCKED if space == "HW" else ()))
     def conv(
         data: Value,
         weight: Value,
@@ -135,6 +137,14 @@ def dense(data: Value, weight: Value, units: int | None = None, out_dtype: str =
     return result
 
 
+@rule("nn.contrib_dense_pack")
+def dense_pack(
+    data: Value, weight: Value, units: int | None = None, out_dtype: str = "", weight_layout: str = ""
+) -> Value:
+    layout = weight_layout if "n" in weight_layout else f"NC{weight.shape[-1]}n"
+    return dense(data, layout_transform(weight, layout.replace("K", "C"), "NC"), units, out_dtype)
+
+
 @rule("nn.matmul")
 def matmul(
     a: Value,
@@ -214,6 +224,41 @@ def instance_norm(
     affine = _affine(data.rank, axis, gamma if scale else None, beta if center else None)
     axes = [at for at in range(1, data.rank) if at != axis_of(axis, data.rank)]
     return ops.layer_norm(data, *affine, axes=axes, epsilon=epsilon)
+
+
+@rule("nn.group_norm")
+def group_norm(
+    data: Value,
+    gamma: Value,
+    beta: Value,
+    num_groups: int,
+    axis: int = 1,
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+) -> Value:
+    moved = ops.move_axis(data, axis, 1)
+    groups = ops.reshape(moved, (moved.shape[0], num_groups, dims.product(moved.shape[1:]) // num_groups))
+    result = ops.move_axis(ops.reshape(ops.layer_norm(groups, axes=(2,), epsilon=epsilon), moved.shape), 1, axis)
+    result = result * ops.per_channel(gamma, data.rank, axis) if scale else result
+    return result + ops.per_channel(beta, data.rank, axis) if center else result
+
+
+@rule("nn.lrn")
+def lrn(data: Value, size: int = 5, axis: int = 1, bias: float = 2, alpha: float = 1e-4, beta: float = 0.75) -> Value:
+    squares = ops.move_axis(data * data, axis, -1)
+    near = ops.pool(squares, "sum", [size], pads=[(size // 2, (size - 1) // 2)])
+    return data / ops.pow(bias + alpha / size * ops.move_axis(near, -1, axis), beta)
+
+
+@rule("nn.cross_entropy")
+def cross_entropy(predictions: Value, targets: Value) -> Value:
+    return cross_entropy_with_logits(ops.log(predictions), targets)
+
+
+@rule("nn.cross_entropy_with_logits")
+def cross_entropy_with_logits(predictions: Value, targets: Value) -> Value:
+    return -ops.reduce(predictions * targets, "sum") / predictions.shape[0]
 
 
 @rule("nn.l2_normalize")

@@ -10,8 +10,8 @@ from graphweld import ops
 from graphweld.errors import GraphError
 from graphweld.formats import recipes
 from graphweld.formats.known import shape_tensor
-from graphweld.formats.relay.operations.table import rule
-from graphweld.formats.tables import choose, only
+from graphweld.formats.relay.operations.table import OPERATIONS, rule
+from graphweld.formats.tables import Raw, choose, only
 from graphweld.ir import Dim, Value, dims
 from graphweld.ops.operands import axis_of
 
@@ -19,7 +19,9 @@ from graphweld.ops.operands import axis_of
 @rule("reshape")
 def reshape(data: Value, newshape: list[Dim], allowzero: bool = False, reverse: bool = False) -> Value:
     """0 copies a size, -1 infers one, -2 copies the rest, -3 merges two, and -4 splits one into the next two codes."""
-    only("reverse", reverse, False)
+    if reverse:  # the codes are matched from the right
+        mirrored = reshape(ops.reshape(data, data.shape[::-1]), newshape[::-1], allowzero)
+        return ops.reshape(data, mirrored.shape[::-1])
     codes = iter(newshape if isinstance(newshape, list) else [newshape])
     shape: list[Dim] = []
     at = 0
@@ -38,9 +40,41 @@ def reshape(data: Value, newshape: list[Dim], allowzero: bool = False, reverse: 
     return ops.reshape(data, shape)
 
 
+@rule("contrib_reverse_reshape", "_contrib_reverse_reshape")
+def reverse_reshape(data: Value, newshape: list[Dim], allowzero: bool = False, reverse: bool = True) -> Value:
+    return reshape(data, newshape, allowzero, reverse=True)
+
+
+@rule("reshape_like")
+def reshape_like(
+    data: Value,
+    like: Value,
+    lhs_begin: int = 0,
+    lhs_end: int | None = None,
+    rhs_begin: int = 0,
+    rhs_end: int | None = None,
+) -> Value:
+    after = () if lhs_end is None else data.shape[lhs_end:]
+    return ops.reshape(data, (*data.shape[:lhs_begin], *like.shape[rhs_begin:rhs_end], *after))
+
+
+@rule("collapse_sum_to")
+def collapse_sum_to(data: Value, target: list[Dim], shape: Any = None, dtype: str = "") -> Value:
+    padded = [1] * (data.rank - len(target)) + target
+    axes = [axis for axis, size in enumerate(padded) if size == 1]
+    return ops.reshape(ops.reduce(data, "sum", axes, keepdims=True), target)
+
+
+@rule("collapse_sum_like")
+def collapse_sum_like(data: Value, like: Value) -> Value:
+    return collapse_sum_to(data, list(like.shape))
+
+
 @rule("dyn.reshape")
-def dynamic_reshape(data: Value, shape: list[Dim], newshape: Any = None, allowzero: bool = False) -> Value:
-    return reshape(data, shape, allowzero)
+def dynamic_reshape(
+    data: Value, shape: list[Dim], newshape: Any = None, allowzero: bool = False, reverse: bool = False
+) -> Value:
+    return reshape(data, shape, allowzero, reverse)
 
 
 @rule("nn.batch_flatten")
@@ -102,20 +136,6 @@ def strided_slice(
     return data
 
 
-@rule("dyn.strided_slice")
-def dynamic_strided_slice(
-    data: Value,
-    starts: list[Dim],
-    stops: list[Dim],
-    steps: list[int],
-    slice_mode: str = "end",
-    begin: None = None,
-    end: None = None,
-    strides: None = None,
-) -> Value:
-    return strided_slice(data, starts, stops, steps, slice_mode)
-
-
 @rule("slice_axis")
 def slice_axis(data: Value, axis: int, begin: int = 0, end: int | None = None) -> Value:
     return ops.slice_range(data, axis, begin, end or None)  # an end of 0 is how early Relay wrote "to the end"
@@ -139,7 +159,7 @@ def tile(data: Value, reps: list[int]) -> Value:
 
 
 @rule("repeat")
-def repeat(data: Value, repeats: int, axis: int) -> Value:
+def repeat(data: Value, repeats: int, axis: int = 0) -> Value:
     axis = axis_of(axis, data.rank)
     before, extent, after = data.shape[:axis], data.shape[axis], data.shape[axis + 1 :]
     copies = ops.broadcast(ops.unsqueeze(data, axis + 1), (*before, extent, repeats, *after))
@@ -159,63 +179,94 @@ def pad(data: Value, pad_value: Value | float = 0, *, pad_width: list[list[int]]
     return recipes.pad_from_inside(data, pad_width, choose("pad_mode", pad_mode, {"reflect": True, "edge": False}))
 
 
+@rule("nn.mirror_pad")
+def mirror_pad(data: Value, pad_width: list[list[int]], mode: str = "SYMMETRIC") -> Value:
+    skip = choose("mode", mode, {"SYMMETRIC": 0, "REFLECT": 1})
+    for axis, (extent, (before, after)) in enumerate(zip(data.shape, pad_width, strict=True)):
+        edges = (before - 1 + skip, before), (extent - 1 - skip, after)
+        head, tail = ([ops.narrow(data, axis, start, count, -1)] if count else [] for start, count in edges)
+        data = ops.concat([*head, data, *tail], axis)
+    return data
+
+
 @rule("layout_transform")
 def layout_transform(data: Value, src_layout: str, dst_layout: str) -> Value:
     """In a layout such as NCHW16c, a small letter is an inner block of its capital's axis."""
     if src_layout == dst_layout:
         return data
-    source, target = (
-        {letter: int(n or 0) for n, letter in re.findall(r"(\d*)(\D)", layout)} for layout in (src_layout, dst_layout)
-    )
-    majors = [letter for letter in target if letter.isupper()]
-    if len(source) != data.rank or set(majors) != {letter.upper() for letter in source}:
+    source, target = _axes(src_layout), _axes(dst_layout)
+    majors = [letter for letter, _ in target if letter.isupper()]
+    if len(source) != data.rank or set(majors) != {letter.upper() for letter, _ in source}:
         raise GraphError(f"cannot change {data.type} from layout {src_layout} to {dst_layout}")
-    sizes = dict(zip(source, data.shape))
-    parts: dict[str, Dim] = {}
-    for major in majors:
-        extent, block = sizes[major] * sizes.get(major.lower(), 1), target.get(major.lower())
-        parts |= {major: extent // block, major.lower(): block} if block else {major: extent}
-    order = [list(source).index(letter) for major in majors for letter in (major, major.lower()) if letter in source]
-    regrouped = ops.reshape(ops.transpose(data, order), parts.values())
-    return ops.transpose(regrouped, [list(parts).index(letter) for letter in target])
+
+    def grouped(axes: list[tuple[str, int]]) -> list[int]:
+        """The axes in the order in which each capital is followed by its blocks."""
+        return sorted(range(len(axes)), key=lambda at: (majors.index(axes[at][0].upper()), axes[at][0].islower()))
+
+    def extent(letter: str, block: int) -> Dim:
+        whole = dims.product(size for (other, _), size in zip(source, data.shape) if other.upper() == letter)
+        return block or whole // dims.product(size for other, size in target if other == letter.lower())
+
+    order = grouped(target)
+    regrouped = ops.reshape(ops.transpose(data, grouped(source)), [extent(*target[at]) for at in order])
+    return ops.transpose(regrouped, [order.index(at) for at in range(len(order))])
 
 
-@rule("take")
-def take(data: Value, indices: Value, axis: int | None = None, batch_dims: int = 0, mode: str = "clip") -> Value:
-    only("mode", mode, "clip", "wrap", "fast")
-    data, axis = (ops.reshape(data, [-1]), 0) if axis is None else (data, axis)
-    extent, indices = data.shape[axis_of(axis, data.rank)], ops.cast(indices, "int64")
-    if mode == "clip":
-        indices = recipes.clamp(indices, 0, extent - 1)
-    elif mode == "wrap":
-        indices = recipes.floor_mod(indices, ops.scalar(extent, "int64"))
-    return recipes.gather_batched(data, indices, axis, batch_dims)
+def _axes(layout: str) -> list[tuple[str, int]]:
+    return [(letter, int(block or 0)) for block, letter in re.findall(r"(\d*)(\D)", layout)]
 
 
-@rule("gather")
-def gather(data: Value, indices: Value, axis: int) -> Value:
-    return ops.take_along(data, indices, axis)
-
-
-@rule("gather_nd")
-def gather_nd(data: Value, indices: Value, batch_dims: int = 0, index_rank: int | None = None) -> Value:
-    only("batch_dims", batch_dims, 0)
-    return ops.gather(
-        data, [ops.squeeze(row, 0) for row in ops.split(indices, 0, [1] * recipes.fixed(indices.shape[0]))]
+@rule("nn.depth_to_space")
+def depth_to_space(data: Value, block_size: int, layout: str = "NCHW", mode: str = "DCR") -> Value:
+    data = layout_transform(data, layout, "NCHW")
+    batch, channels, height, width = data.shape
+    depth, block = channels // block_size**2, (block_size, block_size)
+    orders = {"DCR": ((*block, depth), (0, 3, 4, 1, 5, 2)), "CRD": ((depth, *block), (0, 1, 4, 2, 5, 3))}
+    parts, order = choose("mode", mode, orders)
+    spread = ops.transpose(ops.reshape(data, (batch, *parts, height, width)), order)
+    return layout_transform(
+        ops.reshape(spread, (batch, depth, height * block_size, width * block_size)), "NCHW", layout
     )
 
 
-@rule("adv_index")
-def adv_index(inputs: tuple[Value, ...]) -> Value:
-    data, *indices = inputs
-    return ops.gather(data, [ops.wrap_index(index, size) for index, size in zip(indices, data.shape)])
+@rule("nn.space_to_depth")
+def space_to_depth(data: Value, block_size: int, layout: str = "NCHW", mode: str = "DCR") -> Value:
+    data = layout_transform(data, layout, "NCHW")
+    batch, channels, height, width = data.shape
+    rows, columns = height // block_size, width // block_size
+    blocks = ops.transpose(
+        ops.reshape(data, (batch, channels, rows, block_size, columns, block_size)), (0, 3, 5, 1, 2, 4)
+    )
+    return layout_transform(ops.reshape(blocks, (batch, channels * block_size**2, rows, columns)), "NCHW", layout)
+
+
+@rule("nn.space_to_batch_nd")
+def space_to_batch(data: Value, block_shape: list[int], paddings: list[list[int]], pad_value: float = 0) -> Value:
+    count = len(block_shape)
+    rest = data.shape[1 + count :]
+    data = ops.pad(data, [[0, 0], *paddings, *[[0, 0]] * len(rest)], pad_value)
+    kept = [size // block for size, block in zip(data.shape[1:], block_shape)]
+    blocks = ops.reshape(data, (data.shape[0], *itertools.chain(*zip(kept, block_shape)), *rest))
+    order = (*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), *range(2 * count + 1, blocks.rank))
+    return ops.reshape(ops.transpose(blocks, order), (data.shape[0] * dims.product(block_shape), *kept, *rest))
+
+
+@rule("nn.batch_to_space_nd")
+def batch_to_space(data: Value, block_shape: list[int], crops: list[list[int]]) -> Value:
+    count, batch = len(block_shape), data.shape[0] // dims.product(block_shape)
+    blocks, rest = ops.reshape(data, (*block_shape, batch, *data.shape[1:])), data.shape[1 + count :]
+    pairs = (axis for at in range(count) for axis in (count + 1 + at, at))
+    spread = ops.transpose(blocks, (count, *pairs, *range(2 * count + 1, blocks.rank)))
+    whole = ops.reshape(spread, (batch, *(size * block for size, block in zip(data.shape[1:], block_shape)), *rest))
+    return ops.pad(whole, [(0, 0), *((-before, -after) for before, after in crops), *[(0, 0)] * len(rest)])
 
 
 @rule("meshgrid")
 def meshgrid(data: tuple[Value, ...], indexing: str = "ij") -> tuple[Value, ...]:
-    only("indexing", indexing, "ij")
     shape = [line.type.size for line in data]
-    return tuple(ops.broadcast(ops.per_channel(line, len(data), axis), shape) for axis, line in enumerate(data))
+    grids = (ops.broadcast(ops.per_channel(line, len(data), axis), shape) for axis, line in enumerate(data))
+    is_swapped = choose("indexing", indexing, {"ij": False, "xy": len(data) > 1})
+    return tuple(ops.swap_axes(grid, 0, 1) if is_swapped else grid for grid in grids)
 
 
 @rule("zeros")
@@ -255,3 +306,21 @@ def shape_of(data: Value, dtype: str = "int32") -> Value:
 @rule("ndarray_size")
 def ndarray_size(data: Value, dtype: str = "int32") -> Value:
     return ops.scalar(data.type.size, dtype)
+
+
+def _add_dynamic(name: str, attribute: str, at: int) -> None:
+    """A `dyn` operator takes one attribute as its operand `at`, and prints that attribute empty."""
+
+    def dynamic(*operands: Raw, **attributes: Raw) -> Any:
+        others = (*operands[:at], *operands[at + 1 :])
+        return OPERATIONS.apply(name, others, attributes | {attribute: operands[at]})
+
+    rule(f"dyn.{name}")(dynamic)
+
+
+for _name, _attribute, _at in (
+    *(("zeros", "shape", 0), ("ones", "shape", 0), ("full", "shape", 1), ("broadcast_to", "shape", 1)),
+    *(("tile", "reps", 1), ("nn.pad", "pad_width", 1), ("topk", "k", 1), ("one_hot", "depth", 3)),
+    *(("image.resize", "size", 1), ("squeeze", "axis", 1)),
+):
+    _add_dynamic(_name, _attribute, _at)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,37 +11,116 @@ from graphweld import ops
 from graphweld.errors import GraphError
 from graphweld.formats import recipes
 from graphweld.formats.relay.operations.shapes import layout_transform
-from graphweld.formats.relay.operations.table import rule
+from graphweld.formats.relay.operations.table import OPERATIONS, rule
 from graphweld.formats.relay.syntax import Type
-from graphweld.formats.tables import choose, only
-from graphweld.ir import Value, dims
+from graphweld.formats.tables import Raw, choose, only
+from graphweld.ir import Array, Value, dims
+from graphweld.ir.types import FLOATS
 
-_IS_NEAREST = {"nearest_neighbor": True, "linear": False, "bilinear": False}
+_IS_NEAREST = {"nearest_neighbor": True, "linear": False, "bilinear": False, "trilinear": False}
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": lambda places: np.floor(places + 0.5),
+    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
+}
 
 
-@rule("image.resize", "image.resize2d")
+def _places(extent: dims.Dim, count: int, mode: str) -> Array:
+    if mode == "pytorch_half_pixel":
+        mode = "half_pixel" if count > 1 else "asymmetric"
+    if mode == "tf_half_pixel_for_nn":
+        return recipes.sample_places(extent, count, "half_pixel") + 0.5
+    only("coordinate_transformation_mode", mode, "half_pixel", "align_corners", "asymmetric")
+    return recipes.sample_places(extent, count, mode)
+
+
+def _cubic(x: Value, axis: int, places: Array, alpha: float, exclude_outside: bool) -> Value:
+    taps, last = np.floor(places) + np.arange(-1, 3)[:, None], recipes.fixed(x.shape[axis]) - 1
+    d = np.abs(taps - places)
+    weights = np.where(d <= 1, ((alpha + 2) * d - (alpha + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * alpha)
+    if exclude_outside:
+        weights *= (taps >= 0) & (taps <= last)
+        weights /= weights.sum(0)
+    first, *rest = (
+        recipes.interpolate(x, axis, tap) * ops.per_channel(ops.constant(weight, x.dtype), x.rank, axis)
+        for tap, weight in zip(taps, weights)
+    )
+    return sum(rest, first)
+
+
+@rule("image.resize", "image.resize1d", "image.resize2d", "image.resize3d")
 def resize(
     data: Value,
     size: list[int],
     roi: list[float] | None = None,
-    layout: str = "NCHW",
+    layout: str = "",
     method: str = "linear",
     coordinate_transformation_mode: str = "half_pixel",
     rounding_method: str = "",
     cubic_alpha: float = -0.5,
+    cubic_exclude: bool = False,
+    extrapolation_value: float = 0,
     out_dtype: str = "",
+    align_corners: bool | None = None,
 ) -> Value:
-    """`roi` and `cubic_alpha` matter only to the modes that are refused."""
-    mode = coordinate_transformation_mode
-    only("coordinate_transformation_mode", mode, "half_pixel", "align_corners", "asymmetric")
+    """`roi` and `extrapolation_value` matter only to a mode that is refused. `align_corners` is from before 2020."""
+    mode = {None: coordinate_transformation_mode, True: "align_corners", False: "asymmetric"}[align_corners]
     rounding = rounding_method or ("round" if mode == "align_corners" else "floor")
-    data = layout_transform(ops.cast(data, out_dtype or data.dtype), layout, "NCHW")
-    for axis, count in zip((2, 3), size, strict=True):
-        places = recipes.sample_places(data.shape[axis], count, mode)
-        if choose("method", method.lower(), _IS_NEAREST):
-            places = np.floor(places + choose("rounding_method", rounding, {"floor": 0, "round": 0.5}))
-        data = recipes.interpolate(data, axis, places)
-    return layout_transform(data, "NCHW", layout)
+    plain, method = "NC" + "DHW"[-len(size) :], method.lower()
+    x = layout_transform(data, layout or plain, plain)
+    x = x if x.dtype in FLOATS or method == "nearest_neighbor" else ops.cast(x, "float32")
+    for axis, count in zip(range(2, x.rank), size, strict=True):
+        places = _places(x.shape[axis], count, mode)
+        if method.endswith("cubic"):
+            x = _cubic(x, axis, places, cubic_alpha, cubic_exclude)
+        elif choose("method", method, _IS_NEAREST):
+            x = recipes.interpolate(x, axis, choose("rounding_method", rounding, _ROUNDINGS)(places))
+        else:
+            x = recipes.interpolate(x, axis, places)
+    return layout_transform(ops.cast(x, out_dtype or data.dtype), plain, layout or plain)
+
+
+@rule("dyn.image.resize2d")
+def dynamic_resize(data: Value, *operands: Raw, **attributes: Raw) -> Value:
+    return OPERATIONS.apply("image.resize2d", [data], attributes | dict(zip(("size", "roi"), operands)))
+
+
+@rule("image.grid_sample")
+def grid_sample(
+    data: Value,
+    grid: Value,
+    method: str = "bilinear",
+    layout: str = "NCHW",
+    padding_mode: str = "zeros",
+    align_corners: bool = True,
+) -> Value:
+    from graphweld.formats.onnx.operations import resampling  # slow to import, and seldom needed
+
+    only("layout", layout, "NCHW", "NCDHW")
+    return resampling.grid_sample(data, ops.move_axis(grid, 1, -1), align_corners, method, padding_mode)
+
+
+@rule("vision.roi_align")
+def roi_align(
+    data: Value,
+    rois: Value,
+    pooled_size: list[int],
+    spatial_scale: float,
+    sample_ratio: int = -1,
+    layout: str = "NCHW",
+    mode: str = "avg",
+) -> Value:
+    """A region is a row (image, x1, y1, x2, y2). The sampling is that of ONNX's first RoiAlign."""
+    from graphweld.formats.onnx.operations import resampling
+
+    only("mode", mode, "avg")
+    images, corners = ops.split(rois, 1, [1, 4])
+    regions = layout_transform(data, layout, "NCHW"), corners, ops.cast(ops.squeeze(images, 1), "int64")
+    height, width = pooled_size
+    result = resampling.roi_align(*regions, None, mode, height, width, max(sample_ratio, 0), spatial_scale, opset=10)
+    return layout_transform(result, "NCHW", layout)
 
 
 @rule("nn.upsampling")
@@ -115,3 +195,44 @@ def nms(
         places, count = ops.compact(kept)
         rows, kept = _pick(rows, places), _leading(count, best)
     return ops.pad(_blanked(rows, kept), [(0, 0), (0, size - best), (0, 0)], -1)
+
+
+@rule("vision.non_max_suppression")
+def non_max_suppression(
+    data: Value,
+    valid_count: Value,
+    indices: Value | None = None,
+    max_output_size: Value | int = -1,
+    iou_threshold: Value | float = 0.5,
+    force_suppress: bool = False,
+    top_k: int = -1,
+    coord_start: int = 2,
+    score_index: int = 1,
+    id_index: int = 0,
+    return_indices: bool = True,
+    invalid_to_bottom: bool = False,
+) -> Value | tuple[Value, ...]:
+    """The later `nms`. Scores must be positive, corners may come in any order, and it can give the rows' `indices`."""
+    scores, size = _column(data, score_index), data.shape[1]
+    best = dims.minimum(top_k, size) if top_k > 0 else size
+    order = ops.top_k(ops.select(_leading(valid_count, size), scores, -math.inf), best)[1]
+    rows = _pick(data, order)
+    a, b = (ops.narrow(rows, 2, coord_start + at, 2) for at in (0, 2))
+    valid = _leading(valid_count, best) & (_column(rows, score_index) > 0)
+    classes = ops.full(order.shape, 0, "int64") if force_suppress or id_index < 0 else _column(rows, id_index)
+    threshold = ops.cast(iou_threshold, data.dtype) if isinstance(iou_threshold, Value) else iou_threshold
+    kept = ops.suppress(ops.concat([ops.minimum(a, b), ops.maximum(a, b)], 2), classes, valid, threshold, True)
+    most = (
+        ops.cast(max_output_size, "int64")
+        if isinstance(max_output_size, Value)
+        else ops.scalar(max_output_size, "int64")
+    )
+    kept &= (most <= 0) | (ops.cumulate(ops.cast(kept, "int64"), "sum", 1) <= most)
+    if return_indices or invalid_to_bottom:
+        places, count = ops.compact(kept)
+        rows, order, kept = _pick(rows, places), _pick(order, places), _leading(count, best)
+    if not return_indices:
+        return ops.pad(_blanked(rows, kept), [(0, 0), (0, size - best), (0, 0)], -1)
+    sources = ops.cast(order if indices is None else _pick(indices, order), "int32")
+    sources = ops.pad(ops.select(kept, sources, -1), [(0, 0), (0, size - best)], -1)
+    return sources if indices is None else (sources, ops.unsqueeze(ops.cast(count, "int32"), 1))

@@ -1,0 +1,150 @@
+"""Operators whose positions, or the size of whose result, come from data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graphweld import ops
+from graphweld.formats import recipes
+from graphweld.formats.known import known
+from graphweld.formats.printed import Printed
+from graphweld.formats.relay.operations import shapes
+from graphweld.formats.relay.operations.table import rule
+from graphweld.formats.relay.syntax import Type
+from graphweld.formats.tables import choose, only
+from graphweld.ir import Dim, Value, dims
+from graphweld.ir.types import BOOL, I32, I64
+from graphweld.ops.operands import axis_of
+
+_COMBINING = {"update": "set", "add": "sum", "mul": "prod", "min": "min", "max": "max"}
+
+
+def _rows(x: Value) -> list[Value]:
+    return [ops.squeeze(row, 0) for row in ops.split(x, 0, [1] * recipes.fixed(x.shape[0]))]
+
+
+@rule("take")
+def take(data: Value, indices: Value, axis: int | None = None, batch_dims: int = 0, mode: str = "clip") -> Value:
+    only("mode", mode, "clip", "wrap", "fast")
+    data, axis = (ops.reshape(data, [-1]), 0) if axis is None else (data, axis)
+    extent, indices = data.shape[axis_of(axis, data.rank)], ops.cast(indices, I64)
+    if mode == "clip":
+        indices = recipes.clamp(indices, 0, extent - 1)
+    elif mode == "wrap":
+        indices = recipes.floor_mod(indices, ops.scalar(extent, I64))
+    return recipes.gather_batched(data, indices, axis, batch_dims)
+
+
+@rule("gather")
+def gather(data: Value, indices: Value, axis: int) -> Value:
+    return ops.take_along(data, indices, axis)
+
+
+@rule("gather_nd")
+def gather_nd(data: Value, indices: Value, batch_dims: int = 0, index_rank: int | None = None) -> Value:
+    batches = [ops.positions(indices.shape[1:], axis) for axis in range(batch_dims or 0)]
+    return ops.gather(data, [*batches, *_rows(indices)])
+
+
+@rule("adv_index")
+def adv_index(inputs: tuple[Value, ...]) -> Value:
+    data, *indices = inputs
+    return ops.gather(data, [ops.wrap_index(index, size) for index, size in zip(indices, data.shape)])
+
+
+@rule("scatter", "scatter_elements")
+def scatter_elements(data: Value, indices: Value, updates: Value, axis: int = 0, reduction: str = "update") -> Value:
+    places = ops.indices_along(ops.wrap_index(indices, data.shape[axis]), axis)
+    updates = ops.slice(updates, [0] * updates.rank, indices.shape)
+    return ops.scatter(data, places, updates, choose("reduction", reduction, _COMBINING))
+
+
+@rule("scatter_add")
+def scatter_add(data: Value, indices: Value, updates: Value, axis: int = 0) -> Value:
+    return scatter_elements(data, indices, updates, axis, "add")
+
+
+@rule("scatter_nd")
+def scatter_nd(data: Value, indices: Value, updates: Value, mode: str = "update") -> Value:
+    return ops.scatter(data, _rows(indices), updates, choose("mode", mode, _COMBINING))
+
+
+@rule("one_hot")
+def one_hot(indices: Value, on: Value, off: Value, depth: Dim, axis: int = -1, dtype: str = "float32") -> Value:
+    is_hot = ops.equal(ops.unsqueeze(ops.cast(indices, I64), -1), ops.iota(depth))
+    return ops.move_axis(ops.select(is_hot, ops.cast(on, dtype), ops.cast(off, dtype)), -1, axis)
+
+
+@rule("trilu")
+def trilu(data: Value, k: Value, upper: bool = True) -> Value:
+    above = ops.positions(data.shape, -1) - ops.positions(data.shape, -2) - ops.cast(k, I64)
+    return ops.select(above >= 0 if upper else above <= 0, data, 0)
+
+
+@rule("sequence_mask")
+def sequence_mask(data: Value, valid_length: Value, mask_value: float = 0, axis: int = 0) -> Value:
+    lengths = ops.per_channel(ops.cast(valid_length, I64), data.rank, 1 - axis)
+    return ops.select(ops.positions(data.shape, axis) < lengths, data, mask_value)
+
+
+@rule("reverse_sequence")
+def reverse_sequence(data: Value, seq_lengths: Value, seq_axis: int = 1, batch_axis: int = 0) -> Value:
+    lengths = ops.per_channel(ops.minimum(ops.cast(seq_lengths, I64), data.shape[seq_axis]), data.rank, batch_axis)
+    steps = ops.positions(data.shape, seq_axis)
+    sources = ops.select(steps < lengths, lengths - 1 - steps, steps)
+    return ops.take_along(data, ops.broadcast(sources, data.shape), seq_axis)
+
+
+@rule("argwhere")
+def argwhere(condition: Value) -> Value:
+    total = condition.type.size
+    places, count = ops.compact(ops.reshape(ops.cast(condition, BOOL), [total]))
+    places = ops.narrow(places, 0, 0, ops.define_size(count, total))
+    columns: list[Value] = []
+    for size in reversed(condition.shape[1:]):
+        columns.insert(0, ops.rem(places, dims.maximum(size, 1)))
+        places = places / dims.maximum(size, 1)
+    return ops.cast(ops.stack([places, *columns], 1), I32)
+
+
+@rule("dyn.strided_slice")
+def dynamic_strided_slice(
+    data: Value,
+    starts: Value,
+    stops: Value,
+    steps: list[int],
+    slice_mode: str = "end",
+    begin: None = None,
+    end: None = None,
+    strides: None = None,
+    axes: list[int] | None = None,
+    *,
+    printed: Type,
+) -> Value:
+    first, last = known(starts), known(stops)
+    if first is not None and last is not None:
+        return shapes.strided_slice(data, first.tolist(), last.tolist(), steps, slice_mode, axes)
+    by_size = choose("slice_mode", slice_mode, {"end": False, "size": True})
+    for at, (start, stop) in enumerate(zip(_rows(ops.cast(starts, I64)), _rows(ops.cast(stops, I64)))):
+        axis, step = axes[at] if axes else at, 1 if by_size else steps[at]
+        extent = data.shape[axis]
+        limits = (0, extent) if step > 0 else (-1, extent - 1)
+        start = recipes.clamp(ops.wrap_index(start, extent), *limits)
+        stop = (
+            ops.select(stop < 0, extent, start + ops.minimum(stop, extent)) if by_size else ops.wrap_index(stop, extent)
+        )
+        span = (recipes.clamp(stop, *limits) - start) * (1 if step > 0 else -1)
+        count = _size(ops.maximum(span + abs(step) - 1, 0) / abs(step), printed, axis, extent)
+        data = ops.take(data, ops.iota(count) * step + start, axis)
+    return data
+
+
+def _size(count: Value, printed: Type, axis: int, bound: Dim) -> Dim:
+    """A size from a tensor. If the printed type fixes it, each run checks that."""
+    if (found := known(count)) is not None:
+        return found.item()
+    size: Any = printed.shape[axis] if isinstance(printed, Printed) else None
+    if size is None:
+        return ops.define_size(count, bound)
+    ops.check(ops.equal(count, size), f"a slice does not have the printed size {size}")
+    return size
