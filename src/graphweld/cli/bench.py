@@ -41,12 +41,12 @@ def bench(
         ["arithmetic", f"{gflops:.1f} GFLOP/s, {gflops / most:.0%} of the measured peak"],
         ["threads", str(model.threads)],
         ["kernels", str(stats.kernels)],
-        ["memory", ", ".join(f"{what} {_format_bytes(size)}" for what, size in memory.items())],
+        ["memory", ", ".join(f"{what} {format_bytes(size)}" for what, size in memory.items())],
         ["start", f"load {format_seconds(took['load'])}, compile {format_seconds(took['compile'])}"],
     ]
     job.finish(terminal.table(rows))
     return 0
 
 
-def _format_bytes(size: int) -> str:
+def format_bytes(size: int) -> str:
     return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"

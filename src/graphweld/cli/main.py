@@ -14,6 +14,8 @@ import typer
 import graphweld
 from graphweld.cli import terminal
 from graphweld.cli.bench import bench
+from graphweld.cli.profile import profile
+from graphweld.cli.reduce import reduce
 from graphweld.cli.run import run
 from graphweld.cli.show import show
 from graphweld.errors import Error, Origin, RunError
@@ -95,7 +97,7 @@ def _report(error: Error, *, as_json: bool) -> None:
         print(terminal.to_json({"error": fields | (error.where or Origin())._asdict()}))
 
 
-for _command in (run, bench, show):
+for _command in (run, bench, show, profile, reduce):
     _register(_command)
 
 

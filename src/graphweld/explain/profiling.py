@@ -2,40 +2,72 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from graphweld import loops as k
 from graphweld.backends.cpu.host import nanoseconds
-from graphweld.backends.cpu.targets import find_target
-from graphweld.ir import Array, Graph, dims
+from graphweld.errors import Origin
+from graphweld.explain.traffic import traffic
+from graphweld.ir import Array, Dim, Node, dims
 from graphweld.ir.arguments import match_arguments
 from graphweld.ir.types import I64
 from graphweld.runtime.compilation import Compilation
 from graphweld.runtime.model import Model
-from graphweld.schedule.printer import kernel_arithmetic
+from graphweld.schedule.kinds import is_view
+from graphweld.schedule.printer import describe, kernel_arithmetic
 from graphweld.schedule.steps import Launch
 
+_LEAST_CALLS = 3
 
-class KernelTime(NamedTuple):
+
+@dataclass(frozen=True)
+class KernelTime:
+    """The figures are for one call of the model, in which the kernel is launched `launches` times."""
+
     launch: Launch
-    seconds: float  # in one call of the model, the median
-    flops: int  # in one call of the model
+    launches: int
+    seconds: float  # the median
+    flops: int
+    bytes: int
 
 
-def time_kernels(
-    graph: Graph,
-    inputs: Mapping[str, Array],
-    threads: int | None = None,
-    seconds: float = 1.0,
-    target: str | None = None,
-) -> list[KernelTime]:
-    """Compiles the graph with a clock around each kernel, and runs it for about `seconds`."""
-    work = Compilation(graph, "default", find_target(target))
+@dataclass(frozen=True)
+class Profile:
+    kernels: list[KernelTime]
+    threads: int
+    arena_bytes: int
+
+    @property
+    def seconds(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    def chrome_trace(self) -> dict[str, Any]:
+        """The kernels end to end, each at its median time."""
+        starts = itertools.accumulate((kernel.seconds for kernel in self.kernels), initial=0.0)
+        events = [
+            {"name": describe(kernel.launch.kernel), "ph": "X", "pid": 0, "tid": 0, "ts": start * 1e6}
+            | {"dur": kernel.seconds * 1e6, "args": {"operations": [str(x) for x in sources(kernel.launch)]}}
+            for kernel, start in zip(self.kernels, starts)
+        ]
+        return {"traceEvents": events, "displayTimeUnit": "ns"}
+
+
+def sources(launch: Launch) -> dict[Origin, Node]:
+    """The source's operations in a kernel, each with the last node that it became. Views count only if alone."""
+    nodes = [node for node in launch.nodes if node.inputs]
+    working = [node for node in nodes if not is_view(node)] or nodes
+    return {node.origin._replace(operation=node.origin.operation or node.op.name): node for node in working}
+
+
+def time_kernels(work: Compilation, inputs: Mapping[str, Array], threads: int | None, seconds: float) -> Profile:
+    """Finishes a compilation with a clock around each kernel, and runs it for about `seconds`."""
     numbers = {id(launch): at for at, launch in enumerate(work.launches)}
     totals = np.zeros((len(numbers), 2), I64)  # nanoseconds, launches
 
@@ -52,17 +84,20 @@ def time_kernels(
     work.driver.around_launch = timed
     model, samples = Model(work.executable(), threads), list[Array]()
     end = time.perf_counter() + seconds
-    while len(samples) < 3 or time.perf_counter() < end:
+    while len(samples) < _LEAST_CALLS or time.perf_counter() < end:
         totals[...] = 0
-        model(inputs)
+        model({name: array.copy() if name in work.graph.written else array for name, array in inputs.items()})
         samples.append(totals[:, 0].copy())
-    sizes = match_arguments(graph.inputs, (), [inputs])[1]
+    sizes = match_arguments(model.inputs, (), [inputs])[1]
 
-    def flops(launch: Launch) -> int:
-        count = kernel_arithmetic(launch.kernel)
-        return int(dims.substitute(count, {name: sizes.get(name, 0) for name in dims.symbols(count)}))  # type: ignore[arg-type]
+    def value(size: Dim) -> int:
+        """A size that depends on the data counts as 0."""
+        result = dims.substitute(size, {name: sizes.get(name, 0) for name in dims.symbols(size)})
+        assert isinstance(result, int)
+        return result
 
-    return [
-        KernelTime(launch, float(median) / 1e9, flops(launch) * int(count))
-        for launch, median, count in zip(work.launches, np.median(samples, axis=0), totals[:, 1])
+    kernels = [
+        KernelTime(x, count, median / 1e9, count * value(kernel_arithmetic(x.kernel)), count * traffic(x, value))
+        for x, median, count in zip(work.launches, np.median(samples, axis=0).tolist(), totals[:, 1].tolist())
     ]
+    return Profile(kernels, model.threads, model.stats.at(sizes).arena_bytes)

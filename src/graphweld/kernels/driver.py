@@ -10,6 +10,7 @@ from graphweld.ir import Dim, DType
 from graphweld.ir.types import I64, U8
 from graphweld.kernels.catalogue import Catalogue
 from graphweld.kernels.frame import Status, Word
+from graphweld.kernels.routine import Routine
 from graphweld.kernels.sizes import FrameLayout
 from graphweld.loops import ADDRESS, Function, Pointer, Reg
 from graphweld.schedule.arena import Arena
@@ -114,8 +115,11 @@ class Driver:
             frame[self.layout.word(self.arena.rooms[name])] = k.maximum(needed + needed / 2, needed)
             k.finish(Status.GROW)
 
+    def kernel_of(self, launch: Launch) -> tuple[Function, Routine]:
+        return self.kernels.get(launch.kernel, [_dtype(operand) for operand in launch.operands])
+
     def _launch(self, launch: Launch, frame: Pointer, table: Pointer) -> None:
-        function, routine = self.kernels.get(launch.kernel, [_dtype(operand) for operand in launch.operands])
+        function, routine = self.kernel_of(launch)
         for at, operand in enumerate(launch.operands):
             if isinstance(operand, Fault):
                 table.view(I64)[at] = self.layout.fault(operand)

@@ -12,7 +12,11 @@ _INFIX |= {"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!
 
 
 def format_functions(*roots: Function) -> str:
-    return "\n\n".join("\n".join(_Printer().function(function)) for function in reachable(*roots))
+    return "\n\n".join(map(format_function, reachable(*roots)))
+
+
+def format_function(function: Function) -> str:
+    return "\n".join(_Printer().function(function))
 
 
 def _type(dtype: DType, lanes: int = 1) -> str:

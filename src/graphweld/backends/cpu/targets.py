@@ -62,6 +62,16 @@ def find_target(name: str | None) -> Target:
     return TARGETS[name]
 
 
+def runnable_target(name: str | None) -> Target:
+    target = find_target(name)
+    if not target.runs_here:
+        raise InputError(
+            f"this processor cannot run code for {target.name}",
+            remedy="Leave `target` out, or look at the code with `graphweld show --stage asm`.",
+        )
+    return target
+
+
 def generator_version() -> str:
     return f"LLVM {llvm.llvm_version_info}"
 

@@ -1,0 +1,119 @@
+"""What the page knows, as JSON inside it. Its script shows every string as text."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from graphweld.atomic import replacing
+from graphweld.backends.cpu.targets import find_target
+from graphweld.errors import Error, Origin
+from graphweld.explain.page.layout import WIDTH, Repeat, find_repeats, lay_out
+from graphweld.explain.profiling import Profile, sources
+from graphweld.formats import pasted
+from graphweld.ir import Graph, Node
+from graphweld.loops import Function
+from graphweld.loops.printer import format_function
+from graphweld.loops.program import reachable
+from graphweld.runtime.compilation import Compilation
+from graphweld.runtime.peak import Peak
+from graphweld.schedule.printer import describe
+from graphweld.schedule.steps import Launch, buffers_of
+from graphweld.schedule.storage import Buffer
+
+_LISTED = 4  # operations in a box
+_HEAD_PIXELS, _LINE_PIXELS = 44, 15
+_LONGEST_LINE = 400  # characters of a source line
+
+
+def write_page(path: Path, graph: Graph, title: str, errors: Mapping[Origin, float]) -> None:
+    """Colours each kernel by the largest relative error among its operations."""
+    work = Compilation(graph, "default", find_target(None))
+
+    def worst(launch: Launch) -> float | str | None:
+        found = [errors[node.origin] for node in launch.nodes if node.origin in errors]
+        return max(found, default=None) if all(map(math.isfinite, found)) else "infinite"
+
+    _write(path, work, {"title": title, "measure": "error"}, [{"value": worst(launch)} for launch in work.launches])
+
+
+def write_profile_page(path: Path, work: Compilation, title: str, profile: Profile, peak: Peak) -> None:
+    limits = {"gflops": peak.gflops, "cache": peak.cache_gbps, "memory": peak.memory_gbps}
+    page = {
+        "title": title,
+        "measure": "time",
+        "limits": limits,
+        "threads": profile.threads,
+        "arena": profile.arena_bytes,
+    }
+    _write(path, work, page, [{"value": x.seconds, "flops": x.flops, "bytes": x.bytes} for x in profile.kernels])
+
+
+def _write(path: Path, work: Compilation, page: dict[str, Any], figures: Sequence[dict[str, Any]]) -> None:
+    functions: dict[Function, int] = {}
+    lines = functools.cache(_source_lines)
+
+    def operation(origin: Origin, node: Node) -> dict[str, Any]:
+        text = lines(origin.file)[origin.line - 1 : origin.line] if origin.file and origin.line else []
+        source = "".join(text).strip()[:_LONGEST_LINE]
+        type = str(node.outputs[0].type)
+        return {"operation": origin.operation, "name": origin.name, "line": origin.line, "type": type, "source": source}
+
+    kernels: list[dict[str, Any]] = [
+        {
+            "kernel": describe(launch.kernel),
+            "operations": [operation(*item) for item in sources(launch).items()],
+            "functions": [functions.setdefault(f, len(functions)) for f in reachable(work.driver.kernel_of(launch)[0])],
+            **figure,
+        }
+        for launch, figure in zip(work.launches, figures)
+    ]
+    heights = [_HEAD_PIXELS + _LINE_PIXELS * min(len(kernel["operations"]), _LISTED) for kernel in kernels]
+    repeats = find_repeats([(x["kernel"], *(item["operation"] for item in x["operations"])) for x in kernels])
+    inputs = _inputs(work.launches)
+    views = {"all": lay_out([Repeat(at, 1, 1) for at in range(len(kernels))], heights, inputs)}
+    if any(repeat.times > 1 for repeat in repeats):
+        views["folded"] = lay_out(repeats, heights, inputs)
+    page |= {"kernels": kernels, "views": views, "functions": list(map(format_function, functions))}
+    with replacing(path) as file:
+        file.write(_html(page | {"boxWidth": WIDTH, "listed": _LISTED}).encode())
+
+
+def _html(page: Mapping[str, Any]) -> str:
+    here = Path(__file__).parent
+    style, script = ((here / name).read_text("utf-8") for name in ("page.css", "page.js"))
+    parts = {
+        "digest": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        "data": json.dumps(page, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+    }
+    return (here / "page.html").read_text("utf-8").format(style=style, script=script, **parts)
+
+
+def _source_lines(file: str) -> list[str]:
+    try:
+        return pasted.decode(Path(file).read_bytes()).split("\n") if Path(file).is_file() else []
+    except (OSError, Error):
+        return []
+
+
+def _inputs(launches: Sequence[Launch]) -> list[list[int]]:
+    """For each kernel, the earlier ones whose results it reads."""
+    makers: dict[Node | Buffer, int] = {}
+    inputs = []
+    for at, launch in enumerate(launches):
+        found = {makers.setdefault(buffer, at) for buffer in buffers_of(launch) if buffer.is_temporary}
+        seen, pending = set(launch.nodes), list(launch.nodes)
+        while pending:
+            for node in (value.node for value in pending.pop().inputs):
+                if node and node.inputs and node not in seen:
+                    seen.add(node)
+                    found.add(makers[node]) if node in makers else pending.append(node)
+        makers |= dict.fromkeys(launch.nodes, at)
+        inputs.append(sorted(found - {at}))
+    return inputs

@@ -1,0 +1,46 @@
+"""How many bytes a kernel must move: each element that it touches, counted once."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from graphweld.ir import Dim, dims
+from graphweld.schedule.formula import Formula
+from graphweld.schedule.nests import Nest
+from graphweld.schedule.steps import Chain, Kernel, Launch, Opaque
+from graphweld.schedule.storage import Address, Buffer
+
+
+def traffic(launch: Launch, value: Callable[[Dim], int]) -> int:
+    touched: dict[Buffer, int] = defaultdict(int)
+    for number, elements in _accesses(launch.kernel, range(len(launch.operands))):
+        if isinstance(operand := launch.operands[number], Address):
+            touched[operand.buffer] += value(operand.buffer.size if elements is None else elements)
+    return sum(min(count, value(buffer.size)) * buffer.dtype.itemsize for buffer, count in touched.items())
+
+
+def _accesses(kernel: Kernel, numbers: Sequence[int]) -> Iterator[tuple[int, Dim | None]]:
+    """An operand's number, and at most how many of its elements are touched. None is all of them."""
+    if isinstance(kernel, Opaque):
+        yield from ((number, None) for number in numbers)
+    elif isinstance(kernel, Chain):
+        for link in kernel.links:
+            yield from (access for access in _accesses(link.kernel, link.operands) if access[0] in numbers)
+    elif isinstance(kernel, Nest):
+        yield from _in_formula(kernel.formula, numbers)
+    else:
+        runs = kernel.batch.extent * kernel.depth * dims.product(tap.extent for tap in kernel.taps)
+        yield numbers[0], None if kernel.method else runs * kernel.row.extent
+        if kernel.epilogue:
+            yield numbers[1], None if kernel.method else runs * kernel.columns
+        for _, formula in kernel.epilogue:
+            yield from _in_formula(formula, numbers)
+
+
+def _in_formula(formula: Formula, numbers: Sequence[int]) -> Iterator[tuple[int, Dim]]:
+    for term, need in zip(formula.terms, formula.needs):
+        if term.op == "load":
+            yield numbers[term.operand], dims.product(formula.extents[name] for name in need)
+    for store in formula.stores:
+        yield numbers[store.operand], dims.product(axis.extent for axis in formula.axes)
