@@ -39,7 +39,7 @@ def match_arguments(
     inputs: Mapping[str, TensorType], written: Collection[str], arguments: Sequence[Any]
 ) -> tuple[list[Array], dict[str, int]]:
     """The arguments as arrays, in order and in the caller's memory, and the values of the inputs' symbols."""
-    given = _in_order(inputs, arguments)
+    given = in_order(inputs, arguments)
     arrays = [_typed(name, type, value) for (name, type), value in zip(inputs.items(), given)]
     sizes = dims.solve([size for type in inputs.values() for size in type.shape], [n for a in arrays for n in a.shape])
     for (name, type), array in zip(inputs.items(), arrays):
@@ -51,7 +51,7 @@ def match_arguments(
     return arrays, sizes
 
 
-def _in_order(inputs: Mapping[str, TensorType], arguments: Sequence[Any]) -> Sequence[Any]:
+def in_order(inputs: Mapping[str, TensorType], arguments: Sequence[Any]) -> Sequence[Any]:
     if len(arguments) == 1 and isinstance(arguments[0], Mapping):
         named = arguments[0]
         problems = [f"{name!r} is not given" for name in inputs if name not in named]

@@ -56,7 +56,10 @@ class Gather(Op):
 
 
 class Scatter(Op):
-    """A copy of `x` with `updates` combined into `x[i, j, ...]` in order: "set", "sum", "prod", "max" or "min"."""
+    """A copy of `x` with `updates` combined into `x[i, j, ...]` in order: "set", "sum", "prod", "max" or "min".
+
+    "append" is "set" with a promise: nothing will read those places of `x` again, so compiled code need not copy it.
+    """
 
     _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -66,14 +69,14 @@ class Scatter(Op):
         return current().emit(self, [x, updates, *indices], kind=kind)[0]
 
     def infer(self, x: TensorType, updates: TensorType, *indices: TensorType, kind: str) -> TensorType:
-        if updates.shape != _indexed_shape(self, x, indices) or kind not in ("set", *self._UFUNCS):
+        if updates.shape != _indexed_shape(self, x, indices) or kind not in ("set", "append", *self._UFUNCS):
             raise GraphError(f"cannot scatter {updates} into {x} at {list(indices)} by {kind!r}")
         return TensorType(x.shape, common_dtype(self, (x, updates), NUMBERS if kind in ("sum", "prod") else DTYPES))
 
     def evaluate(self, x: Array, updates: Array, *indices: Array, kind: str) -> Array:
         _check_range(x, indices)
         result = x.copy()
-        if kind == "set":
+        if kind in ("set", "append"):
             flat = tuple(index.ravel() for index in indices)  # in one dimension, NumPy lets the last write win
             result[flat] = updates.reshape(flat[0].size, *x.shape[len(flat) :])
         else:

@@ -54,6 +54,18 @@ def _folds_long_rows(reduce: Node) -> bool:
     return is_made_here and reduce.attrs["axes"] == (x.rank - 1,) and x.rank > 2 and typical(x.shape[-1]) >= _LONG_ROW
 
 
+def _only_appends(loop: Node, at: int) -> bool:
+    """Whether all that a loop does to a carried value is to append to it."""
+    if loop.op is not ops.scan:
+        return False
+    old, new = loop.attrs["body"].params[1 + at], loop.attrs["body"].results[at]
+    if inner := new.made_by(ops.scan):
+        place = inner.outputs.index(new)
+        return place < inner.attrs["carried"] and inner.inputs[place] is old and _only_appends(inner, place)
+    last = new.made_by(ops.scatter)
+    return last is not None and last.attrs["kind"] == "append" and last.inputs[0] is old
+
+
 def _finish(steps: Sequence[Any], read_later: set[Buffer], machine: Machine) -> list[Any]:
     """Turns groups into launches, from the last to the first, so that each knows which of its results are read."""
     finished = []
@@ -104,8 +116,8 @@ class _Planner:
         for value, target in zip(region.results, targets):
             if scene.homes.get(value) != target:
                 fuser.write(value, target)
-        if written:
-            fuser.overwrite([(self._detached(value), target) for value, target in zip(updates, written)])
+        if pending := [(value, target) for value, target in zip(updates, written) if scene.homes.get(value) != target]:
+            fuser.overwrite([(self._detached(value), target) for value, target in pending])
         steps = fuser.steps
         fuser.steps, fuser.barrier = outer
         return steps
@@ -157,14 +169,17 @@ class _Planner:
         self.fuser.settle(node.output, home)
 
     def _scatter(self, node: Node) -> None:
-        (x, updates, *indices), home = node.inputs, self._home(node.output)
-        self.fuser.write(x, home)
+        (x, updates, *indices), kind = node.inputs, node.attrs["kind"]
+        if kind == "append" and x.node is None and x in self.scene.homes:
+            home = self.scene.homes[x]
+        else:
+            self.fuser.write(x, home := self._home(node.output))
         if updates.type.size != 0:
             axes, index = axes_for(updates.shape)
             part = self.fuser.start(ordered=indices[0].rank, is_serial=True, nodes={node: None}).add_part(axes)
             target, checks = part.tracer.pick(node, indices, index, ())
             term = part.tracer.add("after", x.dtype, part.tracer.read(updates, index), *checks)
-            part.stores.append(Store(home.buffer, home.at(target), term, node.attrs["kind"]))
+            part.stores.append(Store(home.buffer, home.at(target), term, "set" if kind == "append" else kind))
             for size in x.shape[: len(indices)]:
                 if not dims.proves(size - 1):  # there is no element to stand in for a bad index
                     fault = Fault(ops.indexing.INDEX_PROBLEM, node.origin, ops.indexing.INDEX_REMEDY)
@@ -250,15 +265,21 @@ class _Planner:
         row: Dim,
         total: Dim,
     ) -> None:
-        """A carried value has two places, and each step reads the one and writes the other."""
+        """A carried value has two places, and each step reads the one and writes the other, unless it appends."""
         body, scene = node.attrs["body"], self.scene
         pairs = [Buffer(value.dtype, 2 * value.type.size, is_pinned=True) for value in initial]
 
         def state(step: Dim) -> list[Placement]:
-            return [Placement(pair, step % 2 * x.type.size, dense_strides(x.shape)) for pair, x in zip(pairs, initial)]
+            return [
+                scene.homes[x]
+                if x.node is None and x in scene.homes and _only_appends(node, at)
+                else Placement(pair, step % 2 * x.type.size, dense_strides(x.shape))
+                for at, (pair, x) in enumerate(zip(pairs, initial))
+            ]
 
         for value, target in zip(initial, state(0)):
-            self.fuser.write(value, target)
+            if scene.homes.get(value) != target:
+                self.fuser.write(value, target)
         scene.counters[body.params[0]] = row
         scene.homes |= zip(body.params[1:], state(count))
         scene.captured |= zip(reversed(body.params), reversed(captured))

@@ -1,0 +1,104 @@
+"""A model whose state passes from each frame to the next."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphweld.backends.cpu import system
+from graphweld.errors import InputError
+from graphweld.ir import dims
+from graphweld.ir.arguments import as_array, in_order, match_arguments
+from graphweld.ir.nodes import with_sizes
+from graphweld.ir.types import Array, TensorType
+from graphweld.passes.streaming import check_state
+from graphweld.runtime.model import Model
+from graphweld.runtime.stream_programs import Pairs, Programs
+
+_FRAMES = "number of frames"
+
+_shared: weakref.WeakKeyDictionary[Model, dict[Any, Programs]] = weakref.WeakKeyDictionary()
+
+
+class Stream:
+    """Made by `model.stream`. It serves one caller at a time, and a call that fails leaves its state as it was."""
+
+    def __init__(self, model: Model, state: Mapping[str, str], maximum: int | None = None) -> None:
+        check_state(model.inputs, model.outputs, model._executable.written, state, maximum)
+        known, key = _shared.setdefault(model, {}), (tuple(state.items()), maximum)
+        self._programs = known.get(key) or known.setdefault(key, Programs(model, state, maximum))
+        self._arity = len(self._programs.inputs)
+        self.reset()
+
+    def reset(self) -> None:
+        """Starts again from zeros. Sizes that the model leaves variable, such as the batch, may then change."""
+        self._sizes: Pairs | None = None
+        self._state: Sequence[Array] = ()
+        self._step: Callable[..., tuple[Array, ...]] | None = None
+
+    def step(self, *inputs: Any) -> tuple[Array, ...]:
+        """Runs one frame. It takes the inputs that are not state, as a model does, and returns such outputs."""
+        if self._step is not None and len(inputs) == self._arity and (not inputs or type(inputs[0]) is np.ndarray):
+            return self._step(*inputs, *self._state)
+        programs = self._programs
+        given = in_order(programs.inputs, inputs)
+        if self._step is not None:
+            return self._step(*given, *self._state)
+        sizes, state = self._state_for(match_arguments(programs.inputs, programs.written, inputs)[1])
+        step = programs.step(sizes).__call__
+        outputs = step(*given, *state)
+        self._sizes, self._state, self._step = sizes, state, step
+        return outputs
+
+    def scan(self, *inputs: Any) -> tuple[Array, ...]:
+        """Runs a sequence. Inputs and outputs have time first; an input without that axis holds for every frame."""
+        programs = self._programs
+        given = dict(zip(programs.inputs, in_order(programs.inputs, inputs)))
+        sequences = tuple(
+            name
+            for name, type in programs.inputs.items()
+            if name not in programs.written and as_array(given[name], name).ndim != type.rank
+        )
+        if not sequences:
+            problem = (
+                f"scan needs an input with time as an extra first axis, but got single frames of {programs.inputs}"
+            )
+            raise InputError(problem, remedy="Stack the frames, or use `step`.")
+        types = {
+            name: TensorType((dims.symbol(_FRAMES), *type.shape), type.dtype) if name in sequences else type
+            for name, type in programs.inputs.items()
+        }
+        arrays, found = match_arguments(types, programs.written, [given])
+        del found[_FRAMES]
+        sizes, state = self._state_for(found)
+        named = dict(zip(types, arrays))
+        held = [name for name in named if name in programs.switches and name not in sequences]
+        switches = tuple((name, _hashable(named.pop(name))) for name in held)
+        outputs = programs.scan(tuple(sorted(found.items())), switches, sequences)(*named.values(), *state)
+        self._sizes, self._state = sizes, state
+        return outputs
+
+    def _state_for(self, found: Mapping[str, int]) -> tuple[Pairs, Sequence[Array]]:
+        """The sizes that the state depends on, and the state: zeros, if no frame has run."""
+        sizes = tuple((name, found[name]) for name in sorted(self._programs.state_sizes))
+        if self._sizes is None:
+            return sizes, [_zeros(with_sizes(type, found)) for type in self._programs.state.values()]
+        if sizes != self._sizes:
+            problem = f"these frames have the sizes {dict(sizes)}, but the state was made for {dict(self._sizes)}"
+            raise InputError(problem, remedy="Call `reset` first, or use another stream.")
+        return sizes, self._state
+
+    def __repr__(self) -> str:
+        return f"<Stream {self._programs.inputs}, state {self._programs.state}>"
+
+
+def _zeros(type: Any) -> Array:
+    """On pages of their own, which take no memory until growing state reaches them."""
+    return system.allocate(type.size * type.dtype.itemsize).view(type.dtype).reshape(type.shape)
+
+
+def _hashable(single: Array) -> Any:
+    return single.item() if single.ndim == 0 else (_hashable(single[0, ...]),)
