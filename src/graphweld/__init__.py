@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from graphweld.passes.pipeline import optimize
     from graphweld.runtime.compiler import compile
     from graphweld.runtime.model import Model
+    from graphweld.runtime.saving import load_model
     from graphweld.synthetic import stand_ins
     from graphweld.training.optimizers import SGD, Adam, AdamW
     from graphweld.training.step import train_step
@@ -34,6 +35,7 @@ _HOMES = {
     "grad": "autodiff",
     "interpret": "interpreter",
     "load": "formats.loading",
+    "load_model": "runtime.saving",
     "loads": "formats.loading",
     "optimize": "passes.pipeline",
     "save": "formats.saving",
@@ -59,6 +61,7 @@ __all__ = [
     "grad",
     "interpret",
     "load",
+    "load_model",
     "loads",
     "optimize",
     "save",

@@ -83,7 +83,7 @@ def test_the_entries_used_longest_ago_make_room(cache, compilations, monkeypatch
     cache.mkdir()
     (cache / "notes.txt").write_text("not ours")
     for seed in (0, 1, 0, 2, 0):
-        check(normal(40, 2500, seed=seed))
+        check(normal(40, 1250, seed=seed))
     assert len(compilations) == 3
     assert sum(path.stat().st_size for path in cache.iterdir()) < 10**6
     assert (cache / "notes.txt").exists()

@@ -14,6 +14,7 @@ import typer
 import graphweld
 from graphweld.cli import terminal
 from graphweld.cli.bench import bench
+from graphweld.cli.build import build
 from graphweld.cli.profile import profile
 from graphweld.cli.reduce import reduce
 from graphweld.cli.run import run
@@ -97,7 +98,7 @@ def _report(error: Error, *, as_json: bool) -> None:
         print(terminal.to_json({"error": fields | (error.where or Origin())._asdict()}))
 
 
-for _command in (run, bench, show, profile, reduce):
+for _command in (run, bench, show, build, profile, reduce):
     _register(_command)
 
 

@@ -31,6 +31,7 @@ class Format(NamedTuple):
 
 
 FORMATS = (
+    Format("gwm", rb"\x89GWM", is_mapped=True),
     # A manifest, or a model's version and a description that starts with an input or a function.
     Format(
         "mlpackage",

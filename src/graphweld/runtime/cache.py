@@ -21,11 +21,12 @@ import graphweld
 from graphweld.atomic import replacing
 from graphweld.backends.cpu import system
 from graphweld.backends.cpu.targets import Target, generator_version
-from graphweld.errors import Error
+from graphweld.errors import Error, Origin, ReadError
+from graphweld.formats.gwm import container
 from graphweld.ir import Array, Graph, Region
 from graphweld.ir.plain import to_plain
-from graphweld.runtime import container
 from graphweld.runtime.executable import Executable
+from graphweld.runtime.originals import SMALL_BYTES, Original, Stored
 
 _MAGIC = b"GWCACHE\n"
 _SUFFIX = ".gwc"
@@ -45,7 +46,7 @@ def entry_for(graph: Graph, precision: str, target: Target) -> Path | None:
         return None
     arrays: list[Array] = []
     try:
-        content = graph.input_names, graph.output_names, graph.written, list(_describe(graph.body, arrays))
+        content = graph.input_names, graph.output_names, graph.written, graph.notes, list(_describe(graph.body, arrays))
     except TypeError:  # an attribute that cannot be compared
         return None
     with ThreadPoolExecutor(system.usable_cores()) as pool:
@@ -53,18 +54,40 @@ def entry_for(graph: Graph, precision: str, target: Target) -> Path | None:
     return _entry(root, target, precision, content, digests)
 
 
-def fetch(entry: Path) -> Executable | None:
-    if not (found := _read(entry)):
-        return None
-    header, sections = found
-    return Executable.from_plain(header, sections["code"].tobytes(), sections["weights"])
+def fetch(entry: Path) -> tuple[Executable, Original] | None:
+    with contextlib.suppress(OSError, container.Damaged):
+        reader = _open(entry)
+        executable = Executable.from_plain(reader.header, reader.read("code").tobytes(), reader.read("weights"))
+        # Most models are never saved, so large original weights are left unread.
+        if reader.header["sections"]["constants"]["length"] > SMALL_BYTES:
+            return executable, functools.partial(_late_original, reader, entry)
+        stored = Stored(*map(reader.read, Stored._fields))
+        return executable, lambda: stored
+    return None
 
 
-def store(entry: Path, executable: Executable) -> None:
+def _late_original(reader: container.Reader, entry: Path) -> Stored:
+    try:
+        stored = Stored(*map(reader.read, Stored._fields))
+    except container.Damaged as damage:
+        with contextlib.suppress(OSError):
+            entry.unlink()
+        problem = f"the model's cache entry is damaged: {damage}"
+        raise ReadError(problem, where=Origin(str(entry)), remedy="Compile the graph again.") from None
+    system.page_out(stored.constants)
+    return stored
+
+
+def store(entry: Path, executable: Executable, original: Original) -> None:
     """A large entry is written while the model already runs. Python waits for that before it exits."""
-    sections = {"code": np.frombuffer(executable.code, np.uint8), "weights": executable.weights}
-    writer = threading.Thread(target=_write, args=(entry, executable.to_plain(), sections))
-    writer.start() if executable.weights.nbytes > _LARGE_BYTES else writer.run()
+
+    def write() -> None:
+        with contextlib.suppress(Error):
+            stored, code = original(), np.frombuffer(executable.code, np.uint8)
+            _write(entry, executable.to_plain(), {"code": code, "weights": executable.weights, **stored._asdict()})
+            system.page_out(stored.constants)
+
+    threading.Thread(target=write).start() if executable.weights.nbytes > _LARGE_BYTES else write()
 
 
 def support_code(name: str, target: Target, generate: Callable[[], bytes]) -> bytes:
@@ -72,8 +95,8 @@ def support_code(name: str, target: Target, generate: Callable[[], bytes]) -> by
     if (root := folder()) is None:
         return generate()
     entry = _entry(root, target, name, sys.version, object.__basicsize__)
-    if found := _read(entry):
-        return found[1]["code"].tobytes()
+    with contextlib.suppress(OSError, container.Damaged):
+        return _open(entry).read("code").tobytes()
     code = generate()
     _write(entry, {}, {"code": np.frombuffer(code, np.uint8)})
     return code
@@ -84,19 +107,18 @@ def _entry(root: Path, target: Target, *content: Any) -> Path:
     return root / (hashlib.sha256(text.encode()).hexdigest() + _SUFFIX)
 
 
-def _read(entry: Path) -> tuple[dict[str, Any], dict[str, Array]] | None:
-    try:
-        with entry.open("rb") as file:
-            reader = container.Reader(file, _MAGIC)
-            # An entry holds code, so one that another user could have written is not run.
-            if reader.header["entry"] != entry.name or not system.is_private(os.fstat(file.fileno())):
-                return None
-            sections = {name: reader.read(name) for name in reader.header["sections"]}
-        with contextlib.suppress(OSError):
-            entry.touch()
-    except (OSError, container.Damaged):
-        return None
-    return reader.header, sections
+def _open(entry: Path) -> container.Reader:
+    with entry.open("rb") as file:
+        status = os.fstat(file.fileno())
+        # An entry holds code, so one that another user could have written is not run.
+        if not status.st_size or not system.is_private(status):
+            raise container.Damaged("it is empty, or not private")
+        reader = container.Reader(system.map_file(file), _MAGIC)
+    if reader.header.get("entry") != entry.name:
+        raise container.Damaged("it belongs to another graph")
+    with contextlib.suppress(OSError):
+        entry.touch()
+    return reader
 
 
 def _write(entry: Path, header: Mapping[str, Any], sections: Mapping[str, Array]) -> None:
@@ -132,7 +154,7 @@ def compiler_version() -> str:
     """Changes with any line of the compiler, so that even a working copy never runs stale code."""
     package = Path(graphweld.__file__).parent
     digest = hashlib.sha256(generator_version().encode())
-    for part in ("ir", "ops", "passes", "schedule", "loops", "kernels", "backends", "runtime"):
+    for part in ("ir", "ops", "passes", "schedule", "loops", "kernels", "backends", "runtime", "formats/gwm"):
         for path in sorted((package / part).rglob("*.py")):
             digest.update(path.read_bytes())
     return f"{graphweld.__version__}+{digest.hexdigest()[:16]}"

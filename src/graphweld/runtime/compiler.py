@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
-from graphweld.backends.cpu.targets import find_target
+from graphweld.backends.cpu.targets import Target, find_target
 from graphweld.errors import InputError
 from graphweld.ir import Graph
-from graphweld.runtime import cache
+from graphweld.runtime import cache, originals
+from graphweld.runtime.executable import Executable
 from graphweld.runtime.model import Model, thread_count
+from graphweld.runtime.originals import Recipe
 
 Progress = Callable[[str, int, int], None]
 
@@ -21,18 +24,31 @@ def compile(
     progress: Progress | None = None,
 ) -> Model:
     """Turns a graph into one native function. `progress(stage, done, total)` hears how far the work has come."""
-    threads, machine = thread_count(threads), find_target(target)
+    thread_count(threads)
+    machine = find_target(target)
     if not machine.runs_here:
         raise InputError(
             f"this processor cannot run code for {machine.name}",
             remedy="Leave `target` out, or look at the code with `graphweld show --stage asm`.",
         )
+    executable, recipe = prepare(graph, precision, machine, progress)
+    return Model(executable, threads, recipe)
+
+
+def prepare(
+    graph: Graph, precision: str, target: Target, progress: Progress | None = None
+) -> tuple[Executable, Recipe]:
+    """Compiles without loading, and so for any target."""
     graph.require_complete()
-    entry = cache.entry_for(graph, precision, machine) if isinstance(precision, str) else None
-    if not (executable := entry and cache.fetch(entry)):
+    entry = cache.entry_for(graph, precision, target) if isinstance(precision, str) else None
+    if found := entry and cache.fetch(entry):
+        executable, original = found
+    else:
         from graphweld.runtime.compilation import Compilation  # a hit needs none of the compiler
 
-        executable = Compilation(graph, precision, machine, progress).executable()
+        with ThreadPoolExecutor(1) as beside:  # the copy must be whole before the caller can change any weight
+            keeping = beside.submit(originals.keep, graph, precision)
+            executable, original = Compilation(graph, precision, target, progress).executable(), keeping.result()
         if entry:
-            cache.store(entry, executable)
-    return Model(executable, threads, lambda: graph, precision)
+            cache.store(entry, executable, original)
+    return executable, Recipe(original, precision, target)

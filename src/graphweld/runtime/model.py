@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Mapping
 from numbers import Integral
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +18,10 @@ from graphweld.ir.graph import Graph
 from graphweld.ir.types import Array, TensorType
 from graphweld.runtime.binding import Binding
 from graphweld.runtime.executable import Executable, Stats
+from graphweld.runtime.originals import Recipe
+
+if TYPE_CHECKING:
+    from graphweld.runtime.stream import Stream
 
 _MOST_THREADS = 1024  # more is a mistake, and a pool's threads are never ended
 
@@ -25,18 +30,12 @@ class Model:
     """Call it as `model(*arrays)` or `model({name: array})`, from any number of threads, for a tuple of new arrays."""
 
     # `__call__` is a slot that holds a built-in function, so that a call runs no Python at all.
-    __slots__ = ("__call__", "__weakref__", "_executable", "_precision", "_source", "_threads")
+    __slots__ = ("__call__", "__weakref__", "_asked_threads", "_executable", "_recipe", "_threads")
     __call__: Callable[..., tuple[Array, ...]]
 
-    def __init__(
-        self,
-        executable: Executable,
-        threads: int | None = None,
-        source: Callable[[], Graph] | None = None,
-        precision: str = "default",
-    ) -> None:
+    def __init__(self, executable: Executable, threads: int | None = None, recipe: Recipe | None = None) -> None:
         self._executable, self._threads = executable, thread_count(threads)
-        self._source, self._precision = source, precision
+        self._recipe, self._asked_threads = recipe, threads
         binding = Binding(executable, self._threads)
         attempt = binding.function(fallback=lambda *arguments: None)
         self.__call__ = binding.function(fallback=functools.partial(_convert_and_call, executable, attempt))
@@ -57,10 +56,41 @@ class Model:
     def stats(self) -> Stats:
         return self._executable.stats
 
+    def stream(self, state: Mapping[str, str], maximum: int | None = None) -> Stream:
+        """Feeds outputs back to inputs, as `{input: output}`. State that grows may reach `maximum` along its axis."""
+        from graphweld.runtime.stream import Stream
+
+        return Stream(self, state, maximum)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a `.gwm` file, for `load_model`."""
+        from graphweld.runtime import saving
+
+        saving.save(self._executable, self._made_from, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from graphweld.runtime import saving
+
+        return saving.from_bytes, (saving.to_bytes(self._executable, self._made_from), self._asked_threads)
+
+    def __copy__(self) -> Model:
+        return self  # nothing about a model can change
+
+    def __deepcopy__(self, memo: object) -> Model:
+        return self
+
+    @property
+    def _made_from(self) -> Recipe:
+        assert self._recipe, "this model was not made from a graph"
+        return self._recipe
+
+    @property
+    def _precision(self) -> str:
+        return self._made_from.precision
+
     def _graph(self) -> Graph:
         """The portable graph that was compiled, with the weights as they were then."""
-        assert self._source, "this model was not made from a graph"
-        return self._source()
+        return self._made_from.original().decode()
 
     def __repr__(self) -> str:
         inputs, outputs = (

@@ -79,6 +79,24 @@ def map_file(file: BinaryIO) -> Array:
     return np.frombuffer(mapping, U8)
 
 
+def page_out(data: Array) -> None:
+    """Lets go of the pages of some bytes that `map_file` gave. They are read again if they are used."""
+    whole = data.base if isinstance(data.base, np.ndarray) else data
+    mapping = getattr(whole.base, "obj", None)
+    if isinstance(mapping, mmap.mmap) and data.size and not whole.flags.writeable:  # other memory would be lost
+        start = data.ctypes.data - whole.ctypes.data
+        with contextlib.suppress(OSError, AttributeError):
+            mapping.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, data.size)
+
+
+def nameless_file() -> BinaryIO:
+    """A file that vanishes with its last user. /tmp is often memory, so /var/tmp goes first unless TMPDIR is set."""
+    import tempfile
+
+    is_on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
+    return tempfile.TemporaryFile(dir="/var/tmp" if is_on_disk else None)
+
+
 def out_of_memory(what: str) -> RunError:
     return RunError(f"there is not enough memory for {what}", remedy="Use smaller inputs, or free some memory.")
 

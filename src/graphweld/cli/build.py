@@ -1,0 +1,40 @@
+"""`graphweld build`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from graphweld.cli import terminal
+from graphweld.cli.options import Destination, Machine, Source
+from graphweld.errors import InputError
+
+if TYPE_CHECKING:
+    from graphweld.cli.job import Job
+
+
+def build(source: Source, machine: Machine, destination: Destination) -> int:
+    """Compile a model into one .gwm file, for gw.load_model."""
+    from graphweld.cli.job import Job
+
+    if destination.file is None:
+        raise InputError("build needs a place for its result", remedy="Give -o FILE.gwm.")
+    job = Job(source, machine, destination)
+    if source.random:
+        job.use_stand_ins()
+    job.finish(_save(job, destination.file), to_file=False)
+    return 0
+
+
+def _save(job: Job, file: Path) -> str:
+    """The code is never loaded, so it may be for another processor."""
+    from graphweld.backends.cpu.targets import find_target
+    from graphweld.runtime import compiler, saving
+
+    target = find_target(job.machine.target)
+    with terminal.progress() as progress:
+        executable, recipe = compiler.prepare(job.graph, job.machine.precision.value, target, progress)
+    saving.save(executable, recipe, file)
+    size = file.stat().st_size
+    job.report["built"] = {"file": str(file), "bytes": size, "target": target.name, "precision": recipe.precision}
+    return f"{file}: {size:,} bytes, with code for {target.name}"

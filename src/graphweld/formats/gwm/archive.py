@@ -1,0 +1,51 @@
+"""A whole `.gwm`: its version, its header and its sections."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import graphweld
+from graphweld.errors import ReadError
+from graphweld.formats.gwm import container
+from graphweld.ir import Array
+
+SIGNATURE = b"\x89GWM"
+VERSION = 1
+
+_MAGIC = struct.Struct("<4sI")
+_PRECISIONS = ("default", "strict")
+
+
+@dataclass(frozen=True)
+class Archive:
+    """`graph` and `constants` are portable. `native` describes the other sections, which one build alone can use."""
+
+    precision: str
+    native: Any
+    sections: Mapping[str, Array]
+
+    def write(self, file: BinaryIO) -> None:
+        header = {"written_by": graphweld.__version__, "precision": self.precision, "native": self.native}
+        container.write(file, _MAGIC.pack(SIGNATURE, VERSION), header, self.sections)
+
+    @classmethod
+    def read(cls, data: Array) -> Archive:
+        """Checks every byte, and interprets none of the sections."""
+        start = data[: _MAGIC.size].tobytes()
+        if not start or not SIGNATURE.startswith(start[: len(SIGNATURE)]):
+            problem = "this is not a .gwm file, or its first bytes have changed" if start else "the file is empty"
+            raise ReadError(problem, remedy="Make one with `graphweld build` or model.save. gw.load reads the others.")
+        if len(start) == _MAGIC.size and (version := _MAGIC.unpack(start)[1]) > VERSION:
+            problem = f"the file has version {version} of the .gwm format, and this release reads up to {VERSION}"
+            raise ReadError(problem, remedy="Upgrade graphweld, or build the file again with this release.")
+        try:
+            reader = container.Reader(data, _MAGIC.pack(SIGNATURE, VERSION))
+            sections = {name: reader.read(name) for name in dict.fromkeys(["graph", "constants", *reader.names])}
+            if reader.header.get("precision") not in _PRECISIONS:
+                raise container.Damaged("its header names no known precision")
+        except container.Damaged as damage:
+            raise ReadError(f"the file is damaged: {damage}", remedy="Copy it again, or build it again.") from None
+        return cls(reader.header["precision"], reader.header.get("native"), sections)
