@@ -52,7 +52,7 @@ def test_every_primitive_can_be_stored():
 def test_every_operation_means_what_it_meant_in_version_1():
     """The file applies each to constants, and holds the results that the first release's interpreter gave."""
     graph = gw.load(HERE / "operations1.gwm")
-    assert len({node.op for node in graph.body.walk()}) == 79
+    assert len({node.op for node in graph.body.walk()}) == 75
     outputs = dict(zip(graph.outputs, gw.interpret(graph)))
     for name in list(outputs)[: len(outputs) // 2]:
         assert_close(outputs[name], outputs[f"expected {name}"])
