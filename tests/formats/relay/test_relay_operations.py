@@ -26,6 +26,69 @@ CASES = {
         f"{name}(%a, %b)": (getattr(torch, name), ROWS, (5,))
         for name in ("subtract", "divide", "floor_divide", "maximum", "greater", "greater_equal", "less")
     },
+    **{f"{name}(%a)": (getattr(torch, name), ROWS) for name in ("sinh", "cosh", "asinh")},
+    **{f"{name}(%a)": (getattr(torch, name), np.float32([-0.9, 0, 0.3])) for name in ("asin", "acos", "atanh")},
+    "acosh(%a)": (torch.acosh, np.float32([1, 2, 1e30])),
+    "argmax(%a, axis=[1], select_last_index=True)": (lambda a: torch.tensor([0, 1, 1]).int(), INDEX),
+    "cumsum(%a, axis=1, exclusive=True)": (lambda a: a.cumsum(1) - a, ROWS),
+    'einsum((%a, %b), equation="ij,kj->ik")': (lambda a, b: a @ b.T, ROWS, (2, 5)),
+    "contrib_reverse_reshape(%a, newshape=[-1, 0])": (lambda a: a.reshape(-1, 6), IMAGE),
+    "reshape_like(%a, %b, lhs_begin=2, rhs_begin=1)": (lambda a, b: a.reshape(2, 4, 21, 2), IMAGE, (1, 21, 2)),
+    "collapse_sum_like(%a, %b)": (lambda a, b: a.sum_to_size(b.shape), IMAGE, (4, 1, 6)),
+    'meshgrid((%a, %b), indexing="xy")': (lambda a, b: torch.meshgrid(a, b, indexing="xy"), (2,), (3,)),
+    'nn.depth_to_space(%a, block_size=2, mode="CRD")': (lambda a: F.pixel_shuffle(a, 2), (1, 8, 2, 3)),
+    "nn.depth_to_space(nn.space_to_depth(%a, block_size=2), block_size=2)": (lambda a: a, (1, 3, 4, 6)),
+    "nn.space_to_depth(%a, block_size=2)": (lambda a: F.pixel_unshuffle(a, 2), (2, 1, 4, 6)),
+    "nn.space_to_batch_nd(%a, block_shape=[2], paddings=[[1, 0]])": (
+        lambda a: torch.cat([F.pad(a, (1, 0))[:, at::2] for at in (0, 1)]),
+        ROWS,
+    ),
+    "nn.batch_to_space_nd(%a, block_shape=[2], crops=[[1, 0]])": (
+        lambda a: torch.stack(a.chunk(2), -1).flatten(1)[:, 1:],
+        (4, 3),
+    ),
+    "nn.mirror_pad(%a, pad_width=[[0, 1], [2, 2]])": (
+        lambda a: torch.tensor(np.pad(a, [(0, 1), (2, 2)], "symmetric")),
+        ROWS,
+    ),
+    'layout_transform(%a, src_layout="OI", dst_layout="OI2i3o4i")': (
+        lambda a: a.reshape(2, 3, 2, 2, 4).permute(0, 2, 3, 1, 4),
+        (6, 16),
+    ),
+    'nn.contrib_dense_pack(%a, %b, weight_layout="NC2n")': (lambda a, b: a @ b.mT.flatten(0, 1).T, ROWS, (3, 5, 2)),
+    "nn.group_norm(%a, %b, %c, num_groups=2)": (lambda a, b, c: F.group_norm(a, 2, b, c), IMAGE, (4,), (4,)),
+    "nn.lrn(%a, size=3, alpha=0.5f)": (lambda a: F.local_response_norm(a, 3, 0.5, 0.75, 2), IMAGE),
+    'image.resize2d(%a, size=[9, 4], method="cubic", cubic_alpha=-0.75f)': (
+        lambda a: F.interpolate(a, (9, 4), mode="bicubic"),
+        IMAGE,
+    ),
+    "image.resize1d(%a, size=[9])": (lambda a: F.interpolate(a, 9, mode="linear"), (2, 3, 4)),
+    "image.grid_sample(%a, %b)": (
+        lambda a, b: F.grid_sample(a, b.movedim(1, -1), align_corners=True),
+        IMAGE,
+        (2, 2, 3, 4),
+    ),
+    "vision.roi_align(%a, %b, pooled_size=[2, 2], spatial_scale=0.5f)": (
+        lambda a, b: F.avg_pool2d(F.avg_pool2d(a[1:, :, 1:6, :5], 2, 1), 2),
+        IMAGE,
+        np.float32([[1, 0, 2, 8, 10]]),
+    ),
+    "scatter(%a, %b, %c, axis=1)": (lambda a, b, c: a.scatter(1, b, c), ROWS, INDEX, (3, 2)),
+    "scatter_add(%a, %b, %c, axis=1)": (lambda a, b, c: a.scatter_add(1, b, c), ROWS, INDEX, (3, 2)),
+    'scatter_nd(%a, %b, %c, mode="add")': (lambda a, b, c: a.index_put(tuple(b), c, True), (5, 5), INDEX.T, (3,)),
+    "gather_nd(%a, %b, batch_dims=1)": (lambda a, b: a.gather(1, b[0]), ROWS, INDEX[None]),
+    "one_hot(%a, 1f, 0f, depth=5, axis=0)": (lambda a: F.one_hot(a, 5).movedim(-1, 0).float(), INDEX),
+    "trilu(%a, 1)": (lambda a: a.triu(1), ROWS),
+    "sequence_mask(%a, %b, axis=1)": (lambda a, b: a * (torch.arange(5) < b[:, None]), ROWS, INDEX[:, 0]),
+    "reverse_sequence(%a, %b)": (lambda a, b: a[:, [2, 1, 0, 3]], (1, 4), np.int32([3])),
+    "argwhere(greater(%a, 0f))": (lambda a: (a > 0).nonzero().int(), IMAGE),
+    "dyn.strided_slice(%a, %b, %c, full(2, shape=[2]))": (
+        lambda a, b, c: a[1:9:2, -4:-1:2],
+        ROWS,
+        np.int64([1, -4]),
+        np.int64([9, -1]),
+    ),
+    "dyn.broadcast_to(%a, shape_of(%b))": (lambda a, b: a.expand_as(b), (5,), ROWS),
     "floor_mod(%a, %b)": (torch.remainder, ROWS, ROWS),
     "floor_divide(%a, -2i64)": (lambda a: a // -2, INDEX - 2),
     "round(%a)": (lambda a: torch.tensor([-3.0, 0, 1, 3]), np.float32([-2.5, 0.49999997, 0.5, 2.5])),
@@ -153,3 +216,17 @@ def test_detection(changes, rows):
     assert counts.tolist() == [0, 5]
     assert valid[1].tolist() == [*DETECTIONS[1:].tolist(), [-1] * 6]
     assert kept.tolist() == [[[-1] * 6] * 6, [[-1] * 6 if at is None else DETECTIONS[at].tolist() for at in rows]]
+
+
+@pytest.mark.parametrize(("most", "rows"), [(-1, [3, 4, 5, 0]), (2, [3, 4])])
+def test_late_suppression_gives_indices(most, rows):
+    program = f"vision.non_max_suppression(%a, %b, %c, {most}, 0.5f, meta[relay.attrs.NonMaximumSuppressionAttrs][0])"
+    boxes = DETECTIONS[None, :, [1, 4, 5, 2, 3]]  # no class, and the corners swapped
+    found, count = run(program, boxes, np.int32([6]), np.int32([range(10, 16)]))
+    assert (found.tolist(), count.tolist()) == ([[at + 10 for at in rows] + [-1] * (6 - len(rows))], [[len(rows)]])
+
+
+def test_late_suppression_gives_rows():
+    program = """%0 = vision.get_valid_counts(%a, 0.25f, meta[relay.attrs.GetValidCountsAttrs][0]);
+    vision.non_max_suppression(%0.1, %0.0, %0.2, -1, 0.5f, meta[relay.attrs.NonMaximumSuppressionAttrs][0])"""
+    assert run(program, DETECTIONS[None])[0].tolist() == [[*DETECTIONS[[3, 2, 4, 5]].tolist(), [-1] * 6, [-1] * 6]]

@@ -188,3 +188,49 @@ def test_the_reference_ssd():
 )
 def test_typed_dumps_from_the_wild_agree_with_their_printed_types(name):
     assert gw.load(shared(f"corpus/relay/{name}.relay")).outputs
+
+
+def test_device_marks_are_ignored_with_a_note():
+    device = "VirtualDevice(device_type=2, target=Target(id=5e0, kind='cuda', keys={'gpu'}, attrs={'arch': \"sm)\"}))"
+    text = f"""def @main(%x {{virtual_device={device}}}: int32, params={{"a": 1}}, virtual_device={device}) {{
+      %0 = on_device(negative(%x), virtual_device={device}, constrain_result=True);
+      device_copy(%0, meta[relay.attrs.DeviceCopyAttrs][0]) /* ty=int32 span=a*b:0:0 */
+    }}"""
+    assert run(text, 3) == [-3]
+    assert gw.loads(text).notes == ("the dump assigns values to devices; that is ignored",)
+
+
+@pytest.mark.parametrize("result", ["multiply(%0, %y)\nThat is all.", "fn (%z: int32) {\n  multiply(%x, %y)\n}"])
+def test_an_expression_is_a_function_of_its_free_variables(result):
+    middle = "%0 = add(%x, %x);\n" if result.startswith("multiply") else ""
+    text = f"v0.0.4\nfree_var %x: int32;\n{middle}free_var %y: int32 /* ty=int32 */;\n{result}"
+    assert run(text, *[3, 5, 0][: len(gw.loads(text).inputs)]) == [30 if middle else 15]
+
+
+@pytest.mark.parametrize("name", ["/conv/Conv_output_0", "serving_default_x:0", "aten::add_0.weight", "a/b;c/d"])
+def test_names_from_other_frameworks(name):
+    assert list(gw.loads(f"def @main(%{name}: int32) {{ negative(%{name}) }}").inputs) == [name]
+
+
+def test_a_loop_whose_value_grows():
+    text = """def @main(%x: Tensor[(1), int32]) {
+      let %f = fn (%i: int32, %a: Tensor[(?), int32]) {
+        if (less(%i, 3)) { %f(add(%i, 1), concatenate((%a, add(%x, %i)))) } else { %a }
+      };
+      %f(0, %x)
+    }"""
+    assert run(text, np.int32([7])) == [[7, 7, 8, 9]]
+
+
+@pytest.mark.parametrize(
+    ("name", "lacking"),
+    [
+        ("pytorch_detr", r"CumsumAttrs\[0\] \(cumsum, line 803\), CumsumAttrs\[1\]"),
+        ("pytorch_yolov5_nms", "comes from const_27"),
+        ("pytorch_maskrcnn_untyped", r"no shape for const_0, const_1, .* ROIAlignAttrs\[3\]"),
+        ("v001_vta_quantized", "no shape for const_2, .*, const_39,"),
+    ],
+)
+def test_a_refusal_lists_what_the_dump_lacks(name, lacking):
+    with pytest.raises(gw.Error, match=lacking):
+        gw.load(shared(f"corpus/relay/{name}.relay"))

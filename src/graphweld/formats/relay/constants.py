@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from graphweld import ops
@@ -19,13 +20,17 @@ class Constants:
         self._assembly, self._metadata, self._types = assembly, metadata, dict(types)
         self._values: dict[str, Value] = {}
         self._has_guessed = False
+        self._array = functools.cache(lambda id: metadata.constant(Meta("Constant", id, 0)))
+        self.are_weights = True  # unless the function says that its weights are parameters
 
     def value(self, reference: Meta, printed: Type) -> Value:
         name = f"const_{reference.id}"
+        if self._metadata and not self.are_weights:
+            return ops.constant(self._array(reference.id))
         if name in self._values:
             return self._values[name]
         if self._metadata and name not in self._assembly.request.weights:
-            value = self._assembly.named[name] = ops.constant(self._metadata.constant(reference), name=name)
+            value = self._assembly.named[name] = ops.constant(self._array(reference.id), name=name)
         elif isinstance(printed := printed or self._types.get(reference.id), Printed) and None not in printed.shape:
             value = self._assembly.absent_constant(name, printed.with_symbols(name), printed.dtype)
             self._types[reference.id] = printed

@@ -5,12 +5,12 @@ from __future__ import annotations
 import base64
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from graphweld.errors import Origin, ReadError
-from graphweld.formats.relay.ndarrays import read_tensor
+from graphweld.formats.relay.ndarrays import read_tensor, tensor_bytes
 from graphweld.formats.relay.syntax import Meta
 from graphweld.ir import Array
 
@@ -91,6 +91,19 @@ class Metadata:
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
             remedy = "Copy the whole section, or delete it and give the constants with --weights."
             raise ReadError(f"cannot read {what}: {error}", where=self._where, remedy=remedy) from None
+
+
+def section(constants: Sequence[Array]) -> str:
+    """The table for these constants. Row 0 is the null object."""
+    blank = {"_checked_type_": "0", "span": "0", "virtual_device_": "0"}
+    nodes = [
+        {"type_key": ""},
+        {"type_key": "Map", "keys": ["relay.Constant"], "data": [2]},
+        {"type_key": "Array", "data": list(range(3, 3 + len(constants)))},
+        *({"type_key": "relay.Constant", "attrs": {"data": str(at), **blank}} for at in range(len(constants))),
+    ]
+    encoded = [base64.b64encode(tensor_bytes(array)).decode() for array in constants]
+    return json.dumps({"root": 1, "nodes": nodes, "b64ndarrays": encoded, "attrs": {"tvm_version": "0.19.0"}})
 
 
 def _kind(type_key: str) -> str:

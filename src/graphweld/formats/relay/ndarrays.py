@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 import struct
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -77,9 +76,3 @@ def tensor_bytes(array: Array) -> bytes:
     code_and_bits: Any = _spelling(array.dtype)
     header = _TENSOR_MAGIC, 0, _CPU, 0, array.ndim, *code_and_bits, 1
     return struct.pack(f"<{_HEADER}{array.ndim}qq", *header, *array.shape, array.nbytes) + array.tobytes()
-
-
-def params_bytes(arrays: Mapping[str, Array]) -> bytes:
-    count = struct.pack("<q", len(arrays))
-    names = (struct.pack("<q", len(text)) + text for text in map(str.encode, arrays))
-    return b"".join([PARAMS_MAGIC, bytes(8), count, *names, count, *map(tensor_bytes, arrays.values())])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,20 +54,27 @@ class _Program:
         self.running: list[Function] = []
 
     def run(self, main: Function) -> Graph:
+        count, names = (main.attributes.get(key) for key in ("num_input", "output_tensor_names"))
+        self.constants.are_weights = not isinstance(count, syntax.Number)
         with self.assembly.at(self.origin(main.line)):
             try:
-                result = self.body(main, self.inputs(main))
+                result = self.body(main, self.inputs(main, count.value if isinstance(count, syntax.Number) else inf))
             except Error as error:
                 self.constants.explain(error, self.records.lacking())
                 raise
-            outputs = [(None, value) for value in _flatten(result)]
+            values = _flatten(result)
+        labels = [name for name in names.items if isinstance(name, str)] if isinstance(names, syntax.Group) else []
+        outputs = [(labels[at] if len(labels) == len(values) else None, value) for at, value in enumerate(values)]
         self.records.check_all_used()
         return self.assembly.graph(outputs)
 
-    def inputs(self, main: Function) -> Scope:
+    def inputs(self, main: Function, count: float) -> Scope:
+        """The parameters after the first `count` are weights."""
         scope, shapeless = Scope(), []
-        for name, printed, _ in main.parameters:
-            if printed is not None:
+        for at, (name, printed, _) in enumerate(main.parameters):
+            if at >= count and isinstance(printed, Printed) and None not in printed.shape:
+                scope[name] = self.assembly.absent_constant(name, printed.with_symbols(name), printed.dtype)
+            elif printed is not None:
                 scope[name] = self.input(name, printed)
             elif type := self.assembly.type_of(name):
                 scope[name] = self.assembly.input(name, type)

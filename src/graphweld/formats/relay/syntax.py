@@ -91,6 +91,7 @@ class Function(NamedTuple):
     result: Type
     body: Block
     line: int
+    attributes: dict[str, Expression]
 
 
 class Conditional(NamedTuple):
@@ -125,10 +126,13 @@ class _Nodes(Transformer[Token, Any]):
     """A method for each rule of the grammar."""
 
     def function(self, parts: list[Any]) -> Function:
-        return Function(parts[1], parts[2], parts[3], parts[0].line)
+        keyword, header, result, body = parts
+        attributes = {key: value for part in header if isinstance(part, dict) for key, value in part.items()}
+        parameters = tuple(part for part in header if isinstance(part, Parameter))
+        return Function(parameters, result, body, keyword.line, attributes)
 
-    def parameters(self, parts: list[Any]) -> tuple[Parameter, ...]:
-        return tuple(part for part in parts if isinstance(part, Parameter))  # a function's attributes are only hints
+    def parameters(self, parts: list[Any]) -> list[Any]:
+        return parts
 
     def parameter(self, parts: list[Any]) -> Parameter:
         name, type, annotation = parts

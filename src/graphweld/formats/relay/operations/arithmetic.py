@@ -121,6 +121,8 @@ def _add_search(kind: str) -> None:
         data: Value, axis: Axes = None, keepdims: bool = False, exclude: bool = False, select_last_index: bool = False
     ) -> Value:
         axes = _reduced(data, axis, exclude)
+        if len(axes) == 1 and not select_last_index:
+            return ops.cast(ops.arg_reduce(data, kind, axes[0], keepdims), "int32")
         kept = [at for at in range(data.rank) if at not in axes]
         rows = ops.reshape(ops.transpose(data, [*kept, *axes]), [*(data.shape[at] for at in kept), -1])
         found = ops.arg_reduce(ops.flip(rows, -1) if select_last_index else rows, kind, -1)

@@ -20,7 +20,11 @@ _COMBINING = {"update": "set", "add": "sum", "mul": "prod", "min": "min", "max":
 
 
 def _rows(x: Value) -> list[Value]:
-    return [ops.squeeze(row, 0) for row in ops.split(x, 0, [1] * recipes.fixed(x.shape[0]))]
+    """The rows of `x`, which are often there from before they were stacked."""
+    count, joined = recipes.fixed(x.shape[0]), x.made_by(ops.concat)
+    is_stack = joined and joined.attrs["axis"] == 0 and all(part.shape[0] == 1 for part in joined.inputs)
+    rows = joined.inputs if joined and is_stack else ops.split(x, 0, [1] * count)
+    return [ops.reshape(node.inputs[0] if (node := row.made_by(ops.reshape)) else row, x.shape[1:]) for row in rows]
 
 
 @rule("take")

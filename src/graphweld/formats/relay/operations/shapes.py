@@ -9,10 +9,11 @@ from typing import Any
 from graphweld import ops
 from graphweld.errors import GraphError
 from graphweld.formats import recipes
-from graphweld.formats.known import shape_tensor
+from graphweld.formats.known import known, shape_tensor
 from graphweld.formats.relay.operations.table import OPERATIONS, rule
 from graphweld.formats.tables import Raw, choose, only
 from graphweld.ir import Dim, Value, dims
+from graphweld.ir.types import INTEGERS
 from graphweld.ops.operands import axis_of
 
 
@@ -295,6 +296,9 @@ def arange(
     dtype: str = "float32",
 ) -> Value:
     """The attributes `start`, `stop` and `step` only refer to the operands again."""
+    if known(end) is None and (origin := known(first)) is not None and known(stride) == 1 and end.dtype in INTEGERS:
+        count = ops.define_size(ops.maximum(end - origin.item(), 0))
+        return ops.cast(ops.iota(count) + origin.item(), dtype)
     return recipes.arange(first, end, stride, dtype)
 
 
