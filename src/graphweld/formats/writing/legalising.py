@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -10,10 +11,11 @@ from graphweld import ops
 from graphweld.errors import UnsupportedError
 from graphweld.formats.writing.grouping import group
 from graphweld.formats.writing.naming import Names
-from graphweld.formats.writing.spelling import Spelling
-from graphweld.formats.writing.substitutes import Substitute, substitutes
+from graphweld.formats.writing.spelling import Spelling, Substitute
+from graphweld.formats.writing.substitutes import substitutes
+from graphweld.formats.writing.tidying import tidied
 from graphweld.ir import Builder, Graph, Node, Region, Value, current
-from graphweld.ir.copying import copy_node, inline
+from graphweld.ir.copying import copy_node, inline, rebuild
 
 
 def legalise(graph: Graph, spelling: Spelling) -> Graph:
@@ -35,7 +37,8 @@ def writes_as_outputs(graph: Graph) -> Graph:
     return replace(graph, output_names=graph.output_names + added, written=())
 
 
-_REMEDY = "Choose another dialect, or cut the graph before this point with outputs= or --outputs."
+MOST_INLINE = 64  # elements, which is about what fits a line or two of text
+_REMEDY = "Choose another dialect, or cut the graph before this point with outputs= or --output."
 
 
 def _legal(region: Region, spelling: Spelling) -> Region:
@@ -47,16 +50,18 @@ def _legal(region: Region, spelling: Spelling) -> Region:
 def _visit(spelling: Spelling, trail: tuple[Substitute, ...], old: Node, inputs: Sequence[Value]) -> Sequence[Value]:
     """`trail` holds the substitutes that led to this node, none of which may be used again."""
     node = Node(old.op, inputs, old.attrs, [value.type for value in old.outputs], current().origin)
+    if simpler := _draft(tidied, node):
+        return inline(*simpler, partial(_visit, spelling, trail))
     if spelling.find(node):
         return copy_node(node, inputs, **{key: _legal(inner, spelling) for key, inner in node.regions.items()})
     if isinstance(node.op, ops.Composite) or node.op is group:
         body = node.attrs["body"] if node.op is group else _decomposition(node)
         return inline(body, inputs, partial(_visit, spelling, trail))
-    for substitute, body, arguments in _replacements(node, trail):
-        try:
-            return inline(body, arguments, partial(_visit, spelling, (*trail, substitute)))
-        except UnsupportedError:
-            continue  # what it built so far is dead, and will be pruned
+    for substitute in (*spelling.substitutes.get(node.op, ()), *substitutes(node.op)):
+        # What a region holds is smaller than the node, so using a substitute again there comes to an end.
+        if (substitute not in trail or node.regions) and (draft := _draft(substitute, node)):
+            with suppress(UnsupportedError):  # what it built until then is dead, and will be pruned
+                return inline(*draft, partial(_visit, spelling, (*trail, substitute)))
     kind = f"{node.attrs['kind']} " if "kind" in node.attrs else ""
     types = ", ".join(str(value.type) for value in node.inputs or node.outputs)
     raise UnsupportedError(f"{spelling.dialect} cannot express {kind}{node.op}({types})", remedy=_REMEDY)
@@ -67,15 +72,12 @@ def _decomposition(node: Node) -> Region:
     return node.op.decomposition(*(value.type for value in node.inputs), **node.attrs)
 
 
-def _replacements(node: Node, trail: Sequence[Substitute]) -> Iterator[tuple[Substitute, Region, list[Value]]]:
-    for substitute in substitutes(node.op):
-        if substitute not in trail or node.regions:  # what a region holds is smaller, so this ends
-            with Builder(current()) as draft:
-                results = substitute(node, *node.inputs)
-                if results is None:
-                    continue
-                body = draft.finish([results] if isinstance(results, Value) else results).pruned()
-            yield substitute, body, list(draft.captured)
+def _draft(substitute: Substitute, node: Node) -> tuple[Region, list[Value]] | None:
+    """What a substitute puts in the node's place, if it applies, and the values that this takes."""
+    with Builder(current()) as draft:
+        if (results := substitute(node, *node.inputs)) is None:
+            return None
+        return draft.finish([results] if isinstance(results, Value) else results).pruned(), list(draft.captured)
 
 
 def _shortened(region: Region, spelling: Spelling) -> Region:
@@ -84,8 +86,22 @@ def _shortened(region: Region, spelling: Spelling) -> Region:
     nodes = []
     for old in region.nodes:
         row = spelling.find(old)
+        if row is None and old.op is ops.require:  # the builder adds these by itself
+            continue
         operands = row.operands(old) if row and row.operands else old.inputs
         attrs = {**old.attrs, **{key: _shortened(inner, spelling) for key, inner in old.regions.items()}}
         nodes.append(Node(old.op, [values[x] for x in operands], attrs, [x.type for x in old.outputs], old.origin))
         values.update(zip(old.outputs, nodes[-1].outputs))
     return Region(region.params, tuple(nodes), tuple(values[value] for value in region.results)).pruned()
+
+
+def with_large_constants_named(graph: Graph) -> Graph:
+    """The graph with its large anonymous constants made weights, so that they are stored as such."""
+    names = Names(str, reserved=(*graph.input_names, *graph.output_names, *graph.weights, *graph.missing))
+
+    def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        if node.op is ops.constant and node.attrs["name"] is None and node.attrs["value"].size > MOST_INLINE:
+            return copy_node(node, inputs, name=names.fresh("const_"))
+        return copy_node(node, inputs)
+
+    return graph.with_body(rebuild(graph.body.pruned(), visit))

@@ -31,9 +31,11 @@ class Names:
         self._taken |= kept
         return {name: name if name in kept else self.take(name) for name in wanted}
 
-    def interface(self, graph: Graph) -> tuple[dict[str, str], dict[str, str]]:
+    def interface(self, graph: Graph, weights: Iterable[str] | None = None) -> tuple[dict[str, str], dict[str, str]]:
         """The identifiers of the inputs and weights, and those of the outputs, which never share one with them."""
-        given = [*graph.input_names, *(name for node in graph.body.walk() if (name := weight_name(node)) is not None)]
+        if weights is None:
+            weights = (name for node in graph.body.walk() if (name := weight_name(node)) is not None)
+        given = [*graph.input_names, *weights]
         kept = self.keep([*given, *graph.output_names])
         sources = {name: kept[name] for name in given}
         return sources, {name: self.take(name) if name in sources else kept[name] for name in graph.output_names}

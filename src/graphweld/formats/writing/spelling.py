@@ -13,6 +13,7 @@ _R = TypeVar("_R", bound=Callable[..., Any])
 
 Condition = Callable[[Node], bool]
 Operands = Callable[[Node], Sequence[Value]]
+Substitute = Callable[..., Value | Sequence[Value] | None]
 
 
 class Row(NamedTuple):
@@ -27,6 +28,7 @@ class Spelling:
     def __init__(self, dialect: str, dtypes: Collection[DType] = DTYPES) -> None:
         self.dialect, self.dtypes = dialect, dtypes
         self._rows: dict[Op, list[Row]] = {}
+        self.substitutes: dict[Op, list[Substitute]] = {}
 
     def row(self, *spelled: Op, when: Condition | None = None, operands: Operands | None = None) -> Callable[[_R], _R]:
         """Registers `rule(out, node, *operands)` for the nodes that meet `when`. The first row that fits is taken.
@@ -39,6 +41,16 @@ class Spelling:
             for op in spelled:
                 self._rows.setdefault(op, []).append(Row(rule, when, operands))
             return rule
+
+        return register
+
+    def substitute(self, *replaced: Op) -> Callable[[Substitute], Substitute]:
+        """Registers a substitute of this dialect's own, which is tried before the shared ones."""
+
+        def register(function: Substitute) -> Substitute:
+            for op in replaced:
+                self.substitutes.setdefault(op, []).append(function)
+            return function
 
         return register
 
@@ -73,6 +85,12 @@ def unbroadcast(node: Node) -> list[Value]:
     return operands
 
 
+def unwrapped_indices(node: Node) -> list[Value]:
+    """The operands of a gather or a scatter, for a dialect in which negative indices count from the end."""
+    first = 1 if node.op is ops.gather else 2
+    return [*node.inputs[:first], *map(unwrapped, node.inputs[first:], node.inputs[0].shape)]
+
+
 def _spans(operands: Sequence[Value], shape: Sequence[Dim]) -> bool:
     return all(
         any(x.rank >= back and x.shape[-back] == size for x in operands) for back, size in enumerate(shape[::-1], 1)
@@ -87,14 +105,44 @@ def unwrapped(index: Value, size: Dim) -> Value:
     negative, shifted = test.made_by(ops.less), wrapped.made_by(ops.add)
     if not (negative and shifted and negative.inputs[0] is shifted.inputs[0] is plain):
         return index
-    is_wrap = _filling(negative.inputs[1]) == 0 and _filling(shifted.inputs[1]) == size
-    return unwrapped(plain, size) if is_wrap else index
+    is_wrap = filling(negative.inputs[1]) == 0 and filling(shifted.inputs[1]) == size
+    return plain if is_wrap else index
 
 
-def _filling(x: Value) -> Any:
+def filling(x: Value) -> Any:
     """The one number or size that `x` is made of, if that is plain to see."""
     while source := x.made_by(ops.broadcast):
         x = source.inputs[0]
     if source := x.made_by(ops.size_value):
         return source.attrs["size"]
-    return source.attrs["value"].item() if (source := x.made_by(ops.constant)) and not x.rank else None
+    source = x.made_by(ops.constant)
+    return source.attrs["value"].item() if source and not x.rank and source.attrs["name"] is None else None
+
+
+def sliced_axis(node: Node) -> tuple[int, Dim, Dim, int] | None:
+    """The axis, start, size and step of a slice that leaves all other axes whole."""
+    cuts = zip(range(node.output.rank), node.attrs["starts"], node.attrs["sizes"], node.attrs["steps"])
+    partial = [cut for cut, extent in zip(cuts, node.inputs[0].shape) if cut[1:] != (0, extent, 1)]
+    return partial[0] if len(partial) == 1 else None
+
+
+def is_flip(node: Node) -> bool:
+    """Whether a slice reverses one whole axis."""
+    if (cut := sliced_axis(node)) is None:
+        return False
+    extent = node.inputs[0].shape[cut[0]]
+    return cut[1:] == (extent - 1, extent, -1)
+
+
+def normalises_last_axes(node: Node) -> bool:
+    """Whether a layer norm is over the last axes, with a scale and a bias of just their shape."""
+    x, *others = node.inputs
+    count = len(node.attrs["axes"])
+    is_last = count > 0 and sorted(axis % x.rank for axis in node.attrs["axes"]) == list(range(x.rank - count, x.rank))
+    return is_last and all(other.shape == x.shape[-count:] for other in others)
+
+
+def normalises_channels(node: Node) -> bool:
+    """Whether a batch norm is along axis 1, with a vector for each of its other operands."""
+    x, *others = node.inputs
+    return x.rank > 1 and node.attrs["axis"] % x.rank == 1 and all(other.shape == x.shape[1:2] for other in others)

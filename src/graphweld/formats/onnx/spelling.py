@@ -1,0 +1,271 @@
+"""Our operations as ONNX operators. A row takes only the element types for which ONNX Runtime has a kernel."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from onnx import helper
+
+from graphweld import ops
+from graphweld.formats.writing import Spelling, of_dtypes, unbroadcast
+from graphweld.formats.writing.spelling import (
+    Condition,
+    filling,
+    is_flip,
+    normalises_channels,
+    normalises_last_axes,
+    sliced_axis,
+    unwrapped_indices,
+)
+from graphweld.formats.writing.substitutes.control import by_counting, is_counting
+from graphweld.ir import Node, Op, Value, dims
+from graphweld.ir.types import BF16, BOOL, DTYPES, F16, F32, F64, I8, I32, I64, INTEGERS, U8, U32, U64
+
+if TYPE_CHECKING:
+    from graphweld.formats.onnx.writer import Writer
+
+OPSET, IR_VERSION = 20, 9
+
+SPELLING = Spelling("onnx")
+row = SPELLING.row
+
+_SINGLE = {F16, F32}
+_REAL = {F16, F32, F64}
+_NUMBERS = _REAL | {I32, I64}
+_STORED = DTYPES - {BF16}
+_FIRST = -(2**63)  # as the end of a backward slice, this is before the first element
+
+
+def _plain(op: Op, name: str, dtypes: Any, **attributes: Any) -> None:
+    @row(op, when=of_dtypes(dtypes, -1), operands=unbroadcast if isinstance(op, ops.Elementwise) else None)
+    def plain(out: Writer, node: Node, *operands: Value) -> None:
+        out.node(name, operands, node, **attributes)
+
+
+for _dtypes, _names in (
+    (_NUMBERS, {ops.add: "Add", ops.sub: "Sub", ops.mul: "Mul", ops.div: "Div", ops.pow: "Pow", ops.neg: "Neg"}),
+    (_NUMBERS | {U32, U64}, {ops.maximum: "Max", ops.minimum: "Min", ops.abs: "Abs", ops.matmul: "MatMul"}),
+    (_NUMBERS, {ops.less: "Less", ops.less_equal: "LessOrEqual", ops.select: "Where"}),
+    (_NUMBERS | {BOOL}, {ops.equal: "Equal"}),
+    (_REAL, {ops.floor: "Floor", ops.ceil: "Ceil", ops.round: "Round", ops.sqrt: "Sqrt", ops.exp: "Exp"}),
+    (_REAL, {ops.log: "Log", ops.tanh: "Tanh", ops.sigmoid: "Sigmoid", ops.sin: "Sin", ops.cos: "Cos"}),
+    (_REAL, {ops.relu: "Relu"}),
+    (_SINGLE, {ops.erf: "Erf"}),
+    ({BOOL}, {ops.bit_and: "And", ops.bit_or: "Or", ops.bit_xor: "Xor", ops.bit_not: "Not"}),
+    (INTEGERS, {ops.bit_and: "BitwiseAnd", ops.bit_or: "BitwiseOr"}),
+    (INTEGERS, {ops.bit_xor: "BitwiseXor", ops.bit_not: "BitwiseNot"}),
+):
+    for _op, _name in _names.items():
+        _plain(_op, _name, _dtypes)
+_plain(ops.rem, "Mod", _REAL, fmod=1)
+
+
+def _is_short_shift(node: Node) -> bool:
+    """ONNX does not say what a shift by the width or more gives."""
+    x, amount = node.inputs
+    return x.dtype in (U8, U32, U64) and filling(amount) in range(x.dtype.itemsize * 8)
+
+
+@row(ops.shift_left, ops.shift_right, when=_is_short_shift, operands=unbroadcast)
+def _shift(out: Writer, node: Node, x: Value, amount: Value) -> None:
+    out.node("BitShift", [x, amount], node, direction="LEFT" if node.op is ops.shift_left else "RIGHT")
+
+
+def _is_arc_tangent(node: Node) -> bool:
+    return node.output.dtype in _SINGLE and filling(node.inputs[1]) == 1
+
+
+@row(ops.atan2, when=_is_arc_tangent, operands=unbroadcast)
+def _atan(out: Writer, node: Node, y: Value, _: Value) -> None:
+    out.node("Atan", [y], node)
+
+
+@row(ops.cast)
+def _cast(out: Writer, node: Node, x: Value) -> None:
+    out.node("Cast", [x], node, to=helper.np_dtype_to_tensor_dtype(node.output.dtype))
+
+
+@row(ops.constant, ops.missing)
+def _constant(out: Writer, node: Node) -> None:
+    """Written where it is used."""
+
+
+@row(ops.iota, when=lambda node: not isinstance(node.attrs["size"], int))
+def _iota(out: Writer, node: Node) -> None:
+    out.node("Range", [out.scalar(0), out.scalar(node.attrs["size"]), out.scalar(1)], node)
+
+
+@row(ops.size_value, when=lambda node: node.output.dtype == I64 and not isinstance(node.attrs["size"], int))
+def _size_value(out: Writer, node: Node) -> None:
+    out.node("Reshape", [out.size(node.attrs["size"]), out.sizes(())], node, allowzero=1)
+
+
+@SPELLING.substitute(ops.size_value)
+def _converted_size(node: Node) -> Value:
+    return ops.cast(ops.scalar(node.attrs["size"], I64), node.output.dtype)
+
+
+@row(ops.entropy)
+def _entropy(out: Writer, node: Node) -> None:
+    drawn = out.node("RandomUniform", [], shape=[1], high=2.0**53, dtype=helper.np_dtype_to_tensor_dtype(F64))
+    out.node("Cast", [out.node("Squeeze", [drawn])], node, to=helper.np_dtype_to_tensor_dtype(U64))
+
+
+@row(ops.reshape)
+def _reshape(out: Writer, node: Node, x: Value) -> None:
+    out.node("Reshape", [x, out.sizes(node.output.shape)], node, allowzero=1)
+
+
+@row(ops.transpose)
+def _transpose(out: Writer, node: Node, x: Value) -> None:
+    out.node("Transpose", [x], node, perm=node.attrs["axes"])
+
+
+@row(ops.broadcast, when=of_dtypes(_STORED))
+def _broadcast(out: Writer, node: Node, x: Value) -> None:
+    out.node("Expand", [x, out.sizes(node.output.shape)], node)
+
+
+@row(ops.slice, when=lambda node: is_flip(node) or ((cut := sliced_axis(node)) is not None and cut[3] > 0))
+def _slice(out: Writer, node: Node, x: Value) -> None:
+    axis, start, size, step = sliced_axis(node) or (0, 0, 0, 0)
+    bounds = (start, start + size * step) if step > 0 else (-1, _FIRST)
+    out.node("Slice", [x, *map(out.size, (*bounds, axis, step))], node)
+
+
+@row(ops.concat)
+def _concat(out: Writer, node: Node, *xs: Value) -> None:
+    out.node("Concat", xs, node, axis=node.attrs["axis"])
+
+
+@row(ops.pad, when=lambda node: node.output.dtype in _NUMBERS | {I8, U8} and node.inputs[0].type.size != 0)
+def _pad(out: Writer, node: Node, x: Value, fill: Value) -> None:
+    out.node("Pad", [x, out.sizes(_sides(node)), fill], node)
+
+
+def _sides(node: Node) -> list[Any]:
+    return [pair[side] for side in (0, 1) for pair in node.attrs["pads"]]
+
+
+@row(ops.gather, when=lambda node: len(node.inputs) == 2, operands=unwrapped_indices)
+def _gather(out: Writer, node: Node, x: Value, index: Value) -> None:
+    out.node("Gather", [x, index], node)
+
+
+def _is_of_vectors(node: Node) -> bool:
+    """ScatterND would take rows, but it leaves the order of repeated indices open."""
+    has_kernel = node.output.dtype in (_STORED if node.attrs["kind"] == "set" else {F32, F64, I32, I64})
+    return has_kernel and all(x.rank == 1 for x in node.inputs)
+
+
+@row(ops.scatter, when=_is_of_vectors, operands=unwrapped_indices)
+def _scatter(out: Writer, node: Node, x: Value, updates: Value, index: Value) -> None:
+    kind = node.attrs["kind"]
+    reduction = {"set": "none", "sum": "add", "prod": "mul"}.get(kind, kind)
+    out.node("ScatterElements", [x, index, updates], node, reduction=reduction)
+
+
+def _can_reduce(node: Node) -> bool:
+    """ONNX Runtime's integer sums and products saturate, where ours wrap."""
+    return node.output.dtype in {"sum": _REAL | {I64}, "prod": _REAL}.get(node.attrs["kind"], _NUMBERS)
+
+
+@row(ops.reduce, when=_can_reduce)
+def _reduce(out: Writer, node: Node, x: Value) -> None:
+    out.node(f"Reduce{node.attrs['kind'].title()}", [x, out.sizes(node.attrs["axes"])], node)
+
+
+@row(ops.mean, when=lambda node: node.output.dtype in _REAL and node.inputs[0].rank > 0 and node.attrs["axes"] != ())
+def _mean(out: Writer, node: Node, x: Value) -> None:
+    axes = sorted(axis % x.rank for axis in node.attrs["axes"] or range(x.rank))
+    out.node("ReduceMean", [x, out.sizes(axes)], node, keepdims=int(node.attrs["keepdims"]))
+
+
+@row(ops.arg_reduce, when=of_dtypes(_NUMBERS))
+def _arg_reduce(out: Writer, node: Node, x: Value) -> None:
+    out.node(f"Arg{node.attrs['kind'].title()}", [x], node, axis=node.attrs["axis"])
+
+
+@row(ops.cumulate, when=lambda node: node.attrs["kind"] == "sum" and node.output.dtype in _NUMBERS)
+def _cumulate(out: Writer, node: Node, x: Value) -> None:
+    out.node("CumSum", [x, out.scalar(node.attrs["axis"])], node)
+
+
+@row(ops.top_k, when=lambda node: node.inputs[0].dtype in _NUMBERS and node.attrs["k"] != 0)
+def _top_k(out: Writer, node: Node, x: Value) -> None:
+    out.node("TopK", [x, out.size(node.attrs["k"])], node, largest=int(node.attrs["largest"]))
+
+
+def _window(node: Node) -> dict[str, Any]:
+    return {"strides": node.attrs["strides"], "dilations": node.attrs["dilations"], "pads": _sides(node)}
+
+
+def _has_fixed_pads(node: Node) -> bool:
+    return node.output.dtype in _SINGLE and all(isinstance(amount, int) for amount in _sides(node))
+
+
+@row(ops.conv, when=_has_fixed_pads)
+def _conv(out: Writer, node: Node, x: Value, weight: Value) -> None:
+    out.node("Conv", [x, weight], node, group=node.attrs["groups"], **_window(node))
+
+
+def _is_pool_of_images(node: Node) -> bool:
+    sizes = node.attrs["sizes"]
+    if not _has_fixed_pads(node) or not all(isinstance(size, int) for size in sizes):
+        return False
+    is_inside = all(max(pair) < size for pair, size in zip(node.attrs["pads"], sizes))
+    return is_inside and node.attrs["kind"] in ("max", "sum") and node.output.rank - 2 == len(sizes) <= 3
+
+
+@row(ops.pool, when=_is_pool_of_images)
+def _pool(out: Writer, node: Node, x: Value) -> None:
+    window = {"kernel_shape": node.attrs["sizes"], **_window(node)}
+    if node.attrs["kind"] == "max":
+        out.node("MaxPool", [x], node, **window)
+    else:
+        average = out.node("AveragePool", [x], count_include_pad=1, **window)
+        out.node("Mul", [average, out.constant(np.array(dims.product(node.attrs["sizes"]), x.dtype))], node)
+
+
+@row(ops.softmax, ops.log_softmax, when=lambda node: node.output.dtype in _REAL and node.output.rank > 0)
+def _softmax(out: Writer, node: Node, x: Value) -> None:
+    out.node("Softmax" if node.op is ops.softmax else "LogSoftmax", [x], node, axis=node.attrs["axis"] % x.rank)
+
+
+@row(ops.gelu, when=of_dtypes(_SINGLE))
+def _gelu(out: Writer, node: Node, x: Value) -> None:
+    out.node("Gelu", [x], node, approximate="tanh" if node.attrs["approximate"] else "none")
+
+
+def _has_all_operands(check: Condition) -> Condition:
+    return lambda node: node.output.dtype in _SINGLE and node.attrs["absent"] is None and check(node)
+
+
+@row(ops.layer_norm, when=_has_all_operands(normalises_last_axes))
+def _layer_norm(out: Writer, node: Node, *operands: Value) -> None:
+    out.node("LayerNormalization", operands, node, axis=-len(node.attrs["axes"]), epsilon=float(node.attrs["epsilon"]))
+
+
+@row(ops.batch_norm, when=_has_all_operands(normalises_channels))
+def _batch_norm(out: Writer, node: Node, *operands: Value) -> None:
+    out.node("BatchNormalization", operands, node, epsilon=float(node.attrs["epsilon"]))
+
+
+@row(ops.define_size)
+def _define_size(out: Writer, node: Node, count: Value) -> None:
+    out.name_size(node.attrs["symbol"], out.node("Reshape", [count, out.size(1)], allowzero=1))
+
+
+@row(ops.branch, when=lambda node: bool(node.outputs))
+def _branch(out: Writer, node: Node, flag: Value, *shared: Value) -> None:
+    out.branch(node, flag, shared)
+
+
+@row(ops.scan, when=lambda node: is_counting(node) and bool(node.outputs))
+@row(ops.while_loop)
+def _loop(out: Writer, node: Node, *operands: Value) -> None:
+    out.loop(node)
+
+
+SPELLING.substitute(ops.scan)(by_counting)
