@@ -43,7 +43,7 @@ def test_reading_imports_no_framework(package):
 
 
 def test_without_the_extra(package, monkeypatch):
-    reader._model_class.cache_clear()
+    reader.model_class.cache_clear()
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(gw.UnsupportedError, match=r"graphweld\[coreml\]"):
         gw.load(package)

@@ -5,17 +5,26 @@ from __future__ import annotations
 import mmap
 import os
 import struct
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from graphweld.errors import ReadError
 from graphweld.formats.mil.dtypes import from_bytes, stored_size
+from graphweld.formats.mil.syntax import Blob, Literal, Type
+from graphweld.formats.writing.files import raw
 from graphweld.ir import Array
+
+WEIGHTS = "weights/weight.bin"
 
 _HEADER = struct.Struct("<II56x")  # count, version
 _RECORD = struct.Struct("<IIQQ40x")  # sentinel, dtype, size in bytes, offset of the data
 _VERSION, _SENTINEL = 2, 0xDEADBEEF
 _ELEMENTS = {1: "fp16", 2: "fp32", 3: "uint8", 4: "int8", 5: "bf16", 6: "int16", 7: "uint16", 8: "int4"}
 _ELEMENTS |= {9: "uint1", 10: "uint2", 11: "uint4", 12: "uint3", 13: "uint6", 14: "int32", 15: "uint32"}
+_CODES = {element: code for code, element in _ELEMENTS.items()}
 
 _REMEDY = "Use the weight file that was saved with this program. If it came from Git, run `git lfs pull`."
 
@@ -58,6 +67,42 @@ class Blobs:
                 return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
             raise ReadError(f"cannot read {target}: {error.strerror}", remedy="Check its permissions.") from None
+
+
+class BlobFile:
+    """A weight file that is being laid out, at `path` from the model's folder."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._records: list[tuple[bytes, Array]] = []
+        self._end = _HEADER.size
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._records
+
+    def add(self, type: Type, array: Array | None) -> Blob:
+        """Gives a tensor the next place. Without its array, the place is only named."""
+        shape: Any = type.shape
+        offset, size = self._end + -self._end % _RECORD.size, stored_size(type.element, shape)
+        record = _RECORD.pack(_SENTINEL, _CODES[type.element], size, offset + _RECORD.size)
+        self._records.append((bytes(offset - self._end) + record, array))
+        self._end = offset + _RECORD.size + size
+        path = Literal(Type("string"), f"@model_path/{self.path}")
+        return Blob({"path": path, "offset": Literal(Type("uint64"), np.array(offset, np.uint64))})
+
+    def pieces(self) -> Iterator[Any]:
+        yield _HEADER.pack(len(self._records), _VERSION)
+        for record, array in self._records:
+            yield from (record, raw(array))
+
+    def differs_from(self, other: Path) -> bool:
+        """Whether writing this file to `other` would lose something."""
+        try:
+            with other.open("rb") as file:
+                return any(file.read(len(piece)) != bytes(piece) for piece in self.pieces()) or bool(file.read(1))
+        except OSError:
+            return False
 
 
 def locate(path: str, model: Path | None) -> Path | None:

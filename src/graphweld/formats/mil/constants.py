@@ -24,8 +24,8 @@ class Constants:
     def __init__(self, assembly: Assembly, blobs: Blobs) -> None:
         self._assembly, self._blobs = assembly, blobs
 
-    def evaluate(self, literal: Literal, name: str) -> Value | Array | str:
-        """If the value is a weight, it is called `name`."""
+    def evaluate(self, literal: Literal, name: str, is_operand: bool = False) -> Value | Array | str:
+        """If the value is a weight, it is called `name`. Numbers that are spelled out in a call are not one."""
         declared, data = literal
         if declared == Type("string") and isinstance(data, str):
             return data.strip('"')
@@ -36,7 +36,7 @@ class Constants:
         if isinstance(data, Blob):
             return self._weight(name, data, shape, declared.element)
         array = _array(data, shape, declared.element)
-        return ops.constant(array, name=name) if array.ndim and array.dtype in FLOATS else array
+        return ops.constant(array, name=name) if array.ndim and array.dtype in FLOATS and not is_operand else array
 
     def expand(self, operation: str, arguments: Mapping[str, Any]) -> list[Array] | None:
         """A compressed weight's arrays, or None if a part of it is missing or the user has replaced one."""

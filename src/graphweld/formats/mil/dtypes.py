@@ -20,6 +20,10 @@ def dtype_named(name: str) -> DType:
     return choose("dtype", name, _DTYPES)
 
 
+def element_named(dtype: DType) -> str:
+    return next(name for name, named in _DTYPES.items() if named == dtype)
+
+
 def dtype_holding(element: str) -> DType:
     """The type in which the graph holds elements of a MIL type."""
     if element in _PACKED_BITS:

@@ -86,7 +86,7 @@ class _Program:
     def execute(self, statement: Statement, name: str) -> Sequence[Any]:
         operation = statement.operation
         arguments = {
-            key: self.evaluate(argument, name if operation == "const" else f"{name}.{key}")
+            key: self.evaluate(argument, name if operation == "const" else f"{name}.{key}", operation)
             for key, argument in statement.arguments.items()
         }
         match operation, statement.blocks, as_tensors(tuple(arguments.values())) if statement.blocks else None:
@@ -120,7 +120,7 @@ class _Program:
                     self.assembly.named[name] = value
             self.values[name] = value
 
-    def evaluate(self, argument: Any, name: str) -> Any:
+    def evaluate(self, argument: Any, name: str, operation: str = "const") -> Any:
         """An argument's value. If it is a weight, it is called `name`."""
         match argument:
             case Variable(variable):
@@ -128,8 +128,8 @@ class _Program:
                     raise undefined_value(variable)
                 return self.values[variable]
             case Literal():
-                return self.constants.evaluate(argument, name)
-        return tuple(self.evaluate(item, f"{name}.{at}") for at, item in enumerate(argument))
+                return self.constants.evaluate(argument, name, is_operand=not operation.startswith("const"))
+        return tuple(self.evaluate(item, f"{name}.{at}", operation) for at, item in enumerate(argument))
 
     def call(self, block: Block, operands: Sequence[Value] = ()) -> list[Value]:
         self.values = self.values.new_child()

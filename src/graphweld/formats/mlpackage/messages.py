@@ -9,9 +9,9 @@ import numpy as np
 from graphweld.errors import ReadError, UnsupportedError
 from graphweld.formats.mil.syntax import Blob, Block, Declaration, Literal, Statement, Type, Variable
 
-_ELEMENTS = {1: "bool", 2: "string", 10: "fp16", 11: "fp32", 12: "fp64", 13: "bf16", 40: "fp8e4m3fn", 41: "fp8e5m2"}
-_ELEMENTS |= {21: "int8", 22: "int16", 23: "int32", 24: "int64", 25: "int4", 31: "uint8", 32: "uint16", 33: "uint32"}
-_ELEMENTS |= {34: "uint64", 35: "uint4", 36: "uint2", 37: "uint1", 38: "uint6", 39: "uint3"}
+ELEMENTS = {1: "bool", 2: "string", 10: "fp16", 11: "fp32", 12: "fp64", 13: "bf16", 40: "fp8e4m3fn", 41: "fp8e5m2"}
+ELEMENTS |= {21: "int8", 22: "int16", 23: "int32", 24: "int64", 25: "int4", 31: "uint8", 32: "uint16", 33: "uint32"}
+ELEMENTS |= {34: "uint64", 35: "uint4", 36: "uint2", 37: "uint1", 38: "uint6", 39: "uint3"}
 
 
 def function_of(message: Any) -> Block:
@@ -48,7 +48,7 @@ def _type(message: Any) -> Type:
             if tensor.rank != len(tensor.dimensions) or any(size.unknown.variadic for size in tensor.dimensions):
                 raise UnsupportedError("a tensor's rank is not fixed", remedy="Convert it with inputs of fixed rank.")
             shape = tuple(size.constant.size if size.HasField("constant") else None for size in tensor.dimensions)
-            return Type(_ELEMENTS.get(tensor.dataType, f"type {tensor.dataType}"), shape)
+            return Type(ELEMENTS.get(tensor.dataType, f"type {tensor.dataType}"), shape)
         case "stateType":
             return _type(message.stateType.wrappedType)._replace(container="state")
         case None:

@@ -52,7 +52,7 @@ def _root_model(manifest: bytes, path: Path | None) -> tuple[Path, bytes]:
 
 
 def _parse(source: bytes) -> Any:
-    model = _model_class()()
+    model = model_class()()
     try:
         model.ParseFromString(bytes(source))
     except (importlib.import_module("google.protobuf.message").DecodeError, UnicodeDecodeError):
@@ -68,12 +68,12 @@ def _parse(source: bytes) -> Any:
 
 
 @functools.cache
-def _model_class() -> Any:
+def model_class() -> Any:
     """coremltools' generated class, without the rest of it: that imports every framework it finds, taking seconds."""
     found = importlib.util.find_spec("coremltools")
     if found is None or found.origin is None:
         remedy = "Install it with `pip install graphweld[coreml]`, or give the compiled model (.mlmodelc)."
-        raise UnsupportedError("reading a Core ML package needs coremltools", remedy=remedy)
+        raise UnsupportedError("a Core ML package needs coremltools", remedy=remedy)
     schema = ModuleSpec(f"{__package__}._schema", None, is_package=True)
     schema.submodule_search_locations = [str(Path(found.origin).with_name("proto"))]
     sys.modules[schema.name] = importlib.util.module_from_spec(schema)

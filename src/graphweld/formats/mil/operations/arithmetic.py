@@ -12,6 +12,7 @@ from graphweld.formats.mil.operations.table import rule
 from graphweld.formats.mil.sizes import exact_on_sizes, sizes_in
 from graphweld.formats.tables import only
 from graphweld.ir import Value
+from graphweld.ir.types import INTEGERS
 
 Axes = list[int] | None
 
@@ -36,14 +37,28 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "tan": lambda x: ops.sin(x) / ops.cos(x),
 }
 
+
+def _are_magnitudes(x: Value, y: Value) -> bool:
+    """Then rounding down is rounding toward zero, which the graph has."""
+    return bool(x.made_by(ops.abs) and y.made_by(ops.abs))
+
+
+def _floor_divide(x: Value, y: Value) -> Value:
+    return x / y if x.dtype in INTEGERS and _are_magnitudes(x, y) else recipes.floor_divide(x, y)
+
+
+def _floor_mod(x: Value, y: Value) -> Value:
+    return ops.rem(x, y) if _are_magnitudes(x, y) else recipes.floor_mod(x, y)
+
+
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     **{op.name: op for op in (ops.add, ops.sub, ops.mul, ops.pow, ops.maximum, ops.minimum)},
     **{op.name: op for op in (ops.equal, ops.not_equal, ops.less, ops.less_equal)},
     "greater": operator.gt,
     "greater_equal": operator.ge,
     "real_div": ops.div,
-    "floor_div": exact_on_sizes(recipes.floor_divide, operator.floordiv),
-    "mod": exact_on_sizes(recipes.floor_mod, operator.mod),
+    "floor_div": exact_on_sizes(_floor_divide, operator.floordiv),
+    "mod": exact_on_sizes(_floor_mod, operator.mod),
     "logical_and": ops.bit_and,
     "logical_or": ops.bit_or,
     "logical_xor": ops.bit_xor,
@@ -127,7 +142,7 @@ def threshold(x: Value, alpha: float) -> Value:
 
 @rule("log")
 def log(x: Value, epsilon: float = 1e-45) -> Value:
-    return ops.log(x + epsilon)
+    return ops.log(x + epsilon if epsilon else x)
 
 
 @rule("rsqrt")

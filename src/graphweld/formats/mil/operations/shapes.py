@@ -11,6 +11,7 @@ from graphweld.formats.mil.operations.table import rule
 from graphweld.formats.mil.sizes import sizes_in
 from graphweld.formats.tables import Raw, as_python, choose
 from graphweld.ir import Dim, Value, dims
+from graphweld.ir.types import INTEGERS
 from graphweld.ops.operands import axis_of
 
 
@@ -88,7 +89,10 @@ def reverse(x: Value, axes: list[int] | None = None) -> Value:
 
 @rule("tile")
 def tile(x: Value, reps: Value) -> Value:
-    return ops.tile(x, sizes_in(reps))
+    repeats = sizes_in(reps)
+    if len(repeats) == x.rank and all(1 in pair for pair in zip(repeats, x.shape)):
+        return ops.broadcast(x, [count * size for count, size in zip(repeats, x.shape)])
+    return ops.tile(x, repeats)
 
 
 @rule("pad")
@@ -171,7 +175,10 @@ def fill_like(ref_tensor: Value, value: Value | None = None) -> Value:
 
 @rule("range_1d")
 def range_1d(start: Value, end: Value, step: Value) -> Value:
-    if all(known(bound) is not None for bound in (start, end, step)):
+    first, stop, stride = map(known, (start, end, step))
+    if first is not None and stop is not None and stride is not None:
+        if (first, stride) == (0, 1) and start.dtype in INTEGERS:
+            return ops.cast(ops.iota(dims.maximum(stop.item(), 0)), start.dtype)
         return recipes.arange(start, end, step, start.dtype)
     count = ops.define_size(ops.maximum(-recipes.floor_divide(start - end, step), 0))
     return ops.cast(ops.iota(count), start.dtype) * step + start
