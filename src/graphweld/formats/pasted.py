@@ -1,9 +1,10 @@
-"""Undoing what editors, terminals and web pages do to a dump. Every line keeps its number and its indentation."""
+"""Undoing what editors, terminals and web pages do to a dump. Every line keeps its number."""
 
 from __future__ import annotations
 
 import codecs
 import html
+import itertools
 import re
 
 _MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
@@ -13,7 +14,7 @@ _MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes firs
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _LOOKALIKES = {
-    " ": "\u00a0\u2002\u2003\u2007\u2009\u202f\u3000\f\v",
+    " ": "\u00a0\u2002\u2003\u2007\u2009\u202f\u3000\t\f\v",
     '"': "\u201c\u201d",
     "'": "\u2018\u2019",
     "-": "\u2212",
@@ -23,14 +24,25 @@ _PLAIN = {ord(odd): plain for plain, odds in _LOOKALIKES.items() for odd in odds
 
 _LINE_END = re.compile(r"\r*\n|[\r\x85\u2028\u2029]")
 _COLOUR = re.compile(r"\x1b(\[[0-9;?]*[A-Za-z]|\(B)")
-_MARGINS = (
-    r" {0,3}> ?",  # a quotation
-    r"\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?Z?\]? ?",  # a build log
-    r"\[rank\d+\]: ?",  # torchrun
-    r"E(?:   |$)",  # pytest
-    r"\+",  # a patch
+_LEVEL = r"(?:TRACE|DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|DUMP|UPDATE|GRAPH)"
+_TIME = r"(?:(?:\d{4}[-/])?\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
+_LOG_MARKS = (  # no line of a dump starts with one of these
+    rf"\[?[VDIWEF](?:\d{{3,8}} {_TIME} +(?:\d+ )?| )[\w./-]+:\d+\]",  # glog, as in TORCH_LOGS
+    rf"\[?{_TIME}\]?:?",
+    rf"\[{_LEVEL}(?: [\w./-]+:\d+| *)\]:?",
+    rf"(?:[\w.]+ - )?{_LEVEL}(?::[\w. ]{{1,80}}:(?!:)|:| +(?=[-|\[\d])|(?= ))",  # Python's logging
+    r"\[(?:rank|default)\d+\]:",  # torchrun
+    r"\([\w .]+ pid=\d+[^()]*\)",  # Ray and vLLM
 )
-_MARGIN = re.compile(f"^(?:{'|'.join(_MARGINS)})+")
+_LOG_FIELDS = (  # what may follow a mark
+    r"\[(?=[^\]]{0,80}[A-Za-z/])[\w!/][\w!/.: -]{0,200}\]:?",  # [0/0] [__aot_graphs]
+    r"[\w/-]+(?:\.[\w/-]+)+(?::\d+)*:(?= |$)",  # a logger or a file
+    r"[-|](?= |$)",
+)
+_LOG = f"(?:{'|'.join(_LOG_MARKS)}) ?(?:(?:{'|'.join(_LOG_FIELDS)}) ?)*+"
+_MARGINS = (_LOG, r" {0,3}> ?", r"E(?:   |$)", r"\+")  # a log, a quotation, pytest, a patch
+_MARGIN = re.compile(f"^(?:{'|'.join(_MARGINS)})++")
+_FIRST_LINE = re.compile(r"\b(?:graph ?\([%)]|def forward\(|program ?\(\d|def @|fn ?\(%|opcode +name)")
 _STRING = re.compile(r"""\s*(?:Out ?\[\d+\]:\s*)?b?(["'])(.*)\1\s*""")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", '"': '"', "'": "'"}
 _FURNITURE = re.compile(r"\s*((```|~~~)[`~]*[\w+ -]*|\|[\s|:-]*)")  # a fence, a lone bar or a table's rule
@@ -63,7 +75,7 @@ def clean(text: str) -> str:
     if "&gt;" in text or "&lt;" in text or "&quot;" in text:
         lines = [html.unescape(line).translate(_PLAIN) for line in lines]
     lines = [_unframed(_MARGIN.sub("", line).rstrip()) for line in lines]
-    return "\n".join(_unnumbered(lines))
+    return "\n".join(map(_unclosed, _unprefixed(_unnumbered(lines))))
 
 
 def _unquoted(text: str) -> str:
@@ -79,12 +91,19 @@ def _unframed(line: str) -> str:
     return row[1].replace("\\|", "|") if row else line
 
 
+def _unclosed(line: str) -> str:
+    """`line` without the end of a quotation that began on an earlier one."""
+    quote = line[-1:]
+    return line.rstrip(quote) if quote == "`" or (quote in ("'", '"') and line.count(quote) % 2) else line
+
+
 def _unnumbered(lines: list[str]) -> list[str]:
     """Removes each run of consecutive numbers that start lines. Other lines may come between them."""
     runs: dict[int, list[tuple[int, int]]] = {}  # the number that would continue a run -> its lines and their gutters
     finished = []
     for at, line in enumerate(lines):
-        if match := _NUMBER.match(line):
+        ends_list = line.strip().isdigit() and "".join(lines[at + 1 : at + 2]).lstrip().startswith("]")  # as in JSON
+        if not ends_list and (match := _NUMBER.match(line)):
             run = runs.pop(int(match[1]), [])
             run.append((at, match.end()))
             finished.append(runs.get(int(match[1]) + 1, []))
@@ -92,5 +111,19 @@ def _unnumbered(lines: list[str]) -> list[str]:
     for run in (*finished, *runs.values()):
         if len(run) >= _SHORTEST_GUTTER:
             for at, width in run:
-                lines[at] = _unframed(lines[at][width:])
+                lines[at] = _unframed(_MARGIN.sub("", lines[at][width:]))
+    return lines
+
+
+def _unprefixed(lines: list[str]) -> list[str]:
+    """Removes a margin of no known kind: what stands before a dump's first line and, but for its digits, the next."""
+    for line, following in itertools.pairwise(lines):
+        if start := _FIRST_LINE.search(line):
+            prefix = line[: start.start()].strip()
+            if not re.fullmatch(r"[^-#/%][^%]{0,300}", prefix):  # comments and removed lines do not come to life
+                break
+            margin = re.compile(r"\s*" + r"\d+".join(map(re.escape, re.split(r"\d+", prefix))) + " ?")
+            if margin.match(following):
+                return [_unframed(text[found.end() :]) if (found := margin.match(text)) else text for text in lines]
+            break
     return lines

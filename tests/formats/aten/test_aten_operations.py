@@ -140,3 +140,28 @@ def test_products_and_windows(text, form):
 """)
 def test_norms_and_losses(text, form):
     check(text, form)
+
+
+@programs("""
+    F.cross_entropy(x, index, v.exp(), ignore_index=0, label_smoothing=0.1), F.cross_entropy(x, y.softmax(1), v.exp())
+    F.cross_entropy(t, t.softmax(1), label_smoothing=0.2), F.cross_entropy(x, index, None, None, 1, None, "none", 0.3)
+    F.binary_cross_entropy(x.sigmoid(), y.sigmoid(), v), F.binary_cross_entropy(mask.float(), y.sigmoid())
+    F.binary_cross_entropy_with_logits(x * 30, y.sigmoid(), v, reduction="sum", pos_weight=v.exp())
+    F.smooth_l1_loss(x, y, beta=0.5), F.smooth_l1_loss(x, y, beta=0.0), F.huber_loss(x, y, "none", 0.7)
+""")
+def test_more_losses(text, form):
+    check(text, form)
+
+
+@programs("""
+    F.grid_sample(image, t.view(2, 2, 3, 2), align_corners=False), F.interpolate(image, (9, 4), mode="bicubic")
+    F.unfold(image, 2, 1, 1), F.pixel_unshuffle(image[:, :, :6], 2), F.softsign(x), F.cosine_similarity(x, y)
+    torch.diff(x), torch.hstack([x, y]), x.tensor_split(3, 1), torch.meshgrid(u, v, indexing="ij"), x.log_softmax(1)
+    F.kl_div(x, positive, reduction="sum"), torch.linalg.norm(x, dim=1), torch.xlogy(x, positive), torch.diag(v)
+    x.as_strided((2, 2), (1, 5), 1), x.t().as_strided((2, 3), (3, 1)), (x.t() * 2).as_strided((3,), (2,))
+    torch.add(x, y, out=torch.empty(3, 4)), torch.empty_strided((3, 4), (4, 1)).copy_(x), torch.norm(x, p="fro")
+    F.affine_grid(t[:, :2, :3], [2, 1, 3, 3], False), torch.cat([x, y], out=torch.empty(6, 4))
+    x.as_strided((3,), (5,)).mul_(2); x + 1
+""")
+def test_the_long_tail(text, form):
+    check(text, form)

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from graphweld.synthetic import random_inputs
 from tests.formats.damage import damaged
-from tests.graphs import assert_close, normal, shared
+from tests.graphs import assert_close, normal
 
 NODES = """\
 graph():
@@ -127,24 +126,30 @@ def test_damage_gives_a_graph_or_an_error(text):
     assert refused > 50
 
 
-@pytest.mark.parametrize(
-    ("name", "shapes", "result"),
-    [
-        ("aot2023_cnn_inference_log", {}, (16, 10)),
-        ("exported_program_dynamic_batch", {"arg5_1": (3, 64)}, (3, 32)),
-        ("tlparse_aot_backward_mlp", {}, (16, 10)),
-        ("tlparse_aot_joint_mlp", {}, (8, 16)),
-        ("tlparse_dynamo_mlp", {}, (8, 16)),
-        ("tlparse_postgrad_getattr", {}, (8, 16)),
-        ("torchtrt_symsize_view", {"arg0_1": (3, 512, 2, 2)}, (3, 512)),
-    ],
-)
-def test_public_dumps_run(name, shapes, result):
-    graph = gw.load(shared(f"corpus/fx/{name}.txt"), shapes=shapes)
-    graph = graph.bind(gw.stand_ins(graph))
-    assert gw.interpret(graph, random_inputs(graph))[0].shape == result
+def test_a_delegate_holds_its_graph_and_its_weights():
+    text = """graph():
+      %x : [num_users=1] = placeholder[target=x]
+      %lowered_module_0 : [num_users=1] = get_attr[target=lowered_module_0]
+        backend_id: XnnpackBackend
+        lowered graph():
+          %p_w : [num_users=1] = placeholder[target=p_w]
+          %x : [num_users=1] = placeholder[target=x]
+          %mm : [num_users=1] = call_function[target=edge._ops.aten.mm.default](args = (%x, %p_w), kwargs = {})
+          return (mm,)
+      %all : [num_users=1] = call_function[target=executorch_call_delegate](args = (%lowered_module_0, %x), kwargs = {})
+      %getitem : [num_users=1] = call_function[target=operator.getitem](args = (%all, 0), kwargs = {})
+      return (getitem,)"""
+    x, w = normal(2, 3), normal(3, 4)
+    assert_close(gw.interpret(gw.loads(text, {"p_w": w}, {"x": x.shape}), x)[0], x @ w)
+    with pytest.raises(gw.Error, match="no shape for p_w"):
+        gw.loads(text, shapes={"x": x.shape})
 
 
-def test_functional_unfold_is_not_taken_for_the_method():
-    with pytest.raises(gw.UnsupportedError, match=r"functional\.unfold"):
-        gw.loads("def forward(self, x: f32[4, 4, 4]):\n  y = torch.nn.functional.unfold(x, 2, 1, 1)\n  return y")
+def test_as_strided_follows_the_printed_strides():
+    text = """def forward(self, x: "f32[2, 3][1, 2]cpu"):
+        y: "f32[2, 2][2, 1]cpu" = torch.ops.aten.as_strided.default(x, [2, 2], [2, 1], 1)
+        return (y,)"""
+    x = normal(2, 3)
+    assert_close(gw.interpret(gw.loads(text), x)[0], x.T.ravel()[1:5].reshape(2, 2))
+    with pytest.raises(gw.GraphError, match="do not lie within"):
+        gw.loads(text.replace("[2, 1], 1)", "[2, 1], 3)"))

@@ -1,4 +1,5 @@
 import contextlib
+import re
 
 import numpy as np
 import pytest
@@ -121,7 +122,7 @@ def test_a_graph_is_chosen_by_number_or_title():
     assert "2 graphs" in gw.loads(text).notes[0]
     for function in ("1", "fusion"):
         assert list(gw.loads(text, function=function).inputs) == ["x", "y"]
-    with pytest.raises(gw.InputError, match="from 0 to 1"):
+    with pytest.raises(gw.InputError, match=r"number: 0 \(line 2: Before\), 1 "):
         gw.loads(text, function="2")
 
 
@@ -196,3 +197,19 @@ def test_damage_gives_a_graph_or_an_error(text):
 def test_public_dumps_run(name, shapes, result):
     graph = gw.load(shared(f"corpus/torchscript/{name}.txt"), shapes=shapes)
     assert gw.interpret(graph, random_inputs(graph))[0].shape == result
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_what_the_profiling_executor_ran(requires_grad):
+    torch = pytest.importorskip("torch")
+    function = torch.jit.CompilationUnit("def f(a, b):\n    return ((a @ b) * a + b).tanh() * 2\n").f
+    a, b = normal(4, 4), normal(4, 4, seed=1)
+    torch._C._jit_set_te_must_use_llvm_cpu(False)
+    with torch.jit.fuser("fuser1"):
+        for _ in range(4):
+            function(torch.tensor(a, requires_grad=requires_grad), torch.tensor(b))
+        text = str(torch.jit.last_executed_optimized_graph())
+    assert "Check[" in text
+    graph = gw.loads(text, shapes=dict.fromkeys(re.findall(r"%([\w.]+) : Tensor", text)[:2], (4, 4)))
+    assert_close(gw.interpret(graph, a, b)[0], np.tanh((a @ b) * a + b) * 2)

@@ -8,6 +8,7 @@ are `Tensor` handles; lists, tuples, numbers and sizes are themselves, and a num
 # Overloads are tried in the order of their definition, so plain numbers and lists come before tensors.
 from graphweld.formats.aten import plain
 from graphweld.formats.aten import (
+    accelerators,
     activations,
     attention,
     backward,
@@ -15,11 +16,13 @@ from graphweld.formats.aten import (
     einsum,
     elementwise,
     indexing,
+    inductor,
     norms,
     ordering,
     pooling,
     prims,
     products,
+    quantized,
     recurrence,
     reductions,
     views,

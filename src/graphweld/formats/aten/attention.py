@@ -36,7 +36,7 @@ def _weights(scores: Value, mask: Value | None) -> Value:
     return ops.softmax(scores, axis=-1) if mask is None else safe_softmax(scores, -1)
 
 
-def _for_each_head(x: Value, query: Value) -> Value:
+def for_each_head(x: Value, query: Value) -> Value:
     """Keys or values, where a group of the query's heads may share one."""
     return x if x.shape[-3] == query.shape[-3] else repeat_interleave(x, query.shape[-3] // x.shape[-3], -3)
 
@@ -53,7 +53,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Value:
     if enable_gqa:
-        key, value = _for_each_head(key, query), _for_each_head(value, query)
+        key, value = for_each_head(key, query), for_each_head(value, query)
     weights = _weights(_scores(query, key, attn_mask, is_causal, scale), attn_mask)
     return (native_dropout(weights, dropout_p, True)[0] if dropout_p else weights) @ value
 
@@ -70,9 +70,9 @@ def flash_attention(
 ) -> tuple[Value, Value]:
     """The second result is for PyTorch's own backward kernel."""
     only("dropout_p", dropout_p, 0)
-    scores = _scores(query, _for_each_head(key, query), attn_mask, is_causal, scale)
+    scores = _scores(query, for_each_head(key, query), attn_mask, is_causal, scale)
     totals = logsumexp(ops.cast(scores, F64 if query.dtype == F64 else F32), [-1])
-    return _weights(scores, attn_mask) @ _for_each_head(value, query), totals
+    return _weights(scores, attn_mask) @ for_each_head(value, query), totals
 
 
 @row("_scaled_dot_product_flash_attention_for_cpu_backward")
@@ -92,7 +92,7 @@ def flash_attention_backward(
         return ops.reduce(unflatten(gradient, 1, [key.shape[1], query.shape[1] // key.shape[1]]), "sum", 2)
 
     only("dropout_p", dropout_p, 0)
-    keys, values = _for_each_head(key, query), _for_each_head(value, query)
+    keys, values = for_each_head(key, query), for_each_head(value, query)
     weights = _weights(_scores(query, keys, attn_mask, is_causal, scale), attn_mask)
     centre = ops.reduce(grad_out * out, "sum", -1, keepdims=True)
     slopes = _scaled(weights * (grad_out @ ops.swap_axes(values) - centre), query.shape[-1], scale)

@@ -50,6 +50,11 @@ _factories("rand", recipes.uniform)
 _factories("randn", recipes.normal)
 
 
+@row("empty_strided", "empty_permuted")
+def empty_in_order(size: Dims, order: Dims, dtype: DType | None = None, *placement: Any) -> Value:
+    return ops.full(size, 0, dtype or F32)
+
+
 @row()
 def full(size: Dims, fill_value: Operand, dtype: DType | None = None, *placement: Any) -> Value:
     return ops.broadcast(convert(fill_value, dtype or result_type(fill_value)), size)
@@ -289,3 +294,8 @@ def other_dropout(input: Tensor, p: float, train: bool) -> Tensor:
     if train and p:
         raise UnsupportedError("this dropout is supported only with train=False", remedy="Call the model's eval().")
     return input
+
+
+@row()
+def new_tensor(self: Tensor, data: Any, dtype: DType | None = None) -> Value:
+    return tensor(data, dtype or self.dtype)

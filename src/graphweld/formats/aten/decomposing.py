@@ -7,6 +7,7 @@ that this dispatches goes to the table in turn, or is decomposed further.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -72,19 +73,28 @@ class Translator(TorchDispatchMode):
     def decompose(self, operation: Any, ours: Call, fakes: Call) -> Any:
         if self._depth == _DEEPEST:
             raise UnsupportedError(f"{operation} decomposes without end")
+
+        def decomposition(*args: Any, **kwargs: Any) -> Any:
+            result = operation.decompose(*args, **kwargs)  # if it is defined as a composite
+            if result is NotImplemented and operation in decomposition_table:
+                result = decomposition_table[operation](*args, **kwargs)
+            if result is NotImplemented:
+                raise UnsupportedError(f"{operation} has no decomposition")
+            return result
+
+        return self.follow(decomposition, ours, fakes)
+
+    def follow(self, function: Callable[..., Any], ours: Call, fakes: Call) -> Any:
+        """Builds the operations that `function` dispatches."""
         self._pair((fakes.args, list(fakes.kwargs.values())), (ours.args, list(ours.kwargs.values())))
         environment = self._fake_mode.shape_env
         quietly = environment.ignore_fresh_unbacked_symbols() if environment else contextlib.nullcontext()
         self._depth += 1
         try:
             with quietly, torch.no_grad(), enable_python_dispatcher(), self._fake_mode, self:
-                result = operation.decompose(*fakes.args, **fakes.kwargs)  # if it is defined as a composite
-                if result is NotImplemented and operation in decomposition_table:
-                    result = decomposition_table[operation](*fakes.args, **fakes.kwargs)
+                result = function(*fakes.args, **fakes.kwargs)
         finally:
             self._depth -= 1
-        if result is NotImplemented:
-            raise UnsupportedError(f"{operation} has no decomposition")
         return mapped(result, self._ours)
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -110,10 +120,52 @@ class Translator(TorchDispatchMode):
 
 
 def decompose(name: str, overload: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Builds an ATen operation that was read from a file.
+    """Builds an ATen operation that was read from a file."""
 
-    A variable size becomes a symbol without an example value, so a decomposition that would branch on it fails.
-    """
+    def build(translator: Translator, ours: Call, fakes: Call) -> Any:
+        operation = getattr(getattr(torch.ops.aten, name), overload)
+        return translator.decompose(operation, ours.fitted(operation), fakes.fitted(operation))
+
+    return _on_fakes(name, build, args, kwargs)
+
+
+def overloads(name: str) -> dict[str, list[str]]:
+    """The overloads of an ATen operation, with the names of their parameters."""
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}") if name.isidentifier() else []
+    return {schema.overload_name or "default": [x.name for x in schema.arguments] for schema in schemas}
+
+
+@functools.cache
+def _tensor_functions() -> dict[str, Callable[..., Any]]:
+    """PyTorch's functions of tensors. A dump can reach no others, such as `torch.load`."""
+    listed = torch.overrides.get_overridable_functions()
+    allowed = {id(function) for functions in listed.values() for function in functions}
+    owners = {"torch": torch, "Tensor": torch._C.TensorBase, "torch.nn.functional": torch.nn.functional}
+    owners |= {f"torch.{name}": getattr(torch, name) for name in ("functional", "linalg", "special")}
+    found = {f"{path}.{name}": x for path, owner in owners.items() for name, x in vars(owner).items()}
+    return {path: x for path, x in found.items() if id(x) in allowed and callable(x)}
+
+
+def has_function(path: str) -> bool:
+    return path in _tensor_functions()
+
+
+def follow(path: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Builds a call of a Python function such as `torch.nn.functional.unfold` or `Tensor.tensor_split`."""
+
+    def build(translator: Translator, ours: Call, fakes: Call) -> Any:
+        result = translator.follow(_tensor_functions()[path], ours, fakes)
+        if not any(isinstance(x, Tensor) for x in tree_leaves(result)):
+            raise TypeError("what it says of a fake tensor need not hold for the real one")
+        return result
+
+    return _on_fakes(path, build, args, kwargs)
+
+
+def _on_fakes(
+    name: str, build: Callable[[Translator, Call, Call], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """A variable size becomes a symbol without an example value, so a decomposition that would branch on it fails."""
     environment, sizes, symbols = ShapeEnv(), Sizes(), dict[Expr, Any]()
 
     def fake(x: Any) -> Any:
@@ -134,11 +186,8 @@ def decompose(name: str, overload: str, args: Sequence[Any], kwargs: Mapping[str
     try:
         with mode, environment.ignore_fresh_unbacked_symbols():
             fakes = Call(args, kwargs).map(fake)
-        operation = getattr(getattr(torch.ops.aten, name), overload)
         if not any(isinstance(x, torch.Tensor) for x in tree_leaves((fakes.args, fakes.kwargs))):
             raise TypeError("it takes no tensor")
-        return Translator(mode, sizes).decompose(
-            operation, Call(args, kwargs).fitted(operation), fakes.fitted(operation)
-        )
+        return build(Translator(mode, sizes), Call(args, kwargs), fakes)
     except Exception as error:
         raise UnsupportedError(f"unsupported operation: {name}", remedy="See docs/operations.md.") from error

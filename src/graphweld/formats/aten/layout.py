@@ -11,15 +11,18 @@ from graphweld.ir import Dim, Node, Shape, dims
 
 def dense(shape: Sequence[Dim], like: Sequence[Dim] | None = None) -> Shape:
     """Strides without gaps: row-major, or with the axes in the order that the strides `like` have."""
-    order = list(range(len(shape)))
-    if like is not None and 0 not in like:
-        by_stride = functools.cmp_to_key(_larger_first)
-        order.sort(key=lambda axis: by_stride(like[axis]))
+    order = list(range(len(shape))) if like is None or 0 in like else axis_order(like)
     strides: list[Dim] = [0] * len(shape)
     step: Dim = 1
     for axis in reversed(order):
         strides[axis], step = step, step * shape[axis]
     return tuple(strides)
+
+
+def axis_order(strides: Sequence[Dim]) -> list[int]:
+    """The axes, from the outermost in memory."""
+    by_stride = functools.cmp_to_key(_larger_first)
+    return sorted(range(len(strides)), key=lambda axis: by_stride(strides[axis]))
 
 
 def _larger_first(a: Dim, b: Dim) -> int:

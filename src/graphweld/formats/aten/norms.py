@@ -6,6 +6,7 @@ import ml_dtypes
 
 from graphweld import ops
 from graphweld.errors import UnsupportedError
+from graphweld.formats import recipes
 from graphweld.formats.aten.scalars import Dims, promote
 from graphweld.formats.aten.table import row
 from graphweld.formats.aten.tensors import Tensor
@@ -13,6 +14,7 @@ from graphweld.ir import Dim, Value, dims
 from graphweld.ir.types import F32, F64, FLOATS
 
 _NONE, _MEAN, _SUM = range(3)  # ATen's codes for a loss's reduction
+_LOWEST_LOG = -100  # binary_cross_entropy stays finite at 0 and 1
 
 
 def _like(x: Value, *parameters: Value | None) -> list[Value | None]:
@@ -207,6 +209,46 @@ def cross_entropy_loss(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Value:
-    if label_smoothing or target.dtype in FLOATS:
-        raise UnsupportedError("label_smoothing and soft targets are not supported", remedy="Use class indices.")
-    return nll_loss(ops.log_softmax(self, axis=min(1, self.rank - 1)), target, weight, reduction, ignore_index)
+    axis = min(1, self.rank - 1)
+    logs, classes = ops.log_softmax(self, axis=axis), self.shape[axis]
+    weighted = logs if weight is None else logs * ops.per_channel(weight, self.rank, axis)
+    if target.dtype in FLOATS:
+        smoothed = target * (1 - label_smoothing) + ops.scalar(label_smoothing, target.dtype) / classes
+        return _reduced(-ops.reduce(ops.mul(*promote(weighted, smoothed)), "sum", axis), reduction)
+    loss, total = nll_loss_forward(logs, target, weight, reduction, ignore_index)
+    if not label_smoothing:
+        return loss
+    spread = ops.select(ops.not_equal(target, ignore_index), -ops.reduce(weighted, "sum", axis), 0)
+    spread = ops.reduce(spread, "sum") / total if reduction == _MEAN else _reduced(spread, reduction)
+    return loss * (1 - label_smoothing) + spread * label_smoothing / classes
+
+
+def _weighted(losses: Value, weight: Value | None, reduction: int) -> Value:
+    return _reduced(losses if weight is None else losses * ops.cast(weight, losses.dtype), reduction)
+
+
+@row()
+def binary_cross_entropy(self: Value, target: Value, weight: Value | None = None, reduction: int = _MEAN) -> Value:
+    of_true, of_false = (ops.maximum(log, _LOWEST_LOG) for log in (ops.log(self), ops.log1p(-self)))
+    return _weighted((target - 1) * of_false - target * of_true, weight, reduction)
+
+
+@row()
+def binary_cross_entropy_with_logits(
+    self: Value, target: Value, weight: Value | None = None, pos_weight: Value | None = None, reduction: int = _MEAN
+) -> Value:
+    x, y = promote(self, target)
+    surprise = recipes.softplus(-x)
+    surprise = surprise if pos_weight is None else surprise * ((ops.cast(pos_weight, y.dtype) - 1) * y + 1)
+    return _weighted((1 - y) * x + surprise, weight, reduction)
+
+
+@row()
+def huber_loss(self: Value, target: Value, reduction: int = _MEAN, delta: float = 1.0) -> Value:
+    error = ops.abs(ops.sub(*promote(self, target)))
+    return _reduced(ops.select(error < delta, error * error * 0.5, (error - delta / 2) * delta), reduction)
+
+
+@row()
+def smooth_l1_loss(self: Value, target: Value, reduction: int = _MEAN, beta: float = 1.0) -> Value:
+    return huber_loss(self, target, reduction, beta) / beta if beta else l1_loss(self, target, reduction)

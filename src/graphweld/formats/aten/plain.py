@@ -175,7 +175,7 @@ def rank(self: Tensor) -> int:
     return len(self.shape)
 
 
-@row("numel", "sym_numel")
+@row("numel", "sym_numel", "nelement")
 def numel(self: Tensor) -> Dim:
     return self.type.size
 
@@ -195,6 +195,16 @@ def strided(self: Tensor) -> int:
     return 0
 
 
+@row()
+def is_cpu(self: Tensor) -> bool:
+    return True
+
+
+@row("type")
+def device_type(self: str) -> str:
+    return "cpu"
+
+
 @row("is_cuda", "is_nested", "is_sparse", "is_quantized", "requires_grad")
 def is_special(self: Tensor) -> bool:
     return False
@@ -208,6 +218,11 @@ def is_floating_point(self: Tensor) -> bool:
 @row()
 def is_contiguous(self: Tensor) -> bool:
     return layout.is_contiguous(self.shape, self.strides)
+
+
+@row()
+def _size_if_not_equal(self_size: Dims, other_size: Dims) -> Dims | None:
+    return None if self_size == other_size else new_list(self_size)
 
 
 @row("BroadcastSizes", "broadcast_shapes")
@@ -309,3 +324,14 @@ def insist(self: Value | Scalar, assert_msg: str = "an assertion failed") -> Non
         ops.check(truth.value, assert_msg)
     elif not truth:
         raise GraphError(assert_msg)
+
+
+def _extremum(name: str) -> None:
+    @row(name)
+    def of_list(self: Sequence[Any]) -> Any:
+        first, *rest = self
+        return functools.reduce(lambda *pair: call(name, pair), rest, first)
+
+
+_extremum("min")
+_extremum("max")

@@ -14,6 +14,11 @@ from graphweld.formats.aten.tensors import Storage, Tensor, reading
 from graphweld.formats.reading import Assembly, Request
 from graphweld.ir import Array, DType, Expr, Graph, TensorType, Value
 
+_DEVICE = re.compile(
+    r"""(?:\]|device[=:] ?|type=['"]|value="|\[ )(cuda|CUDA|xpu|mps|hpu|npu|xla|mtia|meta)(?![a-z_])"""
+)
+_MOST_LISTED = 20
+
 
 class Program(Assembly):
     def __init__(self, request: Request) -> None:
@@ -23,18 +28,23 @@ class Program(Assembly):
         self._weights: dict[str, tuple[Tensor, Value]] = {}
         self._names: dict[Tensor | Number, str] = {}
 
-    def choose_graph(self, titles: Sequence[str]) -> int:
+    def choose_graph(self, titles: Sequence[str], lines: Sequence[int]) -> int:
         """Which of a text's graphs to read. One goes by its number, or by a word in its title: the lines above it."""
         wanted = self.request.function
+        listed = [f"{at} (line {line}{_caption(title)})" for at, (title, line) in enumerate(zip(titles, lines))]
         if wanted is None:
-            if len(titles) > 1:
-                self.note(f"the source has {len(titles)} graphs; the first was read, and function= picks another")
+            if others := _some(listed[1:]):
+                self.note(f"the source has {len(titles)} graphs; the first was read, and function= picks from {others}")
             return 0
         for number, title in enumerate(titles):
             if wanted == str(number) or (not wanted.isdigit() and wanted in re.findall(r"[\w.]+", title)):
                 return number
-        remedy = f"Give a number from 0 to {len(titles) - 1}, or a name that is printed just above a graph."
+        remedy = f"Give a word that is printed just above a graph, or its number: {_some(listed)}."
         raise InputError(f"the source has no graph {wanted!r}", remedy=remedy)
+
+    def ignore_devices(self, text: str) -> None:
+        if devices := sorted({name.lower() for name in _DEVICE.findall(text)}):
+            self.note(f"the source places tensors on {' and '.join(devices)}; device marks are ignored")
 
     def drop_input(self, name: str) -> None:
         self.note(f"the input {name} has no shape and nothing uses it, so it was dropped")
@@ -104,3 +114,15 @@ class Program(Assembly):
                 raise GraphError(f"{name} is {type}, but ends up as {held!r}", remedy="Give it that shape.")
             final[name] = ops.relabel(held.value, type.shape)
         return self.graph(outputs, {name: value for name, value in final.items() if value is not self.inputs[name]})
+
+
+def _caption(title: str) -> str:
+    """The heading in a title such as `===== Forward graph 0 =====`, or else the title if it is short."""
+    heading = re.search(r"=== ([^=]{1,60}) ===", title)
+    caption = heading[1] if heading else title.strip(" :")
+    return f": {caption}" if 0 < len(caption) <= 60 else ""
+
+
+def _some(items: Sequence[str]) -> str:
+    more = len(items) - _MOST_LISTED
+    return ", ".join(items[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")

@@ -85,7 +85,7 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
     options = dict(kwargs or {})
     out = options.pop("out", None)
     result = variant(base, args, options)
-    return result if out is None else _store(out, result)
+    return result if out is None else store(out, result)
 
 
 def _derivation(name: str) -> tuple[Callable[..., Any], str] | None:
@@ -155,10 +155,10 @@ def _in_place(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if _is_view(name):
         target.become(result)
         return target
-    return _store(target, result)
+    return store(target, result)
 
 
-def _store(target: Any, result: Any) -> Tensor:
+def store(target: Any, result: Any) -> Tensor:
     if not isinstance(target, Tensor) or not isinstance(result, Tensor):
         raise UnsupportedError(f"cannot write {result!r} to {target!r}", remedy="Use the operation's result instead.")
     if category(result.dtype) > category(target.dtype) or len(result.shape) != len(target.shape):

@@ -78,6 +78,10 @@ class Tensor:
         return self.type.dtype
 
     @property
+    def is_view(self) -> bool:
+        return self._last_view is not None
+
+    @property
     def views(self) -> list[Node]:
         views, link = [], self._last_view
         while link:

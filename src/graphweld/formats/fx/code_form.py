@@ -11,6 +11,10 @@ from graphweld.errors import Origin
 from graphweld.formats.fx.nodes import STRING, Listing, Node, argument, parsing
 
 _HEADER = re.compile(r"\bdef forward\(")
+_CLASS = re.compile(r"\bclass (\w+)\(")
+_MEMBER = re.compile(r"\bself\.(\w+)")
+_REPRO_SIZE = re.compile(r"\breader\.symint\((\d+)\) *# (\w+)")
+_REPRO_TENSOR = re.compile(r"\breader\.tensor\(\w+, \(([^()]*)\)([^#\n]{0,300})# (\w+)")
 _COMMENT = re.compile(rf"({STRING})|\s*#.*")
 _BARE_TYPE = re.compile(rf"{STRING}|(?<=: )(\w+\[[^\]]*\])")  # until 2023 types had no quotes, and `f32[]` is no Python
 _OPERATORS: dict[type, str] = {
@@ -29,12 +33,39 @@ def listings(text: str) -> list[Listing]:
     found: list[Listing] = []
     for number, line in enumerate(lines, 1):
         if header := _HEADER.search(line):
-            found.append(Listing(" ".join(lines[max(number - 3, 0) : number - 1]), []))
+            found.append(Listing(" ".join(lines[max(number - 3, 0) : number - 1]), [], {}))
             found[-1].add(number, line[header.start() :])
         elif found and not found[-1].is_whole and (code := _COMMENT.sub(r"\1", line)):
             found[-1].add(number, code, may_continue=";" not in found[-1].statements[-1][1])
+    found = _nested(found)
     # The module's own source often comes first. Only generated code has semicolons.
     return [listing for listing in found if any(";" in code for _, code in listing.statements)] or found
+
+
+def _nested(listings: Sequence[Listing]) -> list[Listing]:
+    """The outermost graphs. A subgraph is a class that an earlier graph mentions, and they are printed depth first."""
+    outermost = []
+    path: list[tuple[Listing, set[str]]] = []  # each enclosing graph, with the names that it has yet to be given
+    for listing in listings:
+        name = "".join(_CLASS.findall(listing.title)[-1:])
+        while path and name not in path[-1][1]:
+            path.pop()
+        if path:
+            path[-1][0].subgraphs[name] = listing
+            path[-1][1].remove(name)
+        else:
+            outermost.append(listing)
+        path.append((listing, {word for _, code in listing.statements for word in _MEMBER.findall(code)}))
+    return outermost
+
+
+def repro_types(text: str) -> dict[str, str]:
+    """The inputs' types in a script of PyTorch's minifier, such as fx_graph_runnable.py."""
+    found = {name: f"Sym({size})" for size, name in _REPRO_SIZE.findall(text)}
+    for sizes, options, name in _REPRO_TENSOR.findall(text):
+        dtype = re.search(r"dtype=(torch\.\w+)", options)
+        found[name] = f"{dtype[1] if dtype else 'f32'}[{sizes.rstrip(',')}]"
+    return found
 
 
 def parse(listing: Listing, where: Origin) -> list[Node]:
@@ -77,6 +108,8 @@ class _Method:
                 self._add("", "call_function", "operator.setitem", [tensor, key, value])
             case ast.AugAssign(ast.Name(name) as left, operator, right):
                 self._add(name, "call_function", f"operator.i{_OPERATORS[type(operator)].rstrip('_')}", [left, right])
+            case ast.Expr(ast.Call() as call):
+                self._assign("", call, None)
             case ast.Return(ast.Call(function, [result, *_])) if ast.unparse(function).endswith("tree_unflatten"):
                 self._add("output", "output", "output", [result])
             case ast.Return(result):

@@ -25,14 +25,20 @@ def listings(text: str) -> list[Listing]:
     """Each graph runs from its first node to its `return`, or else to the end of the text."""
     lines = [re.sub(r"^\s*-+> ", "", line).strip() for line in text.split("\n")]  # an error may point at a node
     found: list[Listing] = []
-    is_open = False
+    opened: list[Listing] = []  # ExecuTorch prints a delegate's graph below the node that fetches it
     for number, line in enumerate(lines, 1):
-        if not is_open and _START.match(line):
-            is_open = True
-            found.append(Listing(" ".join(lines[max(number - 4, 0) : number - 1]), []))
-        if is_open and line and not line.startswith("#"):
-            found[-1].add(number, line, may_continue=not (_START.match(line) or _RETURN.match(line)))
-            is_open = not found[-1].is_whole
+        if not opened and _START.match(line):
+            found.append(Listing(" ".join(lines[max(number - 4, 0) : number - 1]), [], {}))
+            opened.append(found[-1])
+        if not opened or not line or line.startswith(("#", "backend_id:", "compile_spec")):
+            continue
+        if line == "lowered graph():" and opened[-1].statements:
+            node = _NODE.match(opened[-1].statements[-1][1])
+            opened.append(opened[-1].subgraphs.setdefault(node[3] if node else "", Listing("", [], {})))
+            continue
+        opened[-1].add(number, line, may_continue=not (_START.match(line) or _RETURN.match(line)))
+        if opened[-1].is_whole:
+            opened.pop()
     return found
 
 

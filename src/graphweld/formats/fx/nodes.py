@@ -36,10 +36,14 @@ class Node(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """One graph's statements, each with the number of its first line. `title` is the text just above them."""
+    """One graph's statements, each with the number of its first line.
+
+    `title` is the text just above them, and `subgraphs` are the graphs that they take from their module, by name.
+    """
 
     title: str
     statements: list[tuple[int, str]]
+    subgraphs: dict[str, Listing]
 
     def add(self, number: int, line: str, *, may_continue: bool = True) -> None:
         """Adds a line, as the rest of the last statement if that has brackets open."""
@@ -50,8 +54,8 @@ class Listing(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        _, last = self.statements[-1]
-        return re.match(r"return\b\s*\S", last) is not None and closing(last) is not None
+        last = self.statements[-1][1] if self.statements else ""
+        return re.match(r"return\b\s*\S|output \w+ output .*\}$", last) is not None and closing(last) is not None
 
 
 def closing(line: str, *, first: bool = False) -> int | None:

@@ -2,81 +2,159 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from graphweld.errors import Origin, ReadError
-from graphweld.formats.aten import Number, Program, Tensor
-from graphweld.formats.fx import code_form, node_form, targets, types
-from graphweld.formats.fx.nodes import Node, Use, map_uses
+from graphweld.formats.aten import Number, Program, Tensor, dumped
+from graphweld.formats.fx import calls, code_form, layers, node_form, table_form, targets, types
+from graphweld.formats.fx.nodes import Listing, Node, Use, map_uses
 from graphweld.formats.reading import Request, needs_shapes, undefined_value, unknown_operations
-from graphweld.ir import Dim, Graph, TensorType
+from graphweld.ir import Dim, Graph, TensorType, current
 from graphweld.ir.types import I64
+
+_GUARDS = "_guards_fn"  # the module in which torch.export checks its inputs' sizes
+
+
+class Parsed(NamedTuple):
+    """The last node is the output."""
+
+    nodes: list[Node]
+    subgraphs: dict[str, Parsed]
+
+    def walk(self) -> Iterator[Node]:
+        """Its nodes and those of its subgraphs, but for those that name a subgraph."""
+        yield from (node for node in self.nodes if node.target not in self.subgraphs)
+        for subgraph in self.subgraphs.values():
+            yield from subgraph.walk()
 
 
 def read(text: str, request: Request) -> Graph:
     with Program(request) as program:
-        nodes = _parse(text, program)
-        attributes = [node for node in nodes if node.opcode == "get_attr"]
-        with program.assuming_scalars(node.target for node in attributes if not types.annotation(node.type)):
-            return run(nodes, program)
+        graph = _choose(text, program)
+        execution = _Execution(program, _functions(graph, text, program))
+        values = _inputs(graph.nodes, program)
+        with program.assuming_scalars(_untyped_weights(graph)):
+            execution.run(graph, values)
+        program.ignore_devices(text)
+        with program.at(request.origin(graph.nodes[-1].line, "return")):
+            (result,) = graph.nodes[-1].args
+            items = result if isinstance(result, list | tuple) else [result]
+            return program.returning([(x.name if isinstance(x, Use) else None, _looked_up(x, values)) for x in items])
 
 
-def _parse(text: str, program: Program) -> list[Node]:
-    for form in (node_form, code_form):
+def _choose(text: str, program: Program) -> Parsed:
+    for form in (node_form, table_form, code_form):
         if listings := form.listings(text):
-            listing = listings[program.choose_graph([listing.title for listing in listings])]
-            if not listing.is_whole:
-                where = program.request.origin(listing.statements[-1][0])
-                remedy = "Copy all of it, down to the end of its `return` line."
-                raise ReadError("the dump is cut off", where=where, remedy=remedy)
-            return form.parse(listing, program.request.origin())
-    remedy = "Give the text of print(module.graph) or module.print_readable(); print_tabular() cannot be read."
-    raise ReadError("found no FX graph", remedy=remedy)
+            at = program.choose_graph([each.title for each in listings], [each.statements[0][0] for each in listings])
+            graph = _parse(listings[at], form.parse, program.request)
+            declared = code_form.repro_types(text)
+            return graph._replace(nodes=[x._replace(type=x.type or declared.get(x.name)) for x in graph.nodes])
+    raise ReadError("found no FX graph", remedy="Give the text of print(module.graph) or module.print_readable().")
 
 
-def run(nodes: Sequence[Node], program: Program) -> Graph:
-    """Builds the graph of these nodes, of which the last is the output."""
-    *body, output = nodes
-    functions = _functions([node for node in body if node.opcode not in ("placeholder", "get_attr")], program.request)
-    values = _inputs(nodes, program)
+def _parse(listing: Listing, parse: Callable[[Listing, Origin], list[Node]], request: Request) -> Parsed:
+    subgraphs = {name: _parse(subgraph, parse, request) for name, subgraph in listing.subgraphs.items()}
+    if not listing.is_whole:
+        where = request.origin(listing.statements[-1][0] if listing.statements else None)
+        raise ReadError(
+            "the dump is cut off", where=where, remedy="Copy all of it, down to the end of its `return` line."
+        )
+    return Parsed(parse(listing, request.origin()), subgraphs)
 
+
+def _untyped_weights(graph: Parsed) -> list[str]:
+    names = [node.target for node in graph.walk() if node.opcode == "get_attr" and not types.annotation(node.type)]
+    for node in graph.nodes:
+        if node.target.endswith("call_delegate") and node.args and isinstance(module := node.args[0], Use):
+            placeholders = _placeholders(graph.subgraphs.get(module.name, Parsed([], {})))
+            names += [weight.name for weight in placeholders[: len(placeholders) - len(node.args) + 1]]
+    return names
+
+
+def _placeholders(graph: Parsed) -> list[Node]:
+    return [node for node in graph.nodes if node.opcode == "placeholder"]
+
+
+def _looked_up(item: Any, values: dict[str, Any]) -> Any:
     def look_up(use: Use) -> Any:
         if use.name not in values:
             raise undefined_value(f"%{use.name}")
         return values[use.name]
 
-    for node in body:
-        with program.at(program.request.origin(node.line, _operation(node), node.name)):
-            if node.opcode == "get_attr":
-                found = types.annotation(node.type)
-                shape, dtype = (found.printed.shape, found.dtype) if found else (None, None)
-                values[node.name] = program.weight(node.target, shape, dtype)
-            elif node.opcode != "placeholder":
-                values[node.name] = functions[node.opcode, node.target](*map_uses((node.args, node.kwargs), look_up))
-                types.check(node.type, values[node.name])
-            program.name(node.name, values.get(node.name))
-    with program.at(program.request.origin(output.line, "return")):
-        (result,) = output.args
-        items = result if isinstance(result, list | tuple) else [result]
-        return program.returning([(x.name if isinstance(x, Use) else None, map_uses(x, look_up)) for x in items])
+    return map_uses(item, look_up)
+
+
+class _Execution(NamedTuple):
+    """`prefix` is the path of the running subgraph, which is empty for the outermost graph."""
+
+    program: Program
+    functions: dict[tuple[str, str], targets.Target]
+    prefix: str = ""
+
+    def run(self, graph: Parsed, values: dict[str, Any], *, is_mapped: bool = False) -> None:
+        """Adds the graph's values to those of its placeholders."""
+        for node in graph.nodes[:-1]:
+            with current().at(self.program.request.origin(node.line, _operation(node), node.name)):
+                if node.opcode != "placeholder":
+                    values[node.name] = self._evaluate(node, graph, *_looked_up((node.args, node.kwargs), values))
+                if node.opcode != "placeholder" or isinstance(values.get(node.name), Tensor):
+                    types.check(node.type, values[node.name], is_mapped=is_mapped)
+                if not self.prefix:
+                    self.program.name(node.name, values.get(node.name))
+
+    def _evaluate(self, node: Node, graph: Parsed, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if node.target in graph.subgraphs:
+            inner = self._replace(prefix=f"{self.prefix}{node.target}.")._function(graph.subgraphs[node.target])
+            return inner if node.opcode == "get_attr" else inner(*args, *kwargs.values())
+        if node.opcode != "get_attr":
+            return self.functions[node.opcode, node.target](args, kwargs)
+        found = types.annotation(node.type)
+        return self.program.weight(self.prefix + node.target, *((found.printed.shape, found.dtype) if found else ()))
+
+    def _function(self, graph: Parsed) -> Callable[..., Any]:
+        def call(*operands: Any, is_mapped: bool = False) -> Any:
+            names = [node.name for node in _placeholders(graph)]
+            held = len(names) - len(operands)  # a delegate holds the weights that its graph takes first
+            if held < 0 or (held and "lowered_module" not in self.prefix):
+                raise ReadError(f"{self.prefix[:-1]} takes {len(names)} values, but is given {len(operands)}")
+            values = dict(zip(names, [*map(self.program.weight, names[:held]), *operands]))
+            self.run(graph, values, is_mapped=is_mapped)
+            return _looked_up(graph.nodes[-1].args[0], values)
+
+        return call
 
 
 def _operation(node: Node) -> str:
-    return "call_module" if node.opcode == "call_module" else node.target.removeprefix("torch.ops.")
+    return f"call_module {node.target}" if node.opcode == "call_module" else node.target.removeprefix("torch.ops.")
 
 
-def _functions(calls: Sequence[Node], request: Request) -> dict[tuple[str, str], targets.Target]:
-    functions, unknown = {}, dict[str, Origin]()
-    for node in calls:
-        if function := targets.resolve(node.opcode, node.target):
-            functions[node.opcode, node.target] = function
+def _functions(graph: Parsed, text: str, program: Program) -> dict[tuple[str, str], targets.Target]:
+    """What each node calls. One error lists all that are unknown."""
+    nodes = [node for node in graph.walk() if node.opcode not in ("placeholder", "get_attr", "output")]
+    root = layers.printed_module(text if any(node.opcode == "call_module" for node in nodes) else "")
+    functions: dict[tuple[str, str], targets.Target] = {}
+    unknown: dict[str, Origin] = {}
+    for node in nodes:
+        if (key := (node.opcode, node.target)) in functions:
+            continue
+        operation = _operation(node)
+        if node.opcode != "call_module":
+            function = calls.resolve(*key)
+        elif node.target == _GUARDS:
+            program.note(f"the dump does not hold {_GUARDS}, so only the printed sizes of the inputs are checked")
+            function = calls.nothing
         else:
-            unknown.setdefault(_operation(node), request.origin(node.line))
+            function, module = layers.resolve(root, node.target, program), root.find(node.target)
+            operation = f"call_module of {module.kind if module else 'a module that is not printed'}"
+        if function:
+            functions[key] = function
+        else:
+            unknown.setdefault(operation, program.request.origin(node.line))
     if unknown:
-        error = unknown_operations(unknown)
-        if "call_module" in unknown:
-            error.remedy = "The dump does not hold the modules that it calls. Print the result of torch.export instead."
+        error = dumped.advise(unknown_operations(unknown))
+        if any(name.startswith("call_module") for name in unknown):
+            error.remedy = "Put the text of print(module) above the graph, or print the result of torch.export instead."
         raise error
     return functions
 
@@ -91,7 +169,13 @@ def _inputs(nodes: Sequence[Node], program: Program) -> dict[str, Any]:
     shapeless = []
     for node in placeholders:
         with program.at(program.request.origin(node.line, name=node.name)):
-            if size := types.size_name(node.type):
+            given = program.request.weights.get(node.name)
+            if (size := types.size_name(node.type)) and size.isdecimal() and len(size) < 19:
+                values[node.name] = int(size)
+            elif node.name.startswith("sym_size") and given is not None and not given.ndim:
+                program.input(node.name, TensorType((), I64))
+                values[node.name] = int(given)
+            elif size:
                 is_input = size not in sizes
                 values[node.name] = Number(program.input(node.name, TensorType((), I64))) if is_input else sizes[size]
             elif tensor := _tensor(node, sizes, program):

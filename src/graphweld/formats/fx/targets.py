@@ -40,6 +40,10 @@ _OPTIONS = {
     **dict.fromkeys(("threshold", "_threshold"), "threshold value inplace"),
     **dict.fromkeys(("softmax", "log_softmax"), "dim _stacklevel dtype"),
     **dict.fromkeys(("mse_loss", "l1_loss"), "target size_average reduce reduction"),
+    "smooth_l1_loss": "target size_average reduce reduction beta",
+    "huber_loss": "target reduction delta weight",
+    "binary_cross_entropy": "target weight size_average reduce reduction",
+    "binary_cross_entropy_with_logits": "target weight size_average reduce reduction pos_weight",
     "leaky_relu": "negative_slope inplace",
     "hardtanh": "min_val max_val inplace",
     "nll_loss": "target weight size_average ignore_index reduce reduction",
@@ -101,7 +105,7 @@ def _python(name: str) -> Target | None:
             args = [args[0], [args[1]], *args[2:]]
         if name == "split" and "split_size_or_sections" in options:
             args = [*args, options.pop("split_size_or_sections")]
-        if "loss" in name:
+        if "loss" in name or "entropy" in name:
             given = {key: value for key, value in options.items() if value is not None}
             options = {key: _REDUCTIONS.get(x, x) if key == "reduction" else x for key, x in given.items()}
         return aten.call(f"{name}_" if options.pop("inplace", False) else name, args, options)

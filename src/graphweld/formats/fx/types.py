@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from graphweld.formats.aten import Tensor
 from graphweld.formats.aten.scalars import ABBREVIATED_DTYPES, element_type
 from graphweld.formats.printed import Printed, contradiction
-from graphweld.ir import Dim, DType, symbol
+from graphweld.ir import Dim, DType, TensorType, symbol
 
 
 class Annotation(NamedTuple):
@@ -17,6 +17,7 @@ class Annotation(NamedTuple):
 
     sizes: tuple[str, ...]
     dtype: DType
+    strides: tuple[int, ...] | None
 
     @property
     def printed(self) -> Printed:
@@ -31,11 +32,13 @@ class Annotation(NamedTuple):
 
 
 def annotation(text: str | None) -> Annotation | None:
-    match = re.match(r"((?:[fiucb]|bf)\d\w*)\[([^\]]*)\]", text or "")
+    match = re.match(r"((?:[fiucb]|bf)\d\w*|torch\.[a-z]\w+)\[([^\]]*)\](?:\[([\d, ]+)\])?", text or "")
     if match is None:
         return None
-    sizes = re.findall(r"(?:[^,(]|\([^)]*\))+", match[2])
-    return Annotation(tuple(size.strip() for size in sizes), ABBREVIATED_DTYPES.get(match[1]) or element_type(match[1]))
+    sizes = tuple(size.strip() for size in re.findall(r"(?:[^,(]|\([^)]*\))+", match[2]))
+    strides = tuple(map(int, re.findall(r"\d{1,18}", match[3] or "")))
+    dtype = ABBREVIATED_DTYPES.get(match[1]) or element_type(match[1])
+    return Annotation(sizes, dtype, strides if len(strides) == len(sizes) else None)
 
 
 def size_name(text: str | None) -> str | None:
@@ -43,9 +46,14 @@ def size_name(text: str | None) -> str | None:
     return match[1] if match else None
 
 
-def check(text: str | None, value: Any) -> None:
-    """Refuses a value that contradicts its printed type."""
+def check(text: str | None, value: Any, *, is_mapped: bool = False) -> None:
+    """Refuses a value that contradicts its printed type, and adopts the printed strides.
+
+    Where the graph `is_mapped` over the elements of tensors, a printed scalar stands for them all.
+    """
     if (found := annotation(text)) and value is not None:
         if not isinstance(value, Tensor):
             raise contradiction(found.printed, value)
-        found.printed.check(value.type)
+        found.printed.check(TensorType((), value.dtype) if is_mapped and not found.sizes else value.type)
+        if found.strides and not value.is_view:
+            value.strides = found.strides

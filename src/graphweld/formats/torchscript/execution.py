@@ -13,7 +13,7 @@ import numpy as np
 from graphweld import ops
 from graphweld.errors import Error, Origin, ReadError, UnsupportedError
 from graphweld.formats import aten
-from graphweld.formats.aten import Number, Program, Tensor, control, table
+from graphweld.formats.aten import Number, Program, Tensor, control, dumped, table
 from graphweld.formats.aten.tensors import new_list, reading
 from graphweld.formats.printed import Printed, contradiction
 from graphweld.formats.reading import Request, undefined_value, unknown_operations
@@ -22,6 +22,7 @@ from graphweld.ir import Expr, current
 from graphweld.ir.types import BOOL, F32, F64, FLOATS, I64
 
 SCALAR_TYPES = {"int": I64, "float": F64, "bool": BOOL, "Scalar": F64}
+_SYNONYMS = {"trt::const": "aten::alias"}
 _CONVERSIONS = {"int": "Int", "float": "Float", "bool": "Bool"}
 
 
@@ -55,7 +56,7 @@ def weight_names(graph: Block) -> list[str]:
 
 
 def _table_name(kind: str) -> str | None:
-    namespace, _, name = kind.rpartition("::")
+    namespace, _, name = _SYNONYMS.get(kind, kind).rpartition("::")
     return name if namespace in ("aten", "prim", "") else None
 
 
@@ -63,12 +64,16 @@ def is_known(kind: str, graph: Block) -> bool:
     if kind in graph.subgraphs:
         return all(is_known(node.kind, graph.subgraphs[kind]) for node in graph.subgraphs[kind].nodes)
     name = _table_name(kind)
-    return name is not None and (name in _PRIMITIVES or aten.supports(name))
+    return name is not None and (name in _PRIMITIVES or aten.supports(name) or _is_in_pytorch(kind))
+
+
+def _is_in_pytorch(kind: str) -> bool:
+    return kind.startswith("aten::") and dumped.is_known(kind.removeprefix("aten::"))
 
 
 def can_try(node: Node, graph: Block) -> bool:
     """With its overload known, an operation that the table lacks may yet have a decomposition."""
-    return is_known(node.kind, graph) or (node.overload is not None and node.kind.startswith("aten::"))
+    return (node.overload is not None and node.kind.startswith("aten::")) or is_known(node.kind, graph)
 
 
 def unsupported(graph: Block, request: Request) -> Error:
@@ -83,7 +88,7 @@ def unsupported(graph: Block, request: Request) -> Error:
     for kind, origin in found.items():
         if re.fullmatch(r"(prim::[A-Z]\w*|fusion_group)_\d+", kind):
             return cut_off(origin, f"the end of the subgraph `with {kind}`")
-    error = unknown_operations(found)
+    error = dumped.advise(unknown_operations(found))
     if found.keys() & {"prim::CallMethod", "prim::CallFunction"}:
         error.remedy = "The dump does not hold what it calls. Print the module's inlined_graph instead of its graph."
     return error
@@ -95,6 +100,8 @@ class Execution:
     def __init__(self, program: Program, graph: Block, *, is_outermost: bool = False) -> None:
         self.program, self.graph, self.is_outermost = program, graph, is_outermost
         self.values: dict[str, Any] = {}
+        # Torch-TensorRT adds to its constants "in place", and means a new tensor.
+        self._frozen = {result.name for node in graph.nodes if node.kind == "trt::const" for result in node.results}
 
     def run(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
         if len(arguments) != len(block.parameters):
@@ -129,6 +136,8 @@ class Execution:
         if not can_try(node, self.graph):
             raise unsupported(self.graph, self.program.request)
         name = _table_name(node.kind) or ""
+        if node.operands and node.operands[0].name in self._frozen:
+            name = name.removesuffix("_")
         if name in _PRIMITIVES:
             try:
                 return _PRIMITIVES[name](self, node, operands)
@@ -138,7 +147,7 @@ class Execution:
         attributes = {key: _scalar_attribute(value) for key, value in node.attributes.items()}
         is_spread = name in ("cat", "stack") and operands and isinstance(operands[0], Tensor)
         if node.overload is None:
-            result = aten.call(name, [operands] if is_spread else operands, attributes)
+            result = dumped.call(name, None, [operands] if is_spread else operands, attributes)
         else:
             result = table.call_or_decompose(name, node.overload, operands, attributes)
         type = node.results[0].type if len(node.results) == 1 else None
@@ -287,6 +296,11 @@ _PRIMITIVES: dict[str, Callable[[Execution, Node, list[Any]], Sequence[Any]]] = 
     "TupleConstruct": _simple(lambda *items: [items]),
     "DictConstruct": _simple(lambda *items: [dict(zip(items[::2], items[1::2], strict=True))]),
     "TupleIndex": _simple(lambda items, index: [aten.call("__getitem__", [items, index])]),
+    # The executor's guards hold, since the types that they promise are checked against the printed ones.
+    **dict.fromkeys(("TypeCheck", "RequiresGradCheck"), _simple(lambda *tensors: [*tensors, True])),
+    **dict.fromkeys(("CudaFusionGuard", "TensorExprDynamicGuard"), _simple(lambda *tensors: [True])),
+    "Guard": _simple(lambda tensor: [tensor]),
+    "Print": _simple(lambda *items: []),
     "Uninitialized": _simple(lambda: [control.UNINITIALIZED]),
     **dict.fromkeys(("ListUnpack", "TupleUnpack"), _simple(reading)),
     **dict.fromkeys(("None", "Undefined", "AutogradZero"), _simple(lambda: [None])),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,10 @@ def read(text: str, request: Request) -> Graph:
         starts = [at for at, section in enumerate(sections) if section.label is None]
         if not starts:
             raise ReadError("found no TorchScript graph", remedy="Give the whole dump, from `graph(` on.")
-        first = starts[program.choose_graph([sections[at].title for at in starts])]
+        offsets = [0, *(sections[at].start for at in starts)]
+        lines = [*itertools.accumulate((text.count("\n", *span) for span in itertools.pairwise(offsets)), initial=1)]
+        first = starts[program.choose_graph([sections[at].title for at in starts], lines[1:])]
+        program.ignore_devices(text)
         return run(syntax.parse(text, sections[first:], request.origin()), program, Module(""))
 
 
@@ -43,6 +47,10 @@ def run(graph: Block, program: Program, module: Any, rename: Callable[[str], str
             error.remedy = f"Fix the value of {' or '.join(numbers)} with weights= or --weights."
         raise
     return program.returning([(use.name, result) for use, result in zip(graph.results, results)])
+
+
+def _is_size_list(type: Type) -> bool:
+    return type.name == "list" and type.items[0].name == "int"
 
 
 class _Inputs:
@@ -79,6 +87,8 @@ class _Inputs:
                 return self._input(name, type.items[0], is_used)
             self.program.note(f"the optional input {name} has no given shape, so it is taken as None")
             return None
+        if _is_size_list(type) and name in self.request.shapes and (sizes := self.program.type_of(name)):
+            return list(sizes.shape)
         if type.name == "list" and self._is_given(f"{name}.0"):
             items: list[Any] = []
             while self._is_given(item := f"{name}.{len(items)}"):
@@ -93,7 +103,7 @@ class _Inputs:
         if not is_used:
             self.program.drop_input(name)
         elif type.is_tensor or type.name == "list":
-            self.shapeless.append(name if type.is_tensor else f"{name}.0")
+            self.shapeless.append(name if type.is_tensor or _is_size_list(type) else f"{name}.0")
         else:
             raise UnsupportedError(f"an input of type {type.name} is not supported", remedy="Pass tensors and numbers.")
         return None

@@ -96,8 +96,8 @@ def _literal(item: Any) -> Any:
     if item.type == "STRING":
         return re.sub(r"\\(.)", lambda match: {"n": "\n", "t": "\t"}.get(match[1], match[1]), item[1:-1])
     words = {"True": True, "False": False, "None": None, "<Tensor>": PrintedTensor(None)}
-    readers: dict[str, Any] = {"NUMBER": _number, "TENSOR": _tensor, "WORD": lambda word: words.get(word, word)}
-    return readers[item.type](str(item))
+    readers: dict[str, Any] = {"NUMBER": _number, "TENSOR": _tensor}
+    return readers[item.type](str(item)) if item.type in readers else words.get(item, str(item))
 
 
 @v_args(inline=True)

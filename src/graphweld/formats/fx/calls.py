@@ -1,0 +1,106 @@
+"""What a printed node calls: one of `targets`, or else what only dumps hold, or else PyTorch's long tail."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from graphweld import ops
+from graphweld.errors import ReadError
+from graphweld.formats import aten
+from graphweld.formats.aten import Tensor, attention, dumped, strided
+from graphweld.formats.fx import higher_order, targets
+from graphweld.formats.reading import note
+from graphweld.ir.types import F32, F64, I32
+
+_OPERATION = re.compile(r"(?:[\w.]+\.)?(aten|prims|quantized_decomposed|dim_order_ops)\.(\w+)(?:\.(\w+))?")
+_HIGHER_ORDER = re.compile(r"(?:torch\.ops\.higher_order\.)?(\w+)")
+# These matter to autograd, to profilers or to the tracer, but not to any value.
+_BOOKKEEPING = re.compile(
+    r"torch\.(_C\._(set_grad_enabled|log_api_usage_once)|_check_is_size|ops\.profiler\._record_function_[\w.]+)"
+)
+
+
+def nothing(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """The target of a node that has no bearing on the results."""
+
+
+def resolve(opcode: str, target: str) -> targets.Target | None:
+    """The function for a `call_function` or `call_method` node, or None if there is none."""
+    name = target.rpartition(".")[2]
+    if name in strided.OPERATIONS:
+        return functools.partial(strided.call, name)
+    if opcode == "call_method":
+        return dumped.or_followed(targets.resolve(opcode, target), f"Tensor.{target}")
+    if opcode != "call_function":
+        return None
+    if match := _OPERATION.fullmatch(target):
+        return _operation(target, *match.groups())
+    if (match := _HIGHER_ORDER.fullmatch(target)) and match[1] in _TAKING_GRAPHS:
+        return functools.partial(_with_graphs, _TAKING_GRAPHS[match[1]])
+    if _BOOKKEEPING.fullmatch(target):
+        return nothing
+    if target == "executorch.exir.memory.view":
+        return functools.partial(aten.call, "view")
+    if target == "executorch.exir.memory.alloc":
+        return nothing  # only ever an `out=`, whose operation also returns its result
+    if target == "torch._check":
+        return lambda args, kwargs: aten.call("_assert", [*args[:1], "a torch._check of the model does not hold"])
+    path = re.sub(r"_C\._(linalg|special)\.\1_", r"\1.", target.replace("_C._nn", "nn.functional"))
+    return dumped.or_followed(targets.resolve(opcode, target), path)
+
+
+def _operation(target: str, namespace: str, name: str, overload: str | None) -> targets.Target | None:
+    if namespace != "aten":
+        row = f"{namespace}.{name}"
+        return functools.partial(aten.call, row) if aten.supports(row) else None
+    if function := targets.resolve("call_function", target):
+        return dumped.or_decomposed(function, name, overload)
+    is_known = overload != "dtype" and dumped.is_known(name)
+    return functools.partial(dumped.call, name, overload) if is_known else None
+
+
+def _with_graphs(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        remedy = "Copy the subgraphs too. module.print_readable() prints them, and print(module.graph) does not."
+        raise ReadError(f"its arguments do not fit: {error}", remedy=remedy) from error
+
+
+def _flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor],
+    block_mask: Sequence[Any],
+    scale: float,
+    kernel_options: Any,
+    score_operands: Sequence[Any] = (),
+    mask_operands: Sequence[Any] = (),
+) -> tuple[Tensor, ...]:
+    """Both subgraphs are written for one score. The logarithms among the results are to base 2."""
+    note("flex_attention is masked by its mask function; its tables of blocks, which only save work, are not read")
+    q, k, v = (ops.cast(x.value, F64 if x.dtype == F64 else F32) for x in (query, key, value))
+    scores = (q @ ops.swap_axes(attention.for_each_head(k, q))) * scale
+    places = [Tensor(ops.cast(ops.positions(scores.shape, axis), I32)) for axis in range(scores.rank)]
+    changed = score_mod(Tensor(ops.cast(scores, query.dtype)), *places, *score_operands, is_mapped=True).value
+    kept = block_mask[-1](*places, *mask_operands, is_mapped=True).value
+    scores = ops.broadcast(ops.select(kept, ops.cast(changed, q.dtype), -math.inf), scores.shape)
+    mixed = aten.call("_safe_softmax", [Tensor(scores), -1]).value @ attention.for_each_head(v, q)
+    logarithms = (aten.call(name, [Tensor(scores), [-1]]).value / math.log(2) for name in ("logsumexp", "amax"))
+    return Tensor(ops.cast(mixed, query.dtype)), *map(Tensor, logarithms)
+
+
+def _inlined(body: Callable[..., Any], *operands: Any, **options: Any) -> Any:
+    return body(*operands)
+
+
+_TAKING_GRAPHS: dict[str, Callable[..., Any]] = {
+    **higher_order.OPERATIONS,
+    **dict.fromkeys(("wrap", "tag_activation_checkpoint", "executorch_call_delegate"), _inlined),
+    "flex_attention": _flex_attention,
+}
