@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graphweld.cli import terminal
+from graphweld.cli.c_library import Library, write_library
 from graphweld.cli.options import Destination, Machine, Source
 from graphweld.errors import InputError
 
@@ -13,16 +14,17 @@ if TYPE_CHECKING:
     from graphweld.cli.job import Job
 
 
-def build(source: Source, machine: Machine, destination: Destination) -> int:
-    """Compile a model into one .gwm file, for gw.load_model."""
+def build(source: Source, machine: Machine, destination: Destination, library: Library) -> int:
+    """Compile a model into one .gwm file for gw.load_model, or into a C library."""
     from graphweld.cli.job import Job
 
-    if destination.file is None:
-        raise InputError("build needs a place for its result", remedy="Give -o FILE.gwm.")
+    if (destination.file is None) == (library.folder is None):
+        raise InputError("build needs one place for its result", remedy="Give either -o FILE.gwm or --c DIR.")
+    library.refuse_if_unused()
     job = Job(source, machine, destination)
     if source.random:
         job.use_stand_ins()
-    job.finish(_save(job, destination.file), to_file=False)
+    job.finish(_save(job, destination.file) if destination.file else write_library(job, library), to_file=False)
     return 0
 
 

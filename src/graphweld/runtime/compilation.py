@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 from graphweld.backends.cpu import machine_code, system
@@ -39,6 +38,7 @@ def show(graph: Graph, stage: str, precision: str = "default", target: str | Non
 class Compilation:
     """One graph on its way. It starts out scheduled."""
 
+    @system.needing_memory("compiling this graph")
     def __init__(self, graph: Graph, precision: str, target: Target, progress: Progress | None = None) -> None:
         graph.require_complete()
         self.graph, self.target = graph, target
@@ -61,12 +61,16 @@ class Compilation:
             run,
         ]
 
+    def packed_weights(self) -> Array:
+        return _fill(self.weights, self.progress)
+
+    @system.needing_memory("compiling this graph")
     def executable(self) -> Executable:
         graph, plan, driver = self.graph, self.plan, self.driver
         functions = self.functions()
-        with ThreadPoolExecutor(1) as beside:  # LLVM and NumPy both work without the interpreter's lock
+        with system.helper() as beside:  # LLVM and NumPy both work without the interpreter's lock
             compiling = beside.submit(machine_code.object_code, functions, self.target)
-            weights, flops = _fill(self.weights, self.progress), arithmetic(plan.steps)
+            weights, flops = self.packed_weights(), arithmetic(plan.steps)
             self.progress("compiling", 0, 1)
             code = compiling.result()
         is_parallel = any(routine.tasks != 1 for routine in driver.kernels.routines)

@@ -26,7 +26,8 @@ def emit_module(exported: Sequence[Function], target: Target) -> str:
         for data, name in module.tables.items()
     ]
     head = f'target triple = "{target.triple}"'
-    return "\n".join([head, *tables, *bodies, *module.declarations, f"attributes #0 = {{ {_ATTRIBUTES} }}", ""])
+    attributes = f'attributes #0 = {{ {_ATTRIBUTES} "target-cpu"="{target.cpu}" }}'
+    return "\n".join([head, *tables, *bodies, *module.declarations, attributes, ""])
 
 
 def _escape(byte: int) -> str:

@@ -70,10 +70,21 @@ def _library() -> Library:
 
 @functools.cache
 def _pool(threads: int) -> Array:
-    words = immortal(system.allocate(8 * (_Pool.QUEUES + threads * _LINE)).view(I64))
+    words = immortal(system.allocate(8 * pool_words(threads)).view(I64))
     words[_Pool.THREADS] = threads
     system.after_fork(lambda: words[1:].fill(0))  # a child has none of the workers, and starts its own
     return words
+
+
+def pool_words(threads: int) -> int:
+    return _Pool.QUEUES + threads * _LINE
+
+
+def renew(pool: k.Pointer, threads: int) -> None:
+    """Emits the making of a pool that has no workers yet."""
+    for at in k.loop(pool_words(threads)):
+        pool[at] = 0
+    pool[_Pool.THREADS] = threads
 
 
 def count_call(frame: k.Pointer, change: int) -> None:

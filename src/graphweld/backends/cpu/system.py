@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import resource
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -99,6 +101,40 @@ def nameless_file() -> BinaryIO:
 
 def out_of_memory(what: str) -> RunError:
     return RunError(f"there is not enough memory for {what}", remedy="Use smaller inputs, or free some memory.")
+
+
+def require_room(nbytes: int, what: str) -> None:
+    """Fails now if that much memory cannot be had, ahead of code that would abort for want of it."""
+    try:
+        mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE).close()
+    except OSError:
+        raise out_of_memory(what) from None
+
+
+@contextlib.contextmanager
+def needing_memory(what: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise out_of_memory(what) from None
+
+
+def helper(threads: int = 1) -> Executor:
+    """More threads, unless memory is limited: starting one could then abort, and it could take the room checked."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return ThreadPoolExecutor(threads) if all(limit == resource.RLIM_INFINITY for limit in limits) else _AtOnce()
+
+
+class _AtOnce(Executor):
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(function(*args, **kwargs))
+        return future
+
+
+def hold_across_fork(lock: Any) -> None:
+    """Has a fork wait for the lock, which a child could otherwise inherit from a thread that it does not have."""
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def after_fork(action: Callable[[], None]) -> None:

@@ -1,0 +1,75 @@
+"""Whether the processor and the operating system can run a target's code, asked in code that runs on any."""
+
+from __future__ import annotations
+
+from graphweld import loops as k
+from graphweld.backends.cpu.host import c_call, c_int
+from graphweld.backends.cpu.targets import Target
+from graphweld.ir.types import I32, I64, U32
+
+# LLVM has no intrinsic for these, and llvmlite parses assembly only for the machine that it runs on.
+X86_ROUTINES = {
+    # void (int leaf, int registers[4]): push rbx; mov eax, edi; xor ecx, ecx; cpuid; four stores; pop rbx; ret
+    "x86.cpuid": bytes.fromhex("53 89f8 31c9 0fa2 8906 895e04 894e08 89560c 5b c3"),
+    # int (void): xor ecx, ecx; xgetbv; ret
+    "x86.xcr0": bytes.fromhex("31c9 0f01d0 c3"),
+}
+
+_EAX, _EBX, _ECX = range(3)
+_EXTENDED = 0x80000000  # leaf 0 and this one tell the last leaf of their range
+
+# The leaf, register and bit of each feature.
+_FEATURES = {
+    "sse3": (1, _ECX, 0),
+    "ssse3": (1, _ECX, 9),
+    "fma": (1, _ECX, 12),
+    "sse4.1": (1, _ECX, 19),
+    "sse4.2": (1, _ECX, 20),
+    "movbe": (1, _ECX, 22),
+    "popcnt": (1, _ECX, 23),
+    "osxsave": (1, _ECX, 27),
+    "avx": (1, _ECX, 28),
+    "f16c": (1, _ECX, 29),
+    "bmi": (7, _EBX, 3),
+    "avx2": (7, _EBX, 5),
+    "bmi2": (7, _EBX, 8),
+    "avx512f": (7, _EBX, 16),
+    "avx512dq": (7, _EBX, 17),
+    "avx512cd": (7, _EBX, 28),
+    "avx512bw": (7, _EBX, 30),
+    "avx512vl": (7, _EBX, 31),
+    "lzcnt": (_EXTENDED + 1, _ECX, 5),
+}
+_IMPLIED = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "osxsave", "avx")
+_AVX_STATE, _AVX512_STATE = 0x06, 0xE6  # the registers that the system must save, as bits of XCR0
+
+
+def define_is_supported(target: Target) -> k.Function:
+    @k.function("is_supported", returns=I64)
+    def is_supported() -> int:
+        if target.architecture == "x86_64":  # every AArch64 processor that runs Linux has NEON
+            _check_x86(target)
+        return 1
+
+    return is_supported
+
+
+def _check_x86(target: Target) -> None:
+    masks: dict[tuple[int, int], int] = {}
+    for leaf, register, bit in map(_FEATURES.__getitem__, (*_IMPLIED, *target.needs)):
+        masks[leaf, register] = masks.get((leaf, register), 0) | 1 << bit
+    registers = k.stack(U32, 4)
+
+    def cpuid(leaf: int, register: int) -> k.Reg:
+        c_call("x86.cpuid", c_int(leaf), registers)
+        return registers[register]
+
+    def require(condition: k.Reg) -> None:
+        with k.when(~condition):
+            k.finish(0)
+
+    for (leaf, register), mask in masks.items():
+        require(cpuid(leaf & _EXTENDED, _EAX) >= leaf)
+        require(k.equal(cpuid(leaf, register) & mask, mask))
+    state = _AVX512_STATE if "avx512f" in target.needs else _AVX_STATE
+    require(k.equal(c_call("x86.xcr0", returns=I32) & state, state))  # last, since it needs OSXSAVE
