@@ -219,3 +219,18 @@ def test_a_stream_outlives_its_model_and_then_frees_its_code():
     del stream
     gc.collect()
     assert program() is None
+
+
+def test_frames_may_change_size():
+    stream = compiled(lambda x, s: [ops.reduce(x, "sum") + s] * 2, [NEW], []).stream({"x1": "y1"})
+    assert [stream.step(np.ones(n, F32))[0] for n in (2, 2, 3, 0, 2)] == [2, 4, 7, 7, 9]
+    assert stream.scan(np.ones((2, 5), F32))[0].tolist() == [14, 19]
+
+
+def test_growth_keeps_to_the_sizes_that_the_model_was_made_for():
+    def frame(x, rows):
+        return ops.reduce(rows, "sum"), ops.concat([rows, x], 0)
+
+    stream = compiled(frame, [1], [symbol("past", 2)]).stream({"x1": "y1"}, maximum=9)
+    with pytest.raises(gw.Error, match="starts empty and grows"):
+        stream.step([1])

@@ -13,6 +13,7 @@ from graphweld.ir.types import I64
 from graphweld.kernels.arithmetic import cast
 from graphweld.kernels.evaluation import vector_steps
 from graphweld.kernels.product import ProductGenerator
+from graphweld.kernels.routine import remembered
 from graphweld.loops import ADDRESS, INDEX, Function, Pointer, Reg
 from graphweld.schedule.indices import typical
 from graphweld.schedule.machine import Machine
@@ -52,7 +53,7 @@ class DepthwiseGenerator(ProductGenerator):
                 self.finish(batch, (self.top + row) * line.outputs + tile * pixels, count, panel, self.scratch["sums"])
 
 
-@functools.cache
+@remembered
 def _tile(
     machine: Machine,
     dtype: DType,

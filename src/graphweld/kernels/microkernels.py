@@ -14,6 +14,7 @@ from graphweld.ir import Dim, DType, dims
 from graphweld.ir.types import BOOL
 from graphweld.kernels.arithmetic import cast
 from graphweld.kernels.evaluation import vector_steps
+from graphweld.kernels.routine import remembered
 from graphweld.loops import ADDRESS, INDEX, Function, Pointer, Reg
 from graphweld.schedule.machine import CACHE_LINE, Machine
 from graphweld.schedule.tiles import DOT_SIDE
@@ -41,7 +42,7 @@ def _define(name: str, tile: Tile) -> functools.partial[Function]:
     return functools.partial(k.function(name, *parameters))
 
 
-@functools.cache
+@remembered
 def outer_products(tile: Tile) -> Function:
     """Sums, over the depth, one element of each row times a few vectors of the right operand."""
     lanes = tile.machine.lanes(tile.dtype)
@@ -89,7 +90,7 @@ def outer_products(tile: Tile) -> Function:
     return _define(f"tile_{tile.rows}x{tile.vectors * lanes}", tile)(body)
 
 
-@functools.cache
+@remembered
 def dot_products(tile: Tile) -> Function:
     """For a right operand whose columns are contiguous: vectors run along the depth, and are summed at the end."""
     lanes = tile.machine.lanes(tile.dtype)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from graphweld.ir import Dim
 from graphweld.loops import Pointer
+
+# For generators whose arguments follow the shapes, of which a long-lived process may meet any number.
+remembered = functools.lru_cache(maxsize=256)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from graphweld.ir import Dim, dims
 from graphweld.ir.types import F32
 from graphweld.kernels.evaluation import vector_steps
 from graphweld.kernels.product import ProductGenerator
+from graphweld.kernels.routine import remembered
 from graphweld.loops import ADDRESS, Function, Pointer, Reg
 from graphweld.schedule.indices import typical, unflatten
 from graphweld.schedule.machine import Machine
@@ -127,7 +128,7 @@ def _both_ways(transform: Callable[[Sequence[Reg]], list[Reg]], side: int, read:
         yield from transform(row)
 
 
-@functools.cache
+@remembered
 def _forward(machine: Machine, size: int, channels: int, table_apart: int, target_apart: int) -> Function:
     lanes = machine.lanes(F32)
 
@@ -144,7 +145,7 @@ def _forward(machine: Machine, size: int, channels: int, table_apart: int, targe
     return function
 
 
-@functools.cache
+@remembered
 def _backward(machine: Machine, size: int, width: int, sums_apart: int) -> Function:
     lanes = machine.lanes(F32)
 

@@ -15,6 +15,7 @@ from typing import Any
 from graphweld import ops
 from graphweld.errors import GraphError, InputError, UnsupportedError
 from graphweld.ir import Builder, Dim, Graph, Node, TensorType, Value, dims
+from graphweld.ir.arguments import bound_margins
 from graphweld.ir.copying import inline, sized
 from graphweld.ir.nodes import with_sizes
 from graphweld.ir.types import F32, I64, NARROW_FLOATS
@@ -170,6 +171,9 @@ class _Growth:
                 self._joins[join] = name
         for size, name in self._counts.items():
             self.sizes[size] = ops.define_size(self.params[_count_of(name)], self._maximum)
+            for margin in bound_margins(self._types[name].shape[axes[name]]):
+                problem = f"state {name!r} starts empty and grows, but the model was exported for fewer sizes than that"
+                ops.require(dims.substitute(margin, self.sizes), problem)
         self._copy = sized(self.sizes)
 
     def view(self, name: str) -> Value:

@@ -6,8 +6,6 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from graphweld.backends.cpu import system
 from graphweld.errors import InputError
 from graphweld.ir import dims
@@ -30,7 +28,6 @@ class Stream:
         check_state(model.inputs, model.outputs, model._executable.written, state, maximum)
         known, key = _shared.setdefault(model, {}), (tuple(state.items()), maximum)
         self._programs = known.get(key) or known.setdefault(key, Programs(model, state, maximum))
-        self._arity = len(self._programs.inputs)
         self.reset()
 
     def reset(self) -> None:
@@ -41,15 +38,18 @@ class Stream:
 
     def step(self, *inputs: Any) -> tuple[Array, ...]:
         """Runs one frame. It takes the inputs that are not state, as a model does, and returns such outputs."""
-        if self._step is not None and len(inputs) == self._arity and (not inputs or type(inputs[0]) is np.ndarray):
-            return self._step(*inputs, *self._state)
         programs = self._programs
-        given = in_order(programs.inputs, inputs)
+        if len(inputs) == 1 and type(inputs[0]) is dict:
+            inputs = tuple(in_order(programs.inputs, inputs))
         if self._step is not None:
-            return self._step(*given, *self._state)
-        sizes, state = self._state_for(match_arguments(programs.inputs, programs.written, inputs)[1])
-        step = programs.step(sizes).__call__
-        outputs = step(*given, *state)
+            try:
+                return self._step(*inputs, *self._state)
+            except InputError:
+                pass  # other sizes than it was compiled for, or a mistake that is better named below
+        arrays, found = match_arguments(programs.inputs, programs.written, inputs)
+        sizes, state = self._state_for(found)
+        step = programs.step_for(found).__call__
+        outputs = step(*arrays, *state)
         self._sizes, self._state, self._step = sizes, state, step
         return outputs
 
@@ -83,7 +83,7 @@ class Stream:
 
     def _state_for(self, found: Mapping[str, int]) -> tuple[Pairs, Sequence[Array]]:
         """The sizes that the state depends on, and the state: zeros, if no frame has run."""
-        sizes = tuple((name, found[name]) for name in sorted(self._programs.state_sizes))
+        sizes = self._programs.sizes_of_state(found)
         if self._sizes is None:
             return sizes, [_zeros(with_sizes(type, found)) for type in self._programs.state.values()]
         if sizes != self._sizes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from graphweld.ir import Graph, dims
 from graphweld.ir.types import FLOATS, Shape
 from graphweld.passes.pipeline import lower, optimize
 from graphweld.passes.scanning import over_frames
-from graphweld.passes.streaming import with_fixed_sizes, with_state
+from graphweld.passes.streaming import growing_axes, with_fixed_sizes, with_state
 from graphweld.runtime.compiler import compile
 from graphweld.runtime.model import Model
 
@@ -29,15 +30,29 @@ class Programs:
         self.state = {name: type for name, type in inputs.items() if name not in self.inputs}
         self.written = [name for name in graph.written if name in self.inputs]
         self.switches = _switches(graph).intersection(self.inputs).difference(self.written)
-        self.state_sizes = _sizes([type.shape for type in self.state.values()])
-        if unknown := self.state_sizes - _sizes([type.shape for type in self.inputs.values()]):
+        self._state_sizes = _sizes([type.shape for type in self.state.values()])
+        if unknown := self._state_sizes - _sizes([type.shape for type in self.inputs.values()]):
             raise InputError(
                 f"no other input gives the size {', '.join(sorted(unknown))} of the state, {self.state}",
                 remedy="Fix it when loading the model (shapes=, --shape).",
             )
+        self._grows = bool(growing_axes(model.inputs, model.outputs, state))
+        self._usual: Pairs | None = None
         options = model.threads, model._precision
         self.step = functools.lru_cache(_KEPT_PROGRAMS)(functools.partial(_compile_step, graph, *options))
         self.scan = functools.lru_cache(_KEPT_PROGRAMS)(functools.partial(_compile_scan, graph, *options))
+
+    def sizes_of_state(self, sizes: Mapping[str, int]) -> Pairs:
+        return tuple((name, sizes[name]) for name in sorted(self._state_sizes))
+
+    def step_for(self, sizes: Mapping[str, int]) -> Model:
+        """Most frames are like the first, whose sizes get code of their own. A decoder's first is its prompt."""
+        given = tuple(sorted(sizes.items()))
+        if not self._grows and self._usual in (None, given):
+            with contextlib.suppress(InputError):  # they may not suit a branch that is not taken
+                model, self._usual = self.step(given), given
+                return model
+        return self.step(self.sizes_of_state(sizes))
 
 
 def _compile_step(graph: Graph, threads: int, precision: str, sizes: Pairs) -> Model:
