@@ -359,3 +359,10 @@ def test_lstm(direction):
 def test_an_index_out_of_range_is_an_error():
     with pytest.raises(gw.RunError, match="out of range"):
         check("gather", x[0], x=x, indices=torch.tensor(-4).int())
+
+
+def test_the_slope_of_elu_is_finite_far_from_zero():
+    signature = "tensor<fp32, [3]>"
+    graph = gw.loads(f"func main<ios18>({signature} x) {{\n{signature} y = elu(x = x);\n}} -> (y);")
+    _, slope = gw.interpret(gw.grad(graph, wrt=["x"]), np.float32([-1, 0, 200]))
+    assert_close(slope, np.float32([np.exp(-1), 1, 1]))

@@ -104,7 +104,7 @@ class Composer:
         outer, self._statements, self.sizes = self._statements, [], self.sizes.new_child()
         found = body(*(Variable(name) for _, name in parameters))
         own = {name for statement in self._statements for _, name in statement.results}
-        results = []
+        results: list[Any] = []
         for operand, type in found:
             is_own = isinstance(operand, Variable) and operand.name in own and operand not in results
             results.append(operand if is_own else self.step("identity", type, x=operand))
@@ -148,7 +148,7 @@ class Composer:
             case [((dims.Call() as call,), 1)]:
                 return self._combine(_SIZE_FUNCTIONS[call.function], self.size(call.a), self.size(call.b))
             case [(atoms, factor)]:
-                factors = [*(Expr({(atom,): 1}) for atom in atoms), *[factor] * (factor != 1)]
+                factors: list[Dim] = [*(Expr({(atom,): 1}) for atom in atoms), *[factor] * (factor != 1)]
                 return reduce(partial(self._combine, "mul"), map(self.size, factors))
             case terms:
                 return reduce(partial(self._combine, "add"), (self.size(dims.from_terms(dict([t]))) for t in terms))

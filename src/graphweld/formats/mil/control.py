@@ -83,8 +83,8 @@ def _counted_loop(out: Composer, node: Node, flag: Operand, *operands: Operand) 
 
     initial = [within_limit(flag, literal(0)), literal(0), *operands[:carried]]
     initial += [_blank(out, stack, limit) for stack in stacks]
-    types = [_FLAG, _COUNTER, *node.outputs[:carried], *(_room(stack, limit) for stack in stacks)]
-    _, done, *final = _loop(out, node, initial, types, step)
+    rooms = [_room(stack, limit) for stack in stacks]
+    _, done, *final = _loop(out, node, initial, [_FLAG, _COUNTER, *node.outputs[:carried], *rooms], step)
     out.sizes[node.attrs["symbol"]] = out.step("expand_dims", SIZE, x=done, axes=[0])
     for at, stack in enumerate(stacks, carried):
         type = TensorType(stack.shape, _stacked_as(stack))

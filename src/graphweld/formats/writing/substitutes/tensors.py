@@ -156,13 +156,13 @@ def _flat_index(x: Value, indices: Sequence[Value]) -> tuple[Value, Value]:
 
 
 @substitute(ops.gather)
-def _gather_rows(node: Node, x: Value, *indices: Value) -> Value:
+def gather_rows(node: Node, x: Value, *indices: Value) -> Value:
     rows, flat = _flat_index(x, indices)
     return ops.gather(rows, [flat])
 
 
 @substitute(ops.scatter)
-def _scatter_rows(node: Node, x: Value, updates: Value, *indices: Value) -> Value:
+def scatter_rows(node: Node, x: Value, updates: Value, *indices: Value) -> Value:
     rows, flat = _flat_index(x, indices)
     listed = ops.reshape(updates, (flat.type.size, *rows.shape[1:]))
     return ops.reshape(ops.scatter(rows, [ops.reshape(flat, [flat.type.size])], listed, node.attrs["kind"]), x.shape)

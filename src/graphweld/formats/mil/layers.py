@@ -1,0 +1,114 @@
+"""Products, convolutions, pooling and norms in MIL, each of which has limits of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphweld import ops
+from graphweld.formats.mil.composing import Composer, Operand
+from graphweld.formats.mil.spelling import are_fixed, are_weights, is_number, is_real, pads_of, row
+from graphweld.ir import Node, Op, TensorType
+from graphweld.ops.operands import axes_of
+
+
+@row(ops.matmul, when=is_number)
+def _matmul(out: Composer, node: Node, x: Operand, y: Operand) -> Operand:
+    return out.define(node, "matmul", x=x, y=y, transpose_x=False, transpose_y=False)
+
+
+def _is_linear(node: Node) -> bool:
+    x, weight, *bias = node.inputs
+    fits = x.rank <= 3 and weight.rank == 2 and all(b.shape == weight.shape[:1] for b in bias)
+    return is_real(node) and fits and are_weights(node.inputs[1:])
+
+
+@row(ops.linear, when=_is_linear)
+def _linear(out: Composer, node: Node, x: Operand, weight: Operand, bias: Operand | None = None) -> Operand:
+    return out.define(node, "linear", x=x, weight=weight, bias=bias)
+
+
+def _window(node: Node) -> dict[str, Any]:
+    return {"strides": list(node.attrs["strides"]), "pad_type": "custom", "pad": pads_of(node)}
+
+
+def _is_conv(node: Node) -> bool:
+    """Weights that are computed work only without dilation, and not in three dimensions."""
+    is_plain = node.output.rank <= 4 and set(node.attrs["dilations"]) == {1}
+    fits = node.output.rank <= 5 and are_fixed(*pads_of(node), *node.inputs[1].shape)
+    return is_real(node) and fits and (is_plain or are_weights(node.inputs[1:]))
+
+
+@row(ops.conv, when=_is_conv)
+def _conv(out: Composer, node: Node, x: Operand, weight: Operand) -> Operand:
+    dilations, groups = list(node.attrs["dilations"]), node.attrs["groups"]
+    return out.define(node, "conv", x=x, weight=weight, dilations=dilations, groups=groups, **_window(node))
+
+
+class AveragePool(Op):
+    """A sum over a window, divided by the window's size. It exists only while a graph is being written."""
+
+    def infer(self, x: TensorType, **attrs: Any) -> TensorType:
+        return ops.pool.infer(x, **attrs)
+
+
+average_pool = AveragePool("average_pool")
+
+
+def is_pool(node: Node) -> bool:
+    sizes = node.attrs["sizes"]
+    fits = len(sizes) + 2 == node.output.rank <= 5 and set(node.attrs["dilations"]) == {1}
+    return is_real(node) and fits and are_fixed(*sizes, *pads_of(node))
+
+
+@row(ops.pool, average_pool, when=is_pool)
+def _pool(out: Composer, node: Node, x: Operand) -> Operand:
+    window = {"x": x, "kernel_sizes": list(node.attrs["sizes"]), "ceil_mode": False, **_window(node)}
+    if node.attrs["kind"] == "max":
+        return out.define(node, "max_pool", **window)
+    if node.op is average_pool:
+        return out.define(node, "avg_pool", exclude_padding_from_average=False, **window)
+    mean = out.step("avg_pool", node.output.type, exclude_padding_from_average=False, **window)
+    return out.define(node, "mul", x=mean, y=np.array(math.prod(node.attrs["sizes"]), node.output.dtype))
+
+
+@row(ops.softmax, when=lambda node: is_real(node) and node.output.rank > 0)
+def _softmax(out: Composer, node: Node, x: Operand) -> Operand:
+    return out.define(node, "softmax", x=x, axis=node.attrs["axis"])
+
+
+@row(ops.gelu)
+def _gelu(out: Composer, node: Node, x: Operand) -> Operand:
+    return out.define(node, "gelu", x=x, mode="TANH_APPROXIMATION" if node.attrs["approximate"] else "EXACT")
+
+
+def _norm(node: Node, keys: Sequence[str], operands: Sequence[Operand]) -> dict[str, Any]:
+    present = [key for at, key in enumerate(keys) if at not in (node.attrs["absent"] or ())]
+    return dict(zip(present, operands), epsilon=np.array(node.attrs["epsilon"], node.output.dtype))
+
+
+def _is_layer_norm(node: Node) -> bool:
+    x, *weights = node.inputs
+    axes = axes_of(node.attrs["axes"], x.rank)
+    fits = all(axes == tuple(range(x.rank - w.rank, x.rank)) and w.shape == x.shape[axes[0] :] for w in weights)
+    return bool(axes) and fits and are_weights(weights)
+
+
+@row(ops.layer_norm, when=_is_layer_norm)
+def _layer_norm(out: Composer, node: Node, *operands: Operand) -> Operand:
+    axes = list(axes_of(node.attrs["axes"], node.output.rank))
+    return out.define(node, "layer_norm", axes=axes, **_norm(node, ("x", "gamma", "beta"), operands))
+
+
+def _is_batch_norm(node: Node) -> bool:
+    x, *weights = node.inputs
+    fits = 3 <= x.rank <= 5 and node.attrs["axis"] == 1 and all(w.shape == x.shape[1:2] for w in weights)
+    return fits and are_weights(weights)
+
+
+@row(ops.batch_norm, when=_is_batch_norm)
+def _batch_norm(out: Composer, node: Node, *operands: Operand) -> Operand:
+    return out.define(node, "batch_norm", **_norm(node, ("x", "gamma", "beta", "mean", "variance"), operands))
