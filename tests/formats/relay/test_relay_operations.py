@@ -78,6 +78,10 @@ CASES = {
     'scatter_nd(%a, %b, %c, mode="add")': (lambda a, b, c: a.index_put(tuple(b), c, True), (5, 5), INDEX.T, (3,)),
     "gather_nd(%a, %b, batch_dims=1)": (lambda a, b: a.gather(1, b[0]), ROWS, INDEX[None]),
     "one_hot(%a, 1f, 0f, depth=5, axis=0)": (lambda a: F.one_hot(a, 5).movedim(-1, 0).float(), INDEX),
+    "reshape(%a, meta[relay.Constant][0], newshape=[5, 3])": (lambda a: a.reshape(5, 3), ROWS),
+    "subtract(7, %a)": (lambda a: 7 - a, INDEX),
+    "multiply(%a, 0.1f)": (lambda a: a * 0.1, np.float64([1, 3])),
+    "concatenate((%a, expand_dims(-1, axis=0)))": (lambda a: F.pad(a, (0, 1), value=-1), INDEX[0]),
     "trilu(%a, 1)": (lambda a: a.triu(1), ROWS),
     "sequence_mask(%a, %b, axis=1)": (lambda a, b: a * (torch.arange(5) < b[:, None]), ROWS, INDEX[:, 0]),
     "reverse_sequence(%a, %b)": (lambda a, b: a[:, [2, 1, 0, 3]], (1, 4), np.int32([3])),
@@ -230,3 +234,18 @@ def test_late_suppression_gives_rows():
     program = """%0 = vision.get_valid_counts(%a, 0.25f, meta[relay.attrs.GetValidCountsAttrs][0]);
     vision.non_max_suppression(%0.1, %0.0, %0.2, -1, 0.5f, meta[relay.attrs.NonMaximumSuppressionAttrs][0])"""
     assert run(program, DETECTIONS[None])[0].tolist() == [[*DETECTIONS[[3, 2, 4, 5]].tolist(), [-1] * 6, [-1] * 6]]
+
+
+def test_anchors():
+    (boxes,) = run("vision.multibox_prior(%a, sizes=[0.5f], ratios=[1f, 4f])", normal(1, 1, 1, 2))
+    wanted = [[0.125, 0.25, 0.375, 0.75], [0, 0.375, 0.5, 0.625], [0.625, 0.25, 0.875, 0.75], [0.5, 0.375, 1, 0.625]]
+    assert boxes.tolist() == [wanted]
+
+
+def test_decoding_boxes():
+    scores = np.float32([[[0.9, 0.1], [0.05, 0.25], [0.05, 0.5]]])
+    moves, anchors = np.float32([[0, 0, 0, 0, 1, 0, 0, np.log(2)]]), np.float32([[[0, 0, 1, 1], [0, 0, 0.5, 0.5]]])
+    program = "vision.multibox_transform_loc(%a, %b, %c, threshold=0.1f, variances=[0.5f, 1f, 1f, 1f])"
+    rows, count = run(program, scores, moves, anchors)
+    assert_close(rows, np.float32([[[1, 0.5, 0.25, 0, 0.75, 0.75], [-1] * 6]]))
+    assert count.tolist() == [1]

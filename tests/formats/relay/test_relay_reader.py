@@ -1,9 +1,12 @@
+import re
+
 import numpy as np
 import pytest
 
 import graphweld as gw
+from graphweld.synthetic.drawing import random_inputs
 from tests.formats.damage import damaged
-from tests.graphs import shared
+from tests.graphs import assert_close, shared
 
 EARLY = """\
 A page about fn and such.
@@ -234,3 +237,38 @@ def test_a_loop_whose_value_grows():
 def test_a_refusal_lists_what_the_dump_lacks(name, lacking):
     with pytest.raises(gw.Error, match=lacking):
         gw.load(shared(f"corpus/relay/{name}.relay"))
+
+
+def packed_weights(text):
+    """The types of VTA's filters and biases, from each convolution's attributes. Channels double in four stages."""
+    shapes = {}
+    convolution = r"conv2d\(%\d+, meta\[relay.Constant\]\[(\d+)\],(.*)channels=(\d+), kernel_size=\[(\d)"
+    for id, options, channels, taps in re.findall(convolution, text):
+        outputs = int(channels) // 16
+        inputs = outputs // 2 if "strides=[2, 2]" in options else outputs
+        shapes[f"const_{id}"] = (outputs, inputs, int(taps), int(taps), 16, 16), "int8"
+        shapes[f"const_{int(id) + 1}"] = (outputs, 1, 1, 1, 16), "int32"
+    return shapes
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["pytorch_detr", "pytorch_yolov5_nms", "v001_vta_quantized", "tflite_kws_qnn"])
+def test_an_incomplete_dump_runs_once_given_what_it_lacks(name):
+    text = shared(f"corpus/relay/{name}.relay").read_text()
+    text = text.replace("greater(%601, 0.05f", "greater(%601, 0.42f")  # random weights would pass 500,000 boxes
+    given = {
+        "pytorch_detr": {"attributes": {"CumsumAttrs[0]": {"axis": 1}, "CumsumAttrs[1]": {"axis": 2}}},
+        "pytorch_yolov5_nms": {"weights": {"const_26": np.int32([0]), "const_27": np.int32([1])}},
+        "v001_vta_quantized": {"shapes": packed_weights(text)},
+    }
+    graph = gw.loads(text, **given.get(name, {}))
+    graph = graph.bind(gw.stand_ins(graph))
+    inputs = random_inputs(graph)
+    for found, wanted in zip(gw.compile(graph, threads=1)(inputs), gw.interpret(graph, inputs), strict=True):
+        assert_close(found, wanted, 1e-3)
+
+
+@pytest.mark.parametrize(("x", "expected"), [(3, 6), (-3, -12)])
+def test_a_value_that_is_printed_in_a_branch_and_used_after_it(x, expected):
+    text = "fn (%x: int32) { %1 = if (less(%x, 0)) { %0 = add(%x, %x); %0 } else { 0 }; add(%0, %1) }"
+    assert run(text, x) == [expected]

@@ -126,7 +126,9 @@ def test_random_numbers_are_refused_by_name():
         gw.dumps(trace(lambda x: x + ops.cast(ops.entropy(), x.dtype), normal(2)), "relay")
 
 
-@pytest.mark.parametrize("name", ["lstm_unrolled", "lstm_cell_fused", "rnnt_decoder", "ssd512"])
+@pytest.mark.parametrize(
+    "name", ["lstm_unrolled", "lstm_cell_fused", "rnnt_decoder", pytest.param("ssd512", marks=pytest.mark.exhaustive)]
+)
 def test_a_second_trip_changes_no_reference_dump(name):
     graph = gw.load(shared(f"dumps/{name}.txt"))
     once = trip(graph)

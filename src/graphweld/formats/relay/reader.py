@@ -19,10 +19,17 @@ from graphweld.formats.relay.constants import Constants
 from graphweld.formats.relay.metadata import Metadata
 from graphweld.formats.relay.omitted import Records
 from graphweld.formats.relay.operations import OPERATIONS
+from graphweld.formats.relay.operations.arithmetic import OF_ONE_DTYPE
 from graphweld.formats.relay.survey import Survey
 from graphweld.formats.relay.syntax import Block, Call, Conditional, Expression, Function, Meta, Module, Type, Variable
 from graphweld.ir import Graph, Value, current
+from graphweld.ir.types import F32, FLOATS, I32, INTEGERS
 
+# In mid-2020 these took an attribute as further operands too. Each has its name, and how many operands come first.
+_REPEATED = {
+    **{"reshape": ("newshape", 1), "strided_slice": ("begin", 1), "topk": ("k", 1)},
+    **{"broadcast_to": ("shape", 1), "full": ("shape", 1), "zeros": ("shape", 0), "ones": ("shape", 0)},
+}
 _MOST_UNROLLED = 256  # steps; deciding each one evaluates all before it
 
 Scope = ChainMap[str, Any]  # a name stands for a tensor, a closure or a tuple of those
@@ -52,6 +59,7 @@ class _Program:
         self.records = Records(assembly, metadata, survey.records)
         self.constants = Constants(assembly, metadata, survey.constants)
         self.running: list[Function] = []
+        self.in_branches: dict[str, Expression] = {}  # TVM prints a shared value in the first branch that needs it
 
     def run(self, main: Function) -> Graph:
         count, names = (main.attributes.get(key) for key in ("num_input", "output_tensor_names"))
@@ -134,6 +142,9 @@ class _Program:
         """Names may hold dots, so `%a.0` is a field of `%a` only if there is no such name."""
         name, fields = variable.name, list[int]()
         while name not in scope:
+            if name in self.in_branches:
+                scope[name] = self.evaluate(self.in_branches[name], scope, name=name)
+                break
             name, _, field = name.rpartition(".")
             if not field.isdecimal() or not name:
                 raise undefined_value(f"%{variable.name}", self.origin(variable.line))
@@ -162,8 +173,12 @@ class _Program:
 
     def operate(self, operation: str, call: Call, scope: Scope, printed: Type) -> Any:
         records = [node for node in call.operands if isinstance(node, Meta) and node.kind.endswith("Attrs")]
-        operands = [self.evaluate(node, scope) for node in call.operands if node not in records]
         attributes = {key: _attribute(node, self.metadata) for key, node in call.attributes.items()}
+        repeated, count = _REPEATED.get(operation, (None, None))
+        nodes = call.operands if attributes.get(repeated or "") is None else call.operands[:count]
+        operands = [self.evaluate(node, scope) for node in nodes if node not in records]
+        if operation in OF_ONE_DTYPE and len(operands) == len(nodes) >= 2:
+            operands[-2:] = _matched(nodes[-2], *operands[-2:]), _matched(nodes[-1], *operands[:-3:-1])
         for record in records:
             attributes |= self.records.attributes(record, operation, operands, printed)
         return OPERATIONS.apply(operation, operands, attributes, printed=printed)
@@ -195,6 +210,7 @@ class _Program:
 
     def branch(self, node: Conditional, scope: Scope) -> Any:
         (condition,) = _flatten(self.evaluate(node.condition, scope))
+        self.in_branches |= {name: value for name, value, _ in (*node.then.bindings, *node.otherwise.bindings)}
         decided = known(condition)
         if decided is not None and decided.dtype == bool and decided.size == 1:
             return self.evaluate(node.then if decided.item() else node.otherwise, scope)
@@ -262,6 +278,14 @@ def _literal(value: float, dtype: Any) -> Value:
         return ops.constant(value, dtype)
     except (OverflowError, ValueError):
         raise ReadError(f"{value} is not a value of {dtype}") from None
+
+
+def _matched(node: Expression, value: Any, other: Any) -> Any:
+    """Printers before 2021 give no literal its width, which must be that of the operand beside it."""
+    is_bare = isinstance(node, syntax.Number) and node.dtype in (I32, F32) and isinstance(other, Value)
+    if is_bare and other.dtype != node.dtype and other.dtype in (INTEGERS if node.dtype == I32 else FLOATS):
+        return _literal(node.value, other.dtype)
+    return value
 
 
 def _attribute(node: Expression, metadata: Metadata) -> Any:

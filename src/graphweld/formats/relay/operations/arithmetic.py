@@ -89,6 +89,9 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
 }
 
 
+OF_ONE_DTYPE = {"where", *(name for name in _BINARY if not name.endswith("_like"))}  # their last two operands
+
+
 def _add_unary(name: str, function: Callable[[Value], Value]) -> None:
     @rule(name)
     def unary(data: Value) -> Value:

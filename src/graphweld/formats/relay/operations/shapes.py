@@ -13,7 +13,7 @@ from graphweld.formats.known import known, shape_tensor
 from graphweld.formats.relay.operations.table import OPERATIONS, rule
 from graphweld.formats.tables import Raw, choose, only
 from graphweld.ir import Dim, Value, dims
-from graphweld.ir.types import INTEGERS
+from graphweld.ir.types import I32, I64, INTEGERS
 from graphweld.ops.operands import axis_of
 
 
@@ -99,14 +99,20 @@ def squeeze(data: Value, axis: list[int] | None = None) -> Value:
     return ops.squeeze(data, [at for at, size in enumerate(data.shape) if size == 1] if axis is None else axis)
 
 
+def _of_one_width(parts: tuple[Value, ...]) -> list[Value]:
+    """An int32 constant among int64 parts comes from a literal whose width was not printed."""
+    is_wide = any(part.dtype == I64 for part in parts)
+    return [ops.cast(x, I64) if is_wide and x.dtype == I32 and known(x) is not None else x for x in parts]
+
+
 @rule("concatenate")
 def concatenate(data: tuple[Value, ...], axis: int = 0) -> Value:
-    return ops.concat(data, axis)
+    return ops.concat(_of_one_width(data), axis)
 
 
 @rule("stack")
 def stack(data: tuple[Value, ...], axis: int = 0) -> Value:
-    return ops.stack(data, axis)
+    return ops.stack(_of_one_width(data), axis)
 
 
 @rule("split")

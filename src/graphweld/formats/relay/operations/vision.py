@@ -144,17 +144,17 @@ def _column(rows: Value, at: int) -> Value:
     return ops.squeeze(ops.narrow(rows, 2, at, 1), 2)
 
 
-def _pick(rows: Value, places: Value) -> Value:
+def pick(rows: Value, places: Value) -> Value:
     """Whole rows of each batch."""
     return ops.gather(rows, [ops.positions(places.shape, 0), places])
 
 
-def _leading(count: Value, size: dims.Dim) -> Value:
+def leading(count: Value, size: dims.Dim) -> Value:
     """For each batch, a mask of its first `count` rows."""
     return ops.iota(size) < ops.unsqueeze(ops.cast(count, "int64"), 1)
 
 
-def _blanked(rows: Value, kept: Value) -> Value:
+def blanked(rows: Value, kept: Value) -> Value:
     return ops.select(ops.unsqueeze(kept, 2), rows, -1)
 
 
@@ -167,8 +167,8 @@ def get_valid_counts(
     id_index = (-1 if is_early else 0) if id_index is None else id_index
     valid = _column(data, score_index) > score_threshold
     places, count = ops.compact(valid & (_column(data, id_index) >= 0) if id_index >= 0 else valid)
-    kept = _leading(count, data.shape[1])
-    results = ops.cast(count, "int32"), _blanked(_pick(data, places), kept)
+    kept = leading(count, data.shape[1])
+    results = ops.cast(count, "int32"), blanked(pick(data, places), kept)
     return results if is_early else (*results, ops.select(kept, ops.cast(places, "int32"), -1))
 
 
@@ -188,13 +188,13 @@ def nms(
     top_k = top_k if topk is None else topk
     scores, size = _column(data, 1), data.shape[1]
     best = dims.minimum(top_k, size) if top_k > 0 else size
-    rows = _pick(data, ops.top_k(ops.select(_leading(valid_count, size), scores, -math.inf), best)[1])
+    rows = pick(data, ops.top_k(ops.select(leading(valid_count, size), scores, -math.inf), best)[1])
     classes = ops.full(rows.shape[:2], 0, "int64") if force_suppress else _column(rows, 0)
-    kept = ops.suppress(ops.narrow(rows, 2, 2, 4), classes, _leading(valid_count, best), iou_threshold, inclusive=True)
+    kept = ops.suppress(ops.narrow(rows, 2, 2, 4), classes, leading(valid_count, best), iou_threshold, inclusive=True)
     if invalid_to_bottom:
         places, count = ops.compact(kept)
-        rows, kept = _pick(rows, places), _leading(count, best)
-    return ops.pad(_blanked(rows, kept), [(0, 0), (0, size - best), (0, 0)], -1)
+        rows, kept = pick(rows, places), leading(count, best)
+    return ops.pad(blanked(rows, kept), [(0, 0), (0, size - best), (0, 0)], -1)
 
 
 @rule("vision.non_max_suppression")
@@ -215,10 +215,10 @@ def non_max_suppression(
     """The later `nms`. Scores must be positive, corners may come in any order, and it can give the rows' `indices`."""
     scores, size = _column(data, score_index), data.shape[1]
     best = dims.minimum(top_k, size) if top_k > 0 else size
-    order = ops.top_k(ops.select(_leading(valid_count, size), scores, -math.inf), best)[1]
-    rows = _pick(data, order)
+    order = ops.top_k(ops.select(leading(valid_count, size), scores, -math.inf), best)[1]
+    rows = pick(data, order)
     a, b = (ops.narrow(rows, 2, coord_start + at, 2) for at in (0, 2))
-    valid = _leading(valid_count, best) & (_column(rows, score_index) > 0)
+    valid = leading(valid_count, best) & (_column(rows, score_index) > 0)
     classes = ops.full(order.shape, 0, "int64") if force_suppress or id_index < 0 else _column(rows, id_index)
     threshold = ops.cast(iou_threshold, data.dtype) if isinstance(iou_threshold, Value) else iou_threshold
     kept = ops.suppress(ops.concat([ops.minimum(a, b), ops.maximum(a, b)], 2), classes, valid, threshold, True)
@@ -230,9 +230,9 @@ def non_max_suppression(
     kept &= (most <= 0) | (ops.cumulate(ops.cast(kept, "int64"), "sum", 1) <= most)
     if return_indices or invalid_to_bottom:
         places, count = ops.compact(kept)
-        rows, order, kept = _pick(rows, places), _pick(order, places), _leading(count, best)
+        rows, order, kept = pick(rows, places), pick(order, places), leading(count, best)
     if not return_indices:
-        return ops.pad(_blanked(rows, kept), [(0, 0), (0, size - best), (0, 0)], -1)
-    sources = ops.cast(order if indices is None else _pick(indices, order), "int32")
+        return ops.pad(blanked(rows, kept), [(0, 0), (0, size - best), (0, 0)], -1)
+    sources = ops.cast(order if indices is None else pick(indices, order), "int32")
     sources = ops.pad(ops.select(kept, sources, -1), [(0, 0), (0, size - best)], -1)
     return sources if indices is None else (sources, ops.unsqueeze(ops.cast(count, "int32"), 1))
