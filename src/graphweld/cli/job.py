@@ -24,10 +24,18 @@ _STATS = ("kernels", "arena_bytes", "weight_bytes", "code_bytes", "flops")
 class Job:
     """One command's work on one model. `report` collects the fields of `--json`."""
 
-    def __init__(self, source: Source, machine: Machine, destination: Destination, *, all_notes: bool = False) -> None:
+    def __init__(
+        self,
+        source: Source,
+        machine: Machine,
+        destination: Destination,
+        *,
+        all_notes: bool = False,
+        given: Mapping[str, Array] | None = None,
+    ) -> None:
         destination.refuse_if_unusable(source)
         self.source, self.machine, self.destination = source, machine, destination
-        self.given = read_arrays(source.inputs) if source.inputs else {}
+        self.given = {**(read_arrays(source.inputs) if source.inputs else {}), **(given or {})}
         started = time.perf_counter()
         self.graph = self._load()
         self.report: dict[str, Any] = {
@@ -72,8 +80,8 @@ class Job:
             self._list_stand_ins("constants", missing)
             self.graph = self.graph.bind(gw.stand_ins(self.graph, self.source.seed))
 
-    def complete(self) -> dict[str, Array]:
-        """Makes the graph ready to run, and returns its inputs in order."""
+    def complete(self, sizes: Mapping[str, int] | None = None) -> dict[str, Array]:
+        """Makes the graph ready to run, and returns its inputs in order. Stand-ins take the variable `sizes`."""
         if self.source.random:
             self.use_stand_ins()
         self.graph.require_complete()
@@ -83,7 +91,8 @@ class Job:
                 remedy = "Give the values with --inputs FILE.npz, or use stand-ins: --random."
                 raise InputError(f"no value is given for {_briefly(absent)}", where=self._origin, remedy=remedy)
             pairs = [pair for name in arrays.keys() & wanted for pair in zip(wanted[name].shape, arrays[name].shape)]
-            drawn = random_inputs(self.graph, self.source.seed, dims.solve(*zip(*pairs)) if pairs else {})
+            sizes = {**(sizes or {}), **(dims.solve(*zip(*pairs)) if pairs else {})}
+            drawn = random_inputs(self.graph, self.source.seed, sizes)
             arrays = drawn | arrays
             self._list_stand_ins("inputs", {name: TensorType(drawn[name].shape, drawn[name].dtype) for name in absent})
         ordered, _ = match_arguments(wanted, (), [arrays])
