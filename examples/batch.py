@@ -1,4 +1,4 @@
-"""Names many drawings on a Dask cluster. Needs the `dask` extra. Give a scheduler's address, or get two local workers."""
+"""Names many drawings with Dask, on two local workers or the scheduler whose address is given."""
 
 import sys
 from contextlib import nullcontext

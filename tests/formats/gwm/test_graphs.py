@@ -88,6 +88,7 @@ def test_an_operation_of_a_later_release_is_named():
         ("reduce", {"kind": "os.system"}, "is not one of"),
         ("iota", {"size": "unheard"}, "'unheard' is missing or unknown"),
         ("iota", {"size": ["*", *[2**60] * 9]}, "too large"),
+        ("iota", {"size": 2**62}, "larger than any memory"),
         ("while_loop", {"symbol": "n0"}, "defined twice"),
         ("relu", {"extra": 1}, "takes the operands"),
     ],

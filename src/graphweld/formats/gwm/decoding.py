@@ -18,6 +18,7 @@ from graphweld.ops.windows import Window
 
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
 _MOST_TERMS = 1024  # of one size. A short product of sums could otherwise fill the memory
+_MOST_ELEMENTS = 2**56  # so that its bytes can be counted in 64 bits
 _MOST_AXES = 64  # as in NumPy
 
 Scope = dict[str, Dim]  # the sizes that have been defined
@@ -65,6 +66,8 @@ class _Decoder:
             for node in record["nodes"]:
                 with builder.at(_item(self._origins, node["origin"])):
                     values += self._node(node, values, scope)
+            if any(_is_vast(value.type) for value in values):
+                raise GraphError("a tensor is larger than any memory")
             return builder.finish([_item(values, number) for number in record["results"]])
 
     def _node(self, record: Any, values: Sequence[Value], scope: Scope) -> Sequence[Value]:
@@ -167,6 +170,10 @@ def _check(op: Op, operands: Sequence[Value], attrs: dict[str, Any]) -> None:
         params = attrs["body"].params
         if params[0].type != TensorType((), I64) or attrs["carried"] + attrs.get("scanned", 0) >= len(params):
             raise GraphError("a loop's body must take the step's number and then its operands")
+
+
+def _is_vast(type: TensorType) -> bool:
+    return math.prod(size for size in type.shape if isinstance(size, int) and size) > _MOST_ELEMENTS
 
 
 def _require(condition: Dim, problem: str) -> Sequence[Value]:
