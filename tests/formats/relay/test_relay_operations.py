@@ -82,6 +82,11 @@ CASES = {
     "subtract(7, %a)": (lambda a: 7 - a, INDEX),
     "multiply(%a, 0.1f)": (lambda a: a * 0.1, np.float64([1, 3])),
     "concatenate((%a, expand_dims(-1, axis=0)))": (lambda a: F.pad(a, (0, 1), value=-1), INDEX[0]),
+    "dyn.nn.upsampling(%a, 2f, 3f)": (lambda a: F.interpolate(a, (14, 18)), IMAGE),
+    'nn.upsampling3d(%a, scale_d=2f, scale_w=2f, method="trilinear")': (
+        lambda a: F.interpolate(a, (4, 3, 8), mode="trilinear"),
+        (1, 2, 2, 3, 4),
+    ),
     "trilu(%a, 1)": (lambda a: a.triu(1), ROWS),
     "sequence_mask(%a, %b, axis=1)": (lambda a, b: a * (torch.arange(5) < b[:, None]), ROWS, INDEX[:, 0]),
     "reverse_sequence(%a, %b)": (lambda a, b: a[:, [2, 1, 0, 3]], (1, 4), np.int32([3])),
@@ -249,3 +254,11 @@ def test_decoding_boxes():
     rows, count = run(program, scores, moves, anchors)
     assert_close(rows, np.float32([[[1, 0.5, 0.25, 0, 0.75, 0.75], [-1] * 6]]))
     assert count.tolist() == [1]
+
+
+def test_suppression_of_every_class():
+    scores = np.float32([[DETECTIONS[:, 1], [0, 0.8, 0, 0.7, 0, 0]]])
+    rows, (count,) = run(
+        "vision.all_class_non_max_suppression(%a, %b, 2i64, 0.5f, 0.25f)", DETECTIONS[None, :, 2:], scores
+    )
+    assert rows[:count].tolist() == [[0, 0, 3], [0, 0, 4], [0, 1, 1]]

@@ -18,6 +18,7 @@ Attributes = dict[str, Any]
 _CUSTOMARY: dict[str, Attributes] = {
     "vision.get_valid_counts": {"score_threshold": 0.01},
     "vision.nms": {"iou_threshold": 0.45, "top_k": 400, "force_suppress": False, "invalid_to_bottom": True},
+    "vision.all_class_non_max_suppression": {"output_format": "onnx"},
     "nn.batch_matmul": {"transpose_a": False, "transpose_b": True},
 }
 

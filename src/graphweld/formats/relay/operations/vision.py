@@ -138,6 +138,26 @@ def upsampling(
     return resize(data, size, None, layout, method, "align_corners" if align_corners else "asymmetric")
 
 
+@rule("dyn.nn.upsampling")
+def dynamic_upsampling(data: Value, *scales: Raw, **attributes: Raw) -> Value:
+    return OPERATIONS.apply("nn.upsampling", [data], attributes | dict(zip(("scale_h", "scale_w"), scales)))
+
+
+@rule("nn.upsampling3d")
+def upsampling3d(
+    data: Value,
+    scale_d: float = 1,
+    scale_h: float = 1,
+    scale_w: float = 1,
+    layout: str = "NCDHW",
+    method: str = "nearest_neighbor",
+    coordinate_transformation_mode: str = "half_pixel",
+) -> Value:
+    scales = zip("DHW", (scale_d, scale_h, scale_w))
+    size = [round(recipes.fixed(data.shape[layout.index(axis)]) * factor) for axis, factor in scales]
+    return resize(data, size, None, layout, method, coordinate_transformation_mode)
+
+
 def _column(rows: Value, at: int) -> Value:
     if rows.rank != 3:
         raise GraphError(f"detections must be [batch, boxes, fields], not {rows.type}")
@@ -236,3 +256,23 @@ def non_max_suppression(
     sources = ops.cast(order if indices is None else pick(indices, order), "int32")
     sources = ops.pad(ops.select(kept, sources, -1), [(0, 0), (0, size - best)], -1)
     return sources if indices is None else (sources, ops.unsqueeze(ops.cast(count, "int32"), 1))
+
+
+@rule("vision.all_class_non_max_suppression")
+def all_class_non_max_suppression(
+    boxes: Value, scores: Value, most: Value, iou_threshold: Value, score_threshold: Value, output_format: str = "onnx"
+) -> tuple[Value, Value]:
+    """Rows (image, class, box) with room for every box of every class, and how many of them count."""
+    only("output_format", output_format, "onnx")
+    batch, classes, count = scores.shape
+    a, b = ops.split(boxes, 2, [2, 2])
+    ranked, order = ops.top_k(ops.reshape(scores, (batch * classes, count)), count)
+    corners = ops.concat([ops.minimum(a, b), ops.maximum(a, b)], 2)
+    candidates = ops.gather(corners, [ops.positions(order.shape, 0) / classes, order])
+    limits = ranked > ops.reshape(score_threshold, ()), ops.reshape(iou_threshold, ())
+    kept = ops.suppress(candidates, ops.full(order.shape, 0, "int64"), *limits, inclusive=True)
+    most = ops.reshape(ops.cast(most, "int64"), ())
+    kept &= (most <= 0) | (ops.cumulate(ops.cast(kept, "int64"), "sum", 1) <= most)
+    places, total = ops.compact(ops.reshape(kept, [-1]))
+    lists, picks = places / count, ops.take(ops.reshape(order, [-1]), places, 0)
+    return ops.stack([lists / classes, ops.rem(lists, classes), picks], 1), ops.reshape(total, [1])
