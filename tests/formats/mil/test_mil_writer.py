@@ -84,6 +84,14 @@ def test_a_gradient(tmp_path):
     check(gw.vjp(graph, wrt=["conv.weight", "x0"]), [x, normal(2, 5)], tmp_path)
 
 
+def test_the_gradient_of_a_sum(tmp_path):
+    check(gw.grad(trace(lambda x, bias: x + bias, X, X[0]), wrt=["x1"]), [X, X[0]], tmp_path)
+
+
+def test_a_choice_between_two_numbers(tmp_path):
+    check(trace(lambda x: ops.select(x > 0, 0.0, -1e9), X), [X], tmp_path)
+
+
 def recurrent(x, reverse=False):
     w = weight("w", 4, 4)
 
@@ -106,7 +114,7 @@ def doubling(x, limit=None):
 
 @pytest.mark.parametrize("model", [recurrent, lambda x: recurrent(x, True), doubling, lambda x: doubling(x, 3)])
 def test_loops_and_branches(model, tmp_path):
-    assert check(trace(model, X), [X], tmp_path, is_stable=False).find_ops(op_type="while_loop")
+    assert check(trace(model, X), [X], tmp_path).find_ops(op_type="while_loop")
 
 
 @pytest.mark.parametrize(

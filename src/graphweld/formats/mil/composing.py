@@ -58,6 +58,7 @@ class Composer:
         self.outermost = self._statements = list[Statement]()
         self.wanted: dict[Value, str] = {}  # the names that the graph's outputs must have
         self.sizes: ChainMap[Dim, Operand] = ChainMap()  # those computed so far; a map for each open block
+        self.counts: dict[Dim, Operand] = {}  # the scalar that each symbol of a node stands for
         self._axes: dict[str, tuple[Operand, TensorType, int]] = {}  # where each symbol can be read off an input
 
     def run(self, region: Region, arguments: Sequence[Operand]) -> list[Operand]:
@@ -76,11 +77,11 @@ class Composer:
         arguments = {key: _argument(given[key]) for key in sorted(given) if given[key] is not None}
         self._statements.append(Statement(results, operation, arguments, list(blocks)))
 
-    def step(self, operation: str, type: TensorType, /, **arguments: Any) -> Variable:
-        """A statement on the way to a node's result."""
-        name = self.names.take(operation)
-        self.emit(operation, [Declaration(type_of(type), name)], **arguments)
-        return Variable(name)
+    def step(self, operation: str, result: Value | TensorType, /, **arguments: Any) -> Variable:
+        """A statement on the way to a node's results, or one that gives one of them."""
+        declared = self._declaration(result, operation)
+        self.emit(operation, [declared], **arguments)
+        return Variable(declared.name)
 
     def define(self, node: Node, operation: str, /, **arguments: Any) -> Variable:
         """The statement that gives a node's result."""
@@ -93,10 +94,12 @@ class Composer:
         declared: list[Declaration] = []
         for at, result in enumerate(results):
             stem = f"{declared[0].name}_{at}" if at else node.origin.name or node.op.name
-            name = self.wanted.get(result) if isinstance(result, Value) else None
-            type = result.type if isinstance(result, Value) else result
-            declared.append(Declaration(type_of(type), name or self.names.take(stem)))
+            declared.append(self._declaration(result, stem))
         return declared
+
+    def _declaration(self, result: Value | TensorType, stem: str) -> Declaration:
+        name = self.wanted.get(result) if isinstance(result, Value) else None
+        return Declaration(type_of(TensorType(result.shape, result.dtype)), name or self.names.take(stem))
 
     def block(self, types: Sequence[TensorType], body: Callable[..., Sequence[tuple[Operand, TensorType]]]) -> Block:
         """The block of what `body` writes, given parameters of these types. It returns results with their types."""
@@ -142,6 +145,8 @@ class Composer:
         return self.sizes[size]
 
     def _compute(self, size: Expr) -> Operand:
+        if size in self.counts:
+            return self.step("expand_dims", SIZE, x=self.counts[size], axes=[0])
         match sorted(size.terms.items()):
             case [((dims.Symbol(name=name),), 1)]:
                 return self._measure(name)

@@ -48,7 +48,7 @@ def _scan(out: Composer, node: Node, *operands: Operand) -> list[Operand]:
     initial += [_blank(out, stack, length) for stack in stacks]
     types = [stack if stack.dtype in NUMBERS else _room(stack, length) for stack in stacks]
     final = _loop(out, node, initial, [_FLAG, _COUNTER, *node.outputs[:carried], *types], step)[2:]
-    return [*final[:carried], *(_cast(out, x, y.type, _stacked_as(y)) for x, y in zip(final[carried:], stacks))]
+    return [*final[:carried], *(_cast(out, x, y, _stacked_as(y)) for x, y in zip(final[carried:], stacks))]
 
 
 def _carries_its_flag(node: Node) -> bool:
@@ -85,11 +85,11 @@ def _counted_loop(out: Composer, node: Node, flag: Operand, *operands: Operand) 
     initial += [_blank(out, stack, limit) for stack in stacks]
     rooms = [_room(stack, limit) for stack in stacks]
     _, done, *final = _loop(out, node, initial, [_FLAG, _COUNTER, *node.outputs[:carried], *rooms], step)
-    out.sizes[node.attrs["symbol"]] = out.step("expand_dims", SIZE, x=done, axes=[0])
+    out.counts[node.attrs["symbol"]] = done
     for at, stack in enumerate(stacks, carried):
-        type = TensorType(stack.shape, _stacked_as(stack))
+        type = stack if stack.dtype in NUMBERS else TensorType(stack.shape, I32)
         used = out.step("slice_by_size", type, x=final[at], begin=[0] * stack.rank, size=out.vector(stack.shape))
-        final[at] = _cast(out, used, stack.type, type.dtype)
+        final[at] = _cast(out, used, stack, type.dtype)
     return final
 
 
@@ -118,7 +118,7 @@ def _room(stack: Value, length: Dim) -> TensorType:
     return TensorType((length, *stack.shape[1:]), _stacked_as(stack))
 
 
-def _cast(out: Composer, x: Operand, type: TensorType, source: DType) -> Operand:
+def _cast(out: Composer, x: Operand, type: Value | TensorType, source: DType) -> Operand:
     return x if source == type.dtype else out.step("cast", type, x=x, dtype=element_named(held_as(type.dtype)))
 
 

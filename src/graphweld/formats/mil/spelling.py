@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats.mil.composing import SIZE, Composer, Operand, held_as
+from graphweld.formats.mil.composing import Composer, Operand, held_as
 from graphweld.formats.mil.dtypes import element_named
 from graphweld.formats.mil.syntax import Variable
 from graphweld.formats.writing import Spelling, of_dtypes, unbroadcast, unwrapped
 from graphweld.formats.writing.substitutes.tensors import gather_rows, scatter_rows
-from graphweld.ir import Dim, Node, TensorType, Value
+from graphweld.ir import Dim, Node, TensorType, Value, dims
 from graphweld.ir.types import BOOL, F16, F32, I8, I16, I32, I64, U8, U16
 from graphweld.ops.operands import axes_of
 
@@ -123,7 +123,13 @@ def _atan(out: Composer, node: Node, x: Operand, one: Operand) -> Operand:
     return out.define(node, "atan", x=x)
 
 
-@row(ops.select, when=of_dtypes(NUMBERS | {BOOL}, at=1), operands=_unexpanded)
+def _choices(node: Node) -> list[Value]:
+    """coremltools takes the result's shape from the two choices alone."""
+    condition, a, b = _unexpanded(node)
+    return [condition, a if node.output.shape in (a.shape, b.shape) else node.inputs[1], b]
+
+
+@row(ops.select, when=of_dtypes(NUMBERS | {BOOL}, at=1), operands=_choices)
 def _select(out: Composer, node: Node, condition: Operand, a: Operand, b: Operand) -> Operand:
     return out.define(node, "select", cond=condition, a=a, b=b)
 
@@ -141,7 +147,7 @@ def _size_value(out: Composer, node: Node) -> Operand:
 
 @row(ops.define_size)
 def _define_size(out: Composer, node: Node, count: Operand) -> list[Operand]:
-    out.sizes[node.attrs["symbol"]] = out.step("expand_dims", SIZE, x=count, axes=[0])
+    out.counts[node.attrs["symbol"]] = count
     return []
 
 
@@ -265,7 +271,20 @@ def _scatter(out: Composer, node: Node, x: Operand, updates: Operand, index: Ope
     )
 
 
-@row(ops.reduce, when=is_number)
+def _sums_one_number(node: Node) -> bool:
+    return node.attrs["kind"] == "sum" and number_in(node.inputs[0]) is not None and node.inputs[0].type.is_static
+
+
+@SPELLING.substitute(ops.reduce)
+def _multiple(node: Node, x: Value) -> Value | None:
+    """The gradient of a sum starts so, and coremltools' loader fails when it works out a reduction by itself."""
+    if not _sums_one_number(node):
+        return None
+    count = dims.product(x.shape[axis] for axis in node.attrs["axes"])
+    return ops.full(node.output.shape, number_in(x).item() * count, x.dtype)
+
+
+@row(ops.reduce, when=lambda node: is_number(node) and not _sums_one_number(node))
 def _reduce(out: Composer, node: Node, x: Operand) -> Operand:
     return out.define(node, f"reduce_{node.attrs['kind']}", x=x, axes=list(node.attrs["axes"]), keep_dims=True)
 
