@@ -9,7 +9,7 @@ from graphweld import ops
 from graphweld.formats.mil import control  # noqa: F401  (it adds rows to the table)
 from graphweld.formats.mil.blobs import BlobFile
 from graphweld.formats.mil.composing import Composer, Operand, literal, narrowed, type_of
-from graphweld.formats.mil.layers import is_pool
+from graphweld.formats.mil.layers import average_pool, is_pool
 from graphweld.formats.mil.spelling import SPELLING, before_renamings, number_in
 from graphweld.formats.mil.syntax import Block, Declaration, Literal, Statement, Variable
 from graphweld.formats.writing import Names, legalise
@@ -70,7 +70,7 @@ def _with_averages(region: Region) -> Region:
         total = inputs[0].made_by(ops.pool) if node.op is ops.div else None
         is_sum = total is not None and total.attrs["kind"] == "sum" and is_pool(total)
         if total and is_sum and number_in(inputs[1]) == math.prod(total.attrs["sizes"]):
-            return current().emit(total.inputs, **total.attrs)
+            return current().emit(average_pool, total.inputs, **total.attrs)
         return copy_node(node, inputs, **{key: _with_averages(inner) for key, inner in node.regions.items()})
 
     return rebuild(region, visit) if any(node.op is ops.pool for node in region.walk()) else region
