@@ -32,6 +32,11 @@ def read_arrays(path: Path) -> dict[str, Array]:
     raise InputError(problem, where=Origin(str(path)), remedy=remedy)
 
 
+def weights_path(path: Path) -> Path:
+    """Where `save` puts the weights of a text, and `load` looks for them."""
+    return path.with_name(f"{path.name}.safetensors")
+
+
 def _read_npz(path: Path) -> dict[str, Array]:
     with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
         arrays = {name: archive[name] for name in archive.files}

@@ -23,7 +23,7 @@ from graphweld.ir.types import BOOL, FLOATS, I64, SIGNED, U8, U64
 _INTEGERS = SIGNED | {U8}  # PyTorch can store wider unsigned integers, but hardly compute with them
 _NUMBERS = FLOATS | _INTEGERS
 _ALL = _NUMBERS | {BOOL}
-_PLACEMENT = {"layout": None, "device": None, "pin_memory": None}
+_PLACEMENT: dict[str, Any] = {"layout": None, "device": None, "pin_memory": None}
 
 
 class Call:
@@ -64,6 +64,7 @@ def _plain(op: Op, target: str, dtypes: Collection[DType], **kwargs: Any) -> Non
         return Call(target, *operands, **kwargs)
 
 
+_op: Op
 for _op in (ops.floor, ops.ceil, ops.trunc, ops.round, ops.sqrt, ops.exp, ops.expm1, ops.log, ops.log1p, ops.tanh):
     _plain(_op, f"{_op}.default", FLOATS)
 for _op in (ops.sigmoid, ops.erf, ops.erfc, ops.sin, ops.cos, ops.atan2, ops.relu):

@@ -21,6 +21,7 @@ from graphweld.formats.writing.spelling import (
 from graphweld.formats.writing.substitutes.control import by_counting, is_counting
 from graphweld.ir import Node, Op, Value, dims
 from graphweld.ir.types import BF16, BOOL, DTYPES, F16, F32, F64, I8, I32, I64, INTEGERS, U8, U32, U64
+from graphweld.ops.operands import axes_of
 
 if TYPE_CHECKING:
     from graphweld.formats.onnx.writer import Writer
@@ -176,10 +177,15 @@ def _reduce(out: Writer, node: Node, x: Value) -> None:
     out.node(f"Reduce{node.attrs['kind'].title()}", [x, out.sizes(node.attrs["axes"])], node)
 
 
-@row(ops.mean, when=lambda node: node.output.dtype in _REAL and node.inputs[0].rank > 0 and node.attrs["axes"] != ())
+@row(ops.mean, when=lambda node: node.output.dtype in _REAL and node.attrs["keepdims"] and node.attrs["axes"])
 def _mean(out: Writer, node: Node, x: Value) -> None:
-    axes = sorted(axis % x.rank for axis in node.attrs["axes"] or range(x.rank))
-    out.node("ReduceMean", [x, out.sizes(axes)], node, keepdims=int(node.attrs["keepdims"]))
+    axes = sorted(axis % x.rank for axis in node.attrs["axes"])
+    out.node("ReduceMean", [x, out.sizes(axes)], node)
+
+
+@SPELLING.substitute(ops.mean)
+def _mean_then_squeeze(node: Node, x: Value) -> Value:
+    return ops.reshape(ops.mean(x, axes=axes_of(node.attrs["axes"], x.rank), keepdims=True), node.output.shape)
 
 
 @row(ops.arg_reduce, when=of_dtypes(_NUMBERS))

@@ -99,8 +99,8 @@ class Writer(Emitter):
         for name, value in results:
             if self.use(value) != name:
                 self.nodes.append(helper.make_node("Identity", [self.use(value)], [name]))
-        declared = ([_declared(name, value.type) for name, value in side] for side in (inputs, results))
-        return helper.make_graph(self.nodes, "main", *declared)
+        taken, given = ([_declared(name, value.type) for name, value in side] for side in (inputs, results))
+        return helper.make_graph(self.nodes, "main", taken, given)
 
     def node(
         self, operator: str, operands: Sequence[Value | str], giving: Node | Sequence[Value] | None = None, **attrs: Any

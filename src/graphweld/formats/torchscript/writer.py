@@ -41,8 +41,8 @@ def write(graph: Graph, path: Path | None) -> Written:
 
 
 def _variable(name: str) -> str:
-    """A number, or words and numbers with dots between them, starting with a word."""
-    if re.fullmatch(r"[0-9]{1,18}", name):
+    """Words and numbers with dots between them. A word cannot follow a leading number."""
+    if re.fullmatch(r"[0-9]{1,18}(\.[0-9]{1,18})*", name):
         return name
     parts = [
         part if at and re.fullmatch(r"[0-9]+", part) else identifier(part) for at, part in enumerate(name.split("."))

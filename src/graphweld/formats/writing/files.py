@@ -14,6 +14,7 @@ import numpy as np
 
 from graphweld.atomic import replacing
 from graphweld.errors import InputError, Origin
+from graphweld.formats.weights import weights_path
 from graphweld.ir import Array
 from graphweld.ir.types import BF16, BOOL
 
@@ -34,8 +35,7 @@ def write_all(files: Mapping[Path, Contents]) -> None:
         for path, contents in reversed(list(files.items())):
             _make_folder(path.parent)
             file = drafts.enter_context(replacing(path))
-            for piece in [contents] if isinstance(contents, bytes) else contents:
-                file.write(piece)
+            file.writelines([contents] if isinstance(contents, bytes) else contents)
             file.flush()
 
 
@@ -45,11 +45,6 @@ def _make_folder(folder: Path) -> None:
     except OSError as error:
         problem = f"cannot make the folder: {error.strerror or error}"
         raise InputError(problem, where=Origin(str(folder)), remedy="Check the path.") from None
-
-
-def weights_path(path: Path) -> Path:
-    """Where the weights of a text are kept. `load` looks there too."""
-    return path.with_name(f"{path.name}.safetensors")
 
 
 def weights_beside(text: str, weights: Mapping[str, Array], path: Path | None) -> Written:

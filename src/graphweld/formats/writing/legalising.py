@@ -13,7 +13,7 @@ from graphweld.formats.writing.grouping import group
 from graphweld.formats.writing.naming import Names
 from graphweld.formats.writing.spelling import Spelling, Substitute
 from graphweld.formats.writing.substitutes import substitutes
-from graphweld.formats.writing.tidying import tidied
+from graphweld.formats.writing.tidying import tidied, tidy
 from graphweld.ir import Builder, Graph, Node, Region, Value, current
 from graphweld.ir.copying import copy_node, inline, rebuild
 
@@ -27,7 +27,7 @@ def legalise(graph: Graph, spelling: Spelling) -> Graph:
     for name, type in (*graph.inputs.items(), *graph.outputs.items()):
         if type.dtype not in spelling.dtypes:
             raise UnsupportedError(f"{spelling.dialect} has no {type.dtype}, which {name!r} is", remedy=_REMEDY)
-    return graph.with_body(_shortened(_legal(graph.body.pruned(), spelling), spelling))
+    return graph.with_body(_shortened(_legal(tidy(graph.body), spelling), spelling))
 
 
 def writes_as_outputs(graph: Graph) -> Graph:
@@ -54,14 +54,14 @@ def _visit(spelling: Spelling, trail: tuple[Substitute, ...], old: Node, inputs:
         return inline(*simpler, partial(_visit, spelling, trail))
     if spelling.find(node):
         return copy_node(node, inputs, **{key: _legal(inner, spelling) for key, inner in node.regions.items()})
-    if isinstance(node.op, ops.Composite) or node.op is group:
-        body = node.attrs["body"] if node.op is group else _decomposition(node)
-        return inline(body, inputs, partial(_visit, spelling, trail))
     for substitute in (*spelling.substitutes.get(node.op, ()), *substitutes(node.op)):
         # What a region holds is smaller than the node, so using a substitute again there comes to an end.
         if (substitute not in trail or node.regions) and (draft := _draft(substitute, node)):
             with suppress(UnsupportedError):  # what it built until then is dead, and will be pruned
                 return inline(*draft, partial(_visit, spelling, (*trail, substitute)))
+    if isinstance(node.op, ops.Composite) or node.op is group:
+        body = node.attrs["body"] if node.op is group else _decomposition(node)
+        return inline(body, inputs, partial(_visit, spelling, trail))
     kind = f"{node.attrs['kind']} " if "kind" in node.attrs else ""
     types = ", ".join(str(value.type) for value in node.inputs or node.outputs)
     raise UnsupportedError(f"{spelling.dialect} cannot express {kind}{node.op}({types})", remedy=_REMEDY)

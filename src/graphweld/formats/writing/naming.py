@@ -44,7 +44,7 @@ class Names:
         """An unused identifier as near to `name` as can be."""
         safe = self._safe(name)
         if safe in self._taken:
-            return self.fresh(f"{safe}_")
+            return self.fresh(self._safe(f"{safe}_"))
         self._taken.add(safe)
         return safe
 

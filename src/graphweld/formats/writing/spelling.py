@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from graphweld import ops
 from graphweld.ir import Dim, DType, Node, Op, Value
-from graphweld.ir.types import DTYPES
+from graphweld.ir.types import DTYPES, U64
 
 _R = TypeVar("_R", bound=Callable[..., Any])
 
@@ -113,6 +113,8 @@ def filling(x: Value) -> Any:
     """The one number or size that `x` is made of, if that is plain to see."""
     while source := x.made_by(ops.broadcast):
         x = source.inputs[0]
+    if (source := x.made_by(ops.cast)) and x.dtype == U64:  # how a dialect with no such literal gets one
+        return count if isinstance(count := filling(source.inputs[0]), int) and count >= 0 else None
     if source := x.made_by(ops.size_value):
         return source.attrs["size"]
     source = x.made_by(ops.constant)

@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 from graphweld import ops
 from graphweld.formats.writing.spelling import filling
-from graphweld.ir import Node, Op, Value, dims
+from graphweld.ir import Node, Op, Region, Value, dims
+from graphweld.ir.copying import copy_node, rebuild
 from graphweld.ir.types import INTEGERS
+
+
+def tidy(region: Region) -> Region:
+    """The region with every rule applied, before a substitute can hide one of the operations that a rule looks for."""
+
+    def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        if (simpler := tidied(node, *inputs)) is not None:
+            return [simpler]
+        return copy_node(node, inputs, **{key: tidy(inner) for key, inner in node.regions.items()})
+
+    return rebuild(region, visit).pruned()
 
 
 def tidied(node: Node, *operands: Value) -> Value | None:
@@ -17,12 +30,12 @@ def tidied(node: Node, *operands: Value) -> Value | None:
 
 def _reshape(node: Node, x: Value) -> Value | None:
     earlier = x.made_by(ops.reshape)
-    return earlier and ops.reshape(earlier.inputs[0], node.output.shape)
+    return ops.reshape(earlier.inputs[0], node.output.shape) if earlier else None
 
 
 def _broadcast(node: Node, x: Value) -> Value | None:
     earlier = x.made_by(ops.broadcast)
-    return earlier and ops.broadcast(earlier.inputs[0], node.output.shape)
+    return ops.broadcast(earlier.inputs[0], node.output.shape) if earlier else None
 
 
 def _divide(node: Node, a: Value, b: Value) -> Value | None:
@@ -35,7 +48,17 @@ def _multiply(node: Node, a: Value, b: Value) -> Value | None:
         taps = dims.product(pool.attrs["sizes"])
         if a.dtype not in INTEGERS and filling(b) == filling(quotient.inputs[1]) == taps:
             return pool.output
-    return a if filling(b) == 1 else None
+    return a if filling(b) == 1 else _gelu(a, b)
+
+
+def _gelu(a: Value, b: Value) -> Value | None:
+    """ONNX's Gelu is read as `0.5 * x * erfc(x * -sqrt(0.5))`."""
+    half, tail = a.made_by(ops.mul), b.made_by(ops.erfc)
+    if not (half and tail and (scaled := tail.inputs[0].made_by(ops.mul))):
+        return None
+    (x, scale), (factor, same) = scaled.inputs, half.inputs
+    is_gelu = x is same and filling(factor) == 0.5 and filling(scale) == float(x.dtype.type(-math.sqrt(0.5)))
+    return ops.gelu(x) if is_gelu else None
 
 
 def _add(node: Node, a: Value, b: Value) -> Value | None:
@@ -52,6 +75,11 @@ def _gather(node: Node, x: Value, *indices: Value) -> Value | None:
     return ops.reshape(ops.narrow(x, 0, place, 1), node.output.shape) if is_inside else None
 
 
+def _scatter(node: Node, x: Value, updates: Value, *indices: Value) -> Value | None:
+    """What "append" promises beyond "set" is only for the compiler."""
+    return ops.scatter(x, indices, updates) if node.attrs["kind"] == "append" else None
+
+
 _RULES: dict[Op, Callable[..., Value | None]] = {
     ops.reshape: _reshape,
     ops.broadcast: _broadcast,
@@ -59,4 +87,5 @@ _RULES: dict[Op, Callable[..., Value | None]] = {
     ops.mul: _multiply,
     ops.add: _add,
     ops.gather: _gather,
+    ops.scatter: _scatter,
 }

@@ -1,0 +1,91 @@
+"""`graphweld convert`."""
+
+from __future__ import annotations
+
+import enum
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import graphweld as gw
+from graphweld.cli.options import Destination, Machine, Source
+from graphweld.errors import InputError, Origin
+
+
+class Dialect(enum.StrEnum):
+    torchscript = "torchscript"
+    fx = "fx"
+    mil = "mil"
+    relay = "relay"
+    onnx = "onnx"
+    mlpackage = "mlpackage"
+
+
+def convert(
+    source: Source,
+    destination: Destination,
+    to: Annotated[Dialect | None, Option(help="The dialect to write, unless the suffix of -o says so.")] = None,
+    fused: Annotated[bool, Option("--fused", help="Write the fusion groups, in torchscript or relay.")] = False,
+    fp16: Annotated[bool, Option("--fp16", help="Make weights and arithmetic float16.")] = False,
+    keep_fp32: Annotated[
+        list[str] | None,
+        Option(metavar="NAMES", help="What --fp16 leaves alone: names with commas between, or @FILE. Repeatable."),
+    ] = None,
+) -> int:
+    """Write a model in another dialect."""
+    from graphweld.cli.job import Job
+    from graphweld.formats.saving import dialect_of
+
+    path = destination.file
+    if to is None and path is None:
+        raise InputError("convert needs a dialect", remedy="Name one with --to, or give -o a file such as model.onnx.")
+    dialect = to.value if to else dialect_of(path or Path())
+    _refuse_conflicts(dialect, fused, fp16, bool(keep_fp32))
+    job = Job(source, Machine(), _checked(destination, source, dialect))
+    if source.random:
+        job.use_stand_ins()
+    graph = job.graph
+    if fp16:
+        from graphweld.passes.mixed_precision import read_keep_list, to_half
+
+        lists = (read_keep_list(item[1:]) if item.startswith("@") else item.split(",") for item in keep_fp32 or ())
+        graph = to_half(graph, [name.strip() for names in lists for name in names])
+        for note in graph.notes[len(job.graph.notes) :]:
+            job.warn(note)
+    if fused:
+        from graphweld.runtime.fusion_groups import with_fusion_groups
+
+        graph = with_fusion_groups(graph)
+    job.report |= {"dialect": dialect, "file": path and str(path), "text": None}
+    if path is None:
+        job.report["text"] = text = gw.dumps(graph, dialect)
+        if graph.weights:
+            job.warn("the text may name weights that it does not hold; -o FILE writes them too")
+        job.finish(text.rstrip("\n"))
+    else:
+        gw.save(graph, path, dialect)
+        job.finish(f"wrote {path}", to_file=False)
+    return 0
+
+
+def _refuse_conflicts(dialect: str, fused: bool, fp16: bool, keeps: bool) -> None:
+    if fused and dialect not in (Dialect.torchscript, Dialect.relay):
+        raise InputError(f"{dialect} has no fusion groups", remedy="Use --fused with --to torchscript or --to relay.")
+    if fused and fp16:
+        remedy = "Give one of them: the compiler's kernels do their arithmetic in float32."
+        raise InputError("--fused and --fp16 do not go together", remedy=remedy)
+    if keeps and not fp16:
+        raise InputError("--keep-fp32 has no effect by itself", remedy="Add --fp16.")
+
+
+def _checked(destination: Destination, source: Source, dialect: str) -> Destination:
+    """The destination for a job to check. A Core ML model is a folder, so it may take the place of one."""
+    path = destination.file
+    if path is None or not os.path.isdir(path) or (dialect != Dialect.mlpackage and path.suffix != ".mlmodelc"):
+        return destination
+    if Path(source.model).resolve().is_relative_to(path.resolve()):
+        raise InputError("-o would replace the model", where=Origin(str(path)), remedy="Give -o another folder.")
+    return replace(destination, file=None)
