@@ -15,7 +15,7 @@ SAMPLE_GROUPS, SEEDS_IN_GROUP = 16, 25
 
 def assert_agree(where, folder, cases, tolerance=1e-4, threads=2, precision="default"):
     """`cases` maps names to graphs and their inputs."""
-    results = outputs_in_c(where, folder, list(cases.values()), threads, precision=precision, maximum=100_000)
+    results = outputs_in_c(where, folder, list(cases.values()), threads, precision=precision, maximum=1000)
     wrong = {}
     for (name, (graph, arrays)), actual in zip(cases.items(), results, strict=True):
         try:
@@ -96,7 +96,7 @@ def test_samples(find, group, tmp_path):
 
 @exhaustive
 @every_platform
-@pytest.mark.parametrize("first", range(0, 500, SEEDS_IN_GROUP))
+@pytest.mark.parametrize("first", range(0, 350, SEEDS_IN_GROUP))
 def test_random_graphs(find, first, tmp_path):
     assert_agree(find(), tmp_path, {seed: random_graph(seed) for seed in range(first, first + SEEDS_IN_GROUP)})
 

@@ -131,6 +131,11 @@ def test_a_loop_that_keeps_no_history_needs_no_maximum(tmp_path):
     check(tmp_path, counting(False), "int64_t n = 100000, y; CHECK(!m_run(w, sizeof w, &n, &y) && y == n);")
 
 
+def test_each_call_draws_fresh_random_bits(tmp_path):
+    graph = trace(lambda: ops.cast(ops.entropy(), I64))
+    check(tmp_path, graph, "int64_t a, b; CHECK(!m_run(w, sizeof w, &a) && !m_run(w, sizeof w, &b) && a != b);")
+
+
 def test_any_name_is_safe_in_c_and_stays_text(tmp_path):
     names = ("int", "a.b", "a/b", "*/ oops /*", "??/\n#error no", "größe‮", "", "\0\\")
 

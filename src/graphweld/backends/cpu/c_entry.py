@@ -16,7 +16,7 @@ import numpy as np
 from graphweld import loops as k
 from graphweld.backends.cpu import pool, system
 from graphweld.backends.cpu.c_interface import Code, Interface, Role, Tensor
-from graphweld.backends.cpu.host import c_call, c_int, ieee_mode, nanoseconds, pointer, word
+from graphweld.backends.cpu.host import c_call, c_int, ieee_mode, nanoseconds, pointer, random_bits, word
 from graphweld.backends.cpu.processor_check import define_is_supported
 from graphweld.ir import Dim
 from graphweld.ir.types import I32, I64, U8
@@ -32,7 +32,7 @@ class _Static(IntEnum):
     """The library's only writable memory, which starts as zeros."""
 
     PROCESSOR = 0
-    CALLS = 1
+    SEED = 1
     ONCE = 2  # a pthread_once_t
     POOL = system.OPAQUE_BYTES // 8
 
@@ -225,7 +225,8 @@ class _Entries:
         frame = call.frame
         frame[Word.WEIGHTS] = word(c_call("library.weights", returns=k.ADDRESS))
         frame[Word.PARALLEL] = word(k.address_of(self.parallel))
-        frame[Word.ENTROPY] = _entropy()
+        # The clock tells runs and forked processes apart, without a system call.
+        frame[Word.ENTROPY] = random_bits(_statics() + _Static.SEED, nanoseconds(system.CLOCK))
         if self.is_threaded:
             frame[Word.POOL] = word(_statics() + _Static.POOL)
             pool.count_call(frame, 1)
@@ -246,14 +247,6 @@ def _check_spans(spans: Sequence[tuple[k.Reg, k.Reg, bool]]) -> None:
         for other in k.loop(written + 1, len(spans)):
             overlaps = k.maximum(starts[written], starts[other]) < k.minimum(ends[written], ends[other])
             _fail_if(overlaps, Code.ERROR_OVERLAP)
-
-
-def _entropy() -> k.Reg:
-    """SplitMix64 of a count and the clock, which tells runs and forked processes apart without a system call."""
-    bits = k.atomic("add", _statics() + _Static.CALLS, 0x9E3779B97F4A7C15) + nanoseconds(system.CLOCK)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        bits = (bits ^ (bits >> shift & 2 ** (64 - shift) - 1)) * factor
-    return bits
 
 
 def _define_serial() -> k.Function:

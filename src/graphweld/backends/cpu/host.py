@@ -41,6 +41,14 @@ def nanoseconds(clock: int) -> k.Reg:
     return time[0] * 1_000_000_000 + time[1]
 
 
+def random_bits(seed: k.Pointer, salt: k.Reg | int = 0) -> k.Reg:
+    """The next number of SplitMix64, whose state any number of threads may share."""
+    bits = k.atomic("add", seed, 0x9E3779B97F4A7C15) + salt
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = (bits ^ (bits >> shift & 2 ** (64 - shift) - 1)) * factor
+    return bits
+
+
 @contextmanager
 def ieee_mode(target: Target) -> Iterator[None]:
     """Keeps denormals and rounds to nearest inside the block, whatever another library has made of this thread."""

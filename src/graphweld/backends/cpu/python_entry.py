@@ -13,7 +13,7 @@ from enum import IntEnum, auto
 
 from graphweld import loops as k
 from graphweld.backends.cpu import pool, system
-from graphweld.backends.cpu.host import c_call, c_int, ieee_mode, nanoseconds, pointer, word
+from graphweld.backends.cpu.host import c_call, c_int, ieee_mode, nanoseconds, pointer, random_bits, word
 from graphweld.backends.cpu.python_objects import WRITABLE, NumpyArray, items_of, python_call, type_of
 from graphweld.backends.cpu.targets import Target
 from graphweld.ir import Dim
@@ -179,7 +179,7 @@ def _define_serve(target: Target) -> k.Function:
         _read_inputs(call, arguments)
         with k.when(k.not_equal(table[Table.WRITES], 0)):
             _refuse_overlaps(call)
-        call.frame[Word.ENTROPY] = _entropy(call.process)
+        call.frame[Word.ENTROPY] = random_bits(call.process + Process.SEED)
         with k.repeat():
             with k.when(k.equal(seat[Seat.IS_MEASURED], 0)):
                 _measure(call)
@@ -227,14 +227,6 @@ def _refuse_overlaps(call: _Call) -> None:
             for other in call.inputs():
                 overlaps = k.maximum(start, starts[other]) < k.minimum(end, ends[other])
                 _finish_if(overlaps & k.not_equal(at, other), Status.MISMATCH)
-
-
-def _entropy(process: k.Pointer) -> k.Reg:
-    """SplitMix64."""
-    bits = k.atomic("add", process + Process.SEED, 0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        bits = (bits ^ (bits >> shift & 2 ** (64 - shift) - 1)) * factor
-    return bits
 
 
 def _measure(call: _Call) -> None:
