@@ -17,8 +17,6 @@ from graphweld.backends.cpu import machine_code, system
 from graphweld.backends.cpu.targets import find_target
 from graphweld.ir import TensorType, symbol
 from graphweld.ir.types import F32, I64
-from graphweld.runtime.compilation import Compilation
-from graphweld.runtime.model import Model
 from tests.executables import in_child
 from tests.graphs import assert_close, normal, trace
 
@@ -206,9 +204,9 @@ def test_no_memory_for_compiling_is_an_error(model):
     graph, x = layer(normal(1024, 4096), 8), normal(8, 1024)
 
     def compile_and_call():
-        Model(Compilation(graph, "default", find_target(None)).executable(), 2)(x)
+        gw.compile(graph, 2)(x)
 
-    outcomes = [with_room(room * MB, compile_and_call) for room in (1, 8, 24, 40, 400)]
+    outcomes = [with_room(room * MB, compile_and_call) for room in (0, 1, 8, 24, 40, 400)]
     assert set(outcomes) == {REFUSED, SERVED} and outcomes == sorted(outcomes)
 
 

@@ -10,7 +10,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +26,7 @@ from graphweld.ir import Array, Graph, Region
 from graphweld.ir.plain import to_plain
 from graphweld.runtime.executable import Executable
 from graphweld.runtime.originals import SMALL_BYTES, Original, Stored
+from graphweld.threads import helpers, is_memory_limited
 
 _MAGIC = b"GWCACHE\n"
 _SUFFIX = ".gwc"
@@ -49,7 +49,7 @@ def entry_for(graph: Graph, precision: str, target: Target) -> Path | None:
         content = graph.input_names, graph.output_names, graph.written, graph.notes, list(_describe(graph.body, arrays))
     except TypeError:  # an attribute that cannot be compared
         return None
-    with ThreadPoolExecutor(system.usable_cores()) as pool:
+    with helpers(system.usable_cores()) as pool:
         digests = list((pool.map if sum(array.nbytes for array in arrays) > 1 << 20 else map)(_digest, arrays))
     return _entry(root, target, precision, content, digests)
 
@@ -87,7 +87,10 @@ def store(entry: Path, executable: Executable, original: Original) -> None:
             _write(entry, executable.to_plain(), {"code": code, "weights": executable.weights, **stored._asdict()})
             system.page_out(stored.constants)
 
-    threading.Thread(target=write).start() if executable.weights.nbytes > _LARGE_BYTES else write()
+    if executable.weights.nbytes > _LARGE_BYTES and not is_memory_limited():
+        threading.Thread(target=write).start()
+    else:
+        write()
 
 
 def support_code(name: str, target: Target, generate: Callable[[], bytes]) -> bytes:

@@ -21,6 +21,7 @@ from graphweld.schedule.planner import schedule
 from graphweld.schedule.printer import arithmetic, format_plan
 from graphweld.schedule.steps import Launch, Loop, Plan, buffers_of, walk
 from graphweld.schedule.storage import Buffer
+from graphweld.threads import helpers
 
 _BRIEF_FLOPS = 200_000  # a few microseconds
 
@@ -68,7 +69,7 @@ class Compilation:
     def executable(self) -> Executable:
         graph, plan, driver = self.graph, self.plan, self.driver
         functions = self.functions()
-        with system.helper() as beside:  # LLVM and NumPy both work without the interpreter's lock
+        with helpers() as beside:  # LLVM and NumPy both work without the interpreter's lock
             compiling = beside.submit(machine_code.object_code, functions, self.target)
             weights, flops = self.packed_weights(), arithmetic(plan.steps)
             self.progress("compiling", 0, 1)

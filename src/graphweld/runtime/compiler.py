@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
-from graphweld.backends.cpu.targets import Target, find_target
-from graphweld.errors import InputError
+from graphweld.backends.cpu.targets import Target, runnable_target
 from graphweld.ir import Graph
 from graphweld.runtime import cache, originals
 from graphweld.runtime.executable import Executable
 from graphweld.runtime.model import Model, thread_count
 from graphweld.runtime.originals import Recipe
+from graphweld.threads import helpers
 
 Progress = Callable[[str, int, int], None]
 
@@ -25,13 +24,7 @@ def compile(
 ) -> Model:
     """Turns a graph into one native function. `progress(stage, done, total)` hears how far the work has come."""
     thread_count(threads)
-    machine = find_target(target)
-    if not machine.runs_here:
-        raise InputError(
-            f"this processor cannot run code for {machine.name}",
-            remedy="Leave `target` out, or look at the code with `graphweld show --stage asm`.",
-        )
-    executable, recipe = prepare(graph, precision, machine, progress)
+    executable, recipe = prepare(graph, precision, runnable_target(target), progress)
     return Model(executable, threads, recipe)
 
 
@@ -46,7 +39,7 @@ def prepare(
     else:
         from graphweld.runtime.compilation import Compilation  # a hit needs none of the compiler
 
-        with ThreadPoolExecutor(1) as beside:  # the copy must be whole before the caller can change any weight
+        with helpers(1) as beside:  # the copy must be whole before the caller can change any weight
             keeping = beside.submit(originals.keep, graph, precision)
             executable, original = Compilation(graph, precision, target, progress).executable(), keeping.result()
         if entry:

@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import resource
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -117,19 +115,6 @@ def needing_memory(what: str) -> Iterator[None]:
         yield
     except MemoryError:
         raise out_of_memory(what) from None
-
-
-def helper(threads: int = 1) -> Executor:
-    """More threads, unless memory is limited: starting one could then abort, and it could take the room checked."""
-    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-    return ThreadPoolExecutor(threads) if all(limit == resource.RLIM_INFINITY for limit in limits) else _AtOnce()
-
-
-class _AtOnce(Executor):
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        future.set_result(function(*args, **kwargs))
-        return future
 
 
 def hold_across_fork(lock: Any) -> None:

@@ -13,12 +13,12 @@ import os
 import struct
 import zlib
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from graphweld.ir import Array
+from graphweld.threads import helpers
 
 _PREFIX = struct.Struct("<8sQI")
 _ALIGNMENT = 4096
@@ -78,7 +78,7 @@ class Reader:
         if name not in self._sections:
             raise Damaged(f"it has no {name} section")
         data, expected = self._sections[name]
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        with helpers(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
             if _checksums(data, pool.map if data.size > _PIECE else map) != expected:
                 raise Damaged(f"the checksum of its {name} section is wrong")
         return data
