@@ -125,6 +125,9 @@ def test_a_fault_inside_a_branch_is_named():
         y = If(c) <then_branch = {arm}, else_branch = e () => (float[2,8] n) {{ n = Neg(x) }}> }}"""
     written("a.onnx", text, w=W, b=BIAS), written("b.onnx", text, w=W, b=-BIAS)
     assert first_names(report("diff", "a.onnx", "b.onnx", "--random", status=1)) == ("z", "z")
+    pytest.importorskip("onnxruntime")
+    found = report("diff", "a.onnx", "--against", "onnxruntime", "--random")
+    assert found["lined_up"] == found["operations"] == 3
 
 
 def test_drift_is_followed_through_state():
@@ -136,6 +139,13 @@ def test_drift_is_followed_through_state():
     np.testing.assert_allclose(found["drift"], (1 + 2**-16) ** np.arange(1, 501) - 1, rtol=0.02)
     assert (found["step"], found["cause"], first_names(found)) == (6, "fault", ("p", "p"))
     assert "from step 6" in graphweld(*words, "--steps", 20, status=1).stdout
+
+
+def test_a_stream_that_passes_near_zero_has_not_drifted():
+    text = "(float[1] x) => (float[1] y) { y = Add(x, b) }"
+    written("a.onnx", text, b=np.float32(0)), written("b.onnx", text, b=np.float32(1e-6))
+    np.savez("steps.npz", x=np.float32([[2], [0], [1e-5]]))
+    assert report("diff", "a.onnx", "b.onnx", "--sequence", "steps.npz")["drift"][1:] == pytest.approx([5e-7] * 2, 1e-3)
 
 
 def test_drift_in_a_16_bit_state_is_rounding():
@@ -217,8 +227,13 @@ def test_against_torch_needs_trust(monkeypatch, path):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("operand", "change"), [(1, lambda w: w.swapaxes(2, 3)), (2, None)])
 def test_resnet50(operand, change):
-    module = pytest.importorskip("torchvision").models.resnet50()
+    transformers = pytest.importorskip("transformers")
+    module = transformers.ResNetForImageClassification(transformers.ResNetConfig())
     with torch.no_grad():
-        module(torch.randn(4, 3, 64, 64))  # gives the norms statistics, and so the convolutions biases
+        for _ in range(20):  # gives the norms statistics, and so the convolutions biases
+            module(torch.randn(2, 3, 64, 64))
     names = plant(export(module, (torch.randn(1, 3, 224, 224),), "a.onnx"), "b.onnx", "Conv", 25, operand, change)
     assert first_names(report("diff", "a.onnx", "b.onnx", "--random", status=1)) == names
+    gw.save(to_half(gw.load("b.onnx")), "b.mil", "mil")
+    found = report("diff", "a.onnx", "b.mil", "--random", "--tolerance", 1e-3, status=1)
+    assert (found["cause"], first_names(found)[0]) == ("fault", names[0])

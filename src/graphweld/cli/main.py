@@ -15,6 +15,9 @@ import graphweld
 from graphweld.cli import terminal
 from graphweld.cli.bench import bench
 from graphweld.cli.build import build
+from graphweld.cli.convert import convert
+from graphweld.cli.diff import diff
+from graphweld.cli.precision import precision
 from graphweld.cli.profile import profile
 from graphweld.cli.reduce import reduce
 from graphweld.cli.run import run
@@ -98,7 +101,7 @@ def _report(error: Error, *, as_json: bool) -> None:
         print(terminal.to_json({"error": fields | (error.where or Origin())._asdict()}))
 
 
-for _command in (run, bench, show, build, profile, reduce):
+for _command in (run, bench, show, convert, build, diff, precision, profile, reduce):
     _register(_command)
 
 

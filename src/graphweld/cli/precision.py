@@ -78,7 +78,9 @@ def _text(result: Assessment) -> str:
     rows = [[name, error_text(error)] for name, error in result.outputs.items()]
     lines = [terminal.table([["output", "error in float16"], *rows])]
     lines.append(f"float16 is {'within' if result.ok else 'beyond'} the tolerance of {result.tolerance:g}")
-    lines += [f"first {hazard_text(hazard)}" for hazard in result.hazards[:1]]
+    lines += [
+        f"{'worst' if hazard.kind == 'rounding' else 'first'} {hazard_text(hazard)}" for hazard in result.hazards[:1]
+    ]
     if result.keep is None:
         lines.append("no list is enough: the error is beyond the tolerance even in float32")
     elif result.keep:

@@ -31,6 +31,7 @@ Arrays = Mapping[str, Array]
 _MARGIN = 6  # two roundings of the same weights move a tensor by amounts within this factor
 _FINEST = 2e-6  # what folding float32 weights can change
 _COARSEST = 0.1  # tensors further apart than this are not equal, however noisy the model
+_MANY = 64  # elements, enough for their largest error to be steady
 _GROWTH = 100  # how much an error is assumed to grow, at most, on its way to the outputs
 
 
@@ -141,9 +142,9 @@ def measure(
 ) -> tuple[Diff, Arrays]:
     """Runs both, each on its own state. Also returns the inputs that the first had at the step worth a closer look."""
     drift: list[Mapping[str, float]] = []
-    worst, chosen = -1.0, None
+    worst, chosen, scales = -1.0, None, _Scales()
     for step, ((inputs, ours), (_, theirs)) in enumerate(zip(feed.play(first), feed.play(second))):
-        drift.append({name: _error(theirs[name], array) for name, array in ours.items()})
+        drift.append(scales.errors(theirs, ours))
         error = max(drift[-1].values(), default=0.0)
         if worst <= tolerance and error > worst:
             worst, chosen = error, (step, inputs, ours)
@@ -153,13 +154,31 @@ def measure(
     return Diff(tolerance, drift, step, warnings), inputs
 
 
+class _Scales:
+    """Errors over each result's largest value in any step so far, since a stream may pass close to zero."""
+
+    def __init__(self) -> None:
+        self._largest: dict[str, float] = {}
+
+    def errors(self, actual: Arrays, expected: Arrays) -> dict[str, float]:
+        errors = {}
+        for name, array in expected.items():
+            pair, earlier = [actual[name], array], self._largest.get(name, 0.0)
+            if earlier and (actual[name].shape == array.shape or actual[name].size == 1 == array.size):
+                pair = [np.append(x.astype(F64), earlier) for x in pair]
+            errors[name] = _error(*pair)
+            if array.dtype in FLOATS:
+                self._largest[name] = max(earlier, float(np.abs(array[np.isfinite(array)].astype(F64)).max(initial=0)))
+        return errors
+
+
 def _error(actual: Array, expected: Array) -> float:
     return relative_error(actual.reshape(expected.shape) if actual.size == 1 == expected.size else actual, expected)
 
 
 def _worst_error(side: Side, feed: Feed, expected: Sequence[Arrays]) -> float:
-    steps = zip(feed.play(side.runner("float64")), expected)
-    return max(_error(theirs[name], array) for (_, theirs), ours in steps for name, array in ours.items())
+    steps, scales = zip(feed.play(side.runner("float64")), expected), _Scales()
+    return max(error for (_, theirs), ours in steps for error in scales.errors(theirs, ours).values())
 
 
 def _examine(result: Diff, first: Side, second: Side, noisy: Side | None, inputs: Arrays, finest: float) -> Diff:
@@ -191,11 +210,12 @@ def allowance(noise: float, floor: float) -> float:
 
 
 def noise_between(exact: Recording, rounded: Recording) -> dict[Tensor, float]:
-    """How far rounding moved each tensor, or any before it, since a small tensor may be spared by chance."""
+    """How far rounding moved each tensor, or for one so small that it may be spared by chance, its operands."""
     noise: dict[Tensor, float] = {}
     for a, b in itertools.zip_longest(exact.tensors, rounded.tensors[: len(exact.tensors)]):
         own = distance(b.array, a.array) if b and a.kind == b.kind else 0.0
-        noise[a] = max([own if own <= _COARSEST else 0.0, *(noise[operand] for operand in a.operands)])
+        inherited = max((noise[operand] for operand in a.operands), default=0.0)
+        noise[a] = inherited if own > _COARSEST else max(own, inherited if a.array.size < _MANY else inherited / 2)
     return noise
 
 

@@ -22,7 +22,7 @@ from graphweld.ir.types import F32, FLOATS
 
 Pair = tuple[Tensor, Tensor]
 
-_UNCHANGING = (ops.reshape, ops.broadcast, ops.cast, ops.stop_gradient)
+_UNCHANGING = (ops.reshape, ops.broadcast, ops.cast, ops.stop_gradient, ops.branch)
 _WEIGHT_TOLERANCE = 2**-7  # so that a weight equals itself in bfloat16
 
 
@@ -124,7 +124,7 @@ def _is_near_tie(a: Tensor, b: Tensor, alignment: Alignment) -> bool:
 
 
 def _places(span: Sequence[Tensor]) -> list[Origin]:
-    computed = [x for x in span if not x.node or x.node.op not in (*MOVES, ops.cast)]
+    computed = [x for x in span if not x.node or x.node.op not in (*MOVES, *_UNCHANGING)]
     return list(dict.fromkeys(tensor.origin for tensor in computed or span))
 
 

@@ -128,8 +128,10 @@ class _Recorder(Interpreter):
         results = super().run_node(node, operands)
         if node.regions:
             sources = self._enclosing.pop()[1] or sources
-        for value, array in zip(node.outputs, results):
-            if node.regions and id(array) in self.passed:
+        for at, (value, array) in enumerate(zip(node.outputs, results)):
+            if node.op is ops.branch:
+                self._known[value] = self.add(sources[at].array, place(node), node, [sources[at]])
+            elif node.regions and id(array) in self.passed:
                 self._known[value] = self.passed[id(array)][1]
             else:
                 self._known[value] = self.add(_kept(node, array, sources), place(node), node, sources)
