@@ -41,7 +41,7 @@ FORMATS = (
     Format("onnx", rb"\x08[\x01-\x1f](\x12(\x00|[\x01-\x7f][ -~])|[\x1a\x22\x28\x32\x3a\x42])", is_mapped=True),
     Format("pt2", rb"PK\x03\x04.{26}[^/]*/(data/[a-z_]+/|models/|archive_)", is_mapped=True),
     Format("jit", rb"PK\x03\x04.{26}[^/]*/(data/\d|data\.pkl|code/|extra/)", is_mapped=True),
-    Format("mil", r"\bprogram ?\(\d+\.\d+\)|\bfunc +\w+ ?<\w+> ?\(", member="model.mil"),
+    Format("mil", r"\bprogram ?\(\d+\.\d+\)|\bfunc +\w+ ?<\w+> ?\(|\[CoreML\d+\]\(%", member="model.mil"),
     Format("relay", r"\bdef +@[\w.]+ ?[(\[]|\bfn ?\(\s*(%|\)\s*(->|\{))|\bfree_var %", omits_attributes=True),
     Format("fx", r"= placeholder\[|\[#?(num_)?users=\d|\bdef forward\(|\bopcode +name +target\b"),
     Format("torchscript", r"\bgraph ?\(\s*%|\bgraph ?\(\)\s*[:{]\s*%[\w.]+ : (?!\[)"),
