@@ -35,7 +35,8 @@ def write_all(files: Mapping[Path, Contents]) -> None:
         for path, contents in reversed(list(files.items())):
             _make_folder(path.parent)
             file = drafts.enter_context(replacing(path))
-            file.writelines([contents] if isinstance(contents, bytes) else contents)
+            pieces: Iterable[Any] = [contents] if isinstance(contents, bytes) else contents
+            file.writelines(pieces)
             file.flush()
 
 
