@@ -8,13 +8,14 @@ import operator
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphweld.errors import Error, InputError, Origin, ReadError
 from graphweld.formats import hub, pasted
 from graphweld.formats.reading import Request
-from graphweld.formats.weights import read_arrays
+from graphweld.formats.weights import read_arrays, weights_path
 from graphweld.ir import Array, Dim, DType, Expr, Graph, Shape, TensorType, symbol, verify
 from graphweld.ir.arguments import as_array
 from graphweld.ir.types import as_dtype
@@ -47,6 +48,7 @@ FORMATS = (
     Format("torchscript", r"\bgraph ?\(\s*%|\bgraph ?\(\)\s*[:{]\s*%[\w.]+ : (?!\[)"),
 )
 
+_WEIGHTS_BESIDE = ("torchscript", "fx", "relay")  # `save` puts their weights in a file of their own
 _SNIFFED = 2**18  # bytes, enough to reach a model's weights
 _CONTROL_BYTE = re.compile(rb"[\x01-\x06\x0e-\x19]")  # text has next to none of these, and weights about 7%
 
@@ -122,6 +124,8 @@ def _read(source: Source, dialect: str | None, request: Request) -> Graph:
         format, source = _recognise(source, dialect)
         if request.attributes and not format.omits_attributes:
             raise InputError(f"a {format.name} source has no omitted attribute records", remedy="Leave attributes out.")
+        if format.name in _WEIGHTS_BESIDE and request.path and (beside := weights_path(request.path)).is_file():
+            request = replace(request, weights={**read_arrays(beside), **request.weights})
         graph = importlib.import_module(f"graphweld.formats.{format.name}.reader").read(source, request)
         graph = graph.bind(request.weights) if request.weights else graph
         verify(graph)
