@@ -6,7 +6,7 @@ memory, where the epilogue finds them.
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from graphweld import loops as k
@@ -35,11 +35,27 @@ class Tile(NamedTuple):
     prefetches: int = 0  # lines at each step
 
 
-def _define(name: str, tile: Tile) -> functools.partial[Function]:
-    """table, taps_apart, taps, first, depth, left_step, right, right_stride, columns, sums, resumes, ahead"""
-    right, indices = [tile.right_dtype], [INDEX] * 5
-    parameters = [ADDRESS], *indices, right, INDEX, INDEX, [tile.dtype], BOOL, right
-    return functools.partial(k.function(name, *parameters))
+class _Call(NamedTuple):
+    """A microkernel's arguments."""
+
+    table: Pointer
+    taps_apart: Dim  # in the table
+    taps: Dim
+    first: Dim  # step of each run
+    depth: Dim
+    left_step: Dim
+    right: Pointer
+    right_stride: Dim
+    columns: Dim
+    sums: Pointer
+    resumes: Reg  # the sums already hold an earlier block's
+    ahead: Pointer  # what to prefetch
+
+
+def _define(name: str, tile: Tile, body: Callable[[_Call], None]) -> Function:
+    right = [tile.right_dtype]
+    parameters = [ADDRESS], *[INDEX] * 5, right, INDEX, INDEX, [tile.dtype], BOOL, right
+    return k.function(name, *parameters)(lambda *arguments: body(_Call(*arguments)))
 
 
 @remembered
@@ -48,21 +64,9 @@ def outer_products(tile: Tile) -> Function:
     lanes = tile.machine.lanes(tile.dtype)
     places = [(row, vector * lanes + k.lane(lanes)) for row in range(tile.rows) for vector in range(tile.vectors)]
 
-    def body(
-        table: Pointer,
-        taps_apart: Dim,
-        taps: Dim,
-        first: Dim,
-        depth: Dim,
-        step: Dim,
-        right: Pointer,
-        stride: Dim,
-        columns: Dim,
-        sums: Pointer,
-        resumes: Reg,
-        ahead: Pointer,
-    ) -> None:
-        step, stride = tile.left_step or step, tile.right_stride or stride
+    def body(call: _Call) -> None:
+        table, taps_apart, taps, first, depth, _, right, _, columns, sums, resumes, ahead = call
+        step, stride = tile.left_step or call.left_step, tile.right_stride or call.right_stride
         masks = [k.first_lanes(columns - v * lanes, lanes) if tile.is_masked else None for v in range(tile.vectors)]
         totals = [k.Var(k.literal(0, tile.dtype, lanes)) for _ in places]
         for tap in k.loop(taps, name="tap"):
@@ -87,7 +91,7 @@ def outer_products(tile: Tile) -> Function:
         for total, (row, column) in zip(totals, places):
             sums[row * tile.width + column] = total.value
 
-    return _define(f"tile_{tile.rows}x{tile.vectors * lanes}", tile)(body)
+    return _define(f"tile_{tile.rows}x{tile.vectors * lanes}", tile, body)
 
 
 @remembered
@@ -96,21 +100,9 @@ def dot_products(tile: Tile) -> Function:
     lanes = tile.machine.lanes(tile.dtype)
     side = min(DOT_SIDE, lanes)
 
-    def body(
-        table: Pointer,
-        taps_apart: Dim,
-        taps: Dim,
-        first: Dim,
-        depth: Dim,
-        step: Dim,
-        right: Pointer,
-        stride: Dim,
-        columns: Dim,
-        sums: Pointer,
-        resumes: Reg,
-        ahead: Pointer,
-    ) -> None:
-        lefts = [Pointer(table[row], tile.dtype) for row in range(tile.rows)]
+    def body(call: _Call) -> None:
+        depth, right, stride, columns, sums = call.depth, call.right, call.right_stride, call.columns, call.sums
+        lefts = [Pointer(call.table[row], tile.dtype) for row in range(tile.rows)]
         for group in k.loop(dims.ceil_div(columns, side), name="group"):
             rights = [
                 (right + dims.minimum(group * side + at, columns - 1) * stride).view(right.dtype) for at in range(side)
@@ -125,7 +117,7 @@ def dot_products(tile: Tile) -> Function:
             for row, totals_of_row in enumerate(totals):
                 sums[row * tile.width + group * side + k.lane(side)] = k.sum_each([t.value for t in totals_of_row])
 
-    return _define(f"dots_{tile.rows}", tile)(body)
+    return _define(f"dots_{tile.rows}", tile, body)
 
 
 def _zero_unless(mask: Reg | None, x: Reg) -> Reg:
