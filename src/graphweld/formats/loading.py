@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphweld.errors import Error, InputError, Origin, ReadError
-from graphweld.formats import hub, pasted
+from graphweld.formats import hub, limits, pasted
 from graphweld.formats.reading import Request
 from graphweld.formats.weights import read_arrays, weights_path
 from graphweld.ir import Array, Dim, DType, Expr, Graph, Shape, TensorType, symbol, verify
@@ -128,12 +128,16 @@ def _read(source: Source, dialect: str | None, request: Request) -> Graph:
             request = replace(request, weights={**read_arrays(beside), **request.weights})
         graph = importlib.import_module(f"graphweld.formats.{format.name}.reader").read(source, request)
         graph = graph.bind(request.weights) if request.weights else graph
+        limits.check_tensors(graph)
         verify(graph)
     except Error as error:
         where = error.where or Origin()
         error.where = where._replace(file=where.file or request.origin().file)
         error.remedy = error.remedy or "Check that the source is whole and unedited, and any shapes that you gave."
         raise
+    except MemoryError:
+        remedy = "Check the sizes in the source, and any shapes that you gave."
+        raise ReadError("reading needs more memory than there is", where=request.origin(), remedy=remedy) from None
     except RecursionError:
         raise ReadError("the source nests too deeply", where=request.origin(), remedy="Flatten it.") from None
     return graph
@@ -151,7 +155,10 @@ def _recognise(source: Source, dialect: str | None) -> tuple[Format, Source]:
             return format, source if format.is_mapped else source[:]
     if not isinstance(source, str):
         _refuse_unless_text(source)
-    text = pasted.clean(source if isinstance(source, str) else pasted.decode(source[:]))
+    limits.TEXT_BYTES.check(len(source), "bytes of text")
+    text = source if isinstance(source, str) else pasted.decode(source[:])
+    limits.NODES.check(max(text.count("\n"), text.count("\r")), "lines")
+    text = pasted.clean(text)
     signatures = {format: format.signature for format in candidates if isinstance(format.signature, str)}
     found = {format: match for format, regex in signatures.items() if (match := re.search(regex, text))}
     if found or (dialect and signatures):

@@ -46,7 +46,7 @@ _FIRST_LINE = re.compile(r"\b(?:graph ?\([%)]|def forward\(|program ?\(\d|def @|
 _STRING = re.compile(r"""\s*(?:Out ?\[\d+\]:\s*)?b?(["'])(.*)\1\s*""")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", '"': '"', "'": "'"}
 _FURNITURE = re.compile(r"\s*((```|~~~)[`~]*[\w+ -]*|\|[\s|:-]*)")  # a fence, a lone bar or a table's rule
-_ROW = re.compile(r"\s*\|(?:\s*\|)* ?(.*?)\s*\|")
+_ROW = re.compile(r"(?:\s*+\|)++ ?(.*)\|")
 _NUMBER = re.compile(r"\s*(\d{1,7})(?: ?[|│:→] ?|[.)] |[\t ]|$)")
 
 # Fewer consecutive numbers than this may be the dump's own.
@@ -88,7 +88,7 @@ def _unframed(line: str) -> str:
     if _FURNITURE.fullmatch(line):
         return ""
     row = _ROW.fullmatch(line)
-    return row[1].replace("\\|", "|") if row else line
+    return row[1].rstrip().replace("\\|", "|") if row else line
 
 
 def _unclosed(line: str) -> str:

@@ -1,5 +1,4 @@
 import contextlib
-import re
 
 import numpy as np
 import pytest
@@ -211,5 +210,5 @@ def test_what_the_profiling_executor_ran(requires_grad):
             function(torch.tensor(a, requires_grad=requires_grad), torch.tensor(b))
         text = str(torch.jit.last_executed_optimized_graph())
     assert "Check[" in text
-    graph = gw.loads(text, shapes=dict.fromkeys(re.findall(r"%([\w.]+) : Tensor", text)[:2], (4, 4)))
+    graph = gw.loads(text, shapes={"a.1": (4, 4), "b.1": (4, 4)})
     assert_close(gw.interpret(graph, a, b)[0], np.tanh((a @ b) * a + b) * 2)

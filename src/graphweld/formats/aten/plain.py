@@ -10,6 +10,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError
+from graphweld.formats import limits
 from graphweld.formats.aten import layout
 from graphweld.formats.aten.scalars import DTYPE_CODES, Dims, Number, Scalar, convert, item, python_dtype
 from graphweld.formats.aten.table import call, row
@@ -247,6 +248,7 @@ def join(a: Sequence[Any], b: Sequence[Any]) -> Sequence[Any]:
 
 @row("mul")
 def repeat_list(items: Sequence[Any], n: int) -> list[Any]:
+    limits.NODES.check(len(items) * n, "items of a list")
     return new_list(list(items) * n)
 
 

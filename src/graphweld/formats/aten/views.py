@@ -7,7 +7,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError
-from graphweld.formats import recipes
+from graphweld.formats import limits, recipes
 from graphweld.formats.aten import layout
 from graphweld.formats.aten.scalars import Dims, Ints, Number, Operand, Values, convert, promote
 from graphweld.formats.aten.table import call, row
@@ -155,6 +155,7 @@ def _fixed(count: Dim, x: Value) -> int:
 def split(self: Value, split_size: Dim, dim: int = 0) -> Values:
     size = self.shape[dim]
     count = max(_fixed(dims.ceil_div(size, split_size), self), 1) if size != 0 else 1
+    limits.NODES.check(count, "pieces")
     return ops.split(self, dim, [*[split_size] * (count - 1), size - split_size * (count - 1)])
 
 
@@ -169,7 +170,7 @@ def chunk(self: Value, chunks: int, dim: int = 0) -> Values:
     piece = dims.ceil_div(size, chunks)
     if isinstance(size, int) and size:
         return split(self, piece, dim)
-    last = size - piece * (chunks - 1)
+    last = size - piece * (limits.NODES.check(chunks, "pieces") - 1)
     if size != 0:
         ops.require(last - 1, f"{self.type} makes fewer than {chunks} chunks")
     return ops.split(self, dim, [*[piece] * (chunks - 1), last])
@@ -177,7 +178,7 @@ def chunk(self: Value, chunks: int, dim: int = 0) -> Values:
 
 @row(result="view")
 def unbind(self: Value, dim: int = 0) -> Values:
-    return [select(self, dim, at) for at in range(_fixed(self.shape[dim], self))]
+    return [select(self, dim, at) for at in range(limits.NODES.check(_fixed(self.shape[dim], self), "pieces"))]
 
 
 @row(result="view")

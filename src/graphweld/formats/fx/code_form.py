@@ -15,7 +15,7 @@ _CLASS = re.compile(r"\bclass (\w+)\(")
 _MEMBER = re.compile(r"\bself\.(\w+)")
 _REPRO_SIZE = re.compile(r"\breader\.symint\((\d+)\) *# (\w+)")
 _REPRO_TENSOR = re.compile(r"\breader\.tensor\(\w+, \(([^()]*)\)([^#\n]{0,300})# (\w+)")
-_COMMENT = re.compile(rf"({STRING})|\s*#.*")
+_COMMENT = re.compile(rf"({STRING})|#.*")
 _BARE_TYPE = re.compile(rf"{STRING}|(?<=: )(\w+\[[^\]]*\])")  # until 2023 types had no quotes, and `f32[]` is no Python
 _OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
@@ -35,7 +35,7 @@ def listings(text: str) -> list[Listing]:
         if header := _HEADER.search(line):
             found.append(Listing(" ".join(lines[max(number - 3, 0) : number - 1]), [], {}))
             found[-1].add(number, line[header.start() :])
-        elif found and not found[-1].is_whole and (code := _COMMENT.sub(r"\1", line)):
+        elif found and not found[-1].is_whole and (code := _COMMENT.sub(r"\1", line).rstrip()):
             found[-1].add(number, code, may_continue=";" not in found[-1].statements[-1][1])
     found = _nested(found)
     # The module's own source often comes first. Only generated code has semicolons.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from graphweld.errors import Origin, ReadError
 
-STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+STRING = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?"""  # one that is left open ends with its line, in linear time
 _BRACKET = re.compile(rf"{STRING}|[\[\](){{}}]")
 _WORDS = {"inf": math.inf, "nan": math.nan, "Ellipsis": ...}
 

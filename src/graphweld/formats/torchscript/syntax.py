@@ -158,7 +158,7 @@ def _parser() -> Lark:
 _HEADER = re.compile(r"(?:\bwith +([\w:]+) *= *)?\b(graph) ?\((?=\s*%|\)\s*[:{])")
 # `^Name(free text)(%x)` calls back into Python. It is parsed only so that it can be refused along with the rest.
 _PYTHON_CALL = re.compile(r"(?<== )\^<?(\w+)[^%]*\)(?=\(%)")
-_RETURN = re.compile(r"(?:^|(?<=\)))\s*return ?\((\s*%[\w.]+\s*,?)*\)", re.MULTILINE)
+_RETURN = re.compile(r"(?:^|(?<=\))) *return ?\((\s*+%[\w.]++\s*+,?)*+\)", re.MULTILINE)
 
 
 class Section(NamedTuple):
