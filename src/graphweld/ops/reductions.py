@@ -103,7 +103,7 @@ class Pool(Op):
         pads: Sequence[Sequence[Dim]] | None = None,
         dilations: Sequence[int] | None = None,
     ) -> Value:
-        window = Window.of(sizes, strides, pads, dilations)
+        window = Window.of(sizes, strides, pads, dilations).trimmed(x.shape)
         return current().emit(self, [x], kind=kind, sizes=window.sizes, **window.attrs)[0]
 
     def infer(self, x: TensorType, *, kind: str, **window: Any) -> TensorType:

@@ -58,6 +58,16 @@ class Window(NamedTuple):
             for extent, size, stride, pair, dilation in zip(extents, *self)
         )
 
+    def trimmed(self, shape: Sequence[Dim]) -> Window:
+        """Without the last taps, if they see only padding. A global pool is often written as a vast window."""
+        sizes, pads = list(self.sizes), list(self.pads)
+        for at, (extent, dilation) in enumerate(zip(shape[len(shape) - len(sizes) :], self.dilations)):
+            before, after = pads[at]
+            if all(isinstance(n, int) for n in (extent, sizes[at], before, after)) and extent != 0:
+                idle = min(max(sizes[at] - 1 - (extent + before - 1) // dilation, 0), after // dilation)
+                sizes[at], pads[at] = sizes[at] - idle, (before, after - idle * dilation)
+        return self._replace(sizes=tuple(sizes), pads=tuple(pads))
+
     def source(self, position: Sequence[Dim], tap: Sequence[Dim]) -> Shape:
         """The index in the unpadded tensor that one tap of the window reads at one position."""
         return tuple(
