@@ -215,3 +215,19 @@ def test_dead_moments_reach_zero_and_memory_stays_flat(tmp_path):
 def test_the_digits_example_learns(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "digits.py"), run_name="__main__")
     assert float(capsys.readouterr().out.split()[-1].rstrip("%")) > 95
+
+
+def test_the_whole_step_runs_in_onnx_runtime(tmp_path):
+    import onnxruntime
+
+    graph = step_of(network(), "cross_entropy", gw.SGD(0.1)).graph(whole_step=True)
+    gw.save(graph, tmp_path / "step.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "step.onnx")
+    arrays = {name: np.zeros(type.shape, type.dtype) for name, type in list(graph.inputs.items())[2:]}
+    arrays |= dict(zip(graph.inputs, (X, LABELS))) | WEIGHTS
+    loss, *_ = session.run(
+        None, {given.name: x for given, x in zip(session.get_inputs(), map(arrays.get, graph.inputs))}
+    )
+    w = [torch.from_numpy(array) for array in WEIGHTS.values()]
+    expected = F.cross_entropy(F.linear(F.linear(torch.from_numpy(X), *w[:2]).tanh(), w[2]), torch.from_numpy(LABELS))
+    assert_close(loss, expected)

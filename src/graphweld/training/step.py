@@ -115,8 +115,10 @@ class Step:
     def steps(self) -> int:
         return int(self._state[self._group.counts][0])
 
-    def graph(self) -> Graph:
-        """The model with a copy of the weights as they are now."""
+    def graph(self, *, whole_step: bool = False) -> Graph:
+        """The model with a copy of the weights as they are now, or else the step, which takes them as inputs."""
+        if whole_step:
+            return self._model._graph()
         return self._graph.bind({name: self._state[name].copy() for name in self.trained})
 
     def save(self, path: str | os.PathLike[str]) -> None:
