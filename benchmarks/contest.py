@@ -73,6 +73,11 @@ class Worker:
                 print(seconds, file=self.process.stdin, flush=True)
             return self._reply()
 
+    def finish(self) -> None:
+        """Lets it end as a program would, and so complete what it is writing to its cache."""
+        self.process.send_signal(signal.SIGCONT)
+        self.process.communicate()
+
     def close(self) -> None:
         with contextlib.suppress(BrokenPipeError), self.process:
             self.process.kill()
@@ -111,10 +116,6 @@ def contest(
             stack.callback(workers[runner].close)
             try:
                 results[runner] = workers[runner].first_answer()
-                if RUNNERS[runner].has_cache:
-                    with contextlib.closing(Worker(runner, case, threads, environment)) as second:
-                        again, first = second.first_answer(), results[runner]
-                    first.cached_start_seconds, first.cached_peak_bytes = again.start_seconds, again.peak_bytes
             except WorkerError as error:
                 results[runner] = Result(failure=str(error))
         for runner in list(runners) * rounds:
@@ -122,6 +123,11 @@ def contest(
                 samples[runner] += [] if results[runner].failure else workers[runner].measure(seconds)
             except WorkerError as error:
                 results[runner].failure = str(error)
+        for runner in (runner for runner in runners if RUNNERS[runner].has_cache and not results[runner].failure):
+            workers[runner].finish()
+            with contextlib.closing(Worker(runner, case, threads, environment)) as second:
+                again, first = second.first_answer(), results[runner]
+            first.cached_start_seconds, first.cached_peak_bytes = again.start_seconds, again.peak_bytes
     for runner, result in results.items():
         result.seconds = None if result.failure else statistics.median(samples[runner])
     return results

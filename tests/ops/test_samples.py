@@ -17,7 +17,8 @@ STRUCTURAL = {"branch", "check", "constant", "define_size", "entropy", "missing"
 
 
 def test_every_operation_has_samples_and_a_reference():
-    names = Op.by_name.keys() - STRUCTURAL
+    # A writer may have operations of its own, which exist only while it spells a graph.
+    names = {name for name, op in Op.by_name.items() if ".formats." not in type(op).__module__} - STRUCTURAL
     assert [name for name in names if not list(Op.by_name[name].samples())] == []
     assert names == REFERENCES.keys()
 

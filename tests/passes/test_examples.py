@@ -13,7 +13,8 @@ from tests.graphs import normal, trace
 from tests.passes.checking import assert_equivalent, expression, weight
 
 SUPPORT = {"constants", "engine", "failures", "names", "pipeline", "products"}
-PASSES = sorted({module.name for module in pkgutil.iter_modules(passes.__path__)} - SUPPORT)
+TRANSFORMS = {"batching", "mixed_precision", "scanning", "streaming"}  # they change a graph's meaning
+PASSES = sorted({module.name for module in pkgutil.iter_modules(passes.__path__)} - SUPPORT - TRANSFORMS)
 
 
 def run_alone(module, region):
