@@ -50,11 +50,14 @@ function colour(value, most = hottest) {
 
 const label = (item) => (item.name ? `${item.name} = ${item.operation}` : item.operation);
 
+// A long name differs from its neighbours at its end.
+const tail = (name) => (name?.length > 30 ? `…${name.slice(-29)}` : name);
+
 // The graph
 
 function drawBox({ members, x, y, height }, found) {
   const { kernel, operations } = kernels[members[0]];
-  const lines = operations.map(label);
+  const lines = operations.map((item) => label({ ...item, name: tail(item.name) }));
   if (lines.length > page.listed) lines.splice(page.listed - 1, Infinity, `and ${lines.length - page.listed + 1} more`);
   const marks = [members.includes(chosen) && "chosen", members.some((at) => found.has(at)) && "match"];
   const style = `left:${x}px;top:${y}px;width:${boxWidth}px;height:${height}px;background:${colour(total(members))}`;
