@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import os
 import statistics
 import subprocess
 import sys
@@ -46,6 +47,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.seconds <= 0:
         parser.error("--seconds must be positive")
+    os.environ["GRAPHWELD_CACHE"] = "off"  # writing an entry would itself take a core
     for name in options.workloads:
         alone, beside = measure(name, options.dumps, options.seconds)
         print(f"{name:16} {alone * 1e3:9.3f} ms alone {beside * 1e3:9.3f} ms beside {beside / alone:5.2f}x")
