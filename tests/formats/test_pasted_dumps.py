@@ -73,7 +73,7 @@ MARGINS = [
     "[rank3]:I0521 09:32:{n:02}.155000 140 site-packages/torch/x.py:9] [0/0] [__aot_graphs] {line}",
     "[2023-02-06 16:46:{n:02},300] [0/0] torch._dynamo.output_graph.__graph_code: [DEBUG] {line}",
     "[DUMP tensorexpr_fuser.cpp:493] {line}",
-    "[12:00:{n:02}] /work/src/relay/ir/transform.cc:123: {line}",
+    "[12:00:{n:02}] /tvm/src/relay/ir/transform.cc:123: {line}",
     "INFO:root:{line}",
     "DEBUG:torch_tensorrt.dynamo:{line}",
     "2024-03-01 10:22:{n:02},123 - exporter - INFO - {line}",
