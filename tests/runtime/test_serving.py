@@ -4,6 +4,8 @@ import gc
 import os
 import resource
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -127,8 +129,7 @@ def test_the_default_keeps_to_a_quota(monkeypatch):
     assert gw.compile(layer(W)).threads == 1
 
 
-@pytest.mark.parametrize("cycles", [20, pytest.param(1000, marks=pytest.mark.exhaustive)])
-def test_compiling_and_dropping_keeps_memory_flat(cycles):
+def growth_over(cycles):
     def churn(first, count):
         for n in range(first, first + count):  # each has shapes and weights of its own
             weight = normal(64 + n % 5, 1024 + n)
@@ -136,7 +137,16 @@ def test_compiling_and_dropping_keeps_memory_flat(cycles):
         return holdings()
 
     before = churn(0, cycles // 2)
-    growth = churn(cycles, cycles) - before
+    return churn(cycles, cycles) - before
+
+
+@pytest.mark.parametrize("cycles", [20, pytest.param(1000, marks=pytest.mark.exhaustive)])
+def test_compiling_and_dropping_keeps_memory_flat(cycles):
+    # In a process of its own, since a heap that earlier tests left full of holes grows as they are touched again.
+    program = f"from tests.runtime.test_serving import growth_over; print(*growth_over({cycles}))"
+    growth = np.array(
+        subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[2]).split(), int
+    )
     assert (growth <= [10 * MB, 1000, 10, 0]).all(), growth  # the allocator alone swings by 5 MB
 
 
