@@ -5,6 +5,8 @@ from graphweld import ops
 from graphweld.errors import InputError
 from graphweld.interpreter import interpret
 from graphweld.ir import TensorType, symbol, verify
+from graphweld.ir.graph import STAND_INS
+from graphweld.synthetic import stand_ins
 from tests.graphs import trace
 
 
@@ -57,3 +59,16 @@ def test_bind_refuses_what_does_not_fit(graph, values, problem):
 def test_bind_never_changes_an_integer(value):
     with pytest.raises(InputError, match="is int8"):
         trace(lambda x: x, TensorType((), "int8")).bind({"x0": value})
+
+
+def test_changing_an_array_after_binding_it_changes_no_graph(graph, tmp_path):
+    scale, bias = np.array([3, 4], np.float32), np.memmap(tmp_path / "bias", np.float32, "w+", shape=2)
+    bound = graph.bind({"scale": scale, "bias": bias})
+    scale[:], bias[:] = 9, 9
+    assert interpret(bound, [[1, 2]])[0].tolist() == [[3, 8]]
+
+
+def test_the_note_of_stand_ins_lasts_until_real_weights_replace_them(graph):
+    made_up = graph.bind(stand_ins(graph) | {"bias": [0, 0]})
+    assert made_up.notes == made_up.bind({"bias": [1, 1]}).notes == (STAND_INS,)
+    assert made_up.bind({"scale": [1, 1]}).notes == ()

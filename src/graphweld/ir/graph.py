@@ -18,6 +18,12 @@ from graphweld.ir.nodes import Node, Region, Value, with_sizes
 from graphweld.ir.printer import format_graph
 from graphweld.ir.types import BOOL, FLOATS, Array, TensorType
 
+STAND_INS = "its weights are random stand-ins, so its answers mean nothing"  # a note, which every writer records
+
+
+class StandIn(np.ndarray[Any, Any]):
+    """An array of made-up values, which `bind` tells from real weights."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
@@ -31,6 +37,8 @@ class Graph:
     output_names: tuple[str, ...]
     written: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    stand_ins: frozenset[str] = frozenset()  # the weights that must be replaced for the note `STAND_INS` to go
+    is_from_files: bool = False  # its weights are on the disk already, so the cache may hold them too
 
     @property
     def inputs(self) -> dict[str, TensorType]:
@@ -55,7 +63,11 @@ class Graph:
         return replace(self, body=body)
 
     def bind(self, values: Mapping[str, Any]) -> Graph:
-        """A new graph in which the named constants or inputs have these values."""
+        """A new graph in which the named constants or inputs have copies of these values."""
+        return self.adopt({name: owned(value, name) for name, value in values.items()})
+
+    def adopt(self, values: Mapping[str, Array]) -> Graph:
+        """`bind` without the copies, for arrays that nothing will change."""
         known = {name: TensorType(a.shape, a.dtype) for name, a in self.weights.items()} | self.missing | self.inputs
         arrays = {name: _conform(name, value, known) for name, value in values.items()}
         sizes = dims.solve(
@@ -81,7 +93,16 @@ class Graph:
             writes = {name: value for name, value in zip(self.written, results[count:]) if name not in arrays}
             body = builder.finish([*results[:count], *writes.values()])
         inputs = tuple(name for name in self.input_names if name not in arrays)
-        return replace(self, body=body, input_names=inputs, written=tuple(writes))
+        bound = replace(self, body=body, input_names=inputs, written=tuple(writes))
+        return bound._given(values) if values else bound
+
+    def _given(self, values: Mapping[str, Array]) -> Graph:
+        """Records where these new weights came from."""
+        made_up = self.stand_ins.difference(values) | {name for name in values if isinstance(values[name], StandIn)}
+        notes = self.notes
+        if made_up or self.stand_ins:
+            notes = (*(note for note in notes if note != STAND_INS), *([STAND_INS] if made_up else []))
+        return replace(self, notes=notes, stand_ins=made_up, is_from_files=False)
 
     def require_complete(self) -> None:
         """Refuses a graph that cannot run because constants are missing."""
@@ -104,6 +125,14 @@ class Graph:
 
 
 _LISTED = 12
+
+
+def owned(value: Any, name: str) -> Array:
+    """A copy that nobody else can change. What a broadcast repeats is copied once."""
+    array = as_array(value, name)
+    once = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    copy = np.broadcast_to(once.astype(array.dtype.newbyteorder("=")), array.shape)
+    return copy.view(StandIn) if isinstance(value, StandIn) else copy
 
 
 def _conform(name: str, value: Any, known: Mapping[str, TensorType]) -> Array:

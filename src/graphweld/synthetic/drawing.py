@@ -12,6 +12,7 @@ from graphweld import ops
 from graphweld.errors import InputError
 from graphweld.ir import Array, DType, Graph, dims
 from graphweld.ir.arguments import bound_margins
+from graphweld.ir.graph import StandIn
 from graphweld.ir.types import F32, F64, NARROW_FLOATS
 from graphweld.synthetic.flow import Flow, Tensor
 from graphweld.synthetic.ranges import Range, choose_ranges
@@ -27,7 +28,7 @@ def stand_ins(graph: Graph, seed: int = 0) -> dict[str, Array]:
     if not graph.missing:
         return {}
     flow = Flow(graph, free_sizes(graph, {}))
-    return _draw_all(flow, flow.missing, seed)
+    return {name: array.view(StandIn) for name, array in _draw_all(flow, flow.missing, seed).items()}
 
 
 def random_inputs(graph: Graph, seed: int = 0, sizes: Mapping[str, int] | None = None) -> dict[str, Array]:
