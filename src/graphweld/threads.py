@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+import threading
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent import futures
 from typing import Any
 
 
-def helpers(count: int = 1) -> Executor:
-    """More threads, unless memory is limited: starting one could then hang or abort, or take the room that is left."""
-    return _AtOnce() if is_memory_limited() else ThreadPoolExecutor(count)
+def helpers(count: int = 1) -> futures.Executor:
+    """More threads, if there can be any. Otherwise the caller does each task as it submits it."""
+    return _Helpers(count)
 
 
-def is_memory_limited() -> bool:
+def can_start_threads() -> bool:
+    """Python is leaving once its main thread has ended. Under a memory limit, a new thread can hang or abort."""
+    return threading.main_thread().is_alive() and not _is_memory_limited()
+
+
+def _is_memory_limited() -> bool:
     if sys.platform == "win32":
         return False
     import resource
@@ -22,8 +29,20 @@ def is_memory_limited() -> bool:
     return any(limit != resource.RLIM_INFINITY for limit in limits)
 
 
-class _AtOnce(Executor):
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = Future()
+class _Helpers(futures.Executor):
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._pool: futures.Executor | None = None
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> futures.Future[Any]:
+        if can_start_threads():
+            with contextlib.suppress(RuntimeError):  # the main thread has only just ended
+                self._pool = self._pool or futures.ThreadPoolExecutor(self._count)
+                return self._pool.submit(function, *args, **kwargs)
+        future: futures.Future[Any] = futures.Future()
         future.set_result(function(*args, **kwargs))
         return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        if self._pool:
+            self._pool.shutdown(wait, cancel_futures=cancel_futures)

@@ -26,7 +26,7 @@ from graphweld.ir import Array, Graph, Region
 from graphweld.ir.plain import to_plain
 from graphweld.runtime.executable import Executable
 from graphweld.runtime.originals import SMALL_BYTES, Original, Stored
-from graphweld.threads import helpers, is_memory_limited
+from graphweld.threads import can_start_threads, helpers
 
 _MAGIC = b"GWCACHE\n"
 _SUFFIX = ".gwc"
@@ -91,8 +91,8 @@ def store(entry: Path, executable: Executable, original: Original) -> None:
         system.lower_priority()
         write()
 
-    if executable.weights.nbytes > _LARGE_BYTES and not is_memory_limited():
-        threading.Thread(target=write_in_idle_time).start()
+    if executable.weights.nbytes > _LARGE_BYTES and can_start_threads():
+        threading.Thread(target=write_in_idle_time, daemon=False).start()
     else:
         write()
 

@@ -35,9 +35,10 @@ class _Pool(IntEnum):
     """A pool's words, on separate lines where different threads write them. All but the first start as zeros."""
 
     THREADS = 0
-    ASLEEP = 1  # whether any worker is
-    WORKERS = 2  # how many have begun
-    STARTED = 3
+    ATTRIBUTES = 1  # of new threads, or null
+    ASLEEP = 2  # whether any worker is
+    WORKERS = 3  # how many have begun
+    STARTED = 4
     BUSY = _LINE  # whether a caller has the pool
     CALLS = _LINE + 1  # the calls in progress that may use it
     MUTEX = 2 * _LINE
@@ -60,6 +61,7 @@ def attach(frame: Array, threads: int) -> None:
     frame[Word.THREADS] = threads
     frame[Word.PARALLEL] = _library().address("parallel")
     frame[Word.POOL] = _pool(threads).ctypes.data
+    _pool(threads)[_Pool.ATTRIBUTES] = system.worker_attributes()
 
 
 @functools.cache
@@ -72,7 +74,7 @@ def _library() -> Library:
 def _pool(threads: int) -> Array:
     words = immortal(system.allocate(8 * pool_words(threads)).view(I64))
     words[_Pool.THREADS] = threads
-    system.after_fork(lambda: words[1:].fill(0))  # a child has none of the workers, and starts its own
+    system.after_fork(lambda: words[_Pool.ASLEEP :].fill(0))  # a child has none of the workers, and starts its own
     return words
 
 
@@ -129,8 +131,9 @@ def _start(pool: k.Pointer, worker: k.Function) -> None:
     every, former = (k.stack(U8, system.OPAQUE_BYTES).address for _ in range(2))
     c_call("sigfillset", every)
     c_call("pthread_sigmask", c_int(system.SET_SIGNAL_MASK), every, former)
+    attributes = pointer(pool[_Pool.ATTRIBUTES]).address
     for _ in k.loop(1, k.as_index(pool[_Pool.THREADS])):
-        c_call("pthread_create", k.stack(I64, 1).address, k.NULL, k.address_of(worker), pool.address, returns=I32)
+        c_call("pthread_create", k.stack(I64, 1).address, attributes, k.address_of(worker), pool.address, returns=I32)
     c_call("pthread_sigmask", c_int(system.SET_SIGNAL_MASK), former, k.NULL)
 
 

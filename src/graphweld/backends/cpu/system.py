@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import mmap
 import os
+import re
 import signal
 import sys
 import time
@@ -14,11 +17,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from graphweld.backends.cpu.host import immortal
 from graphweld.errors import RunError
 from graphweld.ir.types import U8, Array
 
 HUGE_PAGE = 2 << 20
 _LARGEST_KEPT = 31 << 20  # glibc learns nothing from a larger block
+_PINNING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+_CGROUP_MOUNT = re.compile(r"(?m)^\S+ \S+ \S+ (\S+) (\S+) .* - cgroup(2?) \S* (\S+)$")
 
 # For generated code that calls the C library.
 CLOCK = time.CLOCK_MONOTONIC
@@ -29,23 +35,70 @@ OPAQUE_BYTES = 128  # room for a mutex, a condition or a set of signals
 
 def usable_cores() -> int:
     """How many threads this process can keep running, given its affinity and its control groups' quotas."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(allowed_cores()) if sys.platform == "linux" else os.cpu_count() or 1
     # Rounded down, since threads that outspend a quota are all stopped for the rest of its period.
     return max(1, int(min([cores, *cpu_quotas()])))
 
 
+def allowed_cores() -> set[int]:
+    """This thread's affinity. If OpenMP has pinned it to one place, as importing PyTorch may, that of all places."""
+    own = os.sched_getaffinity(0)
+    if not _may_be_pinned():
+        return own
+    places = list(_openmp_places())
+    os.sched_setaffinity(0, own)  # LLVM's runtime pins a thread that asks
+    return own.union(*places) if own in places else own
+
+
+def _may_be_pinned() -> bool:
+    settings = {os.environ.get(name, "").lower() for name in _PINNING_VARIABLES}
+    return sys.platform == "linux" and bool(settings - {"", "false", "none", "disabled"})
+
+
+def _openmp_places() -> Iterator[set[int]]:
+    """Each loaded runtime made its places from the affinity that the process had, so they respect a taskset."""
+    for path in set(re.findall(r"(?m)/.*/lib[gi]?omp[^/\n]*$", _read(Path("/proc/self/maps")))):
+        with contextlib.suppress(OSError, AttributeError):
+            runtime = ctypes.CDLL(path, os.RTLD_NOLOAD)
+            for place in range(runtime.omp_get_num_places()):
+                cores = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
+                runtime.omp_get_place_proc_ids(place, cores)
+                yield set(cores)
+
+
+def worker_attributes() -> int:
+    """The address of a `pthread_attr_t` that spares workers their starter's pinning by OpenMP, or else 0."""
+    return ctypes.addressof(_attributes_for(frozenset(allowed_cores()))) if _may_be_pinned() else 0
+
+
+@functools.cache
+def _attributes_for(cores: frozenset[int]) -> ctypes.Array[ctypes.c_char]:
+    mask = sum(1 << core for core in cores).to_bytes(max(cores) // 64 * 8 + 8, "little")
+    libc, attributes = ctypes.CDLL(None), immortal(ctypes.create_string_buffer(OPAQUE_BYTES))
+    libc.pthread_attr_init(attributes)
+    with contextlib.suppress(AttributeError):  # musl lacks it
+        libc.pthread_attr_setaffinity_np(attributes, ctypes.c_size_t(len(mask)), mask)
+    return attributes
+
+
 def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
     """The limit, in cores, of each control group that has one and holds this process."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):  # a container sees its own group at the top
-            match " ".join(_read(root / "sys/fs/cgroup" / controllers / folder / name) for name in files).split():
-                case [quota, period] if quota.isdigit():
-                    yield int(quota) / int(period)
+    groups = [line.split(":", 2)[1:] for line in _read(root / "proc/self/cgroup").splitlines()]
+    for top, mount, version, options in _CGROUP_MOUNT.findall(_read(root / "proc/self/mountinfo")):
+        # Version 2 has one hierarchy, which is listed without controllers.
+        controller, files = ("", ["cpu.max"]) if version else ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+        for controllers, path in groups:
+            if controller in controllers.split(",") and (version or controller in options.split(",")):
+                top, mount = _unescaped(top), _unescaped(mount).lstrip("/")  # a container mounts only its own part
+                group = Path(path).relative_to(top) if Path(path).is_relative_to(top) else Path()
+                for folder in (group, *group.parents):
+                    match " ".join(_read(root / mount / folder / name) for name in files).split():
+                        case [quota, period] if quota.isdigit():
+                            yield int(quota) / int(period)
+
+
+def _unescaped(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), field)
 
 
 def _read(path: Path) -> str:
