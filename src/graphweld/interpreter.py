@@ -19,17 +19,24 @@ PRECISIONS = ("default", "strict", "float64")
 Observer = Callable[[Value, Array], None]
 
 
-def interpret(graph: Graph, *arguments: Any, precision: str = "default") -> tuple[Array, ...]:
+def interpret(
+    graph: Graph, *arguments: Any, precision: str = "default", state: dict[str, Array] | None = None
+) -> tuple[Array, ...]:
     """Runs a graph in NumPy. Arguments come in order or as one mapping, as for a compiled model.
 
     "default" does 16-bit arithmetic in float32, and rounds at explicit casts and outputs. "strict" rounds after every
     operation. "float64" does all floating-point arithmetic in float64, never rounds, and returns float64.
+
+    A graph never changes, so this is a model's first call. To go on from call to call, pass one dict as `state`.
     """
     if precision not in PRECISIONS:
         raise InputError(f"there is no precision {precision!r}", remedy=f"Choose one of {', '.join(PRECISIONS)}.")
     graph.require_complete()
     arrays, sizes = match_arguments(graph.inputs, graph.written, arguments)
-    native = [array.astype(type.dtype, copy=False) for array, type in zip(arrays, graph.inputs.values())]
+    given, carried = dict(zip(graph.inputs, arrays)), {} if state is None else state
+    types = {name: type for name, type in graph.parameters.items() if name in graph.state}
+    given |= zip(types, match_arguments(types, (), [{**graph.state, **carried}])[0])
+    native = [given[name].astype(type.dtype, copy=False) for name, type in graph.parameters.items()]
     results = Interpreter(precision, sizes).run(graph.body, native)
     with np.errstate(all="ignore"):
         owned = [
@@ -38,7 +45,10 @@ def interpret(graph: Graph, *arguments: Any, precision: str = "default") -> tupl
         ]
         count = len(graph.output_names)
         for name, array in zip(graph.written, owned[count:]):
-            arrays[graph.input_names.index(name)][...] = array
+            if name in types:
+                carried[name] = array.astype(types[name].dtype)
+            else:
+                given[name][...] = array
     return tuple(owned[:count])
 
 

@@ -96,7 +96,7 @@ def _variables(graph: Graph, wrt: str | Iterable[str] | None) -> list[str]:
 
 
 def _differentiate(graph: Graph, names: Sequence[str], targets: Sequence[int], takes_cotangents: bool) -> Graph:
-    weights, absent = graph.weights, graph.missing
+    weights, absent = graph.weights, {name: type for name, type in graph.missing.items() if name not in graph.state}
     # All the missing constants are lifted, so that they keep their order.
     constants = list(dict.fromkeys([*absent, *(name for name in names if name not in graph.input_names)]))
     lifted = with_weights_as_inputs(graph, constants)

@@ -96,7 +96,10 @@ class Job:
             self.graph = self.graph.bind(gw.stand_ins(self.graph, self.source.seed))
 
     def complete(self, sizes: Mapping[str, int] | None = None) -> dict[str, Array]:
-        """Makes the graph ready to run, and returns its inputs in order. Stand-ins take the variable `sizes`."""
+        """Makes the graph ready to run, and returns its inputs in order. Stand-ins take the variable `sizes`.
+
+        Its state becomes further inputs, so that every command can see what a call writes there.
+        """
         if self.source.random:
             self.use_stand_ins()
         self.graph.require_complete()
@@ -110,6 +113,9 @@ class Job:
             drawn = random_inputs(self.graph, self.source.seed, sizes)
             arrays = drawn | arrays
             self._list_stand_ins("inputs", {name: TensorType(drawn[name].shape, drawn[name].dtype) for name in absent})
+        weights = self.graph.weights
+        arrays, self.graph = {name: weights[name] for name in self.graph.state} | arrays, self.graph.exposed()
+        wanted = self.graph.inputs
         ordered, _ = match_arguments(wanted, (), [arrays])
         return {name: array.astype(type.dtype, order="C") for (name, type), array in zip(wanted.items(), ordered)}
 

@@ -9,10 +9,12 @@ from pathlib import Path
 from graphweld.errors import InputError
 from graphweld.formats.writing.files import Written, write_all
 from graphweld.ir import Graph
+from graphweld.ops.state import from_zeros
 
 TEXTS = ("torchscript", "fx", "mil", "relay")
 DIALECTS = (*TEXTS, "onnx", "mlpackage")
 
+_KEEPING_STATE = ("torchscript", "fx")  # they can write to a weight
 _SUFFIXES = {f".{dialect}": dialect for dialect in DIALECTS} | {".ts": "torchscript", ".mlmodelc": "mil"}
 
 
@@ -47,4 +49,6 @@ def _write(graph: Graph, dialect: str, path: Path | None) -> Written:
         raise InputError(f"only a graph can be written, not a {type(graph).__name__}", remedy="Pass one from gw.load.")
     if dialect not in DIALECTS:
         raise InputError(f"there is no writer for {dialect!r}", remedy=f"Choose one of {', '.join(DIALECTS)}.")
+    if dialect not in _KEEPING_STATE:
+        graph = from_zeros(graph).exposed()
     return importlib.import_module(f"graphweld.formats.{dialect}.writer").write(graph, path)

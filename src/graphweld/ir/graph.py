@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,8 @@ class StandIn(np.ndarray[Any, Any]):
 class Graph:
     """A model as a pure function.
 
-    The body's results are the outputs, followed by the new value of each input in `written`.
+    The body's results are the outputs, followed by the new value of each input in `written`. Those of the written
+    inputs that are `state` belong to the model and not to its caller, and have an initial value unless it is missing.
     """
 
     body: Region
@@ -39,10 +40,16 @@ class Graph:
     notes: tuple[str, ...] = ()
     stand_ins: frozenset[str] = frozenset()  # the weights that must be replaced for the note `STAND_INS` to go
     is_from_files: bool = False  # its weights are on the disk already, so the cache may hold them too
+    state: Mapping[str, Array | None] = field(default_factory=dict)
+
+    @property
+    def parameters(self) -> dict[str, TensorType]:
+        """The inputs and the state."""
+        return {name: value.type for name, value in zip(self.input_names, self.body.params, strict=True)}
 
     @property
     def inputs(self) -> dict[str, TensorType]:
-        return {name: value.type for name, value in zip(self.input_names, self.body.params, strict=True)}
+        return {name: type for name, type in self.parameters.items() if name not in self.state}
 
     @property
     def outputs(self) -> dict[str, TensorType]:
@@ -51,19 +58,36 @@ class Graph:
     @property
     def missing(self) -> dict[str, TensorType]:
         """The constants that the source names but does not contain, in its order."""
-        return {node.attrs["name"]: node.attrs["type"] for node in self.body.nodes if node.op is missing}
+        absent = {node.attrs["name"]: node.attrs["type"] for node in self.body.nodes if node.op is missing}
+        return absent | {name: type for name, type in self.parameters.items() if self.state.get(name, ...) is None}
 
     @property
     def weights(self) -> dict[str, Array]:
-        """The named constants that the graph contains."""
+        """The named constants that the graph contains, and the initial values of its state."""
         named = (node.attrs for node in self.body.nodes if node.op is constant and node.attrs["name"] is not None)
-        return {attrs["name"]: attrs["value"] for attrs in named}
+        initial = {name: array for name, array in self.state.items() if array is not None}
+        return {attrs["name"]: attrs["value"] for attrs in named} | initial
 
     def with_body(self, body: Region) -> Graph:
         return replace(self, body=body)
 
+    def exposed(self) -> Graph:
+        """The graph with its state as its last inputs, which the caller then keeps."""
+        if not self.state:
+            return self
+        params, names = dict(zip(self.input_names, self.body.params)), (*self.inputs, *self.state)
+        body = replace(self.body, params=tuple(params[name] for name in names))
+        return replace(self, body=body, input_names=names, state={})
+
+    def unused_name(self, name: str) -> str:
+        taken = {*self.input_names, *self.output_names, *self.weights, *self.missing}
+        return next(candidate for n in range(len(taken) + 1) if (candidate := name + "_" * n) not in taken)
+
     def bind(self, values: Mapping[str, Any]) -> Graph:
-        """A new graph in which the named constants or inputs have copies of these values."""
+        """A new graph in which the named constants or inputs have copies of these values.
+
+        An input that the graph writes becomes state, which starts from its value.
+        """
         return self.adopt({name: owned(value, name) for name, value in values.items()})
 
     def adopt(self, values: Mapping[str, Array]) -> Graph:
@@ -77,6 +101,7 @@ class Graph:
             if with_sizes(known[name].shape, sizes) != array.shape:
                 raise _misfit(name, known[name], array)
         copy = sized(sizes)
+        state = {**self.state, **{name: arrays.pop(name) for name in self.written if name in arrays}}
 
         def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
             if node.op in (constant, missing) and (name := node.attrs["name"]) in arrays:
@@ -86,14 +111,11 @@ class Graph:
         with Builder() as builder:
             arguments = [
                 constant(arrays[name], name=name) if name in arrays else builder.parameter(with_sizes(type, sizes))
-                for name, type in self.inputs.items()
+                for name, type in self.parameters.items()
             ]
-            results = inline(self.body, arguments, visit)
-            count = len(self.output_names)
-            writes = {name: value for name, value in zip(self.written, results[count:]) if name not in arrays}
-            body = builder.finish([*results[:count], *writes.values()])
+            body = builder.finish(inline(self.body, arguments, visit))
         inputs = tuple(name for name in self.input_names if name not in arrays)
-        bound = replace(self, body=body, input_names=inputs, written=tuple(writes))
+        bound = replace(self, body=body, input_names=inputs, state=state)
         return bound._given(values) if values else bound
 
     def _given(self, values: Mapping[str, Array]) -> Graph:
@@ -106,13 +128,12 @@ class Graph:
 
     def require_complete(self) -> None:
         """Refuses a graph that cannot run because constants are missing."""
-        absent = [node for node in self.body.nodes if node.op is missing]
-        if absent:
-            shown = ", ".join(f"{node.attrs['name']}: {node.attrs['type']}" for node in absent[:_LISTED])
+        if absent := list(self.missing.items()):
+            shown = ", ".join(f"{name}: {type}" for name, type in absent[:_LISTED])
             more = f" and {len(absent) - _LISTED} more (see graph.missing)" if len(absent) > _LISTED else ""
             raise InputError(
                 f"the source does not contain the values of {shown}{more}",
-                where=absent[0].origin,
+                where=next((node.origin for node in self.body.nodes if node.op is missing), None),
                 remedy="Give them with --weights FILE or graph.bind(values), "
                 "or use stand-ins: --random, or graph.bind(gw.stand_ins(graph)).",
             )

@@ -13,7 +13,7 @@ from graphweld.ir.types import TensorType
 
 
 def verify(graph: Graph) -> None:
-    body, inputs = graph.body, graph.inputs
+    body, inputs = graph.body, graph.parameters
     if len(inputs) != len(graph.input_names) or len(set(graph.output_names)) != len(graph.output_names):
         raise GraphError("two inputs or two outputs have the same name")
     if len(body.results) != len(graph.output_names) + len(graph.written):
@@ -21,6 +21,9 @@ def verify(graph: Graph) -> None:
     for name, value in zip(graph.written, body.results[len(graph.output_names) :]):
         if inputs.get(name) != value.type:
             raise GraphError(f"{value.type} is written to input {name!r}, which is {inputs.get(name)}")
+    for name, array in graph.state.items():
+        if name not in graph.written or (array is not None and TensorType(array.shape, array.dtype) != inputs[name]):
+            raise GraphError(f"state {name!r} is not written, or does not fit its initial value")
     declared = [size for type in inputs.values() for size in type.shape]
     _verify_region(body, set(dims.solve(declared, [0] * len(declared))))
 

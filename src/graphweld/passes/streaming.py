@@ -20,16 +20,17 @@ from graphweld.ir.copying import inline, sized
 from graphweld.ir.nodes import with_sizes
 from graphweld.ir.types import F32, I64, NARROW_FLOATS
 from graphweld.ops.operands import same_size
+from graphweld.ops.state import from_zeros
 from graphweld.passes.pipeline import optimize
 
 
 def with_state(graph: Graph, state: Mapping[str, str], maximum: int | None = None) -> Graph:
     """The graph with each output in `state` written to its input, and no longer returned.
 
-    The other inputs come first, in their order. All that follow are state, which starts as zeros.
+    The other inputs come first, in their order. All that follow are state, the graph's own too, and start as zeros.
     """
     check_state(graph.inputs, graph.outputs, graph.written, state, maximum)
-    growing = growing_axes(graph.inputs, graph.outputs, state)
+    growing, graph = growing_axes(graph.inputs, graph.outputs, state), from_zeros(graph).exposed()
     graph = with_fixed_sizes(graph, _tied_sizes(graph, state, growing))
     if growing:
         graph = optimize(graph)  # which clears away what stands between the state and its concat
@@ -106,7 +107,7 @@ def with_fixed_sizes(graph: Graph, sizes: Mapping[str, Dim]) -> Graph:
     if not sizes:
         return graph
     with Builder() as builder:
-        params = [builder.parameter(with_sizes(type, sizes)) for type in graph.inputs.values()]
+        params = [builder.parameter(with_sizes(type, sizes)) for type in graph.parameters.values()]
         return replace(graph, body=builder.finish(inline(graph.body, params, sized(sizes))))
 
 

@@ -71,8 +71,8 @@ def build_library(
     _check_folder(folder, name)
     graph.require_complete()
     given = [input for input in graph.inputs if input not in (state or {})]
-    if state:
-        graph = with_state(graph, state, maximum)
+    if state or graph.state:
+        graph = with_state(graph, state or {}, maximum)
     fields = {input: type for input, type in graph.inputs.items() if input not in given}
     _check_state(fields)
 

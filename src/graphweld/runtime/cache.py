@@ -47,6 +47,7 @@ def entry_for(graph: Graph, precision: str, target: Target) -> Path | None:
     arrays: list[Array] = []
     try:
         content = graph.input_names, graph.output_names, graph.written, graph.notes, list(_describe(graph.body, arrays))
+        content += ([(name, _digest(array)) for name, array in graph.state.items()],)
     except TypeError:  # an attribute that cannot be compared
         return None
     with helpers(system.usable_cores()) as pool:

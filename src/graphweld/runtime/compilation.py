@@ -42,10 +42,10 @@ class Compilation:
     @system.needing_memory("compiling this graph")
     def __init__(self, graph: Graph, precision: str, target: Target, progress: Progress | None = None) -> None:
         graph.require_complete()
-        self.graph, self.target = graph, target
+        self.graph, self.state, self.target = graph.exposed(), tuple(graph.state), target
         self.progress: Progress = progress or (lambda *_: None)
         self.progress("optimising", 0, 1)
-        lowered = lower(graph, precision)
+        lowered = lower(self.graph, precision)
         self.progress("scheduling", 0, 1)
         self.plan = schedule(lowered, target.machine)
         self.launches = [step for step in walk(self.plan.steps) if isinstance(step, Launch)]
@@ -82,6 +82,7 @@ class Compilation:
             graph.inputs,
             graph.outputs,
             tuple(graph.written),
+            state=self.state,
             late=tuple(graph.output_names[at] for at in plan.late),
             symbols=tuple(driver.layout.symbols),
             faults=tuple(driver.layout.faults),

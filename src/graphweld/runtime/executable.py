@@ -41,6 +41,7 @@ class Executable:
     is_parallel: bool  # whether it ever calls PARALLEL
     is_brief: bool  # a few microseconds of work, not worth releasing the interpreter's lock for
     stats: Stats
+    state: tuple[str, ...] = ()  # the last of the inputs, which the model keeps
 
     def to_plain(self) -> dict[str, Any]:
         """All but the code and the weights, for JSON."""

@@ -19,6 +19,7 @@ from graphweld.ir.types import Array, TensorType
 from graphweld.runtime.binding import Binding
 from graphweld.runtime.executable import Executable, Stats
 from graphweld.runtime.originals import Recipe
+from graphweld.runtime.state import State
 from graphweld.schedule.indices import typical
 
 if TYPE_CHECKING:
@@ -28,10 +29,13 @@ _MOST_THREADS = 1024  # more is a mistake, and a pool's threads are never ended
 
 
 class Model:
-    """Call it as `model(*arrays)` or `model({name: array})`, from any number of threads, for a tuple of new arrays."""
+    """Call it as `model(*arrays)` or `model({name: array})`, from any number of threads, for a tuple of new arrays.
+
+    A model that has state carries it from each call to the next, and serves one call at a time.
+    """
 
     # `__call__` is a slot that holds a built-in function, so that a call runs no Python at all.
-    __slots__ = ("__call__", "__weakref__", "_asked_threads", "_executable", "_recipe", "_threads")
+    __slots__ = ("__call__", "__weakref__", "_asked_threads", "_executable", "_inputs", "_recipe", "_state", "_threads")
     __call__: Callable[..., tuple[Array, ...]]
 
     def __init__(self, executable: Executable, threads: int | None = None, recipe: Recipe | None = None) -> None:
@@ -40,11 +44,16 @@ class Model:
         system.expect_churn(2 * sum(typical(type.size) * type.dtype.itemsize for type in executable.outputs.values()))
         binding = Binding(executable, self._threads)
         attempt = binding.function(fallback=lambda *arguments: None)
-        self.__call__ = binding.function(fallback=functools.partial(_convert_and_call, executable, attempt))
+        self._inputs = {name: type for name, type in executable.inputs.items() if name not in executable.state}
+        initial = self._graph().weights if executable.state else {}
+        self._state = State({name: initial[name] for name in executable.state})
+        attempt = self._state.passed_to(attempt) if executable.state else attempt
+        convert = functools.partial(_convert_and_call, self._inputs, executable.written, attempt)
+        self.__call__ = functools.partial(_call, attempt, convert) if executable.state else binding.function(convert)
 
     @property
     def inputs(self) -> Mapping[str, TensorType]:
-        return MappingProxyType(self._executable.inputs)
+        return MappingProxyType(self._inputs)
 
     @property
     def outputs(self) -> Mapping[str, TensorType]:
@@ -58,6 +67,15 @@ class Model:
     def stats(self) -> Stats:
         return self._executable.stats
 
+    @property
+    def state(self) -> Mapping[str, Array]:
+        """A copy of what the next call will start from."""
+        return MappingProxyType(self._state.copy())
+
+    def reset(self, state: Mapping[str, Any] | None = None) -> None:
+        """Returns the state to its initial values, or to those given."""
+        self._state.reset({} if state is None else state)
+
     def stream(self, state: Mapping[str, str], maximum: int | None = None) -> Stream:
         """Feeds outputs back to inputs, as `{input: output}`. State that grows may reach `maximum` along its axis."""
         from graphweld.runtime.stream import Stream
@@ -65,21 +83,25 @@ class Model:
         return Stream(self, state, maximum)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a `.gwm` file, for `load_model`."""
+        """Writes a `.gwm` file, for `load_model`, with the state as it is now."""
         from graphweld.runtime import saving
 
-        saving.save(self._executable, self._made_from, path)
+        saving.save(self._executable, self._made_from, path, self.state)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from graphweld.runtime import saving
 
-        return saving.from_bytes, (saving.to_bytes(self._executable, self._made_from), self._asked_threads)
+        return saving.from_bytes, (saving.to_bytes(self._executable, self._made_from, self.state), self._asked_threads)
 
     def __copy__(self) -> Model:
-        return self  # nothing about a model can change
+        if not self._executable.state:
+            return self  # nothing about it can change
+        twin = Model(self._executable, self._asked_threads, self._recipe)
+        twin.reset(self.state)
+        return twin
 
     def __deepcopy__(self, memo: object) -> Model:
-        return self
+        return self.__copy__()
 
     @property
     def _made_from(self) -> Recipe:
@@ -111,11 +133,20 @@ def thread_count(threads: Any) -> int:
     return int(threads)
 
 
+def _call(attempt: Callable[..., Any], convert: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    outputs = None if keywords else attempt(*arguments)
+    return convert(*arguments, **keywords) if outputs is None else outputs
+
+
 def _convert_and_call(
-    executable: Executable, attempt: Callable[..., Any], /, *arguments: Any, **keywords: Any
+    inputs: Mapping[str, TensorType],
+    written: tuple[str, ...],
+    attempt: Callable[..., Any],
+    /,
+    *arguments: Any,
+    **keywords: Any,
 ) -> tuple[Array, ...]:
     """Serves the arguments that the native entry does not. `attempt` is that entry, giving None for those."""
-    inputs = executable.inputs
     if keywords:
         remedy = "Pass inputs in order, or by name as one mapping: model({name: array})."
         raise InputError(f"a model takes no keyword arguments, but got {', '.join(keywords)}", remedy=remedy)
@@ -123,14 +154,14 @@ def _convert_and_call(
         outputs = attempt(*map(named.get, inputs))
         if outputs is not None:
             return outputs
-    arrays, _ = match_arguments(inputs, executable.written, arguments)
+    arrays, _ = match_arguments(inputs, written, arguments)
     dense = [_dense(name, type, array) for (name, type), array in zip(inputs.items(), arrays)]
     outputs = attempt(*dense)
     if outputs is None:
         given = ", ".join(f"{name}: {list(array.shape)}" for name, array in zip(inputs, arrays))
         raise InputError(f"the inputs' shapes do not fit together: {given}", remedy="Pass inputs of sizes that fit.")
     for name, array, copy in zip(inputs, arrays, dense):
-        if copy is not array and name in executable.written:
+        if copy is not array and name in written:
             array[...] = copy
     return outputs
 

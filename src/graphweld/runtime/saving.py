@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,10 @@ from graphweld.runtime.model import Model, thread_count
 from graphweld.runtime.originals import Recipe, Stored
 
 
-def save(executable: Executable, recipe: Recipe, path: str | os.PathLike[str]) -> None:
-    target, archive = _path(path), _archive(executable, recipe)
+def save(
+    executable: Executable, recipe: Recipe, path: str | os.PathLike[str], state: Mapping[str, Array] | None = None
+) -> None:
+    target, archive = _path(path), _archive(executable, recipe).with_state(state or {})
     with replacing(target) as file:
         archive.write(file)
     system.page_out(archive.sections["constants"])
@@ -48,8 +51,8 @@ def load_model(
         raise
 
 
-def to_bytes(executable: Executable, recipe: Recipe) -> bytes:
-    archive = _archive(executable, recipe)
+def to_bytes(executable: Executable, recipe: Recipe, state: Mapping[str, Array]) -> bytes:
+    archive = _archive(executable, recipe).with_state(state)
     archive.write(file := io.BytesIO())
     system.page_out(archive.sections["constants"])
     return file.getvalue()
@@ -69,6 +72,12 @@ def _archive(executable: Executable, recipe: Recipe) -> Archive:
 
 def _open(data: Array, threads: int | None, *, recompile: bool, mapped: bool) -> Model:
     archive = Archive.read(data)
+    model = _model(archive, threads, recompile=recompile, mapped=mapped)
+    model.reset(archive.state(model.state))
+    return model
+
+
+def _model(archive: Archive, threads: int | None, *, recompile: bool, mapped: bool) -> Model:
     sections = archive.sections
     stored = Stored(sections["graph"], sections["constants"])
     if recompile or not (target := _runnable_target(archive)):

@@ -54,8 +54,13 @@ class Flow:
         self.sizes = sizes
         self.steps: list[Step] = []
         self.inputs = {name: Tensor(self._shape(type), type.dtype) for name, type in graph.inputs.items()}
-        self._region(graph.body, list(self.inputs.values()))
+        given = self.inputs | {name: self._initial(graph, name) for name in graph.state}
+        self._region(graph.body, [given[name] for name in graph.input_names])
         self.missing = {step.attrs["name"]: step.outputs[0] for step in self.steps if step.op is ops.missing}
+
+    def _initial(self, graph: Graph, name: str) -> Tensor:
+        op = ops.missing if graph.state[name] is None else ops.constant
+        return self._step(op, [], {"name": name, "value": graph.state[name]}, [graph.parameters[name]])[0]
 
     def _shape(self, type: TensorType) -> tuple[int, ...]:
         """A size that depends on data counts as 1."""

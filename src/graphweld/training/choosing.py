@@ -14,7 +14,7 @@ from graphweld.ir.types import FLOATS
 
 def choose_weights(graph: Graph, train: str | Iterable[str] | None) -> list[str]:
     """A pattern passes over what is no parameter: integers, scalars and running statistics. A full name does not."""
-    weights, statistics = graph.weights, _statistics(graph)
+    weights, statistics = graph.weights, _statistics(graph).union(graph.state)
     parameters = [name for name, x in weights.items() if x.dtype in FLOATS and x.ndim and name not in statistics]
     if train is None:
         return parameters

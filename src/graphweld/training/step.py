@@ -57,6 +57,9 @@ def train_step(
         raise InputError(f"seed cannot be {seed!r}", remedy="Pass a whole number.")
     graph.require_complete()
     goal, names = objective(graph, loss, output, axis), choose_weights(graph, train)
+    if clashes := graph.state.keys() & names:
+        problem = f"the model itself writes to {', '.join(sorted(clashes))}, so an optimizer cannot train it"
+        raise InputError(problem, remedy="Leave it out of `train`.")
     used = goal.weights
     names = [name for name in names if name in used]
     names = with_gradients(with_weights_as_inputs(goal, names), names)
@@ -80,7 +83,7 @@ class Step:
         threads: int | None,
     ) -> None:
         self._graph, self._goal, self._group, self._has_target = graph, goal, group, has_target
-        whole = step_graph(_with_wide_weights(goal, group.weights), [group], clip_norm)
+        whole = step_graph(_with_wide_weights(goal.exposed(), group.weights), [group], clip_norm)
         self._model = compile(whole, threads)
         self._dtypes = [type.dtype for type in goal.inputs.values()]
         self._state = _zeros(dict(list(whole.inputs.items())[len(self._dtypes) :]))
@@ -88,7 +91,7 @@ class Step:
         self._settings = self._state.pop(group.settings)
         self._settings[:] = list(group.optimizer.settings.values())
         initial = graph.weights
-        for name in group.weights:
+        for name in (*group.weights, *graph.state):
             self._state[name][...] = initial[name]
         if RANDOM_KEY in self._state:
             self._state[RANDOM_KEY][...] = np.random.SeedSequence(seed % 2**64).generate_state(1, np.uint64)[0]
@@ -116,13 +119,13 @@ class Step:
         return int(self._state[self._group.counts][0])
 
     def graph(self, *, whole_step: bool = False) -> Graph:
-        """The model with a copy of the weights as they are now, or else the step, which takes them as inputs."""
+        """The model with a copy of its present weights and state, or else the step, which takes them as inputs."""
         if whole_step:
             return self._model._graph()
-        return self._graph.bind({name: self._state[name].copy() for name in self.trained})
+        return self._graph.bind({name: self._state[name].copy() for name in (*self.trained, *self._graph.state)})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a safetensors file of the trained weights, under their own names, and of the optimizer's state."""
+        """Writes a safetensors file of the trained weights and the model's state, by name, and of the optimizer's."""
         from safetensors.numpy import save
 
         with atomic.replacing(Path(path)) as file:
@@ -130,7 +133,8 @@ class Step:
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Goes on from a checkpoint of the same weights and the same kind of optimizer."""
-        arrays = read_arrays(Path(path))
+        initial = self._graph.weights  # for a checkpoint that holds no state of the model
+        arrays = {name: initial[name] for name in self._graph.state} | read_arrays(Path(path))
         found, wanted = ({name: f"{x.dtype}{list(x.shape)}" for name, x in xs.items()} for xs in (arrays, self._state))
         for name in wanted | found:
             if found.get(name) != wanted.get(name):

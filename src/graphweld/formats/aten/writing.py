@@ -49,6 +49,8 @@ class AtenWriter(Emitter):
         for node in graph.body.nodes:
             if (name := weight_name(node)) is not None:
                 self.bound[node.output] = weights[name]
+        given = dict(zip(graph.inputs, inputs))
+        inputs = [weights[name] if name in graph.state else given[name] for name in graph.input_names]
         self.learn_sizes(list(zip(inputs, graph.body.params)))
         results = list(graph.body.results)
         # A result that may share an input's memory is copied before any input is written.

@@ -64,8 +64,8 @@ class _Writer(AtenWriter):
         self._size_names = Names()
         self._labels: dict[str, Expr] = {}
         sources, outputs = self.names.interface(graph, weights=())
-        inputs = [sources[name] for name in graph.input_names]
-        parameters = ["self", *(f'{name}: "{self._type(x.type)}"' for name, x in zip(inputs, graph.body.params))]
+        inputs = [sources[name] for name in graph.inputs]
+        parameters = ["self", *(f'{name}: "{self._type(x)}"' for name, x in zip(inputs, graph.inputs.values()))]
         paths = _paths(self.constants)
         weights = {name: self.assign(_attribute(paths[name]), type) for name, type in self.constants.items()}
         results = [self.use(value) for value in self.body(inputs, weights, list(outputs.values()))]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
+
+import numpy as np
 
 import graphweld
 from graphweld.errors import ReadError
@@ -26,6 +29,23 @@ class Archive:
     precision: str
     native: Any
     sections: Mapping[str, Array]
+
+    def with_state(self, state: Mapping[str, Array]) -> Archive:
+        """Also holds the values that a model's state has reached."""
+        parts = [array.ravel().view(np.uint8) for array in state.values()]
+        return replace(self, sections={**self.sections, "state": np.concatenate(parts)}) if parts else self
+
+    def state(self, initial: Mapping[str, Array]) -> dict[str, Array]:
+        """The values that were saved for a state like this one, if any were."""
+        if (data := self.sections.get("state")) is None:
+            return {}
+        ends = list(itertools.accumulate((array.nbytes for array in initial.values()), initial=0))
+        if ends[-1] != data.size:
+            raise ReadError("the saved state does not fit the graph", remedy="Save the model again.")
+        parts = zip(initial.items(), itertools.pairwise(ends))
+        return {
+            name: data[start:end].copy().view(like.dtype).reshape(like.shape) for (name, like), (start, end) in parts
+        }
 
     def write(self, file: BinaryIO) -> None:
         header = {"written_by": graphweld.__version__, "precision": self.precision, "native": self.native}

@@ -51,8 +51,9 @@ class _Decoder:
         for name, (low, high) in document["sizes"].items():
             bounds = None if low is None else _integer(low), None if high is None else _size(high, scope)
             scope[name] = dims.symbol(name, *bounds)
-        names = [_texts(document[key]) for key in ("inputs", "outputs", "written", "notes")]
-        graph = Graph(self._region(document["body"], scope), *names)
+        inputs, outputs, written, notes = (_texts(document[key]) for key in ("inputs", "outputs", "written", "notes"))
+        state = {name: self._array(record) for name, record in document.get("state", {}).items()}
+        graph = Graph(self._region(document["body"], scope), inputs, outputs, written, notes, state=state)
         if len(set(graph.written)) != len(graph.written):
             raise GraphError("an input is written twice")
         verify(graph)

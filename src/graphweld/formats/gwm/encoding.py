@@ -45,6 +45,9 @@ class Encoding:
             "body": self._region(graph.body),
             "origins": list(map(without_folder, self._origins)),
         }
+        if graph.state:
+            initial = graph.weights
+            document["state"] = {name: self._array(initial[name]) for name in graph.state}
         self.text = json.dumps(document, separators=(",", ":")).encode()
 
     def write_constants(self, file: BinaryIO) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +20,10 @@ from graphweld.ir.nodes import with_sizes
 def read(data: bytes | mmap.mmap, request: Request) -> Graph:
     archive = Archive.read(np.frombuffer(data, np.uint8))
     graph = decode(archive.sections["graph"].tobytes(), archive.sections["constants"])
+    weights = graph.weights
+    state = {name: weights[name] for name in graph.state}
+    state = {name: array for name, array in (state | archive.state(state)).items() if name not in request.shapes}
+    graph = graph.exposed()
     with Assembly(request) as assembly:
         assembly.choose_function(["main"])
         assembly.notes += graph.notes
@@ -41,4 +46,4 @@ def read(data: bytes | mmap.mmap, request: Request) -> Graph:
         arguments = [assembly.input(name, with_sizes(type, sizes)) for name, type in graph.inputs.items()]
         results = inline(graph.body, arguments, visit)
         written = dict(zip(graph.written, results[len(graph.output_names) :]))
-        return assembly.graph(list(zip(graph.output_names, results)), written)
+        return replace(assembly.graph(list(zip(graph.output_names, results)), written), state=state)

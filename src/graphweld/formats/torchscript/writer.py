@@ -68,7 +68,7 @@ class _Writer(AtenWriter):
         graph = self.graph
         self.subgraphs: list[str] = []
         sources, outputs = self.names.interface(graph, self.constants)
-        inputs = [sources[name] for name in graph.input_names]
+        inputs = [sources[name] for name in graph.inputs]
         results = [self.use(value) for value in self.body(inputs, sources, list(outputs.values()))]
         if len(results) != 1:  # a function has exactly one result
             types = ", ".join(map(_type, graph.outputs.values()))
