@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from graphweld.errors import Error, GraphError, InputError, ReadError, RunError, UnsupportedError
+from graphweld.errors import Error, GraphError, InputError, ReadError, RunError, StandInWarning, UnsupportedError
 
 if TYPE_CHECKING:
     from graphweld.autodiff import grad, vjp
@@ -55,6 +55,7 @@ __all__ = [
     "Model",
     "ReadError",
     "RunError",
+    "StandInWarning",
     "UnsupportedError",
     "compile",
     "dumps",

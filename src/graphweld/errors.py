@@ -54,3 +54,7 @@ class InputError(Error):
 
 class RunError(Error):
     """The model failed on these particular values, such as with an index out of range."""
+
+
+class StandInWarning(UserWarning):
+    """The file that was opened holds random weights in place of real ones."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import mmap
 import operator
 import os
 import re
@@ -13,13 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphweld.collector import collecting_rarely
+from graphweld.contents import Buffer, contents, is_on_disk, unchanged
 from graphweld.errors import Error, InputError, Origin, ReadError
-from graphweld.formats import hub, limits, pasted
+from graphweld.formats import hub, limits, pasted, stand_ins
 from graphweld.formats.reading import Request
 from graphweld.formats.weights import read_arrays, weights_path
 from graphweld.ir import Array, Dim, DType, Expr, Graph, Shape, TensorType, symbol, verify
-from graphweld.ir.arguments import as_array
-from graphweld.ir.types import as_dtype
+from graphweld.ir.graph import STAND_INS, owned
+from graphweld.ir.types import DTYPES, as_dtype
 
 
 class Format(NamedTuple):
@@ -29,20 +29,20 @@ class Format(NamedTuple):
     signature: str | bytes  # a regex. Text is searched for it; a binary format starts with it, and is read as bytes
     member: str | None = None  # the file to read when given a folder
     omits_attributes: bool = False
-    is_mapped: bool = False  # its reader takes a file as a memory map, in place of bytes
+    takes_buffer: bool = False  # its reader needs no `bytes`, which would be a copy
 
 
 FORMATS = (
-    Format("gwm", rb"\x89GWM", is_mapped=True),
+    Format("gwm", rb"\x89GWM", takes_buffer=True),
     # A manifest, or a model's version and a description that starts with an input or a function.
     Format(
         "mlpackage",
         rb'\s*\{\s*"(fileFormatVersion|itemInfoEntries|rootModelId)|\x08[\x01-\x1f]\x12[\x80-\xff]*[\x01-\x7f][\n\xa2]',
         member="Manifest.json",
     ),
-    Format("onnx", rb"\x08[\x01-\x1f](\x12(\x00|[\x01-\x7f][ -~])|[\x1a\x22\x28\x32\x3a\x42])", is_mapped=True),
-    Format("pt2", rb"PK\x03\x04.{26}[^/]*/(data/[a-z_]+/|models/|archive_)", is_mapped=True),
-    Format("jit", rb"PK\x03\x04.{26}[^/]*/(data/\d|data\.pkl|code/|extra/)", is_mapped=True),
+    Format("onnx", rb"\x08[\x01-\x1f](\x12(\x00|[\x01-\x7f][ -~])|[\x1a\x22\x28\x32\x3a\x42])", takes_buffer=True),
+    Format("pt2", rb"PK\x03\x04.{26}[^/]*/(data/[a-z_]+/|models/|archive_)", takes_buffer=True),
+    Format("jit", rb"PK\x03\x04.{26}[^/]*/(data/\d|data\.pkl|code/|extra/)", takes_buffer=True),
     Format("mil", r"\bprogram ?\(\d+\.\d+\)|\bfunc +\w+ ?<\w+> ?\(|\[CoreML\d+\]\(%", member="model.mil"),
     Format("relay", r"\bdef +@[\w.]+ ?[(\[]|\bfn ?\(\s*(%|\)\s*(->|\{))|\bfree_var %", omits_attributes=True),
     Format("fx", r"= placeholder\[|\[#?(num_)?user?s=\d|\bdef forward\(|\bopcode +name +target\b"),
@@ -53,7 +53,7 @@ _WEIGHTS_BESIDE = ("torchscript", "fx", "relay")  # `save` puts their weights in
 _SNIFFED = 2**18  # bytes, enough to reach a model's weights
 _CONTROL_BYTE = re.compile(rb"[\x01-\x06\x0e-\x19]")  # text has next to none of these, and weights about 7%
 
-Source = str | bytes | mmap.mmap
+Source = str | Buffer
 Weights = Mapping[str, Any] | str | os.PathLike[str]
 
 
@@ -66,24 +66,26 @@ def load(
     attributes: Mapping[Any, Mapping[str, Any]] | None = None,
     outputs: Sequence[str] | None = None,
     trust: bool = False,
+    mapped: bool = False,
 ) -> Graph:
     """Reads a model from a file, a folder, or Hugging Face as hf://owner/name/path.
 
     `weights` is a mapping, or a .safetensors or .npz file; it may also fix inputs. `shapes` maps a name to a shape or
     to (shape, dtype), where a dimension that is a name stays variable. `dialect` overrides the format found by
     content, and `function` picks one of several. `attributes` overrides what was assumed for omitted attribute
-    records, by id. `outputs` names the values to return, which may be intermediate ones.
+    records, by id. `outputs` names the values to return, which may be intermediate ones. If the files are
+    `mapped` and not read, they take no memory until they are used, but must not change while the graph lives.
     """
     if not isinstance(path, str | os.PathLike) or "\n" in str(path):
         raise InputError("load takes the path of a file or folder", remedy="Use gw.loads for a model's text.")
     file = hub.fetch(path) if isinstance(path, str) and path.startswith(hub.SCHEME) else Path(path)
-    try:
-        file = _member(file) if file.is_dir() else file
-        data = _contents(file)
-    except (OSError, ValueError) as error:
-        problem = f"cannot read the file: {getattr(error, 'strerror', error)}"
-        raise InputError(problem, where=Origin(str(file)), remedy="Check the path.") from None
-    return _read(data, dialect, _request(file, weights, shapes, function, attributes, outputs, trust))
+    file = _member(file) if os.path.isdir(file) else file
+    with unchanged(file):
+        data = contents(file, mapped=mapped)
+        request = _request(file, weights, shapes, function, attributes, outputs, trust)
+        graph = _read(data, dialect, replace(request, mapped=mapped))
+    has_arrays = isinstance(weights, Mapping) and bool(weights)
+    return replace(graph, is_from_files=is_on_disk(file) and not has_arrays)
 
 
 def loads(
@@ -102,19 +104,10 @@ def loads(
     return _read(text, dialect, _request(None, weights, shapes, function, attributes, outputs, trust))
 
 
-def _contents(path: Path) -> Source:
-    """A file's bytes, mapped so that weights among them take no memory until they are used."""
-    with path.open("rb") as file:
-        try:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except (OSError, ValueError):  # a pipe, or an empty file
-            return file.read()
-
-
 def _member(folder: Path) -> Path:
     members = [format.member for format in FORMATS if format.member]
     for member in members:
-        if (folder / member).is_file():
+        if os.path.isfile(folder / member):
             return folder / member
     remedy = "Name a model's file, or a Core ML folder (.mlmodelc or .mlpackage)."
     raise ReadError(f"the folder holds no {' or '.join(members)}", where=Origin(str(folder)), remedy=remedy)
@@ -129,7 +122,9 @@ def _read(source: Source, dialect: str | None, request: Request) -> Graph:
             request = replace(request, weights={**read_arrays(beside), **request.weights})
         with collecting_rarely(source.count("\n") if isinstance(source, str) else 0):
             graph = importlib.import_module(f"graphweld.formats.{format.name}.reader").read(source, request)
-        graph = graph.bind(request.weights) if request.weights else graph
+        if STAND_INS in graph.notes or (isinstance(source, str) and stand_ins.KEY in source):
+            graph = stand_ins.marked(graph)
+        graph = graph.adopt(request.weights) if request.weights else graph
         limits.check_tensors(graph)
         verify(graph)
     except Error as error:
@@ -143,6 +138,8 @@ def _read(source: Source, dialect: str | None, request: Request) -> Graph:
     except RecursionError:
         remedy = f"If that is meant, raise {limits.RECURSION.variable} for the command, or sys.setrecursionlimit."
         raise ReadError("the source nests too deeply", where=request.origin(), remedy=remedy) from None
+    if STAND_INS in graph.notes:
+        stand_ins.warn(request.path or "the model", stacklevel=3)
     return graph
 
 
@@ -155,7 +152,7 @@ def _recognise(source: Source, dialect: str | None) -> tuple[Format, Source]:
     for format in candidates:
         magic = format.signature
         if isinstance(magic, bytes) and not isinstance(source, str) and (dialect or re.match(magic, source, re.DOTALL)):
-            return format, source if format.is_mapped else source[:]
+            return format, source if format.takes_buffer else source[:]
     if not isinstance(source, str):
         _refuse_unless_text(source)
     limits.TEXT_BYTES.check(len(source), "bytes of text")
@@ -171,7 +168,7 @@ def _recognise(source: Source, dialect: str | None) -> tuple[Format, Source]:
     raise ReadError(problem, remedy=f"Give the whole dump, from its first line. The formats are {names}.")
 
 
-def _refuse_unless_text(data: bytes | mmap.mmap) -> None:
+def _refuse_unless_text(data: Buffer) -> None:
     """Spares a damaged model the search for a pasted dump, which would take a second for every few megabytes."""
     head = data[:_SNIFFED]
     if head.startswith(b"version https://git-lfs"):
@@ -212,9 +209,10 @@ def _mapping(option: str, value: Any) -> Mapping[Any, Any]:
 
 
 def _arrays(weights: Any) -> dict[str, Array]:
-    named = read_arrays(Path(weights)) if isinstance(weights, str | os.PathLike) else _mapping("weights", weights)
-    arrays = {_name(name): as_array(value, name) for name, value in named.items()}
-    return {name: array.astype(array.dtype.newbyteorder("="), copy=False) for name, array in arrays.items()}
+    if not isinstance(weights, str | os.PathLike):
+        return {_name(name): owned(value, name) for name, value in _mapping("weights", weights).items()}
+    arrays = read_arrays(Path(weights))
+    return {_name(name): array if array.dtype in DTYPES else owned(array, name) for name, array in arrays.items()}
 
 
 def _shape_and_dtype(name: str, spec: Any) -> tuple[Shape, DType | None]:

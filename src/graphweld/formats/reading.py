@@ -24,6 +24,7 @@ class Request:
     attributes: Mapping[Any, Mapping[str, Any]] = field(default_factory=dict)
     outputs: Sequence[str] | None = None
     trust: bool = False
+    mapped: bool = False
 
     def origin(self, line: int | None = None, operation: str | None = None, name: str | None = None) -> Origin:
         return Origin(None if self.path is None else str(self.path), line, operation, name)

@@ -15,9 +15,12 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
+from graphweld.contents import unchanged
 from graphweld.errors import InputError, Origin
+from graphweld.formats import stand_ins
 from graphweld.formats.relay.ndarrays import PARAMS_MAGIC, read_params
 from graphweld.ir import Array
+from graphweld.ir.graph import StandIn
 from graphweld.ir.types import BF16
 from graphweld.threads import helpers
 
@@ -32,11 +35,12 @@ def read_arrays(path: Path) -> dict[str, Array]:
     from safetensors import SafetensorError
 
     try:
-        with path.open("rb") as file:
-            magic = file.read(len(PARAMS_MAGIC))
-        if magic == PARAMS_MAGIC:
-            return read_params(path.read_bytes())
-        return _read_npz(path) if magic.startswith((b"PK\3\4", b"PK\5\6")) else _read_safetensors(path)
+        with unchanged(path):
+            with path.open("rb") as file:
+                magic = file.read(len(PARAMS_MAGIC))
+            if magic == PARAMS_MAGIC:
+                return read_params(path.read_bytes())
+            return _read_npz(path) if magic.startswith((b"PK\3\4", b"PK\5\6")) else _read_safetensors(path)
     except OSError as error:
         problem, remedy = f"cannot read the file: {error.strerror or error}", "Check the path."
     except (SafetensorError, *_BAD_ZIP, *_BAD_HEADER) as error:
@@ -86,6 +90,9 @@ def _check_header(stream: IO[bytes], member: zipfile.ZipInfo) -> int:
 
 
 def _read_safetensors(path: Path) -> dict[str, Array]:
-    from safetensors.numpy import load_file
+    from safetensors import safe_open
 
-    return load_file(path)  # it finds bfloat16 by name, which importing ml_dtypes registers
+    with safe_open(path, "numpy", backend="pread") as file:  # by default it maps the file, and dies if that shrinks
+        arrays = file.get_tensors()  # it finds bfloat16 by name, which importing ml_dtypes registers
+        is_made_up = stand_ins.KEY in (file.metadata() or {})
+    return {name: array.view(StandIn) if is_made_up else array for name, array in arrays.items()}

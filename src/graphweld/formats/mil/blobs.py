@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import struct
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from graphweld.contents import Buffer, contents
 from graphweld.errors import ReadError
 from graphweld.formats.mil.dtypes import from_bytes, stored_size
 from graphweld.formats.mil.syntax import Blob, Literal, Type
@@ -30,11 +30,11 @@ _REMEDY = "Use the weight file that was saved with this program. If it came from
 
 
 class Blobs:
-    """The weight files of one model, mapped into memory on first use."""
+    """The weight files of one model, read on first use."""
 
-    def __init__(self, model: Path | None) -> None:
-        self._model = model
-        self._files: dict[str, mmap.mmap | None] = {}
+    def __init__(self, model: Path | None, mapped: bool = False) -> None:
+        self._model, self._mapped = model, mapped
+        self._files: dict[str, Buffer | None] = {}
 
     def read(self, path: str, offset: int, shape: tuple[int, ...], element: str) -> Array | None:
         """The tensor whose record is at `offset`, or None if the file is absent."""
@@ -54,19 +54,15 @@ class Blobs:
             raise ReadError(f"{path} is cut off: it has {len(file)} bytes, but needs {start + size}", remedy=_REMEDY)
         if start < offset + _RECORD.size:
             raise ReadError(f"the record at offset {offset} of {path} points back to {start}", remedy=_REMEDY)
-        return from_bytes(memoryview(file)[start : start + size], element, shape)
+        return from_bytes(memoryview(file).toreadonly()[start : start + size], element, shape)
 
-    def _open(self, path: str) -> mmap.mmap | None:
+    def _open(self, path: str) -> Buffer | None:
         if (target := locate(path, self._model)) is None:
             return None
-        try:
-            with target.open("rb") as file:
-                header = file.read(_HEADER.size)
-                if len(header) < _HEADER.size or _HEADER.unpack(header)[1] != _VERSION:
-                    raise ReadError(f"{target} is not a Core ML weight file", remedy=_REMEDY)
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except OSError as error:
-            raise ReadError(f"cannot read {target}: {error.strerror}", remedy="Check its permissions.") from None
+        data = contents(target, mapped=self._mapped)
+        if len(data) < _HEADER.size or _HEADER.unpack_from(data)[1] != _VERSION:
+            raise ReadError(f"{target} is not a Core ML weight file", remedy=_REMEDY)
+        return data
 
 
 class BlobFile:

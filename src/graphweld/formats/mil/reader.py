@@ -21,4 +21,4 @@ def read(text: str, request: Request) -> Graph:
     with Assembly(request) as assembly:
         spans = syntax.find_functions(text)
         function = syntax.parse_function(text, spans[assembly.choose_function(list(spans))], request.origin())
-        return run_function(function, assembly, Blobs(request.path))
+        return run_function(function, assembly, Blobs(request.path, request.mapped))

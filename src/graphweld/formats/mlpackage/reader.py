@@ -12,12 +12,15 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
+from graphweld.contents import contents
 from graphweld.errors import InputError, ReadError, UnsupportedError
+from graphweld.formats import stand_ins
 from graphweld.formats.mil.blobs import Blobs, locate
 from graphweld.formats.mil.execution import run_function
 from graphweld.formats.mlpackage.messages import function_of, limited_inputs
 from graphweld.formats.reading import Assembly, Request
 from graphweld.ir import Graph
+from graphweld.ir.graph import STAND_INS
 
 _REMEDY = "Save or download the package again. If it came from Git, run `git lfs pull`."
 
@@ -31,26 +34,25 @@ def read(source: bytes, request: Request) -> Graph:
     if request.function is None and default:
         request = replace(request, function=default)
     with Assembly(request) as assembly:
+        if stand_ins.KEY in model.description.metadata.userDefined:
+            assembly.note(STAND_INS)
         name = assembly.choose_function(sorted(functions))
         described = next((it for it in model.description.functions if it.name == name), model.description)
         function = function_of(functions[name])._replace(limited=limited_inputs(described.input))
-        return run_function(function, assembly, Blobs(path))
+        return run_function(function, assembly, Blobs(path, request.mapped))
 
 
 def _root_model(manifest: bytes, path: Path | None) -> tuple[Path, bytes]:
     if path is None:
         raise InputError("a package's manifest does not hold the model", remedy="Give gw.load the package's folder.")
     try:
-        contents = json.loads(bytes(manifest))
-        name = "Data/" + contents["itemInfoEntries"][contents["rootModelIdentifier"]]["path"]
+        listing = json.loads(bytes(manifest))
+        name = "Data/" + listing["itemInfoEntries"][listing["rootModelIdentifier"]]["path"]
     except (ValueError, LookupError, TypeError) as error:
         raise ReadError(f"the manifest is damaged or names no model: {error}", remedy=_REMEDY) from None
     if (file := locate(name, path)) is None:
         raise ReadError(f"the package has no {name}", remedy=_REMEDY)
-    try:
-        return file, file.read_bytes()
-    except OSError as error:
-        raise ReadError(f"cannot read {file}: {error.strerror}", remedy="Check its permissions.") from None
+    return file, contents(file)[:]
 
 
 def _parse(source: bytes) -> Any:

@@ -10,22 +10,25 @@ from typing import Any
 from onnx import ModelProto, ValueInfoProto, defs
 
 from graphweld import ops
+from graphweld.contents import Buffer
 from graphweld.errors import InputError, Origin, ReadError, UnsupportedError
+from graphweld.formats import stand_ins
 from graphweld.formats.onnx import wire
 from graphweld.formats.onnx.functions import Functions, Opsets, operation_of, opsets_of
 from graphweld.formats.onnx.program import Program, Scope
 from graphweld.formats.onnx.tensors import Storage, dtype_of
 from graphweld.formats.reading import Assembly, Request, needs_shapes, unknown_operations
 from graphweld.ir import Dim, Graph, TensorType, Value, symbol
+from graphweld.ir.graph import STAND_INS
 
 _OLDEST_OPSET = 7  # before this, broadcasting and padding had other rules
 
 
-def read(data: wire.Buffer, request: Request) -> Graph:
+def read(data: Buffer, request: Request) -> Graph:
     return assemble(wire.parse(data), data, Assembly(request))
 
 
-def assemble(model: ModelProto, data: wire.Buffer, assembly: Assembly) -> Graph:
+def assemble(model: ModelProto, data: Buffer, assembly: Assembly) -> Graph:
     """The graph of a model that was parsed from `data`."""
     request, functions = assembly.request, Functions(model)
     if request.function is not None:
@@ -36,8 +39,10 @@ def assemble(model: ModelProto, data: wire.Buffer, assembly: Assembly) -> Graph:
         unknown.setdefault(operation_of(node), request.origin())
     if unknown:
         raise unknown_operations(unknown)
+    if any(entry.key == stand_ins.KEY for entry in model.metadata_props):
+        assembly.note(STAND_INS)
     with assembly:
-        program = Program(assembly, Storage(data, request.path), functions)
+        program = Program(assembly, Storage(data, request.path, request.mapped), functions)
         values = ChainMap(_inputs(model, program))
         results = program.run(model.graph, Scope(values, opsets, {}))
         assembly.named |= {name: value for name, value in values.items() if isinstance(value, Value)}

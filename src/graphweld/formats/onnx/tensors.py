@@ -1,9 +1,8 @@
-"""ONNX's element types, and stored tensors as arrays. Large ones are views of their memory-mapped files."""
+"""ONNX's element types, and stored tensors as arrays. Large ones are views of their files' bytes."""
 
 from __future__ import annotations
 
 import math
-import mmap
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,8 +11,9 @@ from typing import Any
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
+from graphweld.contents import Buffer, contents
 from graphweld.errors import ReadError, UnsupportedError
-from graphweld.formats.onnx.wire import INLINE, REMEDY, Buffer, parse
+from graphweld.formats.onnx.wire import INLINE, REMEDY, parse
 from graphweld.ir import Array, DType
 from graphweld.ir.types import DTYPES, F32, I8, U8
 
@@ -42,8 +42,8 @@ def dtype_of(code: int) -> DType:
 class Storage:
     """Where one model's tensors lie: in its own bytes, and in files beside it."""
 
-    def __init__(self, data: Buffer, model: Path | None) -> None:
-        self._data, self._model = data, model
+    def __init__(self, data: Buffer, model: Path | None, mapped: bool = False) -> None:
+        self._data, self._model, self._mapped = data, model, mapped
         self._files: dict[str, Buffer | None] = {}
 
     def read(self, tensor: TensorProto) -> Array | None:
@@ -79,7 +79,7 @@ class Storage:
     def _bytes(self, place: Mapping[str, str], size: int | None) -> memoryview | None:
         if INLINE in place:
             start, stop = map(int, place[INLINE].split(":"))
-            return memoryview(self._data)[start:stop]
+            return memoryview(self._data).toreadonly()[start:stop]
         path = place.get("location", "")
         if path not in self._files:
             self._files[path] = self._open(path)
@@ -90,7 +90,7 @@ class Storage:
         if not 0 <= start <= stop <= len(file):
             remedy = "Use the whole data file that was saved with this model. If it came from Git, run `git lfs pull`."
             raise ReadError(f"bytes {start} to {stop} lie outside {path}, which has {len(file)}", remedy=remedy)
-        return memoryview(file)[start:stop]
+        return memoryview(file).toreadonly()[start:stop]
 
     def _open(self, path: str) -> Buffer | None:
         if not _stays_inside(path):
@@ -101,11 +101,7 @@ class Storage:
         homes = self._model.parent.resolve(), self._model.resolve().parent
         if not any(target.resolve().is_relative_to(home) for home in homes):
             raise _outside(path)
-        try:
-            with target.open("rb") as file:
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if target.stat().st_size else b""
-        except OSError as error:
-            raise ReadError(f"cannot read {target}: {error.strerror}", remedy="Check its permissions.") from None
+        return contents(target, mapped=self._mapped)
 
 
 def _stays_inside(path: str) -> bool:
@@ -119,8 +115,7 @@ def _outside(path: str) -> ReadError:
 
 def external_files(model: Path) -> list[str]:
     """The files in its own folder that a model keeps weights in."""
-    with model.open("rb") as file:
-        pending = [parse(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)).graph]
+    pending = [parse(contents(model, mapped=True)).graph]
     tensors: list[TensorProto] = []
     while pending:
         graph = pending.pop()

@@ -5,16 +5,14 @@ Large tensors are cut out of the encoded message first. Each is left with a note
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Iterator
 from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError, Message
 
+from graphweld.contents import Buffer
 from graphweld.errors import ReadError
-
-Buffer = bytes | mmap.mmap
 
 INLINE = "graphweld.inline"  # the key, among a tensor's external data, of "start:stop" in the model's own file
 REMEDY = "Download or export the model again. If it came from Git, run `git lfs pull`."
