@@ -87,9 +87,19 @@ def test_attention_to_no_keys_gives_zeros(keys):
     assert_results(gw.compile(graph)(normal(3, 0), normal(0, 5)), np.zeros((3, 5)))
 
 
-def test_a_very_deep_sum_does_not_drift():
-    a, b = np.full((2, 1 << 19), 0.1, np.float32), np.full((1 << 19, 20), 0.3, np.float32)
-    assert_results(compiled(ops.matmul, a, b)(a, b), np.full((2, 20), 0.03 * 2**19), tolerance=1e-4)
+@pytest.mark.parametrize("is_variable", [False, True])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 20_000_003, 1), (2, 1 << 20, 20), (13, 150_001, 9)])
+def test_a_very_deep_sum_does_not_drift(rows, depth, columns, is_variable):
+    random, length = np.random.default_rng(0), symbol("depth") if is_variable else depth
+    graph = trace(ops.matmul, TensorType((rows, length)), TensorType((length, columns)))
+    model = gw.compile(graph)
+    for size in [depth, 9001][: 1 + is_variable]:
+        a, b = random.random((rows, size), np.float32), random.random((size, columns), np.float32)
+        expected = a.astype(float) @ b
+        assert_results(model(a, b), expected, tolerance=3e-6)
+        assert_results(gw.interpret(graph, a, b), expected, tolerance=3e-6)
+    a, b = np.full((rows, depth), 0.1, np.float32), np.full((depth, columns), 0.3, np.float32)
+    assert_results(model(a, b), np.full((rows, columns), 0.03 * depth), tolerance=2e-5)
 
 
 def convolve(x, weight, stride, pad, dilation, groups):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from graphweld import loops as k
 from graphweld.ir import Dim, DType, dims
-from graphweld.ir.types import BOOL, U8
+from graphweld.ir.types import BOOL, F32, F64, U8
 from graphweld.kernels.arithmetic import cast
 from graphweld.kernels.evaluation import vector_steps
 from graphweld.kernels.routine import remembered
@@ -125,7 +125,7 @@ def dot_products(tile: Tile) -> Function:
 
     def body(call: _Call) -> None:
         depth, right, stride, columns, sums = call.depth, call.right, call.right_stride, call.columns, call.sums
-        lefts = [Pointer(call.table[row], tile.dtype) for row in range(tile.rows)]
+        lefts = [Pointer(call.table[row], tile.dtype, call.first).view(tile.dtype) for row in range(tile.rows)]
         for group in k.loop(dims.ceil_div(columns, side), name="group"):
             rights = [
                 (right + dims.minimum(group * side + at, columns - 1) * stride).view(right.dtype) for at in range(side)
@@ -138,9 +138,28 @@ def dot_products(tile: Tile) -> Function:
                     for row, x in enumerate(xs):
                         totals[row][column].value = k.fma(x, y, totals[row][column].value)
             for row, totals_of_row in enumerate(totals):
-                sums[row * tile.width + group * side + k.lane(side)] = k.sum_each([t.value for t in totals_of_row])
+                place = row * tile.width + group * side + k.lane(side)
+                total = k.Var(k.sum_each([total.value for total in totals_of_row]))
+                with k.when(call.resumes):
+                    total.value += sums[place]
+                sums[place] = total.value
 
     return _define(f"dots_{tile.rows}", tile, body)
+
+
+@remembered
+def accumulate(machine: Machine) -> Function:
+    """Adds one block's sums to totals in float64, and replaces the sums with those totals."""
+    lanes = machine.lanes(F64)
+
+    @k.function("accumulate", [F32], [F64], INDEX, BOOL)
+    def function(sums: Pointer, totals: Pointer, count: Dim, resumes: Reg) -> None:
+        for vector in k.loop(count // lanes):
+            at = vector * lanes + k.lane(lanes)
+            totals[at] = total = k.convert(sums[at], F64) + k.select(resumes, totals[at], 0)
+            sums[at] = k.convert(total, F32)
+
+    return function
 
 
 def _zero_unless(mask: Reg | None, x: Reg) -> Reg:

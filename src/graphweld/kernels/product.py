@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from graphweld import loops as k
 from graphweld.ir import Dim, DType, Shape, dims
-from graphweld.ir.types import U8
+from graphweld.ir.types import F32, F64, U8
 from graphweld.kernels.evaluation import Evaluator, vector_steps
-from graphweld.kernels.microkernels import Tile, dot_products, outer_products
+from graphweld.kernels.microkernels import Tile, accumulate, dot_products, outer_products
 from graphweld.kernels.routine import Routine
 from graphweld.kernels.tasks import Split, rows_of, share, split
 from graphweld.loops import ADDRESS, Pointer
@@ -29,6 +29,7 @@ from graphweld.schedule.steps import Product
 
 _SEVERAL_PANELS = 3  # of which most are whole
 _EPILOGUE_STEPS = 8  # what an epilogue costs, as steps of depth
+_MOST_FLOAT32_BLOCKS = 32  # adding up more blocks in float32 could drift by over 1e-6
 _CACHED_BYTES = 256 << 10  # a right operand no larger than this is not worth prefetching
 
 
@@ -70,8 +71,9 @@ class ProductGenerator:
 
     def areas(self) -> dict[str, tuple[DType, int]]:
         """What a task keeps in its scratch memory."""
-        rows = self.most_rows
-        return {"sums": (self.spec.dtype, rows * self.tiling.width), "table": (ADDRESS, self.taps * rows)}
+        rows, size = self.most_rows, self.most_rows * self.tiling.width
+        totals = {"totals": (F64, size)} if self.may_be_deep else {}
+        return {"sums": (self.spec.dtype, size), "table": (ADDRESS, self.taps * rows)} | totals
 
     def nanoseconds(self) -> float:
         """For one block of rows and one panel."""
@@ -122,51 +124,62 @@ class ProductGenerator:
 
     def prepare(self, batch: Dim, block: Dim) -> None:
         """Fills the table with the address of each row's run for each tap."""
-        spec, size = self.spec, self.most_rows
+        for row in k.loop(self.rows, below=self.most_rows, name="row"):
+            self.list_runs(batch, row, self.scratch["table"] + row, self.most_rows)
+
+    def list_runs(self, batch: Dim, row: Dim, table: Pointer, apart: int) -> None:
+        """Writes the address of one row's run for each tap, `apart` entries from one another."""
+        spec = self.spec
         left, zeros = Pointer(self.operands[0].base, spec.dtype), self.operands[2].base
 
-        def list_taps(taps: Sequence[Axis], values: dict[str, Dim], number: Dim, row: Dim) -> None:
+        def list_taps(taps: Sequence[Axis], values: dict[str, Dim], number: Dim) -> None:
             if taps:
                 for at in k.loop(taps[0].extent, name="tap"):
-                    list_taps(taps[1:], values | {taps[0].name: at}, number * taps[0].extent + at, row)
+                    list_taps(taps[1:], values | {taps[0].name: at}, number * taps[0].extent + at)
             else:
                 is_inside = k.holds(*(dims.substitute(guard, values) for guard in spec.left.guards))
                 source = left + dims.substitute(spec.left.offset, values)
-                self.scratch["table"][number * size + row] = k.select(is_inside, source.address, zeros)
+                table[number * apart] = k.select(is_inside, source.address, zeros)
 
-        for row in k.loop(self.rows, below=size, name="row"):
-            list_taps(spec.taps, {spec.batch.name: batch, spec.row.name: self.top + row}, 0, row)
+        list_taps(spec.taps, {spec.batch.name: batch, spec.row.name: self.top + row}, 0)
 
-    def _depth_blocks(self) -> Iterator[tuple[Dim, Dim, Dim, Dim, Dim]]:
-        """Loops over even blocks of taps or, if there is one tap, of its run.
-
-        Yields the first tap, the count of taps, the first step, the count of steps, and how many blocks follow.
-        """
+    def _depth_blocks(self) -> tuple[Dim, Dim, int]:
+        """Even blocks of taps or, if there is one tap, of its run: the whole, the count of blocks and their size."""
         depth, most = self.spec.depth, self.tiling.block_depth
-        if self.spec.right.form == "columns":
-            yield 0, 1, 0, depth, 0
-            return
         whole, unit = (self.taps, typical(depth)) if self.taps > 1 else (depth, 1)
         count = dims.maximum(dims.ceil_div(whole, max(most // unit, 1)), 1)
-        size = dims.ceil_div(whole, count) if isinstance(count, int) else most
-        count = dims.maximum(dims.ceil_div(whole, size), 1)
-        for block in k.loop(count, name="deep"):
-            span = block * size, dims.minimum(whole - block * size, size)
-            yield (*span, 0, depth, count - 1 - block) if self.taps > 1 else (0, 1, *span, count - 1 - block)
+        size = max(typical(dims.ceil_div(whole, count)), 1) if isinstance(count, int) else most
+        return whole, dims.maximum(dims.ceil_div(whole, size), 1), size
+
+    @property
+    def may_be_deep(self) -> bool:
+        """Whether there can be so many blocks that their total needs float64."""
+        is_plain = self.spec.dtype == F32 and not self.spec.method
+        return is_plain and not dims.proves(_MOST_FLOAT32_BLOCKS - self._depth_blocks()[1])
 
     def multiply(self, batch: Dim, panel: Dim) -> None:
         spec, tiling, right = self.spec, self.tiling, self.spec.right
         apart = {"panels": self.taps * spec.depth, "rows": 1, "columns": right.stride}[right.form] * tiling.width
         origin = Pointer(self.operands[1].base, right.dtype, dims.substitute(right.offset, {spec.batch.name: batch}))
-        for first_tap, taps, first, depth, following in self._depth_blocks():
+        whole, blocks, size = self._depth_blocks()
+        is_deep = k.holds(blocks - _MOST_FLOAT32_BLOCKS - 1 if self.may_be_deep else -1)
+        for block in k.loop(blocks, name="deep"):
+            part, following = (block * size, dims.minimum(whole - block * size, size)), blocks - 1 - block
+            first_tap, taps, first, depth = (*part, 0, spec.depth) if self.taps > 1 else (0, 1, *part)
             done, table = first_tap * spec.depth + first, self.scratch["table"] + first_tap * self.most_rows
-            source, sums = origin + panel * apart + done * right.stride, self.scratch["sums"]
+            source = origin + panel * apart + done * (1 if right.form == "columns" else right.stride)
+            sums, resumes = self.scratch["sums"], k.holds(block - 1)
 
             def before(top: Dim, count: Dim, following: Dim = following) -> None:
                 with k.when(k.holds(-following)):
                     self.anticipate(batch, self.top + top, count, panel)
 
-            for top, count in self.tiles(panel, table, (taps, first, depth), source, sums, done, before):
+            adds = k.both(resumes, ~is_deep) if self.may_be_deep else resumes
+            for top, count in self.tiles(panel, table, (taps, first, depth), source, sums, adds, before):
+                if self.may_be_deep:
+                    with k.when(is_deep):
+                        tile = sums + top * tiling.width, self.scratch["totals"] + top * tiling.width
+                        k.call(accumulate(self.machine), *tile, count * tiling.width, resumes)
                 with k.when(k.holds(-following)):
                     self.finish(batch, self.top + top, count, panel, sums + top * tiling.width)
 
@@ -177,12 +190,12 @@ class ProductGenerator:
         span: Shape,
         source: Pointer,
         sums: Pointer,
-        done: Dim,
+        resumes: k.Reg | bool,
         before: Callable[[Dim, Dim], None] = lambda *_: None,
     ) -> Iterator[tuple[Dim, Dim]]:
         """Runs a microkernel on each tile of a block, and then yields the tile's first row and its count of rows.
 
-        `span` is the count of taps, the first step and the count of steps. `done` steps are already in the sums.
+        `span` is the count of taps, the first step and the count of steps. With `resumes`, it adds to the sums.
         """
         spec, tiling, right = self.spec, self.tiling, self.spec.right
         rows, columns = self.rows, dims.minimum(spec.columns - panel * tiling.width, tiling.width)
@@ -197,7 +210,7 @@ class ProductGenerator:
             count = dims.minimum(rows - top, tiling.rows)
             ahead = (source + steps * tiling.width).view(U8) + tile * steps * pace
             left = table + top, self.most_rows, *span, spec.left.step
-            target = sums + top * tiling.width, k.holds(done - 1)
+            target = sums + top * tiling.width, resumes
             before(top, count)
             for microkernel in self._microkernels(count, columns, -(-pace // CACHE_LINE)):
                 k.call(microkernel, *left, source, right.stride, columns, *target, ahead, pace, padding)

@@ -1,15 +1,16 @@
 """The kernel for 3x3 convolutions by Winograd's method. Its rows are patches, and its taps are a patch's pixels.
 
 for each block of patches:
-    transform the patches
+    transform the patches, and flag those with an outlier
     for each panel of columns:
         for each point: sums[point] = patches[point] @ filters[point, panel]
-        for each patch: transform its sums back, and run the epilogue on its pixels
+        for each patch: transform its sums back (or convolve it directly, if flagged), and run the epilogue
 """
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -18,15 +19,18 @@ from graphweld import loops as k
 from graphweld.ir import Dim, DType, dims
 from graphweld.ir.types import F32
 from graphweld.kernels.evaluation import vector_steps
+from graphweld.kernels.microkernels import Tile, outer_products
 from graphweld.kernels.product import ProductGenerator
 from graphweld.kernels.routine import remembered
-from graphweld.loops import ADDRESS, Function, Pointer, Reg
+from graphweld.loops import ADDRESS, INDEX, Function, Pointer, Reg
 from graphweld.schedule.indices import typical, unflatten
 from graphweld.schedule.machine import Machine
 from graphweld.schedule.steps import Product
-from graphweld.schedule.winograd import MAGNITUDES, Winograd, apart, points_of
+from graphweld.schedule.winograd import LEAST_ENERGY, MAGNITUDES, Winograd, apart, points_of
 
 _TRANSFORM_NANOSECONDS = 1.5  # for one vector at one point
+_LEAST_SHARE = 2.0**-13  # of a patch's energy in each window. Errors then stay near 1e-5 of that window's results
+_PLAIN_FILTERS, _GAINS, _PATCHES = 3, 4, 5  # the operands after the usual ones
 
 
 class WinogradGenerator(ProductGenerator):
@@ -50,9 +54,11 @@ class WinogradGenerator(ProductGenerator):
         return self.method.size
 
     def areas(self) -> dict[str, tuple[DType, int]]:
+        does_both = self.method.transforms and self.method.multiplies
         return super().areas() | {
             "sums": (F32, self.taps * self.sums_apart),
-            "patches": (F32, self.taps * self.patches_apart * (self.method.transforms and self.method.multiplies)),
+            "patches": (F32, self.method.planes * self.patches_apart * does_both),
+            "patch": (ADDRESS, self.taps),
             "pixels": (F32, self.method.size**2 * self.tiling.width),
             "rows": (ADDRESS, self.most_rows),
         }
@@ -66,17 +72,17 @@ class WinogradGenerator(ProductGenerator):
         return typical(self.panels) if self.method.transforms else 1
 
     def prepare(self, batch: Dim, block: Dim) -> None:
-        patches, size = self.scratch["patches"], self.most_rows
+        self.patches, size = self.scratch["patches"], self.most_rows
         if self.method.transforms != self.method.multiplies:
-            patches = self.operands[3] + block * self.taps * self.patches_apart
+            self.patches = self.operands[_PATCHES] + block * self.method.planes * self.patches_apart
         if self.method.transforms:
             super().prepare(batch, block)
         for row in k.loop(self.rows, below=size, name="patch"):
-            target = patches + row * self.length
+            target = self.patches + row * self.length
             self.scratch["rows"][row] = target.address
             if self.method.transforms:
                 forward = _forward(self.machine, self.method.size, self.spec.depth, size, self.patches_apart)
-                k.call(forward, self.scratch["table"] + row, target)
+                k.call(forward, self.scratch["table"] + row, self.operands[_GAINS], *self._results(row)[1:], target)
 
     def multiply(self, batch: Dim, panel: Dim) -> None:
         if not self.method.multiplies:
@@ -86,16 +92,27 @@ class WinogradGenerator(ProductGenerator):
         for point in k.loop(self.taps, name="point"):
             filters = Pointer(self.operands[1].base, F32, (panel * self.taps + point) * spec.depth * width)
             span = 1, point * self.patches_apart, spec.depth
-            for _ in self.tiles(panel, self.scratch["rows"], span, filters, sums + point * self.sums_apart, 0):
+            for _ in self.tiles(panel, self.scratch["rows"], span, filters, sums + point * self.sums_apart, False):
                 pass
-        _, height, breadth = self.method.image
         for row in k.loop(self.rows, below=self.most_rows, name="patch"):
-            k.call(_backward(self.machine, size, width, self.sums_apart), sums + row * width, pixels)
-            image, y, x = unflatten(self.top + row, self.method.patches)
-            corner = k.as_index(k.index((image * height + y * size) * breadth + x * size))
-            count = size if breadth % size == 0 else dims.minimum(breadth - x * size, size)
-            for line in k.loop(size if height % size == 0 else dims.minimum(height - y * size, size), below=size):
-                self.finish(batch, corner + line * breadth, count, panel, pixels + line * size * width)
+            with k.when(k.equal(self.patches[self.taps * self.patches_apart + row * self.length], 0)):
+                k.call(_backward(self.machine, size, width, self.sums_apart), sums + row * width, pixels)
+            with k.otherwise():
+                self.list_runs(batch, row, self.scratch["patch"], 1)
+                filters = Pointer(self.operands[_PLAIN_FILTERS].base, F32, panel * 9 * spec.depth * width)
+                k.call(_direct(self.machine, size, width), self.scratch["patch"], filters, spec.depth, pixels)
+            first, lines, count = self._results(row)
+            corner = k.as_index(k.index(first))
+            for line in k.loop(lines, below=size):
+                self.finish(batch, corner + line * self.method.image[2], count, panel, pixels + line * size * width)
+
+    def _results(self, row: Dim) -> tuple[Dim, Dim, Dim]:
+        """A patch's first result, and how many of its lines and columns lie inside the image."""
+        size, (_, height, breadth) = self.method.size, self.method.image
+        image, y, x = unflatten(self.top + row, self.method.patches)
+        lines = size if height % size == 0 else dims.minimum(height - y * size, size)
+        columns = size if breadth % size == 0 else dims.minimum(breadth - x * size, size)
+        return (image * height + y * size) * breadth + x * size, lines, columns
 
 
 def _combine(factors: Sequence[float], values: Sequence[Reg]) -> Reg:
@@ -141,17 +158,51 @@ def _both_ways(transform: Callable[[Sequence[Reg]], list[Reg]], side: int, read:
 
 @remembered
 def _forward(machine: Machine, size: int, channels: int, table_apart: int, target_apart: int) -> Function:
-    lanes = machine.lanes(F32)
+    """Transforms a patch, and flags it if its energy is not finite or is far above that of some result's window.
 
-    @k.function(f"winograd{size}_forward", [ADDRESS], [F32])
-    def function(table: Pointer, target: Pointer) -> None:
+    Every window holds one of the four middle pixels, so the weakest of those bounds all the windows from below.
+    """
+    lanes, side = machine.lanes(F32), size + 2
+
+    @k.function(f"winograd{size}_forward", [ADDRESS], [F32], INDEX, INDEX, [F32])
+    def function(table: Pointer, gains: Pointer, lines: Dim, columns: Dim, target: Pointer) -> None:
+        y, x = dims.minimum(lines - 1, 2), dims.minimum(columns - 1, 2)  # at the image's edge, the middle moves inward
+        middles = [table[(y * side + x + tap) * table_apart] for tap in (0, 1, side, side + 1)]
+        energies = [k.Var(k.literal(0, F32, lanes)) for _ in range(1 + len(middles))]
         for at, mask in vector_steps(0, dims.ceil_div(channels, lanes), channels, lanes, machine.has_masks):
+            squares = [k.literal(LEAST_ENERGY, F32, lanes)] * 2  # two sums, so that neither waits for itself
 
-            def read(tap: int, at: Dim = at, mask: Reg | None = mask) -> Reg:
-                return k.load(Pointer(table[tap * table_apart], F32, at), mask)
+            def read(tap: int, at: Dim = at, mask: Reg | None = mask, squares: list[Reg] = squares) -> Reg:
+                x = k.load(Pointer(table[tap * table_apart], F32, at), mask)
+                squares[:] = squares[1], k.fma(x, x, squares[0])
+                return x
 
-            for point, value in enumerate(_both_ways(functools.partial(_evaluate, size), size + 2, read)):
+            for point, value in enumerate(_both_ways(functools.partial(_evaluate, size), side, read)):
                 target[point * target_apart + at] = value
+            gain, pixels = k.load(gains + at, mask), [k.load(Pointer(run, F32, at), mask) for run in middles]
+            for energy, square in zip(
+                energies, [squares[0] + squares[1], *(k.fma(x, x, LEAST_ENERGY) for x in pixels)]
+            ):
+                energy.value = k.fma(square, gain, energy.value)
+        whole = k.fold_lanes(energies[0].value, operator.add)
+        is_even = whole * _LEAST_SHARE < k.sum_each([energy.value for energy in energies[1:]])
+        target[side * side * target_apart] = k.convert(k.any_lane(~is_even), F32)
+
+    return function
+
+
+@remembered
+def _direct(machine: Machine, size: int, width: int) -> Function:
+    """The plain convolution of one patch, given the addresses of its pixels."""
+    microkernel = outer_products(Tile(machine, F32, F32, size, width, width // machine.lanes(F32), right_stride=width))
+
+    @k.function(f"winograd{size}_direct", [ADDRESS], [F32], INDEX, [F32])
+    def function(patch: Pointer, filters: Pointer, depth: Dim, pixels: Pointer) -> None:
+        for line in k.loop(size, name="line"):
+            for y in k.loop(3, name="tap"):
+                left = patch + (line + y) * (size + 2), 1, 3, 0, depth, 1
+                right = filters + y * 3 * depth * width, width, width
+                k.call(microkernel, *left, *right, pixels + line * size * width, k.holds(y - 1), k.NULL, 0, k.NULL)
 
     return function
 

@@ -9,12 +9,18 @@ from typing import Any
 import numpy as np
 
 from graphweld.errors import GraphError
-from graphweld.ir import Array, Dim, Op, TensorType, Value, current
-from graphweld.ir.types import F16, F64, I32, NUMBERS
+from graphweld.ir import Array, Dim, DType, Op, TensorType, Value, current
+from graphweld.ir.types import F16, F32, F64, I32, NUMBERS
 from graphweld.ops.operands import common_dtype, same_size
 from graphweld.ops.samples import Sample, floats, ints
 from graphweld.ops.views import broadcast, broadcast_shape, relabel, squeeze, unsqueeze
 from graphweld.ops.windows import Window
+
+_LONG_SUM = 1 << 13  # terms, beyond which a sum in float32 may drift
+
+
+def _accumulator(dtype: DType, terms: int) -> DType:
+    return F64 if dtype == F32 and terms > _LONG_SUM else dtype
 
 
 class Matmul(Op):
@@ -41,7 +47,8 @@ class Matmul(Op):
         return TensorType((*a.shape[:-1], b.shape[-1]), common_dtype(self, (a, b), NUMBERS))
 
     def evaluate(self, a: Array, b: Array) -> Array:
-        return a @ b
+        wide = _accumulator(a.dtype, a.shape[-1])
+        return (a.astype(wide, copy=False) @ b.astype(wide, copy=False)).astype(a.dtype, copy=False)
 
     def samples(self) -> Iterable[Sample]:
         for m, k, n in ((1, 67, 131), (7, 5, 1), (13, 33, 65), (50, 600, 70), (0, 3, 4), (3, 0, 4)):
@@ -82,11 +89,11 @@ class Conv(Op):
         geometry = Window(weight.shape[2:], **window)
         positions: Any = geometry.positions(x.shape)
         batch, outputs, inputs, places = x.shape[0], weight.shape[0] // groups, weight.shape[1], math.prod(positions)
-        result = np.zeros((batch, groups, outputs, places), x.dtype)
+        result = np.zeros((batch, groups, outputs, places), _accumulator(x.dtype, math.prod(weight.shape[1:])))
         for tap, view in geometry.taps(x, 0):
             matrix = np.ascontiguousarray(weight[(..., *tap)]).reshape(groups, outputs, inputs)
-            result += matrix @ np.ascontiguousarray(view).reshape(batch, groups, inputs, places)
-        return result.reshape(batch, weight.shape[0], *positions)
+            result += matmul.evaluate(matrix, np.ascontiguousarray(view).reshape(batch, groups, inputs, places))
+        return result.reshape(batch, weight.shape[0], *positions).astype(x.dtype, copy=False)
 
     def samples(self) -> Iterable[Sample]:
         same = ((1, 1), (1, 1))

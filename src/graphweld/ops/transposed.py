@@ -14,6 +14,7 @@ from graphweld.ir import Dim, Shape, Value, dims
 from graphweld.ops import views
 from graphweld.ops.composite import composite
 from graphweld.ops.contractions import conv
+from graphweld.ops.elementwise import add
 from graphweld.ops.samples import Sample, floats
 from graphweld.ops.sources import full
 
@@ -58,13 +59,22 @@ def conv_transpose(
 def _phases_as_channels(
     x: Value, filters: Value, strides: Sequence[int], starts: Shape, extents: Shape, groups: int
 ) -> Value:
-    """One wide convolution. The filters are filled up with zeros until every phase has as many taps."""
+    """One wide convolution, in which every phase has as many taps. Taps that are left over get one of their own.
+
+    Filling the filters up with zeros instead would spread an infinite pixel beyond its window.
+    """
     (outputs, inputs, *sizes), space = filters.shape, range(len(strides))
+    for at, (size, stride) in enumerate(zip(sizes, strides)):
+        if (whole := size - size % stride) not in (0, size):
+            later = (*starts[:at], starts[at] - whole, *starts[at + 1 :])
+            parts = zip(views.split(filters, at + 2, [whole, size - whole]), (starts, later))
+            first, rest = (_phases_as_channels(x, part, strides, start, extents, groups) for part, start in parts)
+            return add(first, rest)
     taps = [dims.ceil_div(size, stride) for size, stride in zip(sizes, strides)]
-    filters = views.pad(filters, [(0, 0), (0, 0), *((0, -size % stride) for size, stride in zip(sizes, strides))])
-    filters = views.reshape(filters, (groups, outputs // groups, inputs, *_alternating(taps, strides)))
+    phases = [dims.minimum(size, stride) for size, stride in zip(sizes, strides)]
+    filters = views.reshape(filters, (groups, outputs // groups, inputs, *_alternating(taps, phases)))
     filters = views.transpose(filters, (0, *(4 + 2 * at for at in space), 1, 2, *(3 + 2 * at for at in space)))
-    filters = views.flip(views.reshape(filters, (outputs * math.prod(strides), inputs, *taps)), range(2, x.rank))
+    filters = views.flip(views.reshape(filters, (outputs * dims.product(phases), inputs, *taps)), range(2, x.rank))
 
     counts = [dims.ceil_div(start % stride + extent, stride) for start, extent, stride in zip(starts, extents, strides)]
     pads = [
@@ -72,7 +82,9 @@ def _phases_as_channels(
         for size, start, stride, count, length in zip(taps, starts, strides, counts, x.shape[2:])
     ]
     y = cropping_conv(x, filters, None, pads, None, groups)
-    y = views.reshape(y, (x.shape[0], groups, *strides, outputs // groups, *counts))
+    y = views.reshape(y, (x.shape[0], groups, *phases, outputs // groups, *counts))
+    unreached = [(0, stride - count) for stride, count in zip(strides, phases)]
+    y = views.pad(y, [(0, 0), (0, 0), *unreached, *[(0, 0)] * (1 + len(space))])
     channel = 2 + len(space)
     y = views.transpose(y, (0, 1, channel, *_alternating([channel + 1 + at for at in space], [2 + at for at in space])))
     y = views.reshape(y, (x.shape[0], outputs, *(count * stride for count, stride in zip(counts, strides))))

@@ -95,8 +95,9 @@ def _by_winograd(
     shape, (columns, depth) = Patches(node, method), weights.shape[:2]
     source, left = _left(node, shape, fuser)
     tiling = choose_patch_tiling(machine, shape.row.extent, columns, depth, method.points)
-    filters = fuser.scene.weights.packed(shape.matrices(weights), 1, tiling.width, method.size)
-    operands = [source, Address(filters), Address(fuser.scene.weights.zeros(F32, depth))]
+    constants, matrices = fuser.scene.weights, shape.matrices(weights)
+    transformed, plain = (constants.packed(matrices, 1, tiling.width, size) for size in (method.size, 0))
+    operands = [source, *map(Address, (transformed, constants.zeros(F32, depth), plain, constants.gains(weights)))]
     right = Right("panels", F32, 0, tiling.width)
     product = Product(F32, shape.batch, shape.row, columns, shape.taps, depth, left, right, tiling, method=method)
     blocks = tiling.blocks.count
@@ -104,15 +105,9 @@ def _by_winograd(
         return product, operands
     # The threads must share the blocks, so a kernel of its own transforms each once.
     length = depth + -depth % machine.lanes(F32)
-    patches = Address(Buffer(F32, blocks * method.points * apart(tiling.blocks.most, length)))
-    first = dataclasses.replace(product, method=method._replace(multiplies=False))
-    fuser.steps.append(Launch(first, [*operands, patches], [node]))
-    return dataclasses.replace(product, method=method._replace(transforms=False)), [
-        patches,
-        operands[1],
-        patches,
-        patches,
-    ]
+    operands.append(Address(Buffer(F32, blocks * method.planes * apart(tiling.blocks.most, length))))
+    fuser.steps.append(Launch(dataclasses.replace(product, method=method._replace(multiplies=False)), operands, [node]))
+    return dataclasses.replace(product, method=method._replace(transforms=False)), operands
 
 
 def _direct(

@@ -21,6 +21,7 @@ _LOAD_CYCLES = 0.25  # what a load's misses cost on average, even when a port is
 _L2_BYTES_PER_ROW = 5400  # the rows that share one pass over a panel stay in that cache, at common depths
 _BLOCK_LINES = 24  # of a depthwise convolution
 _BLOCK_BYTES = 128 << 10  # a block of a panel shares the second cache with the next one, and with the left operand
+_LONGEST_SUM = 1024  # terms that one lane of a dot product adds in a row, which bounds its rounding error
 _WIDEST_LINE_PANEL = 256  # channels, so that a tile's sums and inputs stay in the nearest cache
 _LEAST_TILES = 8  # in a block that is cut smaller for the sake of threads
 _LEAST_PATCHES = 18  # in a block, to make a pass over the filters worth while
@@ -73,9 +74,9 @@ def choose_tiling(
 def choose_dot_tiling(machine: Machine, dtype: DType, batches: Dim, rows: Dim, columns: Dim) -> Tiling:
     """For the kernel whose vectors run along the depth."""
     m = min(ample(rows), DOT_SIDE, (machine.registers - 2) // (DOT_SIDE + 1))
-    return _blocked(
-        machine, dtype, batches, rows, columns, m, _MOST_VECTORS * machine.lanes(dtype), 2 * max(m, DOT_SIDE)
-    )
+    lanes = machine.lanes(dtype)
+    tiling = _blocked(machine, dtype, batches, rows, columns, m, _MOST_VECTORS * lanes, 2 * max(m, DOT_SIDE))
+    return dataclasses.replace(tiling, block_depth=_LONGEST_SUM * lanes)
 
 
 def choose_patch_tiling(machine: Machine, patches: Dim, columns: int, depth: int, points: int) -> Tiling:

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphweld.ir import Array, DType, Shape, dims
 from graphweld.schedule.storage import Address, Buffer, dense_strides
-from graphweld.schedule.winograd import transform_filters
+from graphweld.schedule.winograd import channel_gains, transform_filters
 
 SHARED_BYTES = 1 << 20  # a smaller constant is worth a second copy in a better order
 
@@ -46,6 +46,14 @@ class Weights:
 
     def zeros(self, dtype: DType, count: int) -> Buffer:
         return self._buffer((dtype, count), dtype, count, lambda target: None)
+
+    def gains(self, filters: Array) -> Buffer:
+        """What Winograd's method weighs each input channel by, when it judges a patch."""
+
+        def fill(target: Array) -> None:
+            target[...] = channel_gains(filters)
+
+        return self._buffer((_identity(filters), "gains"), filters.dtype, filters.shape[1], fill)
 
     def packed_width(self, matrices: Array) -> int | None:
         """The width at which these are already packed."""

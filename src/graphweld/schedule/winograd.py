@@ -1,8 +1,8 @@
 """Winograd's F(m, 3): a 3x3 convolution of an m x m patch takes (m + 2)² products, not 9m².
 
 Patches and filters are evaluated at a few points, multiplied there, and interpolated back. For each pair of points,
-the sum over channels is an ordinary matrix product. This is not exact: sums round in another order, and a value that
-is not finite spoils its whole patch.
+the sum over channels is an ordinary matrix product. That spreads the rounding error of a patch's largest pixel over all
+of its results, so the kernel convolves a patch directly if one pixel dwarfs another or is not finite.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ from graphweld.schedule.machine import CACHE_LINE, Machine
 # coefficients near 1, which makes the error several times smaller than the customary 1 and 2 do.
 MAGNITUDES = {2: (1.0,), 4: (math.sqrt(0.5), math.sqrt(2))}
 
+LEAST_ENERGY = 2.0**-60  # keeps products of energies and gains out of the denormals, which are slow
+
 _MEMORY_BYTES_PER_CYCLE = 6  # for one core. A model's weights seldom stay in a cache from call to call
 _TRANSFORM_CYCLES = 5  # for one vector at one pair of points, its trip through the cache included
 _LEAST_CHANNELS = 16
@@ -31,11 +33,16 @@ class Winograd(NamedTuple):
     size: int
     image: Shape  # the result's batch, height and width
     transforms: bool = True  # the kernel transforms the patches
-    multiplies: bool = True  # if it does only one of the two, the transformed patches are its last operand
+    multiplies: bool = True  # if it does only one of the two, the transformed patches are an operand
 
     @property
     def points(self) -> int:
         return (self.size + 2) ** 2
+
+    @property
+    def planes(self) -> int:
+        """A transformed patch has a row of channels for each point, and one more that says if it was left out."""
+        return self.points + 1
 
     @property
     def patches(self) -> Shape:
@@ -83,6 +90,12 @@ def _filter_transform(size: int) -> Array:
     points = points_of(size)
     rows = [np.array([1, p, p * p]) / math.prod(p - q for q in points if q != p) for p in points]
     return np.kron(*[np.array([*rows, [0, 0, 1]])] * 2).astype(F32)
+
+
+def channel_gains(weights: Array) -> Array:
+    """How much the energy of each input channel counts in the results: the sum of its squared weights."""
+    with np.errstate(over="ignore"):
+        return np.maximum(np.einsum("ocyx,ocyx->c", weights, weights), LEAST_ENERGY)
 
 
 def transform_filters(size: int, filters: Array, target: Array) -> None:
