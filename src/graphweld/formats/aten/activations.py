@@ -10,6 +10,7 @@ from graphweld.formats.aten.elementwise import clamp, unary
 from graphweld.formats.aten.scalars import Operand, convert, promote
 from graphweld.formats.aten.table import row
 from graphweld.ir import DType, Value
+from graphweld.ops.precision import rounded_once, widened
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -20,6 +21,7 @@ def gelu(self: Value, approximate: str = "none") -> Value:
 
 
 @row(result="pointwise")
+@rounded_once
 def leaky_relu(self: Value, negative_slope: float = 0.01) -> Value:
     return ops.select(self > 0, self, self * negative_slope)
 
@@ -31,6 +33,7 @@ def prelu(self: Value, weight: Value) -> Value:
 
 
 @row(result="pointwise")
+@rounded_once
 def elu(self: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
     negative = ops.select(self > 0, 0, self)  # `minimum` would halve the slope at 0
     return ops.select(self > 0, self * scale, ops.expm1(negative * input_scale) * (alpha * scale))
@@ -46,12 +49,18 @@ def hardtanh(self: Value, min_val: Operand = -1, max_val: Operand = 1) -> Value:
     return clamp(self, convert(min_val, self.dtype), convert(max_val, self.dtype))
 
 
+def _is_at_most(x: Value, threshold: Operand) -> Value:
+    x = widened(x)
+    return x <= convert(threshold, x.dtype)
+
+
 @row("threshold", "_threshold", result="pointwise")
 def threshold(self: Value, threshold: Operand, value: Operand) -> Value:
-    return ops.select(self <= convert(threshold, self.dtype), convert(value, self.dtype), self)
+    return ops.select(_is_at_most(self, threshold), convert(value, self.dtype), self)
 
 
 @row(result="pointwise")
+@rounded_once
 def softplus(self: Value, beta: float = 1, threshold: float = 20) -> Value:
     return ops.select(self * beta > threshold, self, ops.log1p(ops.exp(ops.minimum(self * beta, threshold))) / beta)
 
@@ -80,7 +89,7 @@ unary("relu", ops.relu, promote)
 unary("relu6", lambda x: clamp(x, 0, 6), promote)
 unary("selu", lambda x: elu(x, _SELU_ALPHA, _SELU_SCALE))
 unary("silu", lambda x: x * ops.sigmoid(x))
-unary("mish", lambda x: x * ops.tanh(softplus(x)))
+unary("mish", rounded_once(lambda x: x * ops.tanh(softplus(x))))
 unary("hardsigmoid", _hard_sigmoid)
 unary("hardswish", lambda x: x * _hard_sigmoid(x))
 unary("log_sigmoid", _log_sigmoid)
@@ -120,7 +129,7 @@ def sigmoid_backward(grad_output: Value, output: Value) -> Value:
 
 @row(result="pointwise")
 def threshold_backward(grad_output: Value, self: Value, threshold: Operand) -> Value:
-    return ops.select(self <= convert(threshold, self.dtype), 0, grad_output)
+    return ops.select(_is_at_most(self, threshold), 0, grad_output)
 
 
 @row("_softmax_backward_data")

@@ -139,8 +139,10 @@ def arange(*arguments: Any, step: Operand = 1, dtype: DType | None = None) -> Va
 
 @row()
 def linspace(start: float, end: float, steps: Dim, dtype: DType | None = None, *placement: Any) -> Value:
-    fractions = ops.cast(ops.iota(steps), F64) / dims.maximum(steps - 1, 1)
-    return ops.cast(fractions * (end - start) + start, dtype or F32)
+    """Each half is counted from its own end, which is then exact."""
+    at, last = ops.cast(ops.iota(steps), F64), dims.maximum(steps - 1, 1)
+    step = ops.scalar(end - start, F64) / last
+    return ops.cast(ops.select(at * 2 < last, at * step + start, (at - last) * step + end), dtype or F32)
 
 
 @row()

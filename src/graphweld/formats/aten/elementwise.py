@@ -10,11 +10,12 @@ import ml_dtypes
 
 from graphweld import ops
 from graphweld.errors import GraphError
-from graphweld.formats import recipes
+from graphweld.formats import elementary, recipes
 from graphweld.formats.aten.scalars import Operand, convert, known, promote, promote_to_float, result_type
 from graphweld.formats.aten.table import row
 from graphweld.ir import DType, Expr, Value, dims
 from graphweld.ir.types import BOOL, F32, FLOATS, I64, NARROW_FLOATS
+from graphweld.ops.precision import rounded_once, widened, working_type
 
 Promotion = Callable[..., list[Value]]
 
@@ -51,13 +52,17 @@ def _if_positive(function: Callable[..., dims.Dim]) -> Callable[..., dims.Dim | 
     return lambda a, b: function(a, b) if dims.proves(a) and dims.proves(b) and b != 0 else None
 
 
+_quotient = rounded_once(ops.div)  # a 16-bit quotient is rounded before it is made whole
+
+
 def _floor_divide(a: Value, b: Value) -> Value:
     rest = ops.rem(a, b)
     lower = ops.cast(ops.not_equal(rest, 0) & ((rest < 0) ^ (b < 0)), a.dtype)
     if a.dtype not in FLOATS:
         return a / b - lower
     # floor(a / b) would be one too high where the quotient rounds up to a whole number.
-    return ops.select(ops.equal(b, 0), a / b, ops.round((a - rest) / b) - lower)
+    whole = ops.round(_quotient(rounded_once(ops.sub)(a, rest), b)) - lower
+    return ops.select(ops.equal(b, 0), a / b, whole)
 
 
 def _if_float(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
@@ -68,7 +73,7 @@ _sum = _on_sizes(lambda a, b: a + b, lambda a, b: a | b if a.dtype == BOOL else 
 _difference = _on_sizes(lambda a, b: a - b, ops.sub)
 _product = _on_sizes(lambda a, b: a * b, lambda a, b: a & b if a.dtype == BOOL else a * b)
 _floor_quotient = _on_sizes(_if_positive(lambda a, b: a // b), _floor_divide)
-_whole_quotient = _on_sizes(_if_positive(lambda a, b: a // b), lambda a, b: _if_float(ops.trunc)(a / b))
+_whole_quotient = _on_sizes(_if_positive(lambda a, b: a // b), lambda a, b: _if_float(ops.trunc)(_quotient(a, b)))
 
 
 def scaled(x: Value, factor: Operand) -> Value:
@@ -77,10 +82,14 @@ def scaled(x: Value, factor: Operand) -> Value:
 
 def _scaling(function: Callable[[Value, Value], Value], a: Operand, b: Operand, dtype: DType) -> Value:
     """A scalar factor keeps its range and precision even when the tensor is a 16-bit float."""
-    numbers = [x for x in (a, b) if isinstance(x, int | float)]
-    inexact = dtype in NARROW_FLOATS and any(abs(x) > 2**15 or float(dtype.type(x)) != x for x in numbers)
-    working = F32 if inexact else dtype
+    working = working_type(dtype) if dtype in NARROW_FLOATS and any(_would_round(x, dtype) for x in (a, b)) else dtype
     return ops.cast(function(convert(a, working), convert(b, working)), dtype)
+
+
+def _would_round(x: Operand, dtype: DType) -> bool:
+    if isinstance(x, int | float):
+        return abs(x) > 2**15 or float(dtype.type(x)) != x
+    return not isinstance(x, Value) or (not x.rank and x.dtype != dtype)
 
 
 @row(result="pointwise")
@@ -109,25 +118,32 @@ def mul(self: Operand, other: Operand) -> Value:
 def div(self: Operand, other: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
         return _scaling(ops.div, self, other, result_type(self, other, 0.0))
-    return {"floor": _floor_quotient, "trunc": _whole_quotient}[rounding_mode](*promote(self, other))
+    function, dtype = {"floor": _floor_quotient, "trunc": _whole_quotient}[rounding_mode], result_type(self, other)
+    if dtype in NARROW_FLOATS and (not isinstance(other, Value) or other.type.size == 1):
+        return rounded_once(function)(convert(self, dtype), convert(other, F32))
+    return function(*promote(self, other))
+
+
+@row("floor_divide", "floordiv", result="pointwise")
+def floor_divide(self: Operand, other: Operand) -> Value:
+    return div(self, other, "floor")
 
 
 @row(result="pointwise")
 def addcmul(self: Operand, tensor1: Operand, tensor2: Operand, value: Operand = 1) -> Value:
-    x, a, b = promote(self, tensor1, tensor2)
-    return x + scaled(a, value) * b
+    return rounded_once(lambda x, a, b: x + scaled(a, value) * b)(*promote(self, tensor1, tensor2))
 
 
 @row(result="pointwise")
 def addcdiv(self: Operand, tensor1: Operand, tensor2: Operand, value: Operand = 1) -> Value:
-    x, a, b = promote_to_float(self, tensor1, tensor2)
-    return x + scaled(a, value) / b
+    return rounded_once(lambda x, a, b: x + scaled(a, value) / b)(*promote_to_float(self, tensor1, tensor2))
 
 
 @row(result="pointwise")
 def lerp(self: Operand, end: Operand, weight: Operand) -> Value:
-    a, b, t = promote_to_float(self, end, weight)
-    return ops.select(ops.abs(t) < 0.5, a + t * (b - a), b - (b - a) * (1 - t))
+    dtype = result_type(self, end, weight, 0.0)
+    a, b, t = (convert(x, working_type(dtype)) for x in (self, end, weight))
+    return ops.cast(ops.select(ops.abs(t) < 0.5, a + t * (b - a), b - (b - a) * (1 - t)), dtype)
 
 
 _POWERS: dict[float, Callable[[Value], Value]] = {
@@ -137,7 +153,7 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
     0.5: ops.sqrt,
     -0.5: lambda x: 1 / ops.sqrt(x),
     -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
+    -2: rounded_once(lambda x: 1 / (x * x)),
 }
 
 
@@ -167,7 +183,8 @@ def round_to(self: Value, decimals: int = 0) -> Value:
     if self.dtype not in FLOATS or not decimals:
         return _if_float(ops.round)(self)
     scale = 10.0 ** abs(decimals)
-    return ops.round(self * scale) / scale if decimals > 0 else ops.round(self / scale) * scale
+    x = widened(self)
+    return ops.cast(ops.round(x * scale) / scale if decimals > 0 else ops.round(x / scale) * scale, self.dtype)
 
 
 @row(result="pointwise")
@@ -202,13 +219,10 @@ def _is_infinite(x: Value) -> Value:
     return ops.equal(ops.abs(x), math.inf)
 
 
+@rounded_once
 def _log_add_exp(a: Value, b: Value) -> Value:
     gap = ops.select(ops.equal(a, b), 0, ops.abs(a - b))  # equal infinities have no difference
     return ops.maximum(a, b) + ops.log1p(ops.exp(-gap))
-
-
-def _sinh(x: Value) -> Value:
-    return (ops.expm1(x) - ops.expm1(-x)) / 2
 
 
 def _sign_bit(x: Value) -> Value:
@@ -219,30 +233,11 @@ def _copy_sign(magnitude: Value, sign: Value) -> Value:
     return ops.select(_sign_bit(sign), -ops.abs(magnitude), ops.abs(magnitude))
 
 
+@rounded_once
 def _hypot(a: Value, b: Value) -> Value:
     large, small = ops.maximum(ops.abs(a), ops.abs(b)), ops.minimum(ops.abs(a), ops.abs(b))
     ratio = ops.select(ops.equal(small, large), 1, small / large)  # squaring the sides could overflow
     return ops.select(_is_infinite(a) | _is_infinite(b), math.inf, large * ops.sqrt(1 + ratio * ratio))
-
-
-# Beyond it, x + sqrt(x * x ± 1) is 2x in every float type, and x * x may overflow.
-_HUGE = 2.0**27
-
-
-def _asinh(x: Value) -> Value:
-    size = ops.select(_sign_bit(x), -x, x)  # `abs` would have no slope at 0
-    small, large = ops.minimum(size, 2 * _HUGE), ops.maximum(size, 1)  # nor may the unused formula's be infinite
-    moderate = ops.log1p(small + small * (small / (1 + ops.sqrt(1 + small * small))))
-    result = ops.select(size > _HUGE, ops.log(large) + math.log(2), moderate)
-    return ops.select(_sign_bit(x), -result, result)
-
-
-def _acosh(x: Value) -> Value:
-    return ops.select(x > _HUGE, ops.log(x) + math.log(2), ops.log1p(x - 1 + ops.sqrt(x - 1) * ops.sqrt(x + 1)))
-
-
-def _widened(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
-    return lambda x: ops.cast(function(ops.cast(x, F32) if x.dtype in NARROW_FLOATS else x), x.dtype)
 
 
 def _ignoring_nan(function: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
@@ -255,18 +250,8 @@ for _name in ("floor", "ceil", "trunc"):
     unary(_name, _if_float(getattr(ops, _name)), promote)
 unary("rsqrt", lambda x: 1 / ops.sqrt(x))
 unary("reciprocal", lambda x: 1 / x)
-unary("exp2", lambda x: ops.pow(2, x))
-unary("log2", lambda x: ops.log(x) / math.log(2))
-unary("log10", lambda x: ops.log(x) / math.log(10))
-unary("tan", lambda x: ops.sin(x) / ops.cos(x))
-unary("asin arcsin", lambda x: ops.atan2(x, ops.sqrt((1 - x) * (1 + x))))
-unary("acos arccos", lambda x: ops.atan2(ops.sqrt((1 - x) * (1 + x)), x))
-unary("atan arctan", lambda x: ops.atan2(x, 1))
-unary("sinh", _sinh)
-unary("cosh", lambda x: (ops.exp(x) + ops.exp(-x)) / 2)
-unary("atanh", lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2)
-unary("asinh arcsinh", _widened(_asinh))
-unary("acosh arccosh", _widened(_acosh))
+for _name, _function in elementary.FUNCTIONS.items():
+    unary(f"{_name} arc{_name[1:]}" if _name.startswith("a") else _name, _function)
 unary("signbit", _sign_bit)
 unary("frac", lambda x: x - ops.trunc(x))
 unary("isnan", lambda x: ops.not_equal(x, x))
@@ -279,7 +264,6 @@ unary("sign sgn", _sign, promote)
 unary("bitwise_not", ops.bit_not, promote)
 unary("logical_not", ops.bit_not, _as_bools)
 
-binary("floor_divide floordiv", _floor_quotient)
 binary("remainder", _on_sizes(_if_positive(lambda a, b: a % b), recipes.floor_mod))
 binary("fmod", ops.rem)
 binary("maximum", ops.maximum)

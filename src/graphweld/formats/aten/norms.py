@@ -12,20 +12,23 @@ from graphweld.formats.aten.table import row
 from graphweld.formats.aten.tensors import Tensor
 from graphweld.ir import Dim, Value, dims
 from graphweld.ir.types import F32, F64, FLOATS
+from graphweld.ops.precision import rounded_once, widened, with_any_parameters
 
 _NONE, _MEAN, _SUM = range(3)  # ATen's codes for a loss's reduction
 _LOWEST_LOG = -100  # binary_cross_entropy stays finite at 0 and 1
 
 
-def _like(x: Value, *parameters: Value | None) -> list[Value | None]:
-    """Parameters may be wider than a 16-bit input."""
-    return [None if parameter is None else ops.cast(parameter, x.dtype) for parameter in parameters]
-
-
 def _moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
+    x = widened(x)
     mean = ops.mean(x, axes=axes, keepdims=True)
     centred = x - mean
     return mean, ops.mean(centred * centred, axes=axes, keepdims=True)
+
+
+def _saved(mean: Value, variance: Value, eps: float, *operands: Value | Tensor | None) -> tuple[Value, Value]:
+    """The statistics for the backward pass have the type of the parameters, which may be wider than the input."""
+    dtype = [x.dtype for x in operands if x is not None][-1]
+    return ops.cast(mean, dtype), ops.cast(1 / ops.sqrt(variance + eps), dtype)
 
 
 def _trailing(x: Value, shape: Dims) -> tuple[int, ...]:
@@ -34,7 +37,6 @@ def _trailing(x: Value, shape: Dims) -> tuple[int, ...]:
 
 
 def _per_channel_affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
-    weight, bias = _like(x, weight, bias)
     x = x if weight is None else x * ops.per_channel(weight, x.rank)
     return x if bias is None else x + ops.per_channel(bias, x.rank)
 
@@ -48,7 +50,9 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Value:
-    return ops.layer_norm(input, *_like(input, weight, bias), axes=_trailing(input, normalized_shape), epsilon=eps)
+    return with_any_parameters(
+        ops.layer_norm, input, weight, bias, axes=_trailing(input, normalized_shape), epsilon=eps
+    )
 
 
 @row()
@@ -56,7 +60,7 @@ def native_layer_norm(
     input: Value, normalized_shape: Dims, weight: Value | None, bias: Value | None, eps: float
 ) -> tuple[Value, Value, Value]:
     mean, variance = _moments(input, _trailing(input, normalized_shape))
-    return layer_norm(input, normalized_shape, weight, bias, eps), mean, 1 / ops.sqrt(variance + eps)
+    return layer_norm(input, normalized_shape, weight, bias, eps), *_saved(mean, variance, eps, input, weight, bias)
 
 
 @row()
@@ -68,6 +72,7 @@ def rms_norm(input: Value, normalized_shape: Dims, weight: Value | None = None, 
 
 
 @row()
+@rounded_once
 def group_norm(
     input: Value,
     num_groups: int,
@@ -88,7 +93,7 @@ def native_group_norm(
     input: Value, weight: Value | None, bias: Value | None, N: Dim, C: Dim, HxW: Dim, group: int, eps: float
 ) -> tuple[Value, Value, Value]:
     mean, variance = (ops.squeeze(moment, 2) for moment in _moments(_grouped(input, group), (2,)))
-    return group_norm(input, group, weight, bias, eps), mean, 1 / ops.sqrt(variance + eps)
+    return group_norm(input, group, weight, bias, eps), *_saved(mean, variance, eps, input, weight, bias)
 
 
 @row("native_batch_norm", "_native_batch_norm_legit")
@@ -104,18 +109,18 @@ def native_batch_norm(
 ) -> tuple[Value, Value, Value]:
     """In training, this updates the running statistics in place."""
     if not training and running_mean is not None and running_var is not None:
-        parameters = _like(input, weight, bias, running_mean.value, running_var.value)
+        parameters = weight, bias, running_mean.value, running_var.value
         nothing = ops.full([0], 0, input.dtype)
-        return ops.batch_norm(input, *parameters, epsilon=eps), nothing, nothing
+        return with_any_parameters(ops.batch_norm, input, *parameters, epsilon=eps), nothing, nothing
     axes = (0, *range(2, input.rank))
     mean, variance = (ops.squeeze(moment, axes) for moment in _moments(input, axes))
     count = ops.scalar(dims.product(input.shape[axis] for axis in axes), F64)
-    unbiased = variance * ops.cast(count / (count - 1), input.dtype)
+    unbiased = variance * ops.cast(count / (count - 1), variance.dtype)
     for running, seen in ((running_mean, mean), (running_var, unbiased)):
         if running is not None:
-            running.write(running.value * (1 - momentum) + ops.cast(seen, running.dtype) * momentum)
-    normal = ops.batch_norm(input, *_like(input, weight, bias), mean, variance, epsilon=eps)
-    return normal, mean, 1 / ops.sqrt(variance + eps)
+            running.write(ops.cast(running.value, seen.dtype) * (1 - momentum) + seen * momentum)
+    normal = with_any_parameters(ops.batch_norm, input, weight, bias, mean, variance, epsilon=eps)
+    return normal, *_saved(mean, variance, eps, input, weight, bias, running_mean)
 
 
 @row("_native_batch_norm_legit_no_training")
@@ -162,7 +167,8 @@ def instance_norm(
         return batch_norm(input, weight, bias, running_mean, running_var, False, momentum, eps)
     if running_mean is not None:
         raise UnsupportedError("instance_norm cannot update running_mean", remedy="Call the model's eval().")
-    return _per_channel_affine(ops.layer_norm(input, axes=tuple(range(2, input.rank)), epsilon=eps), weight, bias)
+    affine = (vector and ops.per_channel(vector, input.rank) for vector in (weight, bias))
+    return with_any_parameters(ops.layer_norm, input, *affine, axes=range(2, input.rank), epsilon=eps)
 
 
 def _reduced(losses: Value, reduction: int) -> Value:

@@ -6,12 +6,14 @@ import math
 from typing import Any
 
 from graphweld import ops
+from graphweld.formats import elementary
 from graphweld.formats.aten.elementwise import power
 from graphweld.formats.aten.scalars import Dims, Ints, Operand, promote
 from graphweld.formats.aten.table import row
 from graphweld.ir import Dim, DType, Value, dims
 from graphweld.ir.types import BOOL, FLOATS, I64, U8
 from graphweld.ops.operands import axes_of
+from graphweld.ops.precision import rounded_once, working_type
 
 
 def _axes(x: Value, dim: Ints | None) -> tuple[int, ...]:
@@ -72,6 +74,19 @@ def _running(kind: str) -> None:
         return ops.cumulate(_summand(self, dtype), kind, dim) if self.rank else _summand(self, dtype)
 
 
+@rounded_once
+def _spread_and_mean(x: Value, axes: tuple[int, ...], freedom: Value, root: bool) -> tuple[Value, Value]:
+    """PyTorch works in float64. Centring twice, and scaling very large or small values, is as good."""
+    mean = ops.mean(x, axes=axes, keepdims=True)
+    centred = x - mean
+    centred = centred - ops.mean(centred, axes=axes, keepdims=True)
+    peak = ops.reduce(ops.abs(centred), "max", axes, keepdims=True)
+    unit = ops.select(peak > 2.0**40, 2.0**80, ops.select(peak < 2.0**-40, 2.0**-80, ops.scalar(1, x.dtype)))
+    scaled = centred * (1 / unit)
+    variance = ops.reduce(scaled * scaled, "sum", axes, keepdims=True) / freedom
+    return ops.sqrt(variance) * unit if root else variance * unit * unit, mean
+
+
 def _spread(name: str, *, root: bool, with_mean: bool) -> None:
     @row(name)
     def of_all(self: Value, unbiased: bool) -> Any:
@@ -87,14 +102,10 @@ def _spread(name: str, *, root: bool, with_mean: bool) -> None:
         unbiased: bool = True,
     ) -> Any:
         axes = _axes(self, dim)
-        mean = ops.mean(self, axes=axes, keepdims=True)
-        count = ops.scalar(dims.product(self.shape[axis] for axis in axes), "float64")
+        count = ops.scalar(dims.product(self.shape[axis] for axis in axes), working_type(self.dtype))
         freedom = ops.maximum(count - float(unbiased if correction is None else correction), 0)
-        centred = self - mean
-        wide = "float64" if self.dtype.itemsize == 8 else "float32"  # a count can overflow a 16-bit float
-        squares = ops.reduce(ops.cast(centred * centred, wide), "sum", axes, keepdim)
-        variance = ops.cast(squares / ops.cast(freedom, wide), self.dtype)
-        result = ops.sqrt(variance) if root else variance
+        result, mean = _spread_and_mean(self, axes, freedom, root)
+        result = result if keepdim else ops.squeeze(result, axes)
         return (result, ops.reshape(mean, result.shape)) if with_mean else result
 
 
@@ -113,17 +124,18 @@ _quantifier("all", "min")
 @row()
 def logsumexp(self: Value, dim: Ints, keepdim: bool = False) -> Value:
     x, _ = promote(self, 0.0)
-    top = ops.reduce(x, "max", _axes(x, dim), keepdims=True)
-    shift = ops.select(ops.equal(ops.abs(top), math.inf), 0, top)
-    result = ops.log(ops.reduce(ops.exp(x - shift), "sum", _axes(x, dim), keepdims=True)) + shift
-    return result if keepdim else ops.squeeze(result, _axes(x, dim))
+    return elementary.log_sum_exp(x, _axes(x, dim), keepdim)
 
 
 @row("linalg_vector_norm")
 def vector_norm(
     self: Value, ord: float = 2, dim: Ints | None = None, keepdim: bool = False, dtype: DType | None = None
 ) -> Value:
-    x, axes = ops.abs(ops.cast(self, dtype or self.dtype)), _axes(self, dim)
+    return _norm(ops.abs(ops.cast(self, dtype or self.dtype)), ord, _axes(self, dim), keepdim)
+
+
+@rounded_once
+def _norm(x: Value, ord: float, axes: tuple[int, ...], keepdim: bool) -> Value:
     if math.isinf(ord):
         return ops.reduce(x, "max" if ord > 0 else "min", axes, keepdim)
     if ord == 0:
@@ -139,6 +151,7 @@ def norm(
 
 
 @row(result="pointwise")
+@rounded_once
 def normalize(input: Value, p: float = 2, dim: Ints | None = None, eps: float = 1e-12) -> Value:
     return input / ops.maximum(vector_norm(input, p, [1] if dim is None else dim, keepdim=True), eps)
 

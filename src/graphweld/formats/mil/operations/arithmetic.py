@@ -6,35 +6,29 @@ import operator
 from collections.abc import Callable
 
 from graphweld import ops
-from graphweld.formats import recipes
+from graphweld.formats import elementary, recipes
 from graphweld.formats.mil.dtypes import dtype_named
 from graphweld.formats.mil.operations.table import rule
 from graphweld.formats.mil.sizes import exact_on_sizes, sizes_in
 from graphweld.formats.tables import only
 from graphweld.ir import Value
 from graphweld.ir.types import INTEGERS
+from graphweld.ops.precision import rounded_once
 
 Axes = list[int] | None
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     **{op.name: op for op in (ops.abs, ops.ceil, ops.cos, ops.erf, ops.exp, ops.floor, ops.relu, ops.round)},
     **{op.name: op for op in (ops.sigmoid, ops.sin, ops.sqrt, ops.tanh)},
+    **{name: elementary.FUNCTIONS[name] for name in ("acos", "asin", "atan", "atanh", "cosh", "exp2", "sinh", "tan")},
     "identity": lambda x: x,
     "logical_not": ops.bit_not,
     "sign": recipes.sign,
     "softplus": recipes.softplus,
-    "atan": lambda x: ops.atan2(x, 1),
-    "asin": lambda x: ops.atan2(x, ops.sqrt((1 - x) * (1 + x))),
-    "acos": lambda x: ops.atan2(ops.sqrt((1 - x) * (1 + x)), x),
-    "sinh": lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2,
-    "cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
-    "atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2,
-    "exp2": lambda x: ops.pow(2, x),
     "relu6": lambda x: recipes.clamp(x, 0, 6),
     "silu": lambda x: x * ops.sigmoid(x),
     "softsign": lambda x: x / (1 + ops.abs(x)),
     "square": lambda x: x * x,
-    "tan": lambda x: ops.sin(x) / ops.cos(x),
 }
 
 
@@ -65,13 +59,6 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
 }
 
 
-def _log_sum_exp(x: Value, axes: Axes, keep: bool) -> Value:
-    peak = ops.reduce(x, "max", axes, keepdims=True)
-    peak = ops.select(ops.abs(peak) < float("inf"), peak, 0)
-    total = ops.log(ops.reduce(ops.exp(x - peak), "sum", axes, keep))
-    return total + ops.reshape(peak, total.shape)
-
-
 _REDUCTIONS: dict[str, Callable[[Value, Axes, bool], Value]] = {
     "sum": lambda x, axes, keep: ops.reduce(x, "sum", axes, keep),
     "prod": lambda x, axes, keep: ops.reduce(x, "prod", axes, keep),
@@ -79,10 +66,10 @@ _REDUCTIONS: dict[str, Callable[[Value, Axes, bool], Value]] = {
     "min": lambda x, axes, keep: ops.reduce(x, "min", axes, keep),
     "mean": lambda x, axes, keep: ops.mean(x, axes=axes, keepdims=keep),
     "l1_norm": lambda x, axes, keep: ops.reduce(ops.abs(x), "sum", axes, keep),
-    "l2_norm": lambda x, axes, keep: ops.sqrt(ops.reduce(x * x, "sum", axes, keep)),
+    "l2_norm": rounded_once(lambda x, axes, keep: ops.sqrt(ops.reduce(x * x, "sum", axes, keep))),
     "sum_square": lambda x, axes, keep: ops.reduce(x * x, "sum", axes, keep),
-    "log_sum": lambda x, axes, keep: ops.log(ops.reduce(x, "sum", axes, keep)),
-    "log_sum_exp": _log_sum_exp,
+    "log_sum": rounded_once(lambda x, axes, keep: ops.log(ops.reduce(x, "sum", axes, keep))),
+    "log_sum_exp": elementary.log_sum_exp,
 }
 
 
@@ -142,15 +129,17 @@ def threshold(x: Value, alpha: float) -> Value:
 
 @rule("log")
 def log(x: Value, epsilon: float = 1e-45) -> Value:
-    return ops.log(x + epsilon if epsilon else x)
+    return rounded_once(lambda x: ops.log(x + epsilon))(x) if epsilon else ops.log(x)
 
 
 @rule("rsqrt")
+@rounded_once
 def rsqrt(x: Value, epsilon: float = 1e-12) -> Value:
     return 1 / ops.sqrt(x + epsilon)
 
 
 @rule("inverse")
+@rounded_once
 def inverse(x: Value, epsilon: float = 1e-4) -> Value:
     return 1 / (x + epsilon)
 
@@ -158,7 +147,9 @@ def inverse(x: Value, epsilon: float = 1e-4) -> Value:
 @rule("gelu")
 def gelu(x: Value, mode: str = "EXACT") -> Value:
     only("mode", mode, "EXACT", "TANH_APPROXIMATION", "SIGMOID_APPROXIMATION")
-    return x * ops.sigmoid(1.702 * x) if mode == "SIGMOID_APPROXIMATION" else ops.gelu(x, approximate=mode != "EXACT")
+    if mode == "SIGMOID_APPROXIMATION":
+        return rounded_once(lambda x: x * ops.sigmoid(1.702 * x))(x)
+    return ops.gelu(x, approximate=mode != "EXACT")
 
 
 @rule("leaky_relu")

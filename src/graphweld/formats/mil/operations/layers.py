@@ -14,6 +14,7 @@ from graphweld.formats.tables import only
 from graphweld.ir import Dim, Value
 from graphweld.ir.types import BOOL
 from graphweld.ops.operands import axes_of
+from graphweld.ops.precision import rounded_once, with_any_parameters
 from graphweld.ops.windows import Window, same_pads
 
 Sizes = list[int] | None
@@ -63,6 +64,7 @@ def einsum(values: tuple[Value, Value], equation: str) -> Value:
 
 
 @rule("scaled_dot_product_attention")
+@rounded_once
 def attention(query: Value, key: Value, value: Value, attn_mask: Value | None = None) -> Value:
     scores = query @ ops.swap_axes(key) * (1 / math.sqrt(recipes.fixed(query.shape[-1])))
     if attn_mask is not None:
@@ -132,6 +134,7 @@ def avg_pool(
 
 
 @rule("l2_pool")
+@rounded_once
 def l2_pool(
     x: Value, kernel_sizes: list[int], pad_type: str, strides: Sizes = None, pad: Sizes = None, ceil_mode: bool = False
 ) -> Value:
@@ -143,13 +146,13 @@ def l2_pool(
 def batch_norm(
     x: Value, mean: Value, variance: Value, gamma: Value | None = None, beta: Value | None = None, epsilon: float = 1e-5
 ) -> Value:
-    return ops.batch_norm(x, *like(x, gamma, beta, mean, variance), epsilon=epsilon)
+    return with_any_parameters(ops.batch_norm, x, gamma, beta, mean, variance, epsilon=epsilon)
 
 
 @rule("instance_norm")
 def instance_norm(x: Value, gamma: Value | None = None, beta: Value | None = None, epsilon: float = 1e-5) -> Value:
-    affine = [vector and ops.per_channel(vector, x.rank) for vector in like(x, gamma, beta)]
-    return ops.layer_norm(x, *affine, axes=range(2, x.rank), epsilon=epsilon)
+    affine = [vector and ops.per_channel(vector, x.rank) for vector in (gamma, beta)]
+    return with_any_parameters(ops.layer_norm, x, *affine, axes=range(2, x.rank), epsilon=epsilon)
 
 
 @rule("layer_norm")
@@ -158,16 +161,18 @@ def layer_norm(
 ) -> Value:
     over = axes_of(axes, x.rank)
     shape = [size if axis in over else 1 for axis, size in enumerate(x.shape)][over[0] :]
-    affine = [weight and ops.reshape(weight, shape) for weight in like(x, gamma, beta)]
-    return ops.layer_norm(x, *affine, axes=over, epsilon=epsilon)
+    affine = [weight and ops.reshape(weight, shape) for weight in (gamma, beta)]
+    return with_any_parameters(ops.layer_norm, x, *affine, axes=over, epsilon=epsilon)
 
 
 @rule("l2_norm")
+@rounded_once
 def l2_norm(x: Value, epsilon: float = 1e-6) -> Value:
     return x / ops.sqrt(ops.reduce(x * x, "sum", range(x.rank - 3, x.rank), keepdims=True) + epsilon)
 
 
 @rule("local_response_norm")
+@rounded_once
 def local_response_norm(x: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Value:
     squares = ops.pool(ops.move_axis(x * x, 1, -1), "sum", [size], [1], [(size // 2, (size - 1) // 2)], [1])
     return x / ops.pow(k + alpha / size * ops.move_axis(squares, -1, 1), beta)

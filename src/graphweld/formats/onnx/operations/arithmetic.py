@@ -9,27 +9,14 @@ from collections.abc import Callable
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats import recipes
+from graphweld.formats import elementary, recipes
 from graphweld.formats.onnx.operations.table import rule, rule_each
 from graphweld.formats.onnx.tensors import dtype_of
 from graphweld.formats.tables import choose
 from graphweld.ir import Value
-from graphweld.ir.types import BOOL, F32, F64, FLOATS, NARROW_FLOATS, U8
+from graphweld.ir.types import BOOL, F64, FLOATS, U8
 from graphweld.ops.activations import exp_sum_less_one
-
-
-def widened(x: Value) -> Value:
-    """`x` in at least 32 bits, for a formula whose steps would each round or overflow in 16."""
-    return ops.cast(x, F32) if x.dtype in NARROW_FLOATS else x
-
-
-def _asinh(x: Value) -> Value:
-    """Each formula gets only its own range, so that the other's slope stays finite."""
-    size = ops.select(x < 0, -x, x)
-    small, large = ops.minimum(size, 2e9), ops.maximum(size, 1)
-    near = ops.log1p(small + small * small / (1 + ops.sqrt(1 + small * small)))
-    result = ops.select(size > 1e9, ops.log(large) + math.log(2), near)
-    return ops.select(x < 0, -result, result)
+from graphweld.ops.precision import rounded_once, working_type
 
 
 def _log(x: Value) -> Value:
@@ -41,31 +28,18 @@ def _log(x: Value) -> Value:
     return ops.select(x < 1, ops.log(x), ops.log1p(excess))
 
 
-def _sinh(x: Value) -> Value:
-    return (ops.expm1(x) - ops.expm1(-x)) * 0.5
-
-
-def _cosine_of_arc(x: Value) -> Value:
-    return ops.sqrt((1 - x) * (1 + x))
-
-
+_ELEMENTARY = ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh", "Tan")
 _UNARY: dict[str, Callable[[Value], Value]] = {
+    **{name: elementary.FUNCTIONS[name.lower()] for name in _ELEMENTARY},
     "Abs": ops.abs,
-    "Acos": lambda x: ops.atan2(_cosine_of_arc(x), x),
-    "Acosh": lambda x: 2 * ops.log(ops.sqrt((x + 1) * 0.5) + ops.sqrt((x - 1) * 0.5)),
-    "Asin": lambda x: ops.atan2(x, _cosine_of_arc(x)),
-    "Asinh": lambda x: ops.cast(_asinh(widened(x)), x.dtype),
-    "Atan": lambda x: ops.atan2(x, 1),
-    "Atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) * 0.5,
     "BitwiseNot": ops.bit_not,
     "Ceil": ops.ceil,
     "Cos": ops.cos,
-    "Cosh": lambda x: (ops.exp(x) + ops.exp(-x)) * 0.5,
     "Erf": ops.erf,
     "Exp": ops.exp,
     "Expm1": ops.expm1,
     "Floor": ops.floor,
-    "HardSwish": lambda x: x * recipes.clamp(x * (1 / 6) + 0.5, 0, 1),
+    "HardSwish": rounded_once(lambda x: x * recipes.clamp(x * (1 / 6) + 0.5, 0, 1)),
     "IsNaN": lambda x: ops.not_equal(x, x),
     "Log": _log,
     "Log1p": ops.log1p,
@@ -78,11 +52,9 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Sigmoid": ops.sigmoid,
     "Sign": recipes.sign,
     "Sin": ops.sin,
-    "Sinh": _sinh,
     "Softplus": recipes.softplus,
     "Softsign": lambda x: x / (1 + ops.abs(x)),
     "Sqrt": ops.sqrt,
-    "Tan": lambda x: ops.sin(x) / ops.cos(x),
     "Tanh": ops.tanh,
 }
 
@@ -126,13 +98,19 @@ rule_each(_variadic, _VARIADIC)
 
 
 @rule("Mean")
+@rounded_once
 def mean(*data: Value) -> Value:
     return functools.reduce(ops.add, data) / len(data)
 
 
 @rule("Pow")
 def power(X: Value, Y: Value) -> Value:
-    dtype = F64 if Y.dtype in FLOATS and X.dtype not in FLOATS else X.dtype
+    """The exponent keeps its own precision: in float16, an odd one may be even."""
+    dtype = X.dtype
+    if dtype not in FLOATS:
+        dtype = F64 if Y.dtype in FLOATS else dtype
+    elif Y.dtype != dtype:
+        dtype = F64 if Y.dtype == F64 else working_type(dtype)
     return ops.cast(ops.pow(ops.cast(X, dtype), ops.cast(Y, dtype)), X.dtype)
 
 
@@ -188,34 +166,41 @@ def bit_cast(input: Value, to: int) -> Value:
 def gelu(X: Value, approximate: str = "none") -> Value:
     if choose("approximate", approximate, {"none": False, "tanh": True}):
         return ops.gelu(X, approximate=True)
-    return 0.5 * X * ops.erfc(X * -math.sqrt(0.5))  # 1 + erf would cancel, by more than ONNX allows in the far tail
+    # 1 + erf would cancel, by more than ONNX allows in the far tail.
+    return rounded_once(lambda x: 0.5 * x * ops.erfc(x * -math.sqrt(0.5)))(X)
 
 
 @rule("LeakyRelu")
+@rounded_once
 def leaky_relu(X: Value, alpha: float = 0.01) -> Value:
     return ops.select(X < 0, X * alpha, X)
 
 
 @rule("ThresholdedRelu")
+@rounded_once
 def thresholded_relu(X: Value, alpha: float = 1.0) -> Value:
     return ops.select(alpha < X, X, 0)
 
 
 @rule("Elu")
+@rounded_once
 def elu(X: Value, alpha: float = 1.0) -> Value:
     return ops.select(X < 0, ops.expm1(ops.minimum(X, 0)) * alpha, X)  # an overflow would spoil the slope
 
 
 @rule("Selu")
+@rounded_once
 def selu(X: Value, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Value:
     return elu(X, alpha) * gamma
 
 
 @rule("Celu")
+@rounded_once
 def celu(X: Value, alpha: float = 1.0) -> Value:
     return ops.select(X < 0, ops.expm1(ops.minimum(X, 0) / alpha) * alpha, X)
 
 
 @rule("HardSigmoid")
+@rounded_once
 def hard_sigmoid(X: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return recipes.clamp(X * alpha + beta, 0, 1)

@@ -8,13 +8,13 @@ from graphweld import ops
 from graphweld.errors import GraphError
 from graphweld.formats import recipes
 from graphweld.formats.einsum import einsum as contract
-from graphweld.formats.onnx.operations.arithmetic import widened
 from graphweld.formats.onnx.operations.shapes import flatten
 from graphweld.formats.onnx.operations.table import rule, rule_each
 from graphweld.formats.tables import only
 from graphweld.ir import Value
-from graphweld.ir.types import F64, FLOATS
+from graphweld.ir.types import F64, FLOATS, NARROW_FLOATS
 from graphweld.ops.operands import axis_of
+from graphweld.ops.precision import rounded_once, widened, with_any_parameters
 
 
 @rule("MatMul")
@@ -30,6 +30,8 @@ def gemm(
         real = x if x.dtype in FLOATS or (alpha % 1 == beta % 1 == 0) else ops.cast(x, F64)
         return real if factor == 1 else real * factor
 
+    if A.dtype in NARROW_FLOATS and (alpha != 1 or beta not in (0, 1)):
+        return rounded_once(gemm)(A, B, C, alpha, beta, transA, transB)
     product = scaled((ops.swap_axes(A) if transA else A) @ (ops.swap_axes(B) if transB else B), alpha)
     return ops.cast(product if C is None or beta == 0 else product + scaled(C, beta), A.dtype)
 
@@ -98,8 +100,8 @@ def batch_normalization(
     stored = used = [input_mean, input_var]
     if training_mode:
         used = [ops.reshape(x, [-1]) for x in moments(widened(X), (0, *range(2, X.rank)))]
-    result = ops.batch_norm(X, *(ops.cast(x, X.dtype) for x in (scale, B, *used)), epsilon=epsilon)
-    updated = (old * momentum + ops.cast(new, old.dtype) * (1 - momentum) for old, new in zip(stored, used))
+    result = with_any_parameters(ops.batch_norm, X, scale, B, *used, epsilon=epsilon)
+    updated = map(rounded_once(lambda old, new: old * momentum + new * (1 - momentum)), stored, used)
     return result, *(updated if training_mode else ())
 
 
@@ -174,6 +176,7 @@ def group_normalization(
 
 
 @rule("LpNormalization")
+@rounded_once
 def lp_normalization(input: Value, axis: int = -1, p: int = 2) -> Value:
     only("p", p, 1, 2)
     total = ops.reduce(ops.abs(input) if p == 1 else input * input, "sum", axis, True)

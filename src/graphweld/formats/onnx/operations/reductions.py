@@ -7,11 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats.onnx.operations.arithmetic import widened
+from graphweld.formats import elementary
 from graphweld.formats.onnx.operations.table import rule_each
 from graphweld.ir import Value
 from graphweld.ir.types import F64, FLOATS
 from graphweld.ops.operands import axes_of, axis_of
+from graphweld.ops.precision import widened
 from graphweld.ops.reductions import identity
 
 Axes = tuple[int, ...]
@@ -25,17 +26,11 @@ def _real(x: Value) -> Value:
     return widened(x) if x.dtype in FLOATS else ops.cast(x, F64)
 
 
-def _log_sum_exp(x: Value, axes: Axes) -> Value:
-    peak = ops.reduce(x, "max", axes, True)
-    shift = ops.select(ops.abs(peak) < np.inf, peak, 0)
-    return ops.log(_sum(ops.exp(x - shift), axes)) + shift
-
-
 _REDUCTIONS: dict[str, Callable[[Value, Axes], Value]] = {
     "ReduceL1": lambda x, axes: _sum(ops.abs(x), axes),
     "ReduceL2": lambda x, axes: ops.sqrt(_sum(_real(x) * _real(x), axes)),
     "ReduceLogSum": lambda x, axes: ops.log(_sum(_real(x), axes)),
-    "ReduceLogSumExp": lambda x, axes: _log_sum_exp(_real(x), axes),
+    "ReduceLogSumExp": lambda x, axes: elementary.log_sum_exp(_real(x), axes, True),
     "ReduceMax": lambda x, axes: ops.reduce(x, "max", axes, True),
     "ReduceMean": lambda x, axes: ops.mean(x, axes=axes, keepdims=True),
     "ReduceMin": lambda x, axes: ops.reduce(x, "min", axes, True),

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 from graphweld import ops
-from graphweld.formats import recipes
+from graphweld.formats import elementary, recipes
 from graphweld.formats.einsum import einsum as contract
 from graphweld.formats.relay.operations.table import rule
 from graphweld.formats.tables import Raw, choose
 from graphweld.ir import Value, dims
 from graphweld.ir.types import FLOATS, extremes
 from graphweld.ops.operands import axes_of, axis_of
+from graphweld.ops.precision import rounded_once
 
 Axes = int | list[int] | None
 
@@ -22,14 +23,6 @@ Axes = int | list[int] | None
 def round_away(x: Value) -> Value:
     whole = ops.trunc(x)
     return ops.select(ops.abs(x - whole) >= 0.5, whole + recipes.sign(x), whole)
-
-
-def _asinh(x: Value) -> Value:
-    size = ops.select(x < 0, -x, x)
-    tame = ops.minimum(size, 1e4)  # beyond this the square adds nothing, and may overflow
-    near = ops.log1p(tame + tame * (tame / (1 + ops.sqrt(1 + tame * tame))))
-    result = ops.select(size > 1e4, ops.log(ops.maximum(size, 1)) + math.log(2), near)
-    return ops.select(x < 0, -result, result)
 
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
@@ -44,17 +37,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "round": round_away,
     "sign": recipes.sign,
     "rsqrt": lambda x: 1 / ops.sqrt(x),
-    "log2": lambda x: ops.log(x) / math.log(2),
-    "log10": lambda x: ops.log(x) / math.log(10),
-    "tan": lambda x: ops.sin(x) / ops.cos(x),
-    "atan": lambda x: ops.atan2(x, 1),
-    "asin": lambda x: ops.atan2(x, ops.sqrt((1 - x) * (1 + x))),
-    "acos": lambda x: ops.atan2(ops.sqrt((1 - x) * (1 + x)), x),
-    "sinh": lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2,
-    "cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
-    "asinh": _asinh,
-    "acosh": lambda x: ops.log(x + ops.sqrt(x - 1) * ops.sqrt(x + 1)),
-    "atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2,
+    **{name: function for name, function in elementary.FUNCTIONS.items() if name != "exp2"},
     **{f"fast_{op.name}": op for op in (ops.exp, ops.erf, ops.tanh)},
     "isnan": lambda x: ops.not_equal(x, x),
     "isinf": lambda x: ops.equal(ops.abs(x), math.inf),
@@ -156,6 +139,7 @@ for _name in ("sum", "prod"):
 
 
 @rule("variance")
+@rounded_once
 def variance(
     data: Value, mean: Value, axis: Axes = None, keepdims: bool = False, exclude: bool = False, unbiased: bool = False
 ) -> Value:

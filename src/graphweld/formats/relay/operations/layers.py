@@ -15,6 +15,7 @@ from graphweld.formats.tables import choose
 from graphweld.ir import Dim, Value, dims
 from graphweld.ir.types import F64, FLOATS, extremes
 from graphweld.ops.operands import axis_of
+from graphweld.ops.precision import rounded_once, with_any_parameters
 from graphweld.ops.windows import Window
 
 Sizes = list[int] | None
@@ -213,7 +214,8 @@ def batch_norm(
     scale: bool = True,
 ) -> tuple[Value, ...]:
     affine = gamma if scale else None, beta if center else None
-    return ops.batch_norm(data, *affine, moving_mean, moving_var, axis=axis, epsilon=epsilon), moving_mean, moving_var
+    result = with_any_parameters(ops.batch_norm, data, *affine, moving_mean, moving_var, axis=axis, epsilon=epsilon)
+    return result, moving_mean, moving_var
 
 
 def _affine(rank: int, axis: int, gamma: Value | None, beta: Value | None) -> list[Value | None]:
@@ -231,7 +233,7 @@ def layer_norm(
     scale: bool = True,
 ) -> Value:
     affine = _affine(data.rank, axis, gamma if scale else None, beta if center else None)
-    return ops.layer_norm(data, *affine, axes=(axis,), epsilon=epsilon)
+    return with_any_parameters(ops.layer_norm, data, *affine, axes=(axis,), epsilon=epsilon)
 
 
 @rule("nn.instance_norm")
@@ -246,10 +248,11 @@ def instance_norm(
 ) -> Value:
     affine = _affine(data.rank, axis, gamma if scale else None, beta if center else None)
     axes = [at for at in range(1, data.rank) if at != axis_of(axis, data.rank)]
-    return ops.layer_norm(data, *affine, axes=axes, epsilon=epsilon)
+    return with_any_parameters(ops.layer_norm, data, *affine, axes=axes, epsilon=epsilon)
 
 
 @rule("nn.group_norm")
+@rounded_once
 def group_norm(
     data: Value,
     gamma: Value,
@@ -266,6 +269,7 @@ def group_norm(
 
 
 @rule("nn.lrn")
+@rounded_once
 def lrn(data: Value, size: int = 5, axis: int = 1, bias: float = 2, alpha: float = 1e-4, beta: float = 0.75) -> Value:
     squares = ops.move_axis(data * data, axis, -1)
     near = ops.pool(squares, "sum", [size], pads=[(size // 2, (size - 1) // 2)])
@@ -296,6 +300,7 @@ def nll_loss(
 
 
 @rule("nn.l2_normalize")
+@rounded_once
 def l2_normalize(data: Value, eps: float, axis: Sizes = None) -> Value:
     return data / ops.sqrt(ops.maximum(ops.reduce(data * data, "sum", axis, keepdims=True), eps))
 
