@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -59,6 +61,16 @@ def test_bind_refuses_what_does_not_fit(graph, values, problem):
 def test_bind_never_changes_an_integer(value):
     with pytest.raises(InputError, match="is int8"):
         trace(lambda x: x, TensorType((), "int8")).bind({"x0": value})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"), [("float16", 1e5), ("float16", -70000), ("float32", 1e39), ("bfloat16", 1e39)]
+)
+def test_bind_never_overflows_a_float(dtype, value):
+    graph = trace(lambda x: x, TensorType((2,), dtype))
+    with pytest.raises(InputError, match=re.escape(f"cannot hold the value {value}")):
+        graph.bind({"x0": [1, value]})
+    assert graph.bind({"x0": [-np.inf, 0.5]}).weights["x0"].tolist() == [-np.inf, 0.5]
 
 
 def test_changing_an_array_after_binding_it_changes_no_graph(graph, tmp_path):

@@ -157,7 +157,7 @@ def owned(value: Any, name: str) -> Array:
 
 
 def _conform(name: str, value: Any, known: Mapping[str, TensorType]) -> Array:
-    """`value` in the dtype that `name` has. Floats may round; integers must survive."""
+    """`value` in the dtype that `name` has. Floats may round but not overflow, and integers must survive."""
     if name not in known:
         close = difflib.get_close_matches(str(name), known, n=3) or list(known)[:_LISTED]
         raise InputError(f"the graph has no constant or input {name!r}", remedy=f"Its names include {close}.")
@@ -168,9 +168,12 @@ def _conform(name: str, value: Any, known: Mapping[str, TensorType]) -> Array:
         return array
     with np.errstate(all="ignore"):
         converted = array.astype(type.dtype)
-    if (type.dtype in FLOATS and array.dtype != BOOL) or np.array_equal(converted, array):
-        return converted
-    raise _misfit(name, type, array)
+        may_round = type.dtype in FLOATS and array.dtype != BOOL
+        is_lost = np.isfinite(converted) != np.isfinite(array) if may_round else converted != array
+    if is_lost.any():
+        problem = f"{name!r} is {type}, which cannot hold the value {array[is_lost][0]}"
+        raise InputError(problem, remedy="Give values that fit, or use a model with a wider type.")
+    return converted
 
 
 def _misfit(name: str, type: TensorType, array: Array) -> InputError:

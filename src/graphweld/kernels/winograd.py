@@ -29,7 +29,7 @@ from graphweld.schedule.steps import Product
 from graphweld.schedule.winograd import LEAST_ENERGY, MAGNITUDES, Winograd, apart, points_of
 
 _TRANSFORM_NANOSECONDS = 1.5  # for one vector at one point
-_LEAST_SHARE = 2.0**-13  # of a patch's energy in each window. Errors then stay near 1e-5 of that window's results
+_LEAST_SHARE = 2.0**-11  # of a patch's energy in each window. Errors then stay near 1e-5 of that window's results
 _PLAIN_FILTERS, _GAINS, _PATCHES = 3, 4, 5  # the operands after the usual ones
 
 
