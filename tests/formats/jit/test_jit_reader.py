@@ -53,10 +53,10 @@ def test_a_traced_module(freeze, tmp_path):
     assert_close(gw.interpret(graph, x), module(x))
 
 
-def test_assigned_attributes_start_afresh_or_are_state(counter):
+def test_assigned_attributes_are_state_or_inputs(counter):
     module, path = counter
     graph, x = gw.load(path, shapes={"x": (2,)}, trust=True), np.float32([1, 2])
-    assert any("assigns to total" in note for note in graph.notes)
+    assert list(graph.state) == ["total"]
     assert_close(gw.interpret(graph, -x), nn.functional.softshrink(module.inner(torch.tensor(-x))))
     model, total = gw.compile(gw.load(path, shapes={"x": (2,), "total": (2,)}, trust=True)), np.float32([1, 1])
     assert [model(x, total)[0].tolist() for _ in range(2)] == [[10, 10], [60, 110]]

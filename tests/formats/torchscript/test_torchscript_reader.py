@@ -106,14 +106,33 @@ def test_list_optional_and_scalar_inputs():
     assert_close(gw.interpret(graph, np.float32([10]), np.float32([30]))[0], np.float32([-1, 1]))
 
 
-def test_an_assigned_attribute_holds_for_one_call():
+def test_an_assigned_attribute_is_read_back():
     text = """graph(%self : __torch__.Net, %x : Float(2)):
        = prim::SetAttr[name="last"](%self, %x)
       %last : Tensor = prim::GetAttr[name="last"](%self)
       return (%last)"""
     graph = gw.loads(text, {"last": np.zeros(2)})
-    assert "every call starts again" in graph.notes[0]
     assert_close(gw.interpret(graph, normal(2))[0], normal(2))
+
+
+def test_attributes_and_constants_that_are_written_carry_over():
+    text = """graph(%self : __torch__.Net, %x : Float(2)):
+      %one : int = prim::Constant[value=1]()
+      %steps : Float() = prim::Constant[value={100}]()
+      %stepped : Float() = aten::add_(%steps, %one, %one)
+      %before : Float(2) = prim::GetAttr[name="last"](%self)
+       = prim::SetAttr[name="last"](%self, %x)
+      %calls : int = prim::GetAttr[name="calls"](%self)
+      %more : int = aten::add(%calls, %one)
+       = prim::SetAttr[name="calls"](%self, %more)
+      return (%before, %more, %stepped)"""
+    absent = gw.loads(text)
+    assert list(absent.missing) == list(gw.stand_ins(absent)) == ["last", "calls"]
+    values = {"last": np.zeros(2), "calls": 5}
+    for graph in (gw.loads(text, values), absent.bind(values)):
+        state = {}
+        calls = [[y.max() for y in gw.interpret(graph, [n, n], state=state)] for n in (1, 2, 3)]
+        assert calls == [[0, 6, 101], [1, 7, 102], [2, 8, 103]]
 
 
 def test_a_graph_is_chosen_by_number_or_title():

@@ -1,7 +1,8 @@
 """PyTorch's operations in terms of ours: the one table behind TorchScript, FX and live PyTorch.
 
-A reader makes a `Program`, declares its inputs, and then calls `call(name, args, kwargs)` for each operation. Tensors
-are `Tensor` handles; lists, tuples, numbers and sizes are themselves, and a number that depends on data is a `Number`.
+`read_program` gives a reader a `Program`. It declares the inputs, and calls `call(name, args, kwargs)` for each step.
+Tensors are `Tensor` handles; lists, tuples, numbers and sizes are themselves, and a number that depends on data
+is a `Number`.
 """
 
 # ruff: noqa: F401, I001
@@ -27,9 +28,10 @@ from graphweld.formats.aten import (
     reductions,
     views,
 )
+from graphweld.formats.aten.carrying import read_program
 from graphweld.formats.aten.program import Program
 from graphweld.formats.aten.scalars import Number
 from graphweld.formats.aten.table import call, supported, supports
 from graphweld.formats.aten.tensors import Tensor
 
-__all__ = ["Number", "Program", "Tensor", "call", "supported", "supports"]
+__all__ = ["Number", "Program", "Tensor", "call", "read_program", "supported", "supports"]

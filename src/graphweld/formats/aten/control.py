@@ -15,7 +15,7 @@ from graphweld import ops
 from graphweld.errors import Error, GraphError, UnsupportedError
 from graphweld.formats import limits
 from graphweld.formats.aten.scalars import Number, convert, python_dtype
-from graphweld.formats.aten.tensors import Journal, Rows, Storage, Tensor, changing, new_list, reading, undone
+from graphweld.formats.aten.tensors import Cell, Journal, Rows, Storage, Tensor, changing, new_list, reading, undone
 from graphweld.ir import Builder, Dim, Expr, TensorType, Value, current, dims
 from graphweld.ir.types import BOOL
 
@@ -137,9 +137,15 @@ def branch(condition: bool | Number, then: Arm, otherwise: Arm) -> Sequence[Any]
         except Raised as raised:
             ops.check(avoided, raised.problem)
             return other()
-    (_, first, one), (_, second, two) = traces
-    if one.lists or two.lists:
+    cells = {id(items): items for _, _, journal in traces for items, _ in journal.lists.values()}
+    if not all(isinstance(cell, Cell) for cell in cells.values()):
         raise UnsupportedError("a branch that depends on data changes a list", remedy="Return tensors from it instead.")
+    # The attributes that either arm assigns to are further results.
+    traces = [
+        (builder, (results, *(journal.lists.get(key, (cell, cell))[1][0] for key, cell in cells.items())), journal)
+        for builder, results, journal in traces
+    ]
+    (_, first, one), (_, second, two) = traces
     plan, written = _plan(first, second), _written(one, two)
 
     def finished(builder: Builder, results: Sequence[Any], journal: Journal) -> list[Value]:
@@ -153,7 +159,9 @@ def branch(condition: bool | Number, then: Arm, otherwise: Arm) -> Sequence[Any]
     _assign(written, values)
     for sources in (first, second):
         _link(plan, results, sources)
-    return results
+    for cell, value in zip(cells.values(), results[1:]):
+        changing(cell)[0] = value
+    return results[0]
 
 
 def loop(count: Dim, condition: bool | Number, initial: Sequence[Any], body: Body) -> Sequence[Any]:
@@ -227,6 +235,9 @@ class _LoopShape:
         self.is_better_unrolled = self.overwrites or defines_sizes or not has_tensors
 
     def _appended(self, before: list[Any], after: list[Any]) -> Tensor:
+        if isinstance(before, Cell):
+            remedy = "Give it a fixed length, or assign to the attribute after the loop."
+            raise UnsupportedError("a loop of variable length assigns to an attribute", remedy=remedy)
         last = after[-1] if len(after) == len(before) + 1 else None
         is_stable = isinstance(last, Tensor) and last.storage not in self.journal.storages and not self.overwrites
         if last is None or not is_stable or id(before) in self.journal.read_lists:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from graphweld import ops
-from graphweld.errors import GraphError, InputError, ReadError
+from graphweld.errors import GraphError, InputError, ReadError, UnsupportedError
+from graphweld.formats.aten.attributes import LATER, Attributes, Forms, Variable, widened
 from graphweld.formats.aten.scalars import Number, convert, python_dtype
 from graphweld.formats.aten.tensors import Storage, Tensor, reading
 from graphweld.formats.reading import Assembly, Request
 from graphweld.ir import Array, DType, Expr, Graph, TensorType, Value
+from graphweld.ir.types import F64, I64
 
 _DEVICE = re.compile(
     r"""(?:\]|device[=:] ?|type=['"]|value="|\[ )(cuda|CUDA|xpu|mps|hpu|npu|xla|mtia|meta)(?![a-z_])"""
@@ -20,12 +26,26 @@ _DEVICE = re.compile(
 _MOST_LISTED = 20
 
 
+class Contradicted(UnsupportedError):
+    """The program changes what it was read as keeping. `read_program` then reads it with these `forms`."""
+
+    def __init__(self, forms: Forms) -> None:
+        super().__init__(f"the program writes to the constants {_some(list(forms))}", remedy="Pass them as inputs.")
+        self.forms = forms
+
+
 class Program(Assembly):
-    def __init__(self, request: Request) -> None:
+    """One call. Given the program of the `later` calls, it is the first, whose attributes are as they were saved."""
+
+    def __init__(self, request: Request, forms: Forms | None = None, later: Program | None = None) -> None:
         super().__init__(request)
+        self.forms, self._later, self.is_first_call = forms or {}, later, later is not None
+        self.attributes = Attributes(self)
+        self._state: dict[str, Array | None] = {}
+        self._held: list[tuple[str, Tensor, Value]] = []  # all that outlives the call, with its content at the start
+        self._arrays: dict[str, Array] = {}
         self._arguments: dict[str, Storage] = {}
-        self._holders: dict[str, Callable[[], Any]] = {}
-        self._weights: dict[str, tuple[Tensor, Value]] = {}
+        self._weights: dict[str, Tensor] = {}
         self._names: dict[Tensor | Number, str] = {}
 
     def choose_graph(self, titles: Sequence[str], lines: Sequence[int]) -> int:
@@ -54,19 +74,43 @@ class Program(Assembly):
         self._arguments[name] = tensor.storage
         return tensor
 
-    def rebind(self, name: str, holder: Callable[[], Any]) -> None:
-        """Makes an input end up as the tensor that `holder` gives once the program has run."""
-        self._holders[name] = holder
-
     def weight(
         self, name: str, shape: Sequence[Any] | None = None, dtype: DType | None = None, array: Array | None = None
     ) -> Tensor:
-        """A named constant, which is missing unless its `array` is given. Asking again gives the same tensor."""
+        """A named constant or state, missing unless its `array` is given. Asking again gives the same tensor."""
         if name not in self._weights:
-            value = self.absent_constant(name, shape, dtype) if array is None else ops.constant(array, name=name)
-            self._weights[name] = Tensor(value), value
-            self._weights[name][0].storage.born = -1  # it was there all along, even if a loop mentions it first
-        return self._weights[name][0]
+            form = self.forms.get(name)
+            type = self.type_of(name, shape, dtype) if array is None else TensorType(array.shape, array.dtype)
+            if isinstance(form, Variable) and form.type == (type or TensorType(())):
+                value = self._declare(name, form.type, array)
+            else:
+                value = self.absent_constant(name, shape, dtype) if array is None else ops.constant(array, name=name)
+            self._weights[name] = self._hold(name, value)
+            self._arrays |= {} if array is None else {name: array}
+        return self._weights[name]
+
+    def literal(self, name: str, array: Array) -> Tensor:
+        """A number that is printed as a tensor. It is no weight, unless the program writes to it."""
+        if name in self.forms:
+            return self.weight(name, array=array)
+        tensor = Tensor(value := ops.constant(array), wrapped=array.dtype in (I64, F64))
+        self._held.append((name, tensor, value))
+        return tensor
+
+    def later_state(self, path: str, type: TensorType) -> Tensor:
+        """An attribute that the first call gives this type."""
+        shape: Any = type.shape
+        return self._hold(path, self._declare(LATER + path, type, np.broadcast_to(np.zeros((), type.dtype), shape)))
+
+    def _declare(self, name: str, type: TensorType, initial: Array | None) -> Value:
+        self._state[name] = initial
+        return self.input(name, type)
+
+    def _hold(self, name: str, value: Value) -> Tensor:
+        tensor = Tensor(value)
+        tensor.storage.born = -1  # it was there all along, even if a loop mentions it first
+        self._held.append((name, tensor, value))
+        return tensor
 
     def name(self, name: str, result: Any) -> None:
         """Records the source's name for a top-level result."""
@@ -104,16 +148,68 @@ class Program(Assembly):
                 outputs.append((name, convert(result, python_dtype(result))))
             elif result is not None:
                 raise ReadError(f"the graph returns {result!r}", remedy="Return tensors or numbers.")
-        for name, (tensor, initial) in self._weights.items():
-            if tensor.storage.content is not initial:
-                self.note(f"the source writes to the constant {name}; every call starts again from its given value")
-        final = {name: storage.value for name, storage in self._arguments.items()}
-        for name, holder in self._holders.items():
-            held, type = holder(), self.inputs[name].type
-            if not isinstance(held, Tensor) or (len(held.shape), held.dtype) != (type.rank, type.dtype):
-                raise GraphError(f"{name} is {type}, but ends up as {held!r}", remedy="Give it that shape.")
-            final[name] = ops.relabel(held.value, type.shape)
-        return self.graph(outputs, {name: value for name, value in final.items() if value is not self.inputs[name]})
+        final = {name: storage.value for name, storage in self._arguments.items()} | self._next_state()
+        written = {
+            name: value for name, value in final.items() if name in self._state or value is not self.inputs[name]
+        }
+        graph = replace(self.graph(outputs, written), state=self._state)
+        self._refuse_shared_memory(graph)
+        return graph
+
+    def _next_state(self) -> dict[str, Value]:
+        """What the call leaves in the state, and in the attributes that are inputs."""
+        changes: dict[str, Any] = {
+            name: tensor for name, tensor, start in self._held if tensor.storage.content is not start
+        }
+        if varying := [name for name, tensor in changes.items() if not tensor.type.is_static]:
+            problem = f"the model writes to {varying[0]}, whose size varies"
+            raise UnsupportedError(problem, remedy="Give it a fixed shape, with shapes= or --shape.")
+        changes |= self.attributes.changes()
+        ends = {name: changes.pop(name) for name in self._arguments if name in changes}
+        forms = {n: widened(self.forms.get(n), x, is_first_reading=not self.forms) for n, x in changes.items()}
+        if (forms := {**self.forms, **forms}) != self.forms:
+            raise Contradicted(forms)
+        if later := self._later:  # the first call may write to state without reading it
+            for name, initial in later._state.items():
+                if name not in self._state:
+                    self._declare(name, later.inputs[name].type, initial)
+        ends |= {name: changes[path] for name in self._state if (path := name.removeprefix(LATER)) in changes}
+        if self._later and (unset := [name for name in self._state if name.startswith(LATER) and name not in ends]):
+            problem = f"the attribute {unset[0].removeprefix(LATER)} changes its type after the second call has begun"
+            raise UnsupportedError(problem, remedy="Keep it in a tensor of one shape, or pass it in and return it.")
+        self._refuse_aliases(ends)
+        final = {name: self.inputs[name] for name in self._state}
+        for name, end in ends.items():
+            type, value = self.inputs[name].type, end.value if isinstance(end, Tensor) else None
+            if isinstance(end, int | float | Expr | Number) and name in self._state:
+                value = convert(end, type.dtype)
+            if value is None or (value.rank, value.dtype) != (type.rank, type.dtype):
+                raise GraphError(f"{name} is {type}, but ends up as {end!r}", remedy="Give it that shape.")
+            final[name] = ops.relabel(value, type.shape)
+        return final
+
+    def _refuse_aliases(self, ends: Mapping[str, Any]) -> None:
+        """Each state has memory of its own, so the next call's write to one would not reach another."""
+        ends = {name.removeprefix(LATER): end for name, end in ends.items()}
+        holders = {name: tensor for name, tensor, _ in self._held} | ends
+        for name, tensor, start in self._held:
+            if name in ends and isinstance(ends[name], Tensor) and tensor.storage.content is not start:
+                for other, held in holders.items():
+                    if other != name and isinstance(held, Tensor) and held.storage is ends[name].storage:
+                        raise _shared(name, other)
+
+    def _refuse_shared_memory(self, graph: Graph) -> None:
+        if written := [name for name, tensor, start in self._held if tensor.storage.content is not start]:
+            uses = graph.body.use_counts()
+            used = [name for name, _, start in self._held if uses[start] and name in self._arrays]
+            for name, other in itertools.product(written, used):
+                if name != other and np.shares_memory(self._arrays.get(name, ()), self._arrays[other]):
+                    raise _shared(name, other)
+
+
+def _shared(name: str, other: str) -> UnsupportedError:
+    problem = f"the model writes to {name}, which shares memory with {other}"
+    return UnsupportedError(problem, remedy="Give each a tensor of its own, with clone().")
 
 
 def _caption(title: str) -> str:

@@ -195,6 +195,10 @@ class Rows:
         return [self.stacked.view(whole, ops.squeeze(ops.narrow(whole, 0, at, 1), 0)) for at in range(count)]
 
 
+class Cell(list[Any]):
+    """The value of an attribute, in a list so that branches and loops notice a change."""
+
+
 @dataclass
 class Journal:
     """What a stretch of program did to the storages and lists that it found."""

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from graphweld.errors import InputError, ReadError
-from graphweld.formats.aten import Program, Tensor, live
-from graphweld.formats.aten.tensors import changing
+from graphweld.formats.aten import Program, live, read_program
+from graphweld.formats.aten.scalars import python_dtype
 from graphweld.formats.jit.graphs import convert
 from graphweld.formats.reading import Request
 from graphweld.formats.torchscript.execution import Instance
@@ -29,9 +29,12 @@ def read_module(data: bytes | mmap.mmap, request: Request) -> Graph:
         raise ReadError(problem, remedy="Copy the file again, or save it again with torch.jit.save.") from None
     prefix, owner, method = _find(module, request.function or "forward")
     graph = convert(owner._c._get_method(method).inlined_graph)
-    with Program(request) as program:
+
+    def read(program: Program) -> Graph:
         # PyTorch numbers the names in a loaded graph, so that the parameter `x` is `x.1`.
         return run(graph, program, _Loaded(owner._c, prefix, program), lambda name: re.sub(r"\.\d+$", "", name))
+
+    return read_program(request, read)
 
 
 def _find(root: Any, function: str) -> tuple[str, Any, str]:
@@ -51,20 +54,15 @@ class _Loaded(Instance):
 
     def __init__(self, held: Any, prefix: str, program: Program) -> None:
         self._held, self._prefix, self._program = held, prefix, program
-        self._attributes: dict[str, list[Any]] = {}  # each in a list, so that branches and loops notice a change
 
     def get(self, name: str) -> Any:
-        if name not in self._attributes:
-            self._attributes[name] = [self._convert(self._held.getattr(name), self._prefix + name)]
-        return self._attributes[name][0]
+        return self._program.attributes.get(self._prefix + name, lambda: self._saved(name))
 
     def set(self, name: str, value: Any) -> None:
-        before, path = self.get(name), self._prefix + name
-        if path in self._program.inputs:
-            self._program.rebind(path, lambda: self.get(name))
-        elif isinstance(value, Tensor) or value != before:
-            self._program.note(f"the module assigns to {path}; every call starts again from its saved value")
-        changing(self._attributes[name])[0] = value
+        self._program.attributes.set(self._prefix + name, lambda: self._saved(name), value)
+
+    def _saved(self, name: str) -> Any:
+        return self._convert(self._held.getattr(name), self._prefix + name)
 
     def _convert(self, value: Any, path: str) -> Any:
         program, request = self._program, self._program.request
@@ -80,7 +78,7 @@ class _Loaded(Instance):
         if isinstance(value, dict):
             return {key: self._convert(item, f"{path}.{key}") for key, item in value.items()}
         if isinstance(value, int | float) and path in request.weights:
-            program.weight(path, array=request.weights[path])
+            program.weight(path, array=request.weights[path].astype(python_dtype(value)))
             return value.__class__(request.weights[path].item())
         if value is True and path.rpartition(".")[2] == "training":
             program.note("the module was saved in training mode, and is read so")

@@ -6,7 +6,7 @@ import mmap
 from typing import Any
 
 from graphweld.errors import ReadError, UnsupportedError
-from graphweld.formats.aten import Number, Program
+from graphweld.formats.aten import Number, Program, read_program
 from graphweld.formats.fx import guards
 from graphweld.formats.pt2.archive import REMEDY, Archive, dtype_of
 from graphweld.formats.pt2.execution import Execution, Json, name_of, variant
@@ -24,8 +24,7 @@ def read(data: bytes | mmap.mmap, request: Request) -> Graph:
     if not archive.models:
         raise ReadError("the archive holds no exported program", remedy="Save one with torch.export.save.")
     try:
-        with Program(request) as program:
-            return _read(archive, program.choose_function(archive.models), program)
+        return read_program(request, lambda program: _read(archive, program.choose_function(archive.models), program))
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise ReadError(f"the program is malformed: {type(error).__name__}: {error}", remedy=REMEDY) from error
 

@@ -17,11 +17,12 @@ from graphweld import ops
 from graphweld.errors import Error, Origin, ReadError, UnsupportedError
 from graphweld.formats import aten
 from graphweld.formats.aten import Number, Program, Tensor, control, dumped, table
+from graphweld.formats.aten.scalars import python_dtype
 from graphweld.formats.aten.tensors import new_list, reading
 from graphweld.formats.printed import Printed, contradiction
 from graphweld.formats.reading import Request, undefined_value, unknown_operations
 from graphweld.formats.torchscript.syntax import Block, Node, PrintedTensor, Type, Use, cut_off
-from graphweld.ir import Expr, current
+from graphweld.ir import Array, Expr, current
 from graphweld.ir.types import BOOL, F32, F64, FLOATS, I64
 
 SCALAR_TYPES = {"int": I64, "float": F64, "bool": BOOL, "Scalar": F64}
@@ -212,7 +213,7 @@ class Execution:
         if isinstance(value, np.ndarray):
             if value.ndim:
                 return self.program.weight(name, array=value)
-            return Tensor(ops.constant(value), wrapped=value.dtype in (I64, F64))
+            return self._number(name, value)
         if value == ["<Tensors>"]:
             return self._weight_list(name)
         if isinstance(value, list | tuple):
@@ -222,6 +223,10 @@ class Execution:
         if isinstance(value, str) and value.startswith("<") and type.name not in ("str", "string"):
             raise UnsupportedError(f"the dump leaves out the value {value}", remedy="Print a traced graph instead.")
         return aten.call(_CONVERSIONS[type.name], [value]) if type.name in _CONVERSIONS else value
+
+    def _number(self, name: str, array: Array) -> Tensor:
+        # Each subgraph numbers its values afresh.
+        return self.program.literal(name if self.is_outermost else f"{name}_line_{current().origin.line}", array)
 
     def _weight_list(self, name: str) -> list[Any]:
         """A list of tensors whose length the dump does not print, such as the weights of an LSTM."""
@@ -242,7 +247,7 @@ class Execution:
         dtype = type.dtype or printed.dtype or (I64 if is_whole else F32 if len(elements) > 1 else F64)
         array = np.array(elements).astype(dtype).reshape(sizes or (() if len(elements) == 1 else -1))
         if not array.ndim:
-            return Tensor(ops.constant(array), wrapped=dtype in (I64, F64))
+            return self._number(name, array)
         if dtype in FLOATS and name not in self.program.request.weights:
             self.program.note(f"{name} has only the few digits that the source prints; --weights can replace it")
         return self.program.weight(name, array=array)
@@ -255,33 +260,44 @@ class Execution:
             raise UnsupportedError(
                 f"{module!r} is not a module", remedy="Print the graph of a traced or frozen module."
             )
-        path, request = module.prefix + node.attributes["name"], self.program.request
+        path = module.prefix + node.attributes["name"]
+        if type.is_module:
+            return [Module(f"{path}.")]
+        return [self.program.attributes.get(path, lambda: self._saved(path, type))]
+
+    def _saved(self, path: str, type: Type) -> Any:
+        request = self.program.request
         if type.name == "optional" and (path in request.shapes or path in request.weights):
             type = type.items[0]
         if type.is_tensor:
-            return [self.program.weight(path, type.shape, type.dtype)]
+            return self.program.weight(path, type.shape, type.dtype)
         if type.name == "list" and type.items[0].is_tensor:
-            return [self._weight_list(path)]
-        if type.is_module:
-            return [Module(f"{path}.")]
-        if type.name in ("optional", "None", "NoneType") or node.attributes["name"] == "training":
+            return self._weight_list(path)
+        if type.name in ("optional", "None", "NoneType") or path.rpartition(".")[2] == "training":
             assumed = False if type.name == "bool" else None
             self.program.note(f"{path} is taken as {assumed}")
-            return [assumed]
+            return assumed
         if type.name not in SCALAR_TYPES:
             remedy = "Print the graph of a traced or frozen module."
             raise UnsupportedError(f"the dump does not hold the {type.name} {path}", remedy=remedy)
         value = self.program.weight(path, (), SCALAR_TYPES[type.name]).value
-        return [request.weights[path].astype(value.dtype).item() if path in request.weights else Number(value)]
+        return request.weights[path].astype(value.dtype).item() if path in request.weights else Number(value)
 
     def set_attribute(self, node: Node, operands: list[Any]) -> Sequence[Any]:
-        module, tensor = operands
+        module, value = operands
         if isinstance(module, Instance):
-            module.set(node.attributes["name"], tensor)
+            module.set(node.attributes["name"], value)
             return []
-        if not isinstance(module, Module) or not isinstance(tensor, Tensor):
-            raise UnsupportedError("only a module's tensors can be assigned", remedy="Return the value instead.")
-        self.program.weight(module.prefix + node.attributes["name"], tensor.shape, tensor.dtype).write(tensor.value)
+        if not isinstance(module, Module) or not isinstance(value, Tensor | Number | int | float):
+            raise UnsupportedError("only a module's tensors and numbers can be assigned", remedy="Return it instead.")
+        path = module.prefix + node.attributes["name"]
+
+        def saved() -> Any:
+            if isinstance(value, Tensor):
+                return self.program.weight(path, value.shape, value.dtype)
+            return Number(self.program.weight(path, (), python_dtype(value)).value)
+
+        self.program.attributes.set(path, saved, value)
         return []
 
     def branch(self, node: Node, operands: list[Any]) -> Sequence[Any]:

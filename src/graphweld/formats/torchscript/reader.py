@@ -8,7 +8,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import Error, ReadError, UnsupportedError
-from graphweld.formats.aten import Number, Program
+from graphweld.formats.aten import Number, Program, read_program
 from graphweld.formats.aten.tensors import Tensor
 from graphweld.formats.printed import Printed
 from graphweld.formats.reading import Request, needs_shapes
@@ -21,16 +21,19 @@ _ABSENT = ("None", "NoneType", "Undefined", "UndefinedTensor")
 
 
 def read(text: str, request: Request) -> Graph:
-    with Program(request) as program:
-        sections = syntax.sections(text)
-        starts = [at for at, section in enumerate(sections) if section.label is None]
-        if not starts:
-            raise ReadError("found no TorchScript graph", remedy="Give the whole dump, from `graph(` on.")
-        offsets = [0, *(sections[at].start for at in starts)]
-        lines = [*itertools.accumulate((text.count("\n", *span) for span in itertools.pairwise(offsets)), initial=1)]
-        first = starts[program.choose_graph([sections[at].title for at in starts], lines[1:])]
-        program.ignore_devices(text)
-        return run(syntax.parse(text, sections[first:], request.origin()), program, Module(""))
+    return read_program(request, lambda program: _read(text, program))
+
+
+def _read(text: str, program: Program) -> Graph:
+    sections = syntax.sections(text)
+    starts = [at for at, section in enumerate(sections) if section.label is None]
+    if not starts:
+        raise ReadError("found no TorchScript graph", remedy="Give the whole dump, from `graph(` on.")
+    offsets = [0, *(sections[at].start for at in starts)]
+    lines = [*itertools.accumulate((text.count("\n", *span) for span in itertools.pairwise(offsets)), initial=1)]
+    first = starts[program.choose_graph([sections[at].title for at in starts], lines[1:])]
+    program.ignore_devices(text)
+    return run(syntax.parse(text, sections[first:], program.request.origin()), program, Module(""))
 
 
 def run(graph: Block, program: Program, module: Any, rename: Callable[[str], str] = str) -> Graph:
