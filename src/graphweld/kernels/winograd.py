@@ -26,11 +26,19 @@ from graphweld.loops import ADDRESS, INDEX, Function, Pointer, Reg
 from graphweld.schedule.indices import typical, unflatten
 from graphweld.schedule.machine import Machine
 from graphweld.schedule.steps import Product
-from graphweld.schedule.winograd import LEAST_ENERGY, MAGNITUDES, Winograd, apart, points_of
+from graphweld.schedule.winograd import (
+    GAINS,
+    LEAST_ENERGY,
+    MAGNITUDES,
+    PATCHES,
+    PLAIN_FILTERS,
+    Winograd,
+    apart,
+    points_of,
+)
 
 _TRANSFORM_NANOSECONDS = 1.5  # for one vector at one point
 _LEAST_SHARE = 2.0**-11  # of a patch's energy in each window. Errors then stay near 1e-5 of that window's results
-_PLAIN_FILTERS, _GAINS, _PATCHES = 3, 4, 5  # the operands after the usual ones
 
 
 class WinogradGenerator(ProductGenerator):
@@ -74,7 +82,7 @@ class WinogradGenerator(ProductGenerator):
     def prepare(self, batch: Dim, block: Dim) -> None:
         self.patches, size = self.scratch["patches"], self.most_rows
         if self.method.transforms != self.method.multiplies:
-            self.patches = self.operands[_PATCHES] + block * self.method.planes * self.patches_apart
+            self.patches = self.operands[PATCHES] + block * self.method.planes * self.patches_apart
         if self.method.transforms:
             super().prepare(batch, block)
         for row in k.loop(self.rows, below=size, name="patch"):
@@ -82,7 +90,7 @@ class WinogradGenerator(ProductGenerator):
             self.scratch["rows"][row] = target.address
             if self.method.transforms:
                 forward = _forward(self.machine, self.method.size, self.spec.depth, size, self.patches_apart)
-                k.call(forward, self.scratch["table"] + row, self.operands[_GAINS], *self._results(row)[1:], target)
+                k.call(forward, self.scratch["table"] + row, self.operands[GAINS], *self._results(row)[1:], target)
 
     def multiply(self, batch: Dim, panel: Dim) -> None:
         if not self.method.multiplies:
@@ -99,7 +107,7 @@ class WinogradGenerator(ProductGenerator):
                 k.call(_backward(self.machine, size, width, self.sums_apart), sums + row * width, pixels)
             with k.otherwise():
                 self.list_runs(batch, row, self.scratch["patch"], 1)
-                filters = Pointer(self.operands[_PLAIN_FILTERS].base, F32, panel * 9 * spec.depth * width)
+                filters = Pointer(self.operands[PLAIN_FILTERS].base, F32, panel * 9 * spec.depth * width)
                 k.call(_direct(self.machine, size, width), self.scratch["patch"], filters, spec.depth, pixels)
             first, lines, count = self._results(row)
             corner = k.as_index(k.index(first))

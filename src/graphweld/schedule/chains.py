@@ -21,7 +21,7 @@ from graphweld.schedule.machine import CACHE_LINE, Machine
 from graphweld.schedule.nests import Nest, plan_nest, reach
 from graphweld.schedule.steps import Chain, Launch, Link, Local, Product, bodies, buffers_of, walk
 from graphweld.schedule.storage import Address, Buffer
-from graphweld.schedule.winograd import Winograd
+from graphweld.schedule.winograd import PATCHES, Winograd
 
 _LEAST_BYTES = 128 << 10  # less than this stays in the cache anyway
 _LEAST_BLOCKS = 12  # for threads to share
@@ -144,7 +144,7 @@ def _accesses(launch: Launch) -> Iterator[_Access]:
         yield access(0, kernel.left.offset, kernel.left.guards)
         yield access(1, 0)
         if isinstance(kernel.method, Winograd) and not kernel.method.multiplies:
-            yield access(3, 0, writes=True)
+            yield access(PATCHES, 0, writes=True)
         formulas = [formula for _, formula in kernel.epilogue]
     else:
         assert isinstance(kernel, Nest)

@@ -22,6 +22,7 @@ from graphweld.schedule.machine import CACHE_LINE, Machine
 # coefficients near 1, which makes the error several times smaller than the customary 1 and 2 do.
 MAGNITUDES = {2: (1.0,), 4: (math.sqrt(0.5), math.sqrt(2))}
 
+PLAIN_FILTERS, GAINS, PATCHES = 3, 4, 5  # the kernel's operands after a product's usual ones
 LEAST_ENERGY = 2.0**-60  # keeps products of energies and gains out of the denormals, which are slow
 
 _MEMORY_BYTES_PER_CYCLE = 6  # for one core. A model's weights seldom stay in a cache from call to call
