@@ -1,41 +1,227 @@
-"""Writing a file so that a reader sees all of the old one or all of the new one."""
+"""Writing files so that they are all old or all new, wherever the writer fails or is killed.
+
+A draft is a hidden file beside its target, which its writer keeps locked. The next writer in that folder clears the
+drafts that nobody holds. Several files are written in a folder beside the draft, and change at one stroke: each target
+becomes a link to `current/N`, `current` turns from `old` to `new`, and then each file takes the place of its link.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import errno
+import fcntl
+import json
 import os
+import re
+import shutil
 import stat
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 from graphweld.errors import InputError, Origin
 
+_DRAFT = re.compile(r"\.[0-9a-f]{16}\.part")
+_NO_LINKS = errno.EXDEV, errno.EPERM, errno.ENOTSUP, errno.ENOSYS
+_PATIENCE = 5  # seconds. A switch takes a moment, so whoever holds a folder for longer is some other program
+
 
 @contextlib.contextmanager
-def replacing(path: Path, *, is_durable: bool = True, mode: int = 0o666) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, is_durable: bool = True, is_private: bool = False) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` if the block succeeds. A device or a pipe is written directly.
 
-    Unless it `is_durable`, a power cut may leave it damaged. `mode` is for a file that did not exist.
+    Unless it `is_durable`, a power cut may leave it damaged. Unless it `is_private`, it has the old one's permissions.
     """
-    try:
-        if path.exists() and not path.is_file():
+    with _reporting(path):
+        old = _status(path)
+        if old and not stat.S_ISREG(old.st_mode):
             with path.open("wb") as file:
                 yield file
             return
-        target = Path(os.path.realpath(path))
-        draft = target.with_name(f".{os.urandom(8).hex()}.part")
-        try:
-            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                yield file
-                file.flush()
-                if is_durable:
-                    os.fsync(file.fileno())
-            if target.exists():
-                draft.chmod(stat.S_IMODE(target.stat().st_mode))
+        target = _target(path)
+        with _draft(target.parent, 0o600 if old or is_private else 0o666) as (draft, file):
+            yield file
+            file.flush()
+            if is_durable:
+                os.fsync(file.fileno())
+            if old and not is_private:
+                _inherit(draft, old)
             draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing_all(paths: Sequence[Path]) -> Iterator[list[Path]]:
+    """Where to write the files that together take the place of `paths`. One that is not written is removed.
+
+    The last must be the one without which the others are of no use.
+    """
+    with _reporting(paths[-1]):
+        olds = list(map(_status, paths))
+        for path, old in zip(paths, olds):
+            if old and not stat.S_ISREG(old.st_mode):
+                raise InputError("cannot write here: it is no file", where=Origin(str(path)), remedy="Check the path.")
+        targets = list(map(_target, paths))
+        with _draft(targets[-1].parent, 0o600) as (draft, listing):
+            listing.write(json.dumps([os.path.relpath(target, draft.parent) for target in targets]).encode())
+            listing.flush()
+            work = _work(draft)
+            work.mkdir(0o700)
+            (work / "new").mkdir()
+            files = [work / "new" / str(at) for at in range(len(paths))]
+            yield files
+            for file, old in zip(files, olds):
+                with contextlib.suppress(FileNotFoundError), file.open("rb") as written:
+                    os.fsync(written.fileno())
+                    if old:
+                        _inherit(file, old)
+            with _turn_at(draft.parent):
+                is_done = _switch(work, targets)
+                _settle(draft)
+            if not is_done:
+                _replace_in_order(files, targets)
+
+
+@contextlib.contextmanager
+def making(folder: Path) -> Iterator[None]:
+    """Makes a folder and its parents, and removes again those that stay empty."""
+    absent = [part for part in (folder, *folder.parents) if not os.path.lexists(part)]
+    try:
+        with _reporting(folder, "make the folder"):
+            folder.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            for part in absent:
+                part.rmdir()
+
+
+def _switch(work: Path, targets: Sequence[Path]) -> bool:
+    """Whether the file system could do it."""
+    link, current = work / "link", work / "current"
+    try:
+        (work / "old").mkdir()
+        for at, target in enumerate(targets):
+            if target.exists():
+                os.link(os.path.realpath(target), work / "old" / str(at))
+        current.symlink_to("old")
+        for at, target in enumerate(targets):
+            link.symlink_to(os.path.relpath(current / str(at), target.parent))
+            link.replace(target)
+        link.symlink_to("new")
+        link.replace(current)
     except OSError as error:
-        problem = f"cannot write the file: {error.strerror or error}"
+        if error.errno not in _NO_LINKS:
+            raise
+        return False
+    return True
+
+
+def _settle(draft: Path) -> None:
+    """Turns the links of a switch into the files that they lead to, however far it came."""
+    if (current := _work(draft) / "current").is_symlink():
+        for at, name in enumerate(json.loads(draft.read_bytes())):
+            file, target = current / str(at), draft.parent / name
+            if target.is_symlink() and os.readlink(target) == os.path.relpath(file, target.parent):
+                file.replace(target) if file.exists() else target.unlink()
+        current.unlink()
+
+
+def _replace_in_order(files: Sequence[Path], targets: Sequence[Path]) -> None:
+    """The last target goes first and comes back last, so that nothing can use a mixture."""
+    with contextlib.ExitStack() as drafts:
+        for file, target in reversed(list(zip(files, targets))):
+            if file.exists():
+                with file.open("rb") as source:
+                    shutil.copyfileobj(source, copy := drafts.enter_context(replacing(target)))
+                    copy.flush()
+        targets[-1].unlink(missing_ok=True)
+        for file, target in zip(files, targets):
+            if not file.exists():
+                target.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _draft(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
+    _sweep(folder)
+    while True:
+        draft = folder / f".{os.urandom(8).hex()}.part"
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            try:
+                with contextlib.suppress(OSError):  # without locks, nobody can sweep either
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if draft.exists():  # a sweep may have come before the lock
+                    yield draft, file
+                    return
+            finally:
+                _clear(draft)
+
+
+def _sweep(folder: Path) -> None:
+    """Clears this user's drafts whose writers have died."""
+    with contextlib.suppress(OSError):
+        for name in filter(_DRAFT.fullmatch, os.listdir(folder)):
+            with contextlib.suppress(OSError):
+                status = (draft := folder / name).lstat()
+                if stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid():
+                    with draft.open("rb") as file:
+                        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                        _clear(draft)
+
+
+def _clear(draft: Path) -> None:
+    if _work(draft).exists():
+        with _turn_at(draft.parent):
+            _settle(draft)
+        shutil.rmtree(_work(draft))
+    draft.unlink(missing_ok=True)
+
+
+def _work(draft: Path) -> Path:
+    return draft.with_suffix(".parts")
+
+
+@contextlib.contextmanager
+def _turn_at(folder: Path) -> Iterator[None]:
+    """Keeps two switches in one folder apart."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):
+            held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            deadline = time.monotonic() + _PATIENCE
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.01)
+        yield
+
+
+def _target(path: Path) -> Path:
+    """Follows the user's links, but not those of a switch."""
+    path = Path(os.path.realpath(path.parent), path.name)
+    if path.is_symlink() and not _DRAFT.search(link := os.readlink(path)):
+        return _target(path.parent / link)
+    return path
+
+
+def _status(path: Path) -> os.stat_result | None:
+    try:
+        return path.stat()
+    except FileNotFoundError:
+        return None
+
+
+def _inherit(file: Path, old: os.stat_result) -> None:
+    for owner in ((-1, old.st_gid), (old.st_uid, -1)):
+        with contextlib.suppress(OSError):  # only the administrator can give a file away
+            os.chown(file, *owner)
+    file.chmod(stat.S_IMODE(old.st_mode))
+
+
+@contextlib.contextmanager
+def _reporting(path: Path, action: str = "write the file") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        problem = f"cannot {action}: {error.strerror or error}"
         raise InputError(problem, where=Origin(str(path)), remedy="Check the path and the free space.") from None

@@ -4,7 +4,6 @@ import ctypes
 import platform
 import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -287,20 +286,6 @@ def test_a_build_that_fails_leaves_the_previous_one_whole(step, cause, seen, tmp
     with pytest.raises(seen):
         build_library(counting(False), tmp_path, "m")
     assert contents(tmp_path) == before
-
-
-def test_an_interruption_between_two_files_still_leaves_a_matching_set(tmp_path, monkeypatch):
-    def interrupted(path, to):
-        if to == tmp_path / "m.o":
-            monkeypatch.undo()
-            raise KeyboardInterrupt
-        return rename(path, to)
-
-    rename = Path.replace
-    monkeypatch.setattr(Path, "replace", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        build_library(DOUBLE, tmp_path, "m", is_shared=False)
-    assert sorted(contents(tmp_path)) == ["m.h", "m.o"]
 
 
 def test_too_many_weights_are_refused(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ def compilations(monkeypatch):
 
 def layer(weight):
     types = TensorType((symbol("n", 1, 9), 40)), TensorType((2,), np.int64)
-    return trace(lambda x, rows: ops.take(x, rows, 0) @ ops.constant(weight), *types)
+    return replace(trace(lambda x, rows: ops.take(x, rows, 0) @ ops.constant(weight), *types), is_from_files=True)
 
 
 def check(weight, **options):

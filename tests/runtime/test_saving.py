@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from graphweld.formats.gwm import container
 from graphweld.formats.gwm.archive import Archive
 from graphweld.ir import TensorType, current, symbol
 from graphweld.ir.types import F16
-from graphweld.runtime import binding, cache, compilation, compiler, saving
+from graphweld.runtime import binding, cache, compilation, compiler, saving, signing
 from tests.graphs import assert_close, normal, trace
 
 X, ROWS, WEIGHT = normal(5, 40), np.int64([4, 0]), normal(40, 30)
@@ -31,7 +32,7 @@ def layer(weight):
         with current().at(Origin("/home/someone/secret/model.txt", 7, "take")):
             return ops.take(ops.relu(x @ ops.constant(weight, name="weight")), rows, 0)
 
-    return trace(function, TensorType((symbol("n", 1, 9), 40)), ROWS)
+    return replace(trace(function, TensorType((symbol("n", 1, 9), 40)), ROWS), is_from_files=True)
 
 
 def check(model, weight=WEIGHT):
@@ -100,6 +101,52 @@ def test_recompiling_uses_nothing_of_the_native_part(path, compilations):
     assert len(compilations) == 2
 
 
+def parts_of(model, path):
+    model.save(path)
+    return Archive.read(np.fromfile(path, np.uint8))
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("swapped", [("code",), ("weights",), ("code", "weights"), ("constants",)])
+def test_a_file_whose_code_is_not_its_graphs_gives_its_graphs_answer(path, swapped, mapped):
+    other = parts_of(gw.compile(layer(-WEIGHT), precision="strict"), path.with_name("other.gwm")).sections
+    rewrite(path, **{name: b"\xcc" * 64 if name == "code" else other[name].tobytes() for name in swapped})
+    check(gw.load_model(path, mapped=mapped), -WEIGHT if "constants" in swapped else WEIGHT)
+
+
+def test_the_signature_covers_the_header(path):
+    native = Archive.read(np.fromfile(path, np.uint8)).native
+    rewrite(path, native | {"faults": []})
+    with pytest.raises(gw.RunError, match="out of range"):
+        gw.load_model(path)(X, ROWS + 5)
+
+
+def test_another_users_file_is_recompiled_unless_it_is_trusted(path, compilations, monkeypatch, tmp_path):
+    monkeypatch.setattr(signing, "_key_path", lambda: tmp_path / "theirs" / "key")
+    check(gw.load_model(path, trust=True))
+    assert compilations == []
+    for count in (1, 2):  # without a key, and with another one
+        gw.load_model(path).save(tmp_path / "own.gwm")
+        check(gw.load_model(tmp_path / "own.gwm"))
+        assert len(compilations) == count
+
+
+def test_a_key_that_others_can_read_vouches_for_nothing(model, compilations, monkeypatch, tmp_path):
+    monkeypatch.setattr(signing, "_key_path", lambda: tmp_path / "key")
+    for count in (1, 2):
+        model.save(tmp_path / "m.gwm")
+        assert (tmp_path / "key").stat().st_mode & 0o777 == 0o600
+        (tmp_path / "key").chmod(0o644)
+        check(gw.load_model(tmp_path / "m.gwm"))
+        assert len(compilations) == count
+
+
+def test_saving_needs_no_key(model, monkeypatch, tmp_path):
+    monkeypatch.setattr(signing, "_key_path", lambda: Path(__file__) / "key")
+    model.save(tmp_path / "m.gwm")
+    check(gw.load_model(tmp_path / "m.gwm"))
+
+
 def test_another_release_recompiles(path, compilations, monkeypatch):
     monkeypatch.setattr(cache, "compiler_version", lambda: "9.0.0")
     rewrite(path, code=b"not code")
@@ -165,10 +212,10 @@ def test_an_interrupted_save_leaves_the_previous_file(model, path, monkeypatch):
 
 
 def test_an_open_model_outlives_its_file(path):
-    copied = gw.load_model(path, mapped=False)
+    copied = gw.load_model(path)
     path.write_bytes(b"overwritten in place")
     copied.save(path)
-    mapped = gw.load_model(path)
+    mapped = gw.load_model(path, mapped=True)
     gw.compile(layer(-WEIGHT)).save(path)
     for opened in (copied, mapped):
         check(opened)
@@ -202,7 +249,7 @@ def test_only_the_packed_weights_stay_resident(tmp_path, monkeypatch):
     model.save(tmp_path / "m.gwm")
     assert (tmp_path / "aside").stat().st_size == weight.nbytes
     assert resident_bytes(tmp_path / "aside") == 0
-    opened = gw.load_model(tmp_path / "m.gwm")
+    opened = gw.load_model(tmp_path / "m.gwm", mapped=True)
     check(opened, weight)
     assert 0.9 < resident_bytes(tmp_path / "m.gwm") / weight.nbytes < 1.3
 

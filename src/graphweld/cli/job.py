@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import sys
 import time
+import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import graphweld as gw
@@ -15,6 +17,7 @@ from graphweld.errors import InputError, Origin
 from graphweld.formats.weights import read_arrays
 from graphweld.ir import Array, Graph, TensorType, dims
 from graphweld.ir.arguments import match_arguments
+from graphweld.ir.graph import STAND_INS
 from graphweld.synthetic import random_inputs
 
 _LISTED = 12  # on standard error; --json lists everything
@@ -39,7 +42,8 @@ class Job:
         is_in_order = list(stored) == [f"arr_{at}" for at in range(len(stored))]  # as np.savez names them
         self.given = {**({} if is_in_order else stored), **(given or {})}
         started = time.perf_counter()
-        self.graph = self._load()
+        with warnings.catch_warnings(action="ignore", category=gw.StandInWarning):  # it comes below, as the others do
+            self.graph = self._load()
         if is_in_order and stored:
             self.given = self._named(stored) | self.given
         self.report: dict[str, Any] = {
@@ -55,6 +59,8 @@ class Job:
             terminal.tell("note", note)
         if more := len(self.graph.notes) - len(notes):
             terminal.tell("note", f"and {more} more, which `graphweld show` and --json list")
+        if STAND_INS in self.graph.notes:
+            self.warn(f"{source.model}: {STAND_INS}")
 
     def _load(self) -> Graph:
         source = self.source
@@ -93,7 +99,8 @@ class Job:
         """Gives the missing constants values."""
         if missing := self.graph.missing:
             self._list_stand_ins("constants", missing)
-            self.graph = self.graph.bind(gw.stand_ins(self.graph, self.source.seed))
+            complete = self.graph.adopt(gw.stand_ins(self.graph, self.source.seed))
+            self.graph = replace(complete, is_from_files=self.graph.may_be_stored)
 
     def complete(self, sizes: Mapping[str, int] | None = None) -> dict[str, Array]:
         """Makes the graph ready to run, and returns its inputs in order. Stand-ins take the variable `sizes`.

@@ -30,7 +30,7 @@ def dumps(graph: Graph, dialect: str) -> str:
 def save(graph: Graph, path: str | os.PathLike[str], dialect: str | None = None) -> None:
     """Writes the graph with its weights: as one of the texts of `dumps`, as "onnx" or as "mlpackage".
 
-    Without a dialect, the path's suffix names it. No file is replaced until all are written.
+    Without a dialect, the path's suffix names it. Its files are replaced all at once, or not at all.
     """
     if not isinstance(path, str | os.PathLike) or not Path(path).name or "\0" in str(path):
         raise InputError(f"{path!r} is not the path of a file", remedy="Call gw.save(graph, path, dialect).")

@@ -16,7 +16,7 @@ from graphweld.ir.builder import Builder, constant, missing
 from graphweld.ir.copying import inline, sized
 from graphweld.ir.nodes import Node, Region, Value, with_sizes
 from graphweld.ir.printer import format_graph
-from graphweld.ir.types import BOOL, FLOATS, Array, TensorType
+from graphweld.ir.types import BOOL, FLOATS, I64, Array, TensorType
 
 STAND_INS = "its weights are random stand-ins, so its answers mean nothing"  # a note, which every writer records
 
@@ -67,6 +67,11 @@ class Graph:
         named = (node.attrs for node in self.body.nodes if node.op is constant and node.attrs["name"] is not None)
         initial = {name: array for name, array in self.state.items() if array is not None}
         return {attrs["name"]: attrs["value"] for attrs in named} | initial
+
+    @property
+    def may_be_stored(self) -> bool:
+        """Whether it may go to the disk unasked. Weights that arrived in memory may be a secret."""
+        return self.is_from_files or not (self.weights or any(map(_is_weight, self.body.walk())))
 
     def with_body(self, body: Region) -> Graph:
         return replace(self, body=body)
@@ -124,7 +129,8 @@ class Graph:
         notes = self.notes
         if made_up or self.stand_ins:
             notes = (*(note for note in notes if note != STAND_INS), *([STAND_INS] if made_up else []))
-        return replace(self, notes=notes, stand_ins=made_up, is_from_files=False)
+        is_from_files = self.is_from_files and all(map(is_setting, values.values()))
+        return replace(self, notes=notes, stand_ins=made_up, is_from_files=is_from_files)
 
     def require_complete(self) -> None:
         """Refuses a graph that cannot run because constants are missing."""
@@ -146,14 +152,32 @@ class Graph:
 
 
 _LISTED = 12
+_MOST_AXES = 8
 
 
 def owned(value: Any, name: str) -> Array:
     """A copy that nobody else can change. What a broadcast repeats is copied once."""
     array = as_array(value, name)
-    once = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-    copy = np.broadcast_to(once.astype(array.dtype.newbyteorder("=")), array.shape)
+    copy = np.broadcast_to(without_repeats(array).astype(array.dtype.newbyteorder("=")), array.shape)
     return copy.view(StandIn) if isinstance(value, StandIn) else copy
+
+
+def without_repeats(array: Array) -> Array:
+    """A broadcast array may be vast."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+
+
+def is_setting(value: Any) -> bool:
+    """A flag or one whole number, such as a sample rate, is no weight."""
+    array = as_array(value, "a value")
+    return array.size == 1 and array.dtype not in FLOATS
+
+
+def _is_weight(node: Node) -> bool:
+    """A weight need have no name, so only one number, or a shape's worth of whole ones, counts as program text."""
+    if node.op is not constant:
+        return False
+    return without_repeats(node.attrs["value"]).size > (_MOST_AXES if node.output.dtype == I64 else 1)
 
 
 def _conform(name: str, value: Any, known: Mapping[str, TensorType]) -> Array:

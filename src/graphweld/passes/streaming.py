@@ -51,7 +51,8 @@ def with_state(graph: Graph, state: Mapping[str, str], maximum: int | None = Non
         writes = {name: _fitted(name, value, inputs[name]) for name, value in updates.items()} | growth.writes(outputs)
         kept = {name: value for name, value in outputs.items() if name not in state.values()}
         body = builder.finish([*kept.values(), *writes.values()]).pruned()
-    return Graph(body, (*params, *growth.params), tuple(kept), tuple(writes), graph.notes)
+    names = (*params, *growth.params)
+    return replace(graph, body=body, input_names=names, output_names=tuple(kept), written=tuple(writes))
 
 
 def check_state(

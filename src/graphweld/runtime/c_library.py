@@ -8,14 +8,13 @@ import platform
 import re
 import shutil
 import subprocess
-import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from graphweld.atomic import replacing
+from graphweld.atomic import making, replacing_all
 from graphweld.backends.cpu import machine_code
 from graphweld.backends.cpu.c_entry import SLACK, Frame
 from graphweld.backends.cpu.c_header import header
@@ -24,6 +23,7 @@ from graphweld.backends.cpu.c_object import MOST_WEIGHT_BYTES, write_object
 from graphweld.backends.cpu.targets import TARGETS, find_target
 from graphweld.errors import InputError, Origin, UnsupportedError
 from graphweld.ir import Graph, dims
+from graphweld.ir.graph import STAND_INS
 from graphweld.ir.types import I64, TensorType
 from graphweld.kernels.frame import Status, Word
 from graphweld.loops import Function
@@ -88,24 +88,18 @@ def build_library(
     frame = Frame(Word.SIZES + len(layout.symbols), rooms)
     faults = tuple(f"{fault.where}: {fault.problem}".removeprefix(": ") for fault in _without_folders(work))
     tensors = _tensors(graph, fields, work.plan.late)
-    interface = Interface(name, machine, threads if is_parallel else 1, tensors, _sizes(graph), faults)
+    threads = threads if is_parallel else 1
+    interface = Interface(name, machine, threads, tensors, _sizes(graph), faults, STAND_INS in graph.notes)
     workspace = None if interface.sizes else _fixed_workspace(interface, frame, measure)
 
     work.progress("compiling", 0, 1)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".part", ".", folder) as drafts:
-            text, code, library = (Path(drafts, file) for file in _file_names(name))
-            with replacing(text) as file:
-                file.write(header(interface, workspace).encode())
-            with replacing(code) as file:
-                write_object(file, interface, frame, [measure, run], weights)
-            note = _link(code, library, interface) if is_shared else None
-            files = _publish([text, code, library], folder)
-    except OSError as error:
-        problem = f"cannot write the library: {error.strerror or error}"
-        raise InputError(problem, where=Origin(str(folder)), remedy="Check the path and the free space.") from None
-    return Built(interface, files, weights.nbytes, workspace, (note,) if note else ())
+    paths = [folder / file for file in _file_names(name)]
+    with making(folder), replacing_all(paths[::-1]) as (library, code, text):
+        text.write_bytes(header(interface, workspace).encode())
+        with code.open("wb") as file:
+            write_object(file, interface, frame, [measure, run], weights)
+        note = _link(code, library, interface) if is_shared else None
+    return Built(interface, tuple(filter(Path.exists, paths)), weights.nbytes, workspace, (note,) if note else ())
 
 
 def _file_names(name: str) -> tuple[str, str, str]:
@@ -203,34 +197,15 @@ def _fixed_workspace(interface: Interface, frame: Frame, measure: Function) -> i
 
 def _link(code: Path, library: Path, interface: Interface) -> str | None:
     """Makes the shared library, or says why not."""
-    architecture = interface.target.architecture
+    architecture, name = interface.target.architecture, _file_names(interface.name)[-1]
     compiler = "cc" if architecture == platform.machine() else f"{architecture}-linux-gnu-gcc"
     if not shutil.which(compiler):
-        return f"there is no {library.name}, since {compiler} is not installed"
+        return f"there is no {name}, since {compiler} is not installed"
     # The workers outlive dlclose, so their code must too.
     threading = ["-pthread", "-Wl,-z,nodelete"] if interface.threads > 1 else []
-    command = [compiler, "-shared", *threading, f"-Wl,-soname,{library.name}", "-o", library.name, code.name]
+    command = [compiler, "-shared", *threading, f"-Wl,-soname,{name}", "-o", library.name, code.name]
     result = subprocess.run(command, cwd=code.parent, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode:
         library.unlink(missing_ok=True)
-        return f"there is no {library.name}, since {compiler} failed: {result.stderr.strip()}"
+        return f"there is no {name}, since {compiler} failed: {result.stderr.strip()}"
     return None
-
-
-def _publish(drafts: Sequence[Path], folder: Path) -> tuple[Path, ...]:
-    """Moves finished files into place as a set. An earlier build's file that has no successor would not match them."""
-    made = [draft for draft in drafts if draft.exists()]
-
-    def move() -> None:
-        for draft in drafts:
-            if draft not in made:
-                (folder / draft.name).unlink(missing_ok=True)
-            elif draft.exists():
-                draft.replace(folder / draft.name)
-
-    try:
-        move()
-    except KeyboardInterrupt:
-        move()
-        raise
-    return tuple(folder / draft.name for draft in made)

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -20,9 +21,10 @@ import graphweld
 from graphweld.atomic import replacing
 from graphweld.backends.cpu import system
 from graphweld.backends.cpu.targets import Target, generator_version
-from graphweld.errors import Error, Origin, ReadError
+from graphweld.errors import Error, InputError, Origin, ReadError
 from graphweld.formats.gwm import container
 from graphweld.ir import Array, Graph, Region
+from graphweld.ir.graph import without_repeats
 from graphweld.ir.plain import to_plain
 from graphweld.runtime.executable import Executable
 from graphweld.runtime.originals import SMALL_BYTES, Original, Stored
@@ -30,19 +32,23 @@ from graphweld.threads import can_start_threads, helpers
 
 _MAGIC = b"GWCACHE\n"
 _SUFFIX = ".gwc"
-_DEFAULT_MEGABYTES = 4000
+_OFF = ("", "0", "off", "false", "no", "none")
+_ON = ("1", "on", "true", "yes")
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+) ?(?:([kmgt])(i?)b?)?")
 _LARGE_BYTES = 32 << 20
 
 
 def folder() -> Path | None:
     """None if the cache is switched off."""
-    chosen = os.environ.get("GRAPHWELD_CACHE")
-    return None if chosen == "off" else Path(chosen) if chosen else platformdirs.user_cache_path("graphweld")
+    chosen = os.environ.get("GRAPHWELD_CACHE", "on").strip()
+    if chosen.lower() in _OFF or not _limit():
+        return None
+    return platformdirs.user_cache_path("graphweld") if chosen.lower() in _ON else Path(os.path.expanduser(chosen))
 
 
 def entry_for(graph: Graph, precision: str, target: Target) -> Path | None:
     """Where the compiled form of this graph is, or would be."""
-    if (root := folder()) is None:
+    if (root := folder()) is None or not graph.may_be_stored:
         return None
     arrays: list[Array] = []
     try:
@@ -136,19 +142,23 @@ def _write(entry: Path, header: Mapping[str, Any], sections: Mapping[str, Array]
             return
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         _evict(entry.parent, room)
-        with replacing(entry, is_durable=False, mode=0o600) as file:
+        with replacing(entry, is_durable=False, is_private=True) as file:
             container.write(file, _MAGIC, {"entry": entry.name, **header}, sections)
 
 
 def _limit() -> int:
-    text = os.environ.get("GRAPHWELD_CACHE_MB", "")
-    return (int(text) if text.isdecimal() else _DEFAULT_MEGABYTES) * 10**6
+    """In bytes."""
+    text = os.environ.get("GRAPHWELD_CACHE_MB", "").strip() or "4000"
+    if not (size := _SIZE.fullmatch(text.lower())):
+        remedy = "Set it to a number of megabytes, such as 500, or to a size such as 2GB."
+        raise InputError(f"GRAPHWELD_CACHE_MB is {text!r}, which is not a size", remedy=remedy)
+    return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2] or "m"))
 
 
 def _evict(root: Path, room: int) -> None:
-    """Removes the entries used longest ago, and what killed writers left, until the rest fit in `room` bytes."""
+    """Removes the entries used longest ago until the rest fit in `room` bytes."""
     files = []
-    for path in (*root.glob("?" * 64 + _SUFFIX), *root.glob("." + "?" * 16 + ".part")):
+    for path in root.glob("?" * 64 + _SUFFIX):
         with contextlib.suppress(FileNotFoundError):
             files.append((path.stat(), path))
     for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
@@ -185,5 +195,4 @@ def _describe(region: Region, arrays: list[Array]) -> Iterator[Any]:
 
 
 def _digest(array: Array) -> str:
-    once = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]  # a broadcast array may be vast
-    return hashlib.sha256(once.ravel("K").view(np.uint8)).hexdigest()
+    return hashlib.sha256(without_repeats(array).ravel("K").view(np.uint8)).hexdigest()

@@ -46,4 +46,4 @@ def prepare(
             executable, original = Compilation(graph, precision, target, progress).executable(), keeping.result()
         if entry:
             cache.store(entry, executable, original)
-    return executable, Recipe(original, precision, target)
+    return executable, Recipe(original, precision, target, graph.is_from_files)

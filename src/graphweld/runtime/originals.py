@@ -1,8 +1,9 @@
-"""The portable graph of a compiled model, kept where it takes no memory.
+"""The portable graph of a compiled model, kept where it takes no memory if that is allowed.
 
 Folding and packing cannot be undone, yet saving, pickling and streams need the weights as they were. The caller's
 arrays will not do: they would stay resident, and they or the file that they map may change. So the model has a copy
-of its own in a file, which is its cache entry, its `.gwm`, or a temporary file that has no name.
+of its own in a file, which is its cache entry, its `.gwm`, or a temporary file that has no name. Only weights that
+came from files may go to the disk: any others may have been kept off it on purpose, and their copy stays in memory.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import io
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 import numpy as np
@@ -30,8 +32,8 @@ class Stored(NamedTuple):
     graph: Array
     constants: Array
 
-    def decode(self) -> Graph:
-        return decode(self.graph.tobytes(), self.constants)
+    def decode(self, is_from_files: bool = False) -> Graph:
+        return replace(decode(self.graph.tobytes(), self.constants), is_from_files=is_from_files)
 
 
 # Called only when the graph is needed, so that checking it, or failing, can wait until then.
@@ -44,6 +46,7 @@ class Recipe(NamedTuple):
     original: Original
     precision: str
     target: Target
+    is_from_files: bool = False
 
 
 def keep(graph: Graph, precision: str) -> Original:
@@ -52,18 +55,19 @@ def keep(graph: Graph, precision: str) -> Original:
         encoding = Encoding(graph, precision)
     except Error as error:
         return _failing(type(error), error.problem, where=error.where, remedy=error.remedy)
-    stored = Stored(np.frombuffer(encoding.text, np.uint8), _set_aside(encoding.nbytes, encoding.write_constants))
+    constants = _set_aside(encoding.nbytes, encoding.write_constants, graph.is_from_files)
+    stored = Stored(np.frombuffer(encoding.text, np.uint8), constants)
     return lambda: stored
 
 
 def copy(stored: Stored) -> Stored:
-    """One that no longer depends on the memory or the file that this lies in."""
-    constants = _set_aside(stored.constants.size, lambda file: file.write(stored.constants.data))
+    """Of one that was read from a file, and no longer in the memory that it was read into."""
+    constants = _set_aside(stored.constants.size, lambda file: file.write(stored.constants.data), True)
     return Stored(stored.graph.copy(), constants)
 
 
-def _set_aside(nbytes: int, write: Callable[[BinaryIO], object]) -> Array:
-    if nbytes > SMALL_BYTES:
+def _set_aside(nbytes: int, write: Callable[[BinaryIO], object], is_from_files: bool) -> Array:
+    if is_from_files and nbytes > SMALL_BYTES:
         with contextlib.suppress(OSError), system.nameless_file() as file:  # with no room on disk, memory must do
             write(file)
             file.flush()

@@ -14,11 +14,14 @@ import numpy as np
 from graphweld.atomic import replacing
 from graphweld.backends.cpu import system
 from graphweld.backends.cpu.targets import TARGETS, Target
+from graphweld.contents import Buffer, contents, is_on_disk, release
 from graphweld.errors import Error, InputError, Origin
+from graphweld.formats import stand_ins
 from graphweld.formats.gwm.archive import Archive
 from graphweld.formats.gwm.encoding import without_folder
 from graphweld.ir import Array
-from graphweld.runtime import cache, originals
+from graphweld.ir.graph import STAND_INS
+from graphweld.runtime import cache, originals, signing
 from graphweld.runtime.compiler import compile
 from graphweld.runtime.executable import Executable
 from graphweld.runtime.model import Model, thread_count
@@ -28,24 +31,36 @@ from graphweld.runtime.originals import Recipe, Stored
 def save(
     executable: Executable, recipe: Recipe, path: str | os.PathLike[str], state: Mapping[str, Array] | None = None
 ) -> None:
-    target, archive = _path(path), _archive(executable, recipe).with_state(state or {})
+    target, archive = _path(path), signing.signed(_archive(executable, recipe).with_state(state or {}))
     with replacing(target) as file:
         archive.write(file)
     system.page_out(archive.sections["constants"])
 
 
 def load_model(
-    path: str | os.PathLike[str], recompile: bool = False, threads: int | None = None, mapped: bool = True
+    path: str | os.PathLike[str],
+    recompile: bool = False,
+    threads: int | None = None,
+    mapped: bool = False,
+    trust: bool = False,
 ) -> Model:
-    """Opens a `.gwm`. It holds machine code, so open one from a stranger with `recompile`, which runs none of it.
+    """Opens a `.gwm`. Its machine code runs only if this user saved the file, or says to `trust` it.
 
-    A file from another kind of processor or another release is recompiled in any case. Unless the weights are
-    `mapped`, they are copied, and the file may then be overwritten in place.
+    Otherwise its graph is compiled, as it is for another processor, another release or with `recompile`. A file that
+    is `mapped` and not read shares its memory with other processes, but must not change while the model lives.
     """
     thread_count(threads)
     file = _path(path)
     try:
-        return _open(_contents(file), threads, recompile=recompile, mapped=mapped)
+        data = contents(file, mapped=mapped)
+        archive, target = _examine(_aligned(data), recompile=recompile, trust=trust)
+        stored, is_from_files = _stored(archive), is_on_disk(file)
+        if STAND_INS.encode() in stored.graph.tobytes():  # among its notes, and quicker found than decoded
+            stand_ins.warn(file, stacklevel=2)
+        if target and is_from_files:
+            stored = stored if mapped else originals.copy(stored)
+            release(data, archive.sections["constants"])
+        return _model(archive, stored, target, threads, is_from_files)
     except Error as error:
         error.where = error.where or Origin(str(file))
         raise
@@ -60,7 +75,8 @@ def to_bytes(executable: Executable, recipe: Recipe, state: Mapping[str, Array])
 
 def from_bytes(data: bytes, threads: int | None) -> Model:
     """Pickles refer to this function by name."""
-    return _open(np.frombuffer(data, np.uint8), threads, recompile=False, mapped=False)
+    archive, target = _examine(_aligned(data), recompile=False, trust=True)  # a pickle can run any code anyway
+    return _model(archive, _stored(archive), target, threads, is_from_files=False)
 
 
 def _archive(executable: Executable, recipe: Recipe) -> Archive:
@@ -70,26 +86,31 @@ def _archive(executable: Executable, recipe: Recipe) -> Archive:
     return Archive(recipe.precision, native, recipe.original()._asdict() | sections)
 
 
-def _open(data: Array, threads: int | None, *, recompile: bool, mapped: bool) -> Model:
-    archive = Archive.read(data)
-    model = _model(archive, threads, recompile=recompile, mapped=mapped)
+def _examine(data: Array, *, recompile: bool, trust: bool) -> tuple[Archive, Target | None]:
+    """The sound contents of a file, and the target of its code if that may run."""
+    archive = Archive.read(data, is_checked=False)
+    target = None if recompile else _runnable_target(archive)
+    if target and not trust:
+        code = archive.sections["code"].copy()  # in a mapped file it could change after the check
+        archive = replace(archive, sections={**archive.sections, "code": code})
+        if signing.is_signed(archive):  # which proves more than the checksums would
+            return archive, target
+    return Archive.read(data), target if trust else None
+
+
+def _stored(archive: Archive) -> Stored:
+    return Stored(archive.sections["graph"], archive.sections["constants"])
+
+
+def _model(archive: Archive, stored: Stored, target: Target | None, threads: int | None, is_from_files: bool) -> Model:
+    if target:
+        code, weights = archive.sections["code"].tobytes(), archive.sections["weights"]
+        recipe = Recipe(lambda: stored, archive.precision, target, is_from_files)
+        model = Model(Executable.from_plain(archive.native, code, weights), threads, recipe)
+    else:
+        model = compile(stored.decode(is_from_files), threads, archive.precision)
     model.reset(archive.state(model.state))
     return model
-
-
-def _model(archive: Archive, threads: int | None, *, recompile: bool, mapped: bool) -> Model:
-    sections = archive.sections
-    stored = Stored(sections["graph"], sections["constants"])
-    if recompile or not (target := _runnable_target(archive)):
-        return compile(stored.decode(), threads, archive.precision)
-    weights = sections["weights"]
-    if mapped:
-        system.page_out(stored.constants)
-    else:
-        stored, weights = originals.copy(stored), system.allocate(weights.size)
-        weights[:] = sections["weights"]
-    executable = Executable.from_plain(archive.native, sections["code"].tobytes(), weights)
-    return Model(executable, threads, Recipe(lambda: stored, archive.precision, target))
 
 
 def _runnable_target(archive: Archive) -> Target | None:
@@ -104,18 +125,12 @@ def _build(target: Target) -> dict[str, Any]:
     return {"compiler": cache.compiler_version(), "target": target.name, "triple": target.triple}
 
 
-def _contents(path: Path) -> Array:
-    try:
-        with path.open("rb") as file:
-            try:
-                return system.map_file(file)
-            except (OSError, ValueError):  # a pipe, or an empty file
-                data = file.read()
-    except (OSError, ValueError) as error:
-        problem = f"cannot read the file: {getattr(error, 'strerror', error)}"
-        raise InputError(problem, remedy="Check the path.") from None
-    aligned = system.allocate(len(data))
-    aligned[:] = np.frombuffer(data, np.uint8)
+def _aligned(data: Buffer) -> Array:
+    array = np.frombuffer(data, np.uint8)
+    if not isinstance(data, bytes):
+        return array
+    aligned = system.allocate(array.size)
+    aligned[:] = array
     return aligned
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from graphweld.backends.cpu.c_interface import Code, Interface, Role, Size, Tensor
 from graphweld.ir import Dim, DType, dims
+from graphweld.ir.graph import STAND_INS
 from graphweld.ir.types import BF16, BOOL, F16, F32, F64
 
 _TYPES = {BOOL: "uint8_t", F16: "uint16_t", BF16: "uint16_t", F32: "float", F64: "double"}
@@ -62,6 +63,8 @@ class _Header:
         yield "enum {"
         yield from _listed([(f"{self.macro}_{code.name} = {code.value}", messages[code]) for code in Code], ",", "")
         yield from ("};", "")
+        if self.interface.has_stand_ins:
+            yield from (_comment(f"Beware: {STAND_INS}."), f"#define {self.macro}_STAND_INS 1", "")
         if workspace_bytes is not None:
             yield from (f"#define {self.macro}_WORKSPACE_BYTES {workspace_bytes}", "")
 

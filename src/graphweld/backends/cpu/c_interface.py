@@ -67,6 +67,7 @@ class Interface:
     tensors: tuple[Tensor, ...]  # in the frame's order
     sizes: tuple[Size, ...]
     faults: tuple[str, ...]  # the messages from ERROR_MODEL on
+    has_stand_ins: bool = False
 
     def having(self, *roles: Role) -> list[Tensor]:
         return [tensor for tensor in self.tensors if tensor.role in roles]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from graphweld import ops
+from graphweld.formats import stand_ins
 from graphweld.formats.aten.spelling import Call, literal
 from graphweld.formats.writing import Names, Spelling, Written, legalise, weight_name, weights_beside
 from graphweld.formats.writing.emitting import Emitter
@@ -67,7 +68,8 @@ class AtenWriter(Emitter):
         return results[:count]
 
     def finish(self, text: str, stored_as: dict[str, str]) -> Written:
-        return weights_beside(text, {stored_as[name]: array for name, array in self.arrays.items()}, self.path)
+        weights = {stored_as[name]: array for name, array in self.arrays.items()}
+        return weights_beside(self.graph, stand_ins.comment(self.graph, "#") + text, weights, self.path)
 
 
 def _is_fresh(value: Value) -> bool:

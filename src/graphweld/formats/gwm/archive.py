@@ -52,8 +52,8 @@ class Archive:
         container.write(file, _MAGIC.pack(SIGNATURE, VERSION), header, self.sections)
 
     @classmethod
-    def read(cls, data: Array) -> Archive:
-        """Checks every byte, and interprets none of the sections."""
+    def read(cls, data: Array, *, is_checked: bool = True) -> Archive:
+        """Interprets none of the sections, and compares their checksums if it `is_checked`."""
         start = data[: _MAGIC.size].tobytes()
         if not start or not SIGNATURE.startswith(start[: len(SIGNATURE)]):
             problem = "this is not a .gwm file, or its first bytes have changed" if start else "the file is empty"
@@ -63,7 +63,8 @@ class Archive:
             raise ReadError(problem, remedy="Upgrade graphweld, or build the file again with this release.")
         try:
             reader = container.Reader(data, _MAGIC.pack(SIGNATURE, VERSION))
-            sections = {name: reader.read(name) for name in dict.fromkeys(["graph", "constants", *reader.names])}
+            section = reader.read if is_checked else reader.view
+            sections = {name: section(name) for name in dict.fromkeys(["graph", "constants", *reader.names])}
             if reader.header.get("precision") not in _PRECISIONS:
                 raise container.Damaged("its header names no known precision")
         except container.Damaged as damage:

@@ -73,11 +73,15 @@ class Reader:
     def names(self) -> list[str]:
         return list(self._sections)
 
-    def read(self, name: str) -> Array:
-        """A view of one section."""
+    def view(self, name: str) -> Array:
+        """One section, unchecked."""
         if name not in self._sections:
             raise Damaged(f"it has no {name} section")
-        data, expected = self._sections[name]
+        return self._sections[name][0]
+
+    def read(self, name: str) -> Array:
+        """A view of one section."""
+        data, expected = self.view(name), self._sections[name][1]
         with helpers(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
             if _checksums(data, pool.map if data.size > _PIECE else map) != expected:
                 raise Damaged(f"the checksum of its {name} section is wrong")

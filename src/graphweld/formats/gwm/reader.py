@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from graphweld.contents import Buffer, release
 from graphweld.errors import InputError
 from graphweld.formats.gwm.archive import Archive
 from graphweld.formats.gwm.decoding import decode
@@ -17,8 +17,10 @@ from graphweld.ir.copying import inline, sized
 from graphweld.ir.nodes import with_sizes
 
 
-def read(data: bytes | mmap.mmap, request: Request) -> Graph:
+def read(data: Buffer, request: Request) -> Graph:
     archive = Archive.read(np.frombuffer(data, np.uint8))
+    if "weights" in archive.sections:
+        release(data, archive.sections["weights"])
     graph = decode(archive.sections["graph"].tobytes(), archive.sections["constants"])
     weights = graph.weights
     state = {name: weights[name] for name in graph.state}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from graphweld.formats import stand_ins
 from graphweld.formats.mil.blobs import WEIGHTS, BlobFile
 from graphweld.formats.mil.function import function_of
 from graphweld.formats.mil.syntax import Blob, Block, Declaration, Literal, Statement, Type, Variable
@@ -22,22 +23,24 @@ def write(graph: Graph, path: Path | None) -> Written:
     """A path that ends in .mlmodelc is a folder, and gets a `model.mil`."""
     weights = BlobFile(WEIGHTS)
     if path is None:
-        return Written(_program(function_of(graph, weights, weights, is_alone=True)))
+        return Written(_program(graph, function_of(graph, weights, weights, is_alone=True)))
     function = function_of(graph, weights, BlobFile("weights/missing.bin"))
     if path.suffix.lower() == ".mlmodelc":
         path /= "model.mil"
     elif weights.differs_from(path.parent / WEIGHTS):  # another text in this folder may need that file
         weights = BlobFile(f"weights/{quote(os.fsencode(path.name)).replace('%', '+')}.bin")
         function = function_of(graph, weights, BlobFile("weights/missing.bin"))
-    text = _program(function)
+    text = _program(graph, function)
     beside = {} if weights.is_empty else {path.parent / weights.path: weights.pieces()}
     return Written(text, {**beside, path: text.encode()})
 
 
-def _program(function: Block) -> str:
+def _program(graph: Graph, function: Block) -> str:
     head = f"func main<ios18>({_declarations(function.parameters)}){_flexible_shapes(function)} "
     lines = list(_block(function, head, _INDENT))
-    return "\n".join(["program(1.3)", "{", *lines[:-1], f"{lines[-1]};", "}", ""])
+    facts = ", ".join(f'{{"{key}", "{value}"}}' for key, value in stand_ins.metadata(graph).items())
+    information = [f"[buildInfo = dict<string, string>({{{facts}}})]"] if facts else []
+    return "\n".join(["program(1.3)", *information, "{", *lines[:-1], f"{lines[-1]};", "}", ""])
 
 
 def _flexible_shapes(function: Block) -> str:

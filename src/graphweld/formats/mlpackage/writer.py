@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from graphweld import ops
+from graphweld.formats import stand_ins
 from graphweld.formats.mil.blobs import WEIGHTS, BlobFile
 from graphweld.formats.mil.function import function_of
 from graphweld.formats.mil.syntax import Blob, Block, Declaration, Literal, Statement, Type, Variable
@@ -31,6 +32,8 @@ def write(graph: Graph, path: Path | None) -> Written:
     model, weights = model_class()(specificationVersion=_VERSION), BlobFile(WEIGHTS)
     function = function_of(_with_array_types(graph), weights, weights)
     _describe(model.description, function)
+    for key, value in stand_ins.metadata(graph).items():
+        model.description.metadata.userDefined[key] = value
     model.mlProgram.version = 1
     main = model.mlProgram.functions["main"]
     main.opset = _OPERATION_SET

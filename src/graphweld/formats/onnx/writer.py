@@ -11,6 +11,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from graphweld import ops
+from graphweld.formats import stand_ins
 from graphweld.formats.onnx.spelling import IR_VERSION, OPSET, SPELLING
 from graphweld.formats.onnx.tensors import WEIGHT
 from graphweld.formats.writing import Names, Written, legalise, weight_name, writes_as_outputs
@@ -37,6 +38,7 @@ def write(graph: Graph, path: Path | None) -> Written:
         ir_version=IR_VERSION,
         producer_name="graphweld",
     )
+    helper.set_model_props(model, stand_ins.metadata(graph))
     beside = path.with_name(f"{path.name}.data")
     pieces = _store(writer.weights, model.graph, beside.name)
     return Written(files=({beside: pieces} if pieces else {}) | {path: model.SerializeToString()})

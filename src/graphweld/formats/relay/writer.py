@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from graphweld import ops
+from graphweld.formats import stand_ins
 from graphweld.formats.relay import spellings  # noqa: F401
 from graphweld.formats.relay.drafting import RELAY, Draft
 from graphweld.formats.relay.functions import result_of
@@ -33,4 +34,4 @@ def write(graph: Graph, path: Path | None) -> Written:
     parameters = parameters_text([*inputs, *out.weights.values()], *attributes)
     text = Printer(main).module(f"def @main({parameters}) -> {type_text(main.result.type)}")
     arrays = {sources[name]: node.attrs["value"] for name, node in weights.items() if node.op is ops.constant}
-    return weights_beside(text, arrays, path)
+    return weights_beside(graph, stand_ins.comment(graph, "//") + text, arrays, path)

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from graphweld.atomic import replacing
-from graphweld.errors import InputError, Origin
+from graphweld.atomic import making, replacing, replacing_all
+from graphweld.formats import stand_ins
 from graphweld.formats.weights import weights_path
-from graphweld.ir import Array
+from graphweld.ir import Array, Graph
 from graphweld.ir.types import BF16, BOOL
 
 HEADER_KEY = "__metadata__"  # no weight in a .safetensors file can have this name
@@ -32,31 +32,27 @@ class Written:
 
 
 def write_all(files: Mapping[Path, Contents]) -> None:
-    """Replaces no file until all are written, and then replaces them in order."""
-    with contextlib.ExitStack() as drafts:
-        for path, contents in reversed(list(files.items())):
-            _make_folder(path.parent)
-            file = drafts.enter_context(replacing(path))
-            pieces: Iterable[Any] = [contents] if isinstance(contents, bytes) else contents
-            file.writelines(pieces)
-            file.flush()
+    """Replaces all of the files, or none."""
+    pieces = [[contents] if isinstance(contents, bytes) else contents for contents in files.values()]
+    with contextlib.ExitStack() as stack:
+        for path in files:
+            stack.enter_context(making(path.parent))
+        if len(files) == 1:
+            stack.enter_context(replacing(*files)).writelines(*pieces)
+            return
+        for draft, contents in zip(stack.enter_context(replacing_all(list(files))), pieces):
+            with draft.open("wb") as file:
+                file.writelines(contents)
 
 
-def _make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        problem = f"cannot make the folder: {error.strerror or error}"
-        raise InputError(problem, where=Origin(str(folder)), remedy="Check the path.") from None
-
-
-def weights_beside(text: str, weights: Mapping[str, Array], path: Path | None) -> Written:
+def weights_beside(graph: Graph, text: str, weights: Mapping[str, Array], path: Path | None) -> Written:
     """A text whose weights, by their names in it, go into a file of their own."""
     if path is None:
         return Written(text)
     beside = weights_path(path)
     is_needed = bool(weights) or beside.exists()  # an earlier model's weights must not pass for this one's
-    return Written(text, ({beside: _safetensors(weights)} if is_needed else {}) | {path: text.encode()})
+    files = {beside: _safetensors(weights, stand_ins.metadata(graph))} if is_needed else {}
+    return Written(text, {**files, path: text.encode()})
 
 
 def raw(array: Array) -> Array:
@@ -64,10 +60,11 @@ def raw(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def _safetensors(weights: Mapping[str, Array]) -> Iterator[Any]:
+def _safetensors(weights: Mapping[str, Array], metadata: Mapping[str, str]) -> Iterator[Any]:
     """The file in pieces. The library's own writer would hold a second copy of all the weights."""
     ordered = sorted(weights.items(), key=lambda item: -item[1].itemsize)  # which aligns each
-    header, end = {}, 0
+    header: dict[str, Any] = {HEADER_KEY: metadata} if metadata else {}
+    end = 0
     for name, array in ordered:
         code = {BOOL: "BOOL", BF16: "BF16"}.get(array.dtype, f"{array.dtype.kind.upper()}{array.itemsize * 8}")
         header[name] = {"dtype": code, "shape": array.shape, "data_offsets": (end, end + array.nbytes)}

@@ -1,0 +1,63 @@
+"""Telling the `.gwm` files that this user made from all others, by a signature under a key that only they can read."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import hmac
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import platformdirs
+
+from graphweld.atomic import replacing
+from graphweld.backends.cpu import system
+from graphweld.errors import Error
+from graphweld.formats.gwm.archive import Archive
+from graphweld.threads import helpers
+
+_KEY_BYTES = 32
+_PIECE = 8 << 20
+
+
+def signed(archive: Archive) -> Archive:
+    """Where no key can be kept, the archive stays unsigned, and so is recompiled when it is opened."""
+    if _key() is None:
+        with contextlib.suppress(OSError, Error):
+            _key_path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with replacing(_key_path(), is_private=True) as file:
+                file.write(os.urandom(_KEY_BYTES))
+    key = _key()
+    return replace(archive, native={**archive.native, "signature": _signature(archive, key)}) if key else archive
+
+
+def is_signed(archive: Archive) -> bool:
+    claimed, key = archive.native.get("signature"), _key()
+    return key is not None and hmac.compare_digest(ascii(claimed), ascii(_signature(archive, key)))
+
+
+def _signature(archive: Archive, key: bytes) -> str:
+    """It covers the graph too, so that no file can show one graph and run another's code."""
+    sections = archive.sections
+    pieces = [data[at : at + _PIECE].data for data in sections.values() for at in range(0, data.size, _PIECE)]
+    with helpers(system.usable_cores()) as pool:
+        each = pool.map if sum(map(len, pieces)) > _PIECE else map
+        digests = list(each(lambda piece: hashlib.sha256(piece).hexdigest(), pieces))
+    sizes = [(name, data.size) for name, data in sections.items()]
+    message = json.dumps([archive.precision, {**archive.native, "signature": None}, sizes, digests])
+    return hmac.new(key, message.encode(), "sha256").hexdigest()
+
+
+def _key() -> bytes | None:
+    """One that another user could have read or written is no key."""
+    with contextlib.suppress(OSError), _key_path().open("rb") as file:
+        status, key = os.fstat(file.fileno()), file.read()
+        if system.is_private(status) and not status.st_mode & 0o077 and len(key) == _KEY_BYTES:
+            return key
+    return None
+
+
+def _key_path() -> Path:
+    return platformdirs.user_state_path("graphweld") / "key"
