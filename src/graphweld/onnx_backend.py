@@ -14,7 +14,7 @@ from graphweld.errors import InputError, UnsupportedError
 from graphweld.formats.onnx import wire
 from graphweld.formats.onnx.reader import assemble
 from graphweld.formats.onnx.sizes import Specialisation
-from graphweld.formats.onnx.tensors import CODES, dtype_of
+from graphweld.formats.onnx.tensors import CODES, dtype_of, initializers
 from graphweld.formats.reading import Request
 from graphweld.formats.tables import NotKnownError
 from graphweld.ir import Array
@@ -36,7 +36,7 @@ class Prepared(BackendRep):
     def __init__(self, model: onnx.ModelProto, threads: int | None = None) -> None:
         self._data, self._threads = model.SerializeToString(), threads
         self._model = wire.parse(self._data)
-        self._weights = {tensor.name for tensor in model.graph.initializer}
+        self._weights = set(initializers(model.graph))
         self._inputs = {it.name: it.type for it in model.graph.input if it.name not in self._weights}
         self._compiled = functools.lru_cache(_KEPT)(self._compile)
         self.fixed: set[str] = set()

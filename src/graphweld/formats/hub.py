@@ -2,39 +2,50 @@
 
 from __future__ import annotations
 
+import glob
 import re
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from graphweld.errors import InputError, Origin
+from graphweld.errors import InputError, Origin, ReadError
+from graphweld.formats.folders import stays_inside
 
 SCHEME = "hf://"
 
-_ADDRESS = re.compile(r"hf://(?P<repository>[\w.-]+/[\w.-]+)(@(?P<revision>[^/]+))?/(?P<path>.+?)/?")
+_ADDRESS = re.compile(
+    r"hf://((?P<kind>model|dataset|space)s/)?(?P<repository>[\w.-]+/[\w.-]+)"
+    r"(@(?P<revision>refs/pr/\d+|[^/]+))?/(?P<path>.+?)/?"
+)
 _FOLDERS = (".mlmodelc", ".mlpackage")
 
 
 def fetch(address: str) -> Path:
-    """The model's place in huggingface_hub's cache, where the weight files that it names are put too."""
+    """The model's place in huggingface_hub's cache, where the files that it names are put too, from the same commit."""
     where, match = Origin(address), _ADDRESS.fullmatch(address)
-    if match is None or ".." in PurePosixPath(match["path"]).parts:
+    if match is None or not stays_inside(match["path"]):
         raise InputError("this names no file on Hugging Face", where=where, remedy="Write hf://owner/name/file.onnx.")
     try:
-        import huggingface_hub
+        from huggingface_hub import hf_hub_download, snapshot_download
     except ImportError:
         remedy = "Install it with `pip install 'graphweld[hub]'`."
         raise InputError("hf:// sources need huggingface_hub", where=where, remedy=remedy) from None
-    repository, path = match["repository"], PurePosixPath(match["path"])
+    repository, kind, path = match["repository"], match["kind"], PurePosixPath(match["path"])
     revision = match["revision"] and unquote(match["revision"])
     try:
-        if path.suffix in _FOLDERS:
-            return Path(
-                huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=f"{path}/*"), path
-            )
-        file = Path(huggingface_hub.hf_hub_download(repository, str(path), revision=revision))
+        if folder := next((it for it in (path, *path.parents) if it.suffix in _FOLDERS), None):
+            files = f"{glob.escape(str(folder))}/*"
+            file = Path(snapshot_download(repository, repo_type=kind, revision=revision, allow_patterns=files), path)
+            if not file.exists():
+                raise FileNotFoundError(f"there is no {path}")
+            return file
+        file = Path(hf_hub_download(repository, str(path), repo_type=kind, revision=revision))
+        commit = file.parents[len(path.parts) - 1].name  # the cache names each snapshot's folder so
         for name in _weight_files(file):
-            huggingface_hub.hf_hub_download(repository, str(path.parent / name), revision=revision)
-    except (OSError, ValueError, huggingface_hub.errors.EntryNotFoundError) as error:
+            hf_hub_download(repository, str(path.parent / name), repo_type=kind, revision=commit)
+    except ReadError as error:
+        error.where = where
+        raise
+    except Exception as error:  # its HTTP and Xet clients each raise their own kinds, which vary by release
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         remedy = "Check the name and the connection. A private or gated model needs `hf auth login`."
         raise InputError(f"cannot download the model: {reason}", where=where, remedy=remedy) from None
@@ -42,7 +53,7 @@ def fetch(address: str) -> Path:
 
 
 def _weight_files(file: Path) -> list[str]:
-    if file.suffix != ".onnx":
+    if file.suffix.lower() != ".onnx":
         return []
     from graphweld.formats.onnx.tensors import external_files
 

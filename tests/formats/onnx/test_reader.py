@@ -3,6 +3,7 @@ import onnx
 import pytest
 
 import graphweld as gw
+from graphweld import onnx_backend
 from graphweld.ir import symbol
 from tests.formats.onnx.peer import assert_agrees, model_of, node_of, read
 from tests.graphs import normal
@@ -95,3 +96,22 @@ def test_four_bit_weights_are_dequantised_but_activations_are_refused():
     model.graph.node[0].CopyFrom(onnx.helper.make_node("QuantizeLinear", ["x", "s", "q"], ["w"]))
     with pytest.raises(gw.UnsupportedError, match="QuantizeLinear on 2- or 4-bit"):
         read(model)
+
+
+def test_an_input_with_a_sparse_initializer_is_a_weight():
+    model = model_of("g (float[3] x, float[3] w) => (float[3] y) { y = Add(x, w) }")
+    parts = onnx.numpy_helper.from_array(np.float32([5]), "w"), onnx.numpy_helper.from_array(np.int64([1]))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [3]))
+    x, w = np.float32([1, 2, 3]), np.float32([10, 20, 30])
+    graph = assert_agrees(model, [x])
+    with pytest.raises(gw.InputError, match="w"):
+        gw.interpret(graph, {"x": x, "w": w})
+    assert gw.interpret(read(model, weights={"w": w}), x)[0].tolist() == [11, 22, 33]
+    assert onnx_backend.run_model(model, [x])[0].tolist() == [1, 7, 3]
+    assert onnx_backend.run_model(model, {"x": x, "w": w})[0].tolist() == [11, 22, 33]
+
+
+def test_the_later_of_two_initializers_counts():
+    model = model_of("g (float[3] x) => (float[3] y) { y = Add(x, w) }", w=normal(3))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(-normal(3), "w"))
+    assert_agrees(model, [normal(3)])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 
 from graphweld.contents import Buffer, contents
 from graphweld.errors import ReadError
+from graphweld.formats.folders import locate
 from graphweld.formats.mil.dtypes import from_bytes, stored_size
 from graphweld.formats.mil.syntax import Blob, Literal, Type
 from graphweld.formats.writing.files import raw
@@ -57,7 +57,7 @@ class Blobs:
         return from_bytes(memoryview(file).toreadonly()[start : start + size], element, shape)
 
     def _open(self, path: str) -> Buffer | None:
-        if (target := locate(path, self._model)) is None:
+        if (target := locate(path.removeprefix("@model_path/"), self._model)) is None:
             return None
         data = contents(target, mapped=self._mapped)
         if len(data) < _HEADER.size or _HEADER.unpack_from(data)[1] != _VERSION:
@@ -99,22 +99,3 @@ class BlobFile:
                 return any(file.read(len(piece)) != bytes(piece) for piece in self.pieces()) or bool(file.read(1))
         except OSError:
             return False
-
-
-def locate(path: str, model: Path | None) -> Path | None:
-    """The file that `model` refers to, or None if it is absent. It must lie in the model's folder."""
-    relative = Path(path.removeprefix("@model_path/"))
-    if relative.is_absolute() or ".." in relative.parts or "\0" in path:
-        raise _outside(path)
-    if model is None or not os.path.isfile(target := model.parent / relative):
-        return None
-    # Download caches link every file of a model into one store, so links may lead where the model's own does.
-    homes = model.parent.resolve(), model.resolve().parent
-    if not any(target.resolve().is_relative_to(home) for home in homes):
-        raise _outside(path)
-    return target
-
-
-def _outside(path: str) -> ReadError:
-    remedy = "Copy the file into the folder, and name it from there, as in @model_path/weights/weight.bin."
-    return ReadError(f"the file {path!r} is outside the model's folder", remedy=remedy)

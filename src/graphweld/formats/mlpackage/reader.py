@@ -15,7 +15,8 @@ from typing import Any
 from graphweld.contents import contents
 from graphweld.errors import InputError, ReadError, UnsupportedError
 from graphweld.formats import stand_ins
-from graphweld.formats.mil.blobs import Blobs, locate
+from graphweld.formats.folders import locate
+from graphweld.formats.mil.blobs import Blobs
 from graphweld.formats.mil.execution import run_function
 from graphweld.formats.mlpackage.messages import function_of, limited_inputs
 from graphweld.formats.reading import Assembly, Request

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, helper
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper
 
 from graphweld import ops
 from graphweld.errors import ReadError, UnsupportedError
@@ -20,7 +20,7 @@ from graphweld.formats.onnx.functions import Functions, Opsets, operation_of, op
 from graphweld.formats.onnx.operations import OPERATIONS
 from graphweld.formats.onnx.operations.table import Subgraph
 from graphweld.formats.onnx.sizes import SHAPE_SIZED, as_tensor, deciding_inputs
-from graphweld.formats.onnx.tensors import WEIGHT, WIDENED, Storage, dtype_of
+from graphweld.formats.onnx.tensors import WEIGHT, WIDENED, Storage, dtype_of, initializers
 from graphweld.formats.onnx.wire import REMEDY
 from graphweld.formats.reading import Assembly, unknown_operations
 from graphweld.formats.tables import NotKnownError
@@ -46,11 +46,11 @@ class Program:
 
     def run(self, graph: GraphProto, scope: Scope) -> list[Any]:
         """The outputs of a graph whose inputs are in scope."""
-        for tensor in graph.initializer:
-            if tensor.name not in scope.values.maps[0]:
-                scope.values[tensor.name] = self.stored(tensor, tensor.name)
-        for sparse in graph.sparse_initializer:
-            scope.values[sparse.values.name] = self.constant(self.storage.read_sparse(sparse), sparse.values.name)
+        for name, tensor in initializers(graph).items():
+            if name not in scope.values.maps[0]:
+                scope.values[name] = (
+                    self.stored(tensor, name) if isinstance(tensor, TensorProto) else self._sparse(tensor)
+                )
         self._execute(graph.node, scope)
         return [self._lookup(output.name, scope) for output in graph.output]
 
@@ -74,6 +74,9 @@ class Program:
         if tensor.data_type in WIDENED:
             self._widened.add(value)
         return value
+
+    def _sparse(self, tensor: SparseTensorProto) -> Value:
+        return self.constant(self.storage.read_sparse(tensor), tensor.values.name)
 
     def constant(self, array: Array, name: str, is_weight: bool = False) -> Value:
         given = self.assembly.request.weights.get(name)
@@ -125,11 +128,11 @@ class Program:
         given = {it.name: scope.attributes.get(it.ref_attr_name) if it.ref_attr_name else it for it in node.attribute}
         attributes = {name: attribute for name, attribute in given.items() if attribute is not None}
         if (function := self.functions.own(node)) is not None:
-            return self._call(function, inputs, attributes, scope)
+            return self._call(node, function, inputs, attributes, scope)
         if operation not in OPERATIONS:
             if any(self.functions.unsupported([node], scope.opsets)):
                 raise unknown_operations({operation: current().origin})
-            return self._call(standard_body(node, attributes, inputs, scope.opsets), inputs, attributes, scope)
+            return self._call(node, standard_body(node, attributes, inputs, scope.opsets), inputs, attributes, scope)
         if operation not in _READ_ONLY_VALUES and any(isinstance(x, Value) and x in self._widened for x in inputs):
             remedy = "Such types are read for weights alone: quantise activations to 8- or 16-bit integers."
             raise UnsupportedError(
@@ -149,13 +152,20 @@ class Program:
         return results
 
     def _call(
-        self, function: FunctionProto, inputs: Sequence[Any], attributes: Mapping[str, AttributeProto], caller: Scope
+        self,
+        node: NodeProto,
+        function: FunctionProto,
+        inputs: Sequence[Any],
+        attributes: Mapping[str, AttributeProto],
+        caller: Scope,
     ) -> list[Any]:
+        if any(node.input[len(function.input) :]):
+            raise UnsupportedError(f"{operation_of(node)} with {len(node.input)} inputs is not supported")
         values = ChainMap(dict.fromkeys(function.input) | dict(zip(function.input, inputs)))
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
         scope = Scope(values, {**caller.opsets, **opsets_of(function)}, {**defaults, **attributes})
         self._execute(function.node, scope)
-        return [values.get(name) for name in function.output]
+        return [self._lookup(wanted and name, scope) for name, wanted in zip(function.output, node.output)]
 
     def _attribute(self, attribute: AttributeProto, name: str, scope: Scope) -> Any:
         match attribute.type:

@@ -16,7 +16,7 @@ from graphweld.formats import stand_ins
 from graphweld.formats.onnx import wire
 from graphweld.formats.onnx.functions import Functions, Opsets, operation_of, opsets_of
 from graphweld.formats.onnx.program import Program, Scope
-from graphweld.formats.onnx.tensors import Storage, dtype_of
+from graphweld.formats.onnx.tensors import Storage, dtype_of, initializers
 from graphweld.formats.reading import Assembly, Request, needs_shapes, unknown_operations
 from graphweld.ir import Dim, Graph, TensorType, Value, symbol
 from graphweld.ir.graph import STAND_INS
@@ -66,7 +66,7 @@ def _opsets(model: ModelProto, assembly: Assembly) -> Opsets:
 def _inputs(model: ModelProto, program: Program) -> dict[str, Any]:
     """An input with an initializer is a weight. One that the user fixes is known while reading."""
     assembly, graph = program.assembly, model.graph
-    weights = {tensor.name for tensor in graph.initializer}
+    weights = initializers(graph)
     types = {it.name: _input_type(it, assembly) for it in graph.input if it.name not in weights}
     if shapeless := [name for name, type in types.items() if type is None]:
         raise needs_shapes(shapeless, assembly.request.origin())

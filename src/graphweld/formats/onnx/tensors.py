@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+from google.protobuf.message import Message
+from onnx import GraphProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from graphweld.contents import Buffer, contents
 from graphweld.errors import ReadError, UnsupportedError
+from graphweld.formats.folders import locate, stays_inside
 from graphweld.formats.onnx.wire import INLINE, REMEDY, parse
 from graphweld.ir import Array, DType
 from graphweld.ir.types import DTYPES, F32, I8, U8
@@ -20,6 +21,7 @@ from graphweld.ir.types import DTYPES, F32, I8, U8
 CODES: dict[DType, int] = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES}
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
 _NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()}
+_HOLDERS = {f"{kind}Proto" for kind in ("Graph", "Function", "Node", "Attribute", "SparseTensor", "Tensor")}
 
 WEIGHT = "weight"  # as a tensor's description, this keeps a scalar or a few integers from being taken for arithmetic
 
@@ -93,34 +95,24 @@ class Storage:
         return memoryview(file).toreadonly()[start:stop]
 
     def _open(self, path: str) -> Buffer | None:
-        if not _stays_inside(path):
-            raise _outside(path)
-        if self._model is None or not os.path.isfile(target := self._model.parent / path):
-            return None
-        # Download caches link every file of a model into one store, so links may lead where the model's own does.
-        homes = self._model.parent.resolve(), self._model.resolve().parent
-        if not any(target.resolve().is_relative_to(home) for home in homes):
-            raise _outside(path)
-        return contents(target, mapped=self._mapped)
+        target = locate(path, self._model)
+        return None if target is None else contents(target, mapped=self._mapped)
 
 
-def _stays_inside(path: str) -> bool:
-    return bool(path) and "\0" not in path and not Path(path).is_absolute() and ".." not in Path(path).parts
-
-
-def _outside(path: str) -> ReadError:
-    remedy = "Save the model with its external data in the same folder, under a relative name."
-    return ReadError(f"the weight file {path!r} is outside the model's folder", remedy=remedy)
+def initializers(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
+    """Of two with one name, ONNX Runtime takes the later."""
+    return {it.name: it for it in graph.initializer} | {it.values.name: it for it in graph.sparse_initializer}
 
 
 def external_files(model: Path) -> list[str]:
-    """The files in its own folder that a model keeps weights in."""
-    pending = [parse(contents(model, mapped=True)).graph]
-    tensors: list[TensorProto] = []
+    """The files in its own folder that a model keeps tensors in."""
+    pending, paths = [parse(contents(model, mapped=True))], set()
     while pending:
-        graph = pending.pop()
-        attributes = [attribute for node in graph.node for attribute in node.attribute]
-        tensors += [*graph.initializer, *(attribute.t for attribute in attributes)]
-        pending += [attribute.g for attribute in attributes if attribute.HasField("g")]
-    paths = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
-    return sorted(filter(_stays_inside, paths))
+        message = pending.pop()
+        if not isinstance(message, TensorProto):
+            for field, held in message.ListFields():
+                if field.message_type and field.message_type.name in _HOLDERS:
+                    pending += [held] if isinstance(held, Message) else held
+        elif message.data_location == TensorProto.EXTERNAL:
+            paths |= {entry.value for entry in message.external_data if entry.key == "location"}
+    return sorted(filter(stays_inside, paths))
