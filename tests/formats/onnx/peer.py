@@ -60,3 +60,10 @@ def assert_agrees(model, *calls, tolerance=1e-5, **options):
         for actual, expected in zip(ours(*arrays), theirs(*arrays), strict=True):
             assert_close(actual, expected, tolerance)
     return graph
+
+
+def assert_node_agrees(operation, inputs, outputs=1, **attributes):
+    """The same for one node in the interpreter, which is quick enough for a sweep."""
+    model, arrays = node_of(operation, inputs, outputs, **attributes)
+    for actual, expected in zip(gw.interpret(read(model), *arrays), peer(model)(*arrays), strict=True):
+        assert_close(actual, expected, 1e-4)

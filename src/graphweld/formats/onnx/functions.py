@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, defs, helper
 
-from graphweld.errors import ReadError
+from graphweld.errors import ReadError, UnsupportedError
 from graphweld.formats.onnx.operations import OPERATIONS
 from graphweld.formats.onnx.tensors import CODES
 from graphweld.ir import Value
@@ -65,6 +65,9 @@ def standard_body(
     """The standard's definition of an operator, for these attributes and operand types."""
     schema = _schema(node, opsets)
     assert schema is not None
+    if unknown := [name for name in attributes if name not in schema.attributes]:
+        remedy = f"Its attributes are {', '.join(schema.attributes) or 'none'}."
+        raise UnsupportedError(f"{node.op_type} with {', '.join(unknown)} is not supported", remedy=remedy)
     version = opsets[_domain(node.domain)]
     try:
         if schema.has_context_dependent_function:

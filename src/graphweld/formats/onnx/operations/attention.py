@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import ml_dtypes
 import numpy as np
 
 from graphweld import ops
-from graphweld.errors import UnsupportedError
+from graphweld.errors import GraphError, UnsupportedError
 from graphweld.formats import recipes
-from graphweld.formats.onnx.operations.fused import plus
+from graphweld.formats.onnx.operations.fused import flag, plus
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.tables import only
-from graphweld.ir import Value
+from graphweld.ir import Dim, Value
 from graphweld.ir.types import I64
+
+_UNFUSED = "Export the model unfused."
 
 
 def _heads(x: Value, count: int) -> Value:
     """[batch, length, heads * size] as [batch, heads, length, size]."""
     if x.rank != 3:
-        raise UnsupportedError(f"attention on the packed {x.type} is not supported", remedy="Export it unfused.")
+        raise UnsupportedError(f"attention on the packed {x.type} is not supported", remedy=_UNFUSED)
     return ops.swap_axes(ops.reshape(x, (*x.shape[:2], count, x.shape[2] // count)), 1, 2)
 
 
@@ -25,37 +28,47 @@ def _joined(x: Value) -> Value:
     return ops.reshape(ops.swap_axes(x, 1, 2), (x.shape[0], x.shape[2], x.shape[1] * x.shape[3]))
 
 
+def _appended(past: Value | None, new: Value) -> Value:
+    return new if past is None else ops.concat([past, new], 2)
+
+
 def _scores(query: Value, key: Value, scale: float) -> Value:
     return (query @ ops.swap_axes(key)) * (scale or recipes.fixed(query.shape[-1]) ** -0.5)
+
+
+def _unmasked(mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Value:
+    """Flags for the scores. `mask` holds each row's end, then perhaps its start; or flags, by key or by query too."""
+    if mask.rank > 1:
+        only("the rank of the mask", mask.rank, 2, 3)
+        shape = (batch, keys) if mask.rank == 2 else (batch, queries, keys)
+        return ops.unsqueeze(ops.relabel(mask, shape) > 0, range(1, 5 - mask.rank))
+    parts = ops.split(mask, 0, [batch, batch]) if mask.shape == (2 * batch,) else [ops.relabel(mask, [batch])]
+    end, *start = (ops.unsqueeze(ops.cast(part, I64), [1, 2, 3]) for part in parts)
+    places = ops.iota(keys)
+    return (places < end) & (places >= start[0]) if start else places < end
 
 
 def _attend(
     query: Value,
     key: Value,
     value: Value,
+    past: Dim,
     mask: Value | None,
     bias: Value | None,
-    causal: int,
+    unidirectional: int,
     scale: float,
     fill: float,
 ) -> Value:
-    """`mask` holds each row's length, or flags for the keys, or flags for each query and key."""
+    """If unidirectional, the first query stands at the key after the `past` ones, and the last sees every key."""
     scores = _scores(query, key, scale)
-    keys = ops.iota(key.shape[2])
+    (batch, _, queries, keys), lowest = scores.shape, float(ml_dtypes.finfo(scores.dtype).min)
     if mask is not None:
-        if mask.rank == 1:
-            mask = keys < ops.cast(ops.unsqueeze(ops.relabel(mask, query.shape[:1]), 1), I64)
-        scores += ops.select(
-            ops.unsqueeze(ops.cast(mask, bool), range(1, 5 - mask.rank)), ops.scalar(0, scores.dtype), fill
-        )
-    if causal:
-        scores = ops.select(keys <= ops.positions(scores.shape, 2) + (key.shape[2] - query.shape[2]), scores, -np.inf)
+        fill = fill if np.isinf(fill) else max(fill, lowest)
+        scores += ops.select(_unmasked(mask, batch, queries, keys), ops.scalar(0, scores.dtype), fill)
+    if flag("unidirectional", unidirectional):
+        rows = ops.positions(scores.shape, 2)
+        scores = ops.select(ops.iota(keys) <= ops.select(rows < queries - 1, rows + past, keys), scores, lowest)
     return _joined(ops.softmax(plus(scores, bias)) @ value)
-
-
-def _without(**inputs: Value | None) -> None:
-    if given := [name for name, value in inputs.items() if value is not None]:
-        raise UnsupportedError(f"attention with {given[0]} is not supported", remedy="Export the model unfused.")
 
 
 @rule("com.microsoft.Attention")
@@ -79,11 +92,13 @@ def attention(
     only("do_rotary", do_rotary, 0)
     only("past_present_share_buffer", past_present_share_buffer, 0)
     parts = ops.split(plus(input @ weights, bias), 2, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
-    query, *cache = (_heads(part, num_heads) for part in parts)
+    query, key, value = (_heads(part, num_heads) for part in parts)
     if past is not None:
-        cache = [ops.concat([ops.squeeze(old, 0), new], 2) for old, new in zip(ops.split(past, 0, [1, 1]), cache)]
-    result = _attend(query, cache[0], cache[1], mask_index, attention_bias, unidirectional, scale, mask_filter_value)
-    return (result,) if outputs == 1 else (result, ops.stack(cache, 0))
+        key, value = (_appended(ops.squeeze(old, 0), new) for old, new in zip(ops.split(past, 0, [1, 1]), (key, value)))
+    mask = None if mask_index and mask_index.shape[1:] == (1,) else mask_index  # one flag for all keys favours none
+    before = key.shape[2] - query.shape[2]
+    result = _attend(query, key, value, before, mask, attention_bias, unidirectional, scale, mask_filter_value)
+    return (result,) if outputs == 1 else (result, ops.stack([key, value], 0))
 
 
 @rule("com.microsoft.MultiHeadAttention")
@@ -96,27 +111,28 @@ def multi_head_attention(
     attention_bias: Value | None = None,
     past_key: Value | None = None,
     past_value: Value | None = None,
-    past_sequence_length: Value | None = None,
     *,
     num_heads: int,
     mask_filter_value: float = -10000.0,
     scale: float = 0,
     unidirectional: int = 0,
+    outputs: int,
 ) -> tuple[Value, ...]:
-    _without(past_sequence_length=past_sequence_length)
+    if (past_key or past_value) and outputs < 3:  # ONNX Runtime joins the past to the new keys in those outputs
+        raise UnsupportedError("a past needs the outputs present_key and present_value", remedy="Add them to the node.")
     width = query.shape[-1]
     biases = [None] * 3 if bias is None else ops.split(bias, 0, [width, width, bias.shape[0] - 2 * width])
     query = _heads(plus(query, biases[0]), num_heads)
     if key.rank != 4:  # or else they are a cross-attention's cache, with their biases in them
         key, value = (_heads(plus(x, own), num_heads) for x, own in zip((key, value), biases[1:]))
-    key, value = (
-        new if old is None else ops.concat([old, new], 2) for old, new in ((past_key, key), (past_value, value))
+    key, value, past = _appended(past_key, key), _appended(past_value, value), past_key.shape[2] if past_key else 0
+    result = _attend(
+        query, key, value, past, key_padding_mask, attention_bias, unidirectional, scale, mask_filter_value
     )
-    result = _attend(query, key, value, key_padding_mask, attention_bias, unidirectional, scale, mask_filter_value)
     return result, key, value
 
 
-def _rotated(x: Value, positions: Value, cos_cache: Value, sin_cache: Value, interleaved: int) -> Value:
+def _rotated(x: Value, positions: Value, cos_cache: Value, sin_cache: Value, interleaved: bool) -> Value:
     """Turns pairs of features of [batch, heads, length, size] by the angles at `positions`, [batch, length]."""
     cos, sin = (ops.unsqueeze(ops.take(cache, positions, 0), 1) for cache in (cos_cache, sin_cache))
     half, step = cos.shape[-1], 2 if interleaved else 1
@@ -131,6 +147,7 @@ def rotary_embedding(
     position_ids: Value,
     cos_cache: Value,
     sin_cache: Value,
+    *,
     interleaved: int = 0,
     is_packed_batching: int = 0,
     num_heads: int = 0,
@@ -139,16 +156,14 @@ def rotary_embedding(
 ) -> Value:
     only("is_packed_batching", is_packed_batching, 0)
     only("scale", scale, 1)
-    if rotary_embedding_dim:
-        cos_cache, sin_cache = (ops.narrow(x, 1, 0, rotary_embedding_dim // 2) for x in (cos_cache, sin_cache))
-    x = (
-        input
-        if input.rank == 4
-        else _heads(input, num_heads or recipes.fixed(input.shape[2] // (2 * cos_cache.shape[1])))
-    )
+    turned = 2 * cos_cache.shape[1]
+    if rotary_embedding_dim not in (0, turned):
+        problem = f"rotary_embedding_dim={rotary_embedding_dim} with the cache {cos_cache.type} is not supported"
+        raise UnsupportedError(problem, remedy=f"Give the caches {rotary_embedding_dim // 2} columns.")
+    x = input if input.rank == 4 else _heads(input, num_heads or recipes.fixed(input.shape[2] // turned))
     if position_ids.rank < 2:
         position_ids = ops.reshape(position_ids, (1, 1)) + ops.iota(x.shape[2])
-    result = _rotated(x, position_ids, cos_cache, sin_cache, interleaved)
+    result = _rotated(x, position_ids, cos_cache, sin_cache, flag("interleaved", interleaved))
     return result if input.rank == 4 else _joined(result)
 
 
@@ -169,31 +184,54 @@ def group_query_attention(
     *,
     num_heads: int,
     kv_num_heads: int,
+    causal: int = 1,
     do_rotary: int = 0,
     local_window_size: int = -1,
+    qk_output: int = 0,
     rotary_interleaved: int = 0,
     scale: float = 0,
+    smooth_softmax: int = -1,
     softcap: float = 0,
 ) -> tuple[Value, ...]:
-    """For a cache that grows by the new tokens at each call, with every row full."""
-    _without(head_sink=head_sink)
-    if key is None or value is None:
+    """For a cache that grows by the new tokens at each call. Only a first prompt may have padded rows."""
+    only("causal", causal, 1)
+    only("qk_output", qk_output, 0)
+    if local_window_size == 0:
+        raise UnsupportedError("local_window_size=0 is not supported", remedy="Write -1 for no window.")
+    if key is None and value is None:
         q, k, v = ops.split(_heads(query, num_heads + 2 * kv_num_heads), 1, [num_heads, kv_num_heads, kv_num_heads])
+    elif key is None or value is None:
+        raise GraphError("GroupQueryAttention needs both key and value, or neither")
     else:
         q, k, v = _heads(query, num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
     batch, _, length, size = q.shape
     past = 0 if past_key is None else past_key.shape[2]
-    problem = "GroupQueryAttention with padded rows, or with a cache that has spare room, is not supported"
-    ops.check(ops.equal(seqlens_k, past + length - 1), problem)
-    places = ops.iota(length) + past
-    if do_rotary and cos_cache and sin_cache:
-        at = position_ids or ops.unsqueeze(places, 0)
-        q, k = (_rotated(x, at, cos_cache, sin_cache, rotary_interleaved) for x in (q, k))
-    k, v = (new if old is None else ops.concat([old, new], 2) for old, new in ((past_key, k), (past_value, v)))
+    is_first, total = ops.equal(ops.scalar(past, I64), 0), past + length
+    last = ops.reshape(ops.cast(seqlens_k, I64), (batch, 1, 1, 1))
+    least = ops.select(is_first, 0, ops.scalar(total - 1, I64))
+    problem = "GroupQueryAttention with spare room in its cache, or padded rows after the first call, is not supported"
+    ops.check(ops.equal(total_sequence_length, total) & (least <= last) & (last < total), problem)
+    places = ops.unsqueeze(ops.iota(length) + past, 0)
+    if flag("do_rotary", do_rotary):
+        if cos_cache is None or sin_cache is None:
+            raise GraphError("do_rotary needs cos_cache and sin_cache")
+        at = places
+        if position_ids is not None:  # a first prompt counts on from the first of them, in every row
+            given = ops.relabel(position_ids, (batch, length))
+            at = ops.select(is_first, ops.slice(given, [0, 0], [1, 1]) + places, given)
+        q, k = (_rotated(x, at, cos_cache, sin_cache, flag("rotary_interleaved", rotary_interleaved)) for x in (q, k))
+    k, v = (
+        _appended(old, ops.relabel(x, (batch, kv_num_heads, length, size)))
+        for old, x in ((past_key, k), (past_value, v))
+    )
     grouped = (batch, kv_num_heads, num_heads // kv_num_heads * length)
-    scores = ops.reshape(_scores(ops.reshape(q, (*grouped, size)), k, scale), (*q.shape[:3], past + length))
-    scores = plus(ops.tanh(scores / softcap) * softcap if softcap else scores, attention_bias)
-    age = ops.unsqueeze(places, 1) - ops.iota(past + length)
-    is_seen = (age >= 0) & (age < local_window_size) if local_window_size > 0 else age >= 0
-    weights = ops.reshape(ops.softmax(ops.select(is_seen, scores, -np.inf)), (*grouped, past + length))
-    return _joined(ops.reshape(weights @ v, q.shape)), k, v
+    scores = ops.reshape(_scores(ops.reshape(q, (*grouped, size)), k, scale), (*q.shape[:3], total))
+    scores = plus(ops.tanh(scores / softcap) * softcap if softcap > 0 else scores, attention_bias)
+    age = ops.minimum(ops.unsqueeze(places, -1), last) - ops.iota(total)
+    scores = ops.select((age >= 0) & (age < local_window_size) if local_window_size > 0 else age >= 0, scores, -np.inf)
+    if head_sink is None and smooth_softmax != 1:
+        weights = ops.softmax(scores)
+    else:  # one more score takes its share, and has no value
+        sink = ops.per_channel(head_sink, 4) if head_sink else ops.scalar(0, scores.dtype)
+        weights = ops.narrow(ops.softmax(ops.concat([scores, ops.broadcast(sink, (*q.shape[:3], 1))], 3)), 3, 0, total)
+    return _joined(ops.reshape(ops.reshape(weights, (*grouped, total)) @ v, q.shape)), k, v

@@ -5,16 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from graphweld import ops
+from graphweld.errors import GraphError, UnsupportedError
+from graphweld.formats.onnx.operations.arithmetic import widened
 from graphweld.formats.onnx.operations.layers import layer_normalization, rms_normalization
 from graphweld.formats.onnx.operations.quantisation import dequantize, integer_matmul, quantize, quantize_dynamically
 from graphweld.formats.onnx.operations.table import rule, rule_each
-from graphweld.formats.tables import only
+from graphweld.formats.tables import choose, only
 from graphweld.ir import Dim, Value, dims
 from graphweld.ir.types import F32, I32, U8
 
 
 def plus(x: Value, bias: Value | None) -> Value:
     return x if bias is None else x + bias
+
+
+def flag(attribute: str, given: int) -> bool:
+    """ONNX Runtime takes a 2 for true in some kernels and for false in others."""
+    return choose(attribute, given, {0: False, 1: True})
 
 
 @rule("com.microsoft.Gelu", "com.microsoft.BiasGelu")
@@ -28,14 +35,24 @@ def fast_gelu(X: Value, bias: Value | None = None) -> Value:
 
 
 @rule("com.microsoft.QuickGelu")
-def quick_gelu(X: Value, alpha: float = 1.702) -> Value:
+def quick_gelu(X: Value, *, alpha: float = 1.702) -> Value:
     return X * ops.sigmoid(X * alpha)
 
 
 @rule("com.microsoft.FusedMatMul")
 def fused_matmul(
-    A: Value, B: Value, alpha: float = 1, transA: int = 0, transB: int = 0, transBatchA: int = 0, transBatchB: int = 0
+    A: Value,
+    B: Value,
+    *,
+    alpha: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
 ) -> Value:
+    if A.rank > 1 and B.rank == 1:
+        only("transA with a vector", transA, 0)  # ONNX Runtime would take the matrix as it lies
+
     def arranged(x: Value, swap: int, batch: int) -> Value:
         x = ops.move_axis(x, 0, -2) if batch else x
         return ops.swap_axes(x) if swap and x.rank > 1 else x
@@ -50,6 +67,7 @@ def skip_layer_normalization(
     gamma: Value,
     beta: Value | None = None,
     bias: Value | None = None,
+    *,
     epsilon: float = 1e-12,
 ) -> tuple[Value, ...]:
     total = plus(input + skip, bias)
@@ -58,10 +76,12 @@ def skip_layer_normalization(
 
 @rule("com.microsoft.SkipSimplifiedLayerNormalization")
 def skip_rms_normalization(
-    input: Value, skip: Value, gamma: Value, bias: Value | None = None, epsilon: float = 1e-12
-) -> tuple[Value | None, ...]:
+    input: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> tuple[Value, ...]:
     total = plus(input + skip, bias)
-    return rms_normalization(total, gamma, epsilon=epsilon), None, None, total
+    x = ops.cast(total, F32)
+    inverse = 1 / ops.sqrt(ops.mean(x * x, axes=[-1], keepdims=True) + epsilon)
+    return rms_normalization(total, gamma, epsilon=epsilon), ops.full(inverse.shape, 0, F32), inverse, total
 
 
 @rule("com.microsoft.EmbedLayerNormalization")
@@ -75,13 +95,17 @@ def embed_layer_normalization(
     beta: Value,
     mask: Value | None = None,
     position_ids: Value | None = None,
+    *,
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> tuple[Value, ...]:
     total = ops.take(word_embedding, input_ids, 0)
     total += ops.take(position_embedding, position_ids or ops.iota(input_ids.shape[1]), 0)
-    total = plus(total, segment_ids and segment_embedding and ops.take(segment_embedding, segment_ids, 0))
-    lengths = ops.reduce(ops.cast(mask > 0, I32), "sum", 1) if mask else ops.full(input_ids.shape[:1], 0, I32)
+    if segment_embedding is not None:
+        total += ops.take(segment_embedding, segment_ids or ops.scalar(0, I32), 0)
+    elif segment_ids is not None:
+        raise GraphError("segment_ids are given without a segment_embedding")
+    lengths = ops.reduce(ops.cast(ops.equal(mask, 1), I32), "sum", 1) if mask else ops.full(input_ids.shape[:1], 0, I32)
     return *layer_normalization(total, gamma, beta, epsilon=epsilon, outputs=1), lengths, total
 
 
@@ -95,7 +119,13 @@ def integer_matmul_to_float(
     b_zero_point: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    return plus(ops.cast(integer_matmul(A, B, a_zero_point, b_zero_point), a_scale.dtype) * (a_scale * b_scale), bias)
+    varying = [scale for scale in (a_scale, b_scale) if scale.type.size != 1]
+    if bias and (len(varying) > 1 or any(scale.shape[-2:-1] not in ((), (1,)) for scale in varying)):
+        # ONNX Runtime applies such a scale last, so that it scales the bias too.
+        problem = f"a bias with the scales {a_scale.type} and {b_scale.type} is not supported"
+        raise UnsupportedError(problem, remedy="Add the bias in a node of its own.")
+    sums = ops.cast(integer_matmul(A, B, a_zero_point, b_zero_point), F32)
+    return plus(ops.cast(sums * (widened(a_scale) * widened(b_scale)), a_scale.dtype), bias)
 
 
 @rule("com.microsoft.DynamicQuantizeMatMul")
@@ -120,15 +150,16 @@ def packed_matmul(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,
+    weight_prepacked: int = 0,
 ) -> Value:
-    """`accuracy_level` only permits less precision."""
-    only("bits", bits, 2, 4, 8)
+    only("bits with g_idx" if g_idx else "bits", bits, *([4] if g_idx else [2, 4, 8]))
+    only("weight_prepacked", weight_prepacked, 0)
 
     def unpacked(x: Value, count: Dim) -> Value:
         fields = ops.shift_right(ops.reshape(x, (N, -1, 1)), ops.constant(range(0, 8, bits), U8)) & (2**bits - 1)
         return ops.cast(ops.narrow(ops.reshape(fields, (N, -1)), 1, 0, count), scales.dtype)
 
-    blocks, block_of = dims.ceil_div(K, block_size), g_idx or ops.iota(K) / block_size
+    blocks, block_of = dims.ceil_div(K, block_size), ops.narrow(g_idx, 0, 0, K) if g_idx else ops.iota(K) / block_size
     if zero_points is None:
         zeros = ops.full((N, blocks), 2 ** (bits - 1), scales.dtype)
     else:
@@ -153,7 +184,8 @@ def _quantized_binary(
     C_zero_point: Value | None = None,
 ) -> Value:
     result = function(dequantize(A, A_scale, A_zero_point), dequantize(B, B_scale, B_zero_point))
-    return _requantized(result, A, C_scale, C_zero_point)
+    steps = plus(result / C_scale, C_zero_point and ops.cast(C_zero_point, F32))  # unlike the rest, these round last
+    return _requantized(steps, A, ops.scalar(1, F32), None)
 
 
 rule_each(_quantized_binary, {"com.microsoft.QLinearAdd": ops.add, "com.microsoft.QLinearMul": ops.mul})
@@ -168,8 +200,9 @@ def quantized_sigmoid(
 
 @rule("com.microsoft.QLinearGlobalAveragePool")
 def quantized_global_average_pool(
-    X: Value, x_scale: Value, x_zero_point: Value, y_scale: Value, y_zero_point: Value, channels_last: int = 0
+    X: Value, x_scale: Value, x_zero_point: Value, y_scale: Value, y_zero_point: Value, *, channels_last: int = 0
 ) -> Value:
+    only("channels_last", channels_last, 0, 1)
     axes = range(2 - channels_last, X.rank - channels_last)
     return quantize(ops.mean(dequantize(X, x_scale, x_zero_point), axes=axes, keepdims=True), y_scale, y_zero_point)
 
@@ -191,12 +224,15 @@ def quantized_gemm(
     C: Value | None = None,
     y_scale: Value | None = None,
     y_zero_point: Value | None = None,
+    *,
     alpha: float = 1,
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
+    if (y_scale is None) != (y_zero_point is None):
+        raise GraphError("QGemm needs both y_scale and y_zero_point, or neither")
     sums = integer_matmul(
         ops.swap_axes(A) if transA else A, ops.swap_axes(B) if transB else B, a_zero_point, b_zero_point
     )
     result = ops.cast(plus(sums, C), F32) * (a_scale * b_scale * alpha)
-    return result if y_scale is None else _requantized(result, A, y_scale, y_zero_point)
+    return result if y_scale is None else quantize(result, y_scale, y_zero_point)

@@ -67,12 +67,15 @@ def _layer(
     activations: Sequence[Activation],
     direction: str,
     layout: int,
+    hidden_size: int | None,
 ) -> tuple[Value, ...]:
     def time_major(x: Value) -> Value:
         return ops.swap_axes(x, 0, 1) if layout else x
 
     if any(x.rank != 3 for x in (X, W, R, *filter(None, initial))):
         raise GraphError(f"a recurrent layer needs its input, weights and state in rank 3, and its input is {X.type}")
+    if isinstance(R.shape[2], int) and hidden_size not in (None, R.shape[2]):
+        raise GraphError(f"hidden_size={hidden_size} does not match the weights {R.type}")
     X = time_major(X)
     sides = choose("direction", direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]})
     zeros, each = ops.full((X.shape[1], R.shape[2]), 0, X.dtype), len(activations) // len(sides)
@@ -134,7 +137,7 @@ def rnn(
         return _summed_bias(B, at), lambda x, state: [f(_clipped(x + ops.linear(state[0], weight), clip))]
 
     chosen = _chosen(activations, ["Tanh"], W, activation_alpha, activation_beta)
-    return _layer(make_cell, X, W, R, sequence_lens, [initial_h], chosen, direction, layout)
+    return _layer(make_cell, X, W, R, sequence_lens, [initial_h], chosen, direction, layout, hidden_size)
 
 
 @rule("GRU")
@@ -176,7 +179,7 @@ def gru(
         return (B and outer_bias) if linear_before_reset else _summed_bias(B, at), cell
 
     chosen = _chosen(activations, ["Sigmoid", "Tanh"], W, activation_alpha, activation_beta)
-    return _layer(make_cell, X, W, R, sequence_lens, [initial_h], chosen, direction, layout)
+    return _layer(make_cell, X, W, R, sequence_lens, [initial_h], chosen, direction, layout, hidden_size)
 
 
 @rule("LSTM")
@@ -215,4 +218,4 @@ def lstm(
         return _summed_bias(B, at), cell
 
     chosen = _chosen(activations, ["Sigmoid", "Tanh", "Tanh"], W, activation_alpha, activation_beta)
-    return _layer(make_cell, X, W, R, sequence_lens, [initial_h, initial_c], chosen, direction, layout)
+    return _layer(make_cell, X, W, R, sequence_lens, [initial_h, initial_c], chosen, direction, layout, hidden_size)

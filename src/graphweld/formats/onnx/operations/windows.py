@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from graphweld import ops
-from graphweld.errors import UnsupportedError
+from graphweld.errors import GraphError, UnsupportedError
 from graphweld.formats import recipes
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.tables import only
@@ -28,6 +28,12 @@ def window_of(
     return window
 
 
+def filter_sizes(W: Value, kernel_shape: Ints) -> Sequence[Dim]:
+    if kernel_shape and any(isinstance(n, int) and n != k for n, k in zip(W.shape[2:], kernel_shape, strict=True)):
+        raise GraphError(f"kernel_shape={kernel_shape} does not match the weights {W.type}")
+    return W.shape[2:]
+
+
 def _biased(x: Value, bias: Value | None) -> Value:
     return x if bias is None else x + ops.per_channel(bias, x.rank)
 
@@ -44,7 +50,7 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    window = window_of(X.shape[2:], W.shape[2:], auto_pad, pads, strides, dilations)
+    window = window_of(X.shape[2:], filter_sizes(W, kernel_shape), auto_pad, pads, strides, dilations)
     return _biased(ops.conv(X, W, groups=group, **window.attrs), B)
 
 
@@ -63,7 +69,10 @@ def conv_transpose(
     strides: Ints = None,
 ) -> Value:
     extents = X.shape[2:]
-    window, extra = window_of(extents, W.shape[2:], auto_pad, pads, strides, dilations), output_padding
+    window, extra = (
+        window_of(extents, filter_sizes(W, kernel_shape), auto_pad, pads, strides, dilations),
+        output_padding,
+    )
     extra = extra or [0] * len(extents)
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape[-len(extents) :] if output_shape else [n * s for n, s in zip(extents, window.strides)]

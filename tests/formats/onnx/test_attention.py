@@ -1,0 +1,103 @@
+"""ONNX Runtime's attention operators, against its kernels."""
+
+import numpy as np
+import pytest
+
+import graphweld as gw
+from tests.formats.onnx.peer import assert_agrees, assert_node_agrees, model_of, node_of, read
+from tests.formats.onnx.test_operations import real, whole
+
+GROUPS = {"num_heads": 4, "kv_num_heads": 2}
+
+
+def masks(queries, keys):
+    flags = [whole(*shape, high=3, dtype=np.int32) - 1 for shape in ((2, keys), (2, queries, keys))]
+    return [None, np.int32([keys, 1]), np.int32([0, 1]), *flags]
+
+
+@pytest.mark.parametrize("unidirectional", [0, 1])
+@pytest.mark.parametrize(("queries", "keys", "past"), [(2, 5, 0), (1, 5, 0), (6, 2, 0), (3, 5, 3), (2, 2, 3)])
+def test_multi_head_attention(queries, keys, past, unidirectional):
+    cache = [real(2, 2, past, 4) for _ in range(2 if past else 0)]
+    for mask in masks(queries, past + keys):
+        inputs = [*(real(2, n, 8) for n in (queries, keys, keys)), real(24), mask, real(1, 2, queries, past + keys)]
+        options = {"num_heads": 2, "unidirectional": unidirectional, "mask_filter_value": -3.0}
+        assert_node_agrees("com.microsoft.MultiHeadAttention", inputs + cache, 3, **options)
+
+
+def test_keys_that_are_all_masked_give_no_nan():
+    bias = np.full((1, 1, 3, 3), np.finfo(np.float32).min)
+    inputs = [*(real(2, 3, 8) for _ in range(3)), None, np.int32([[0, 0, 1], [0, 0, 0]]), bias]
+    assert_node_agrees("com.microsoft.MultiHeadAttention", inputs, num_heads=2, unidirectional=1)
+
+
+def test_unidirectional_attention_with_variable_lengths():
+    model = model_of("""g (float[1, s, 8] q, float[1, t, 8] k) => (float[1, s, 8] y) {
+        y = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(q, k, k) }""")
+    assert_agrees(model, *([real(1, s, 8), real(1, t, 8)] for s, t in ((2, 5), (1, 5), (4, 4))))
+
+
+@pytest.mark.parametrize("unidirectional", [0, 1])
+@pytest.mark.parametrize("past", [0, 3])
+def test_attention(past, unidirectional):
+    for mask in (*masks(4, past + 4), np.int32([4, 3, 1, 0]), np.int32([[0], [1]])):
+        inputs = [real(2, 4, 8), real(8, 24), real(24), mask, real(2, 2, 2, past, 4) if past else None]
+        assert_node_agrees("com.microsoft.Attention", inputs, 2, num_heads=2, unidirectional=unidirectional)
+
+
+def grouped(length, past, lasts, total=None):
+    batch = len(lasts)
+    new, cache = [real(batch, length, n) for n in (128, 64, 64)], [real(batch, 2, past, 32) for _ in range(2)]
+    return [*new, *cache, np.int32(lasts), np.array(total or past + length, np.int32), real(20, 8), real(20, 8)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"local_window_size": 2, "softcap": 0.5, "smooth_softmax": 0},
+        {"softcap": -1.0, "scale": 0.7, "rotary_interleaved": 1},
+        {"smooth_softmax": 1},
+    ],
+)
+@pytest.mark.parametrize(("length", "past", "lasts"), [(5, 0, [4]), (5, 0, [4, 2]), (1, 4, [4, 4]), (3, 4, [6])])
+def test_group_query_attention(length, past, lasts, options):
+    positions, bias = whole(len(lasts), length, high=9, dtype=np.int64), real(1, 4, length, past + length)
+    for more in ([], [positions, bias, real(4)]):
+        inputs = grouped(length, past, lasts) + more
+        assert_node_agrees("com.microsoft.GroupQueryAttention", inputs, 3, do_rotary=1, **GROUPS, **options)
+
+
+def test_only_a_first_prompt_counts_its_positions_from_the_first():
+    model = model_of("""g (float[1, s, 128] q, float[1, s, 64] k, float[1, s, 64] v, float[1, 2, p, 32] a,
+            float[1, 2, p, 32] b, int32[1] last, int32 total, float[20, 8] cos, float[20, 8] sin, int64[1, s] at)
+            => (float[] y, float[] c, float[] d) {
+        y, c, d = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2, do_rotary = 1>(
+            q, k, v, a, b, last, total, cos, sin, at) }""")
+    assert_agrees(model, *([*grouped(5, past, [past + 4]), np.int64([[0, 1, 0, 1, 2]])] for past in (0, 2)))
+
+
+@pytest.mark.parametrize("inputs", [grouped(1, 4, [4, 2]), grouped(1, 8, [2], 3), grouped(3, 4, [6], 3)])
+def test_a_cache_that_is_not_full_fails_the_call(inputs):
+    model, arrays = node_of("com.microsoft.GroupQueryAttention", inputs, 3, **GROUPS)
+    with pytest.raises(gw.RunError, match="spare room"):
+        gw.interpret(read(model), *arrays)
+
+
+@pytest.mark.parametrize(
+    ("operation", "inputs", "options", "problem"),
+    [
+        ("GroupQueryAttention", grouped(2, 0, [1])[:7], GROUPS | {"do_rotary": 1}, "needs cos_cache"),
+        ("GroupQueryAttention", grouped(2, 0, [1]), GROUPS | {"local_window_size": 0}, "local_window_size=0"),
+        ("GroupQueryAttention", grouped(2, 0, [1]), GROUPS | {"do_rotary": 2}, "do_rotary=2"),
+        ("MultiHeadAttention", [*[real(1, 2, 8)] * 3, *[None] * 3, *[real(1, 2, 3, 4)] * 2], {"num_heads": 2}, "past"),
+        (
+            "RotaryEmbedding",
+            [real(2, 3, 32), np.int64([1]), real(9, 8), real(9, 8)],
+            {"num_heads": 2, "rotary_embedding_dim": 8},
+            "rotary_embedding_dim=8",
+        ),
+    ],
+)
+def test_what_would_differ_is_refused(operation, inputs, options, problem):
+    with pytest.raises(gw.Error, match=problem):
+        read(node_of(f"com.microsoft.{operation}", inputs, **options)[0])
