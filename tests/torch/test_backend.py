@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -114,9 +115,9 @@ def test_tensors_cross_without_a_copy(dtype):
     x = torch.ones(2, 3, 4, dtype=dtype).permute(1, 2, 0)
     order, element = crossing.memory_order(x), array_of(x).dtype
     array = crossing.entry(element, order)(x)
-    back = crossing.exit(element, order)(array)
-    assert array.flags.c_contiguous
-    assert (back.data_ptr(), back.stride(), back.dtype) == (x.data_ptr(), x.stride(), dtype)
+    back, address = crossing.allocator(element, order)(array.shape)
+    assert (array.flags.c_contiguous, array.ctypes.data) == (True, x.data_ptr())
+    assert (back.data_ptr(), back.shape, back.stride(), back.dtype) == (address, x.shape, x.stride(), dtype)
 
 
 def test_inputs_are_written():
@@ -191,5 +192,74 @@ def test_other_back_ends_see_recurrent_layers_as_before():
     backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=lambda graph, _: seen.append(graph.code) or graph)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         compiled(layer)(x)
-        torch.compile(layer, backend=backend, fullgraph=True)(x)
+        assert torch._dynamo.config.allow_rnn is False
+        with pytest.raises(torch._dynamo.exc.Unsupported, match="RNN"):
+            torch.compile(layer, backend=backend, fullgraph=True)(x)
+        with torch._dynamo.config.patch(allow_rnn=True):
+            torch.compile(layer, backend=backend, fullgraph=True)(x)
     assert "graphweld" not in seen[0]
+
+
+def test_a_recurrent_layer_compiles_on_any_thread():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(check_inference, nn.LSTM(3, 4), torch.randn(2, 1, 3)).result()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tensors_stay_resizable(dtype):
+    module, x, saved = nn.Sequential(nn.Linear(3, 4), nn.Tanh()).to(dtype), torch.ones(2, 3, dtype=dtype), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        y = compiled(module)(x)
+    y.backward(seed := torch.ones_like(y))
+    assert saved
+    for tensor in (x, y, seed, *saved, *module.parameters(), module[0].weight.grad):
+        tensor.untyped_storage().resize_(4096)
+    assert x.resize_(100)[:6].tolist() == [1] * 6
+
+
+def test_results_of_a_size_that_the_data_gives():
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), nothing_in_eager():
+        y = compiled(lambda x: x[x > 0] * 2)(torch.tensor([1.0, -1, 3]))
+    assert y.resize_(9)[:2].tolist() == [2, 6]
+
+
+def test_a_gradient_that_is_zero_without_memory():
+    x = torch.ones(3, requires_grad=True)
+    compiled(torch.exp)(x).backward(torch._efficientzerotensor(3))
+    assert x.grad.tolist() == [0, 0, 0]
+
+
+def test_autograd_knows_of_a_write():
+    x, weight = torch.ones(2), torch.ones(2, requires_grad=True)
+    y = (x * weight).sum()
+    compiled(lambda x: x.mul_(2))(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
+
+
+def test_a_hook_inside_the_forward_pass():
+    def function(x):
+        h = x * 3
+        h.register_hook(lambda g: -g)
+        return h.sum()
+
+    x = torch.ones(2, requires_grad=True)
+    torch.compile(function, backend="graphweld")(x).backward()
+    assert x.grad.tolist() == [-3, -3]
+
+
+def test_the_seed_governs_draws_in_branches_and_loops():
+    def function(x):
+        def turn(at, rows):
+            return at + 1, torch.cat([rows[1:], torch.rand(1, 9)])
+
+        rows = torch.while_loop(lambda at, rows: at < 2, turn, (torch.tensor(0), x))[1]
+        return torch.cat([rows, torch.cond(x.sum() == 0, torch.rand_like, torch.sin, [x])])
+
+    fast, runs = compiled(function), []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        with nothing_in_eager():
+            runs.append(fast(torch.zeros(2, 9)))
+    assert runs[0].equal(runs[1])
+    assert torch.cat(runs[1:]).unique().numel() == 72

@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,6 +21,8 @@ from graphweld.ir.types import I64, Array
 from graphweld.kernels.frame import Status, Word
 from graphweld.runtime import cache
 from graphweld.runtime.executable import Executable
+
+Allocator = Callable[[tuple[int, ...]], tuple[Any, int]]  # from a shape to an output and its dense elements' address
 
 
 class _Entry:
@@ -51,9 +53,9 @@ def _entry() -> _Entry:
 
 
 class Binding:
-    def __init__(self, executable: Executable, threads: int) -> None:
+    def __init__(self, executable: Executable, threads: int, allocators: Sequence[Allocator] = ()) -> None:
         self._library = Library(executable.code, ["measure", "run"])
-        self._executable = executable
+        self._executable, self._allocators = executable, tuple(allocators)
         self._table = table = np.concatenate([np.zeros(Table.ROWS, I64), _rows(executable).ravel()])
         self._add_seat = _Seats(executable, threads, table).add
         table[Table.PROCESS] = _entry().process.ctypes.data
@@ -62,6 +64,7 @@ class Binding:
         table[Table.IS_BRIEF] = executable.is_brief
         table[Table.WRITES], table[Table.HAS_LATE] = bool(executable.written), bool(executable.late)
         table[Table.ADD_SEAT] = id(self._add_seat)
+        table[Table.ALLOCATORS] = id(self._allocators) if allocators else 0
 
     def function(self, fallback: Callable[..., Any]) -> Callable[..., Any]:
         """A built-in function that runs the model on dense arrays that fit, and passes other arguments on."""

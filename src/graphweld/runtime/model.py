@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ from graphweld.errors import InputError
 from graphweld.ir.arguments import match_arguments
 from graphweld.ir.graph import Graph
 from graphweld.ir.types import Array, TensorType
-from graphweld.runtime.binding import Binding
+from graphweld.runtime.binding import Allocator, Binding
 from graphweld.runtime.executable import Executable, Stats
 from graphweld.runtime.originals import Recipe
 from graphweld.runtime.state import State
@@ -42,14 +42,19 @@ class Model:
         self._executable, self._threads = executable, thread_count(threads)
         self._recipe, self._asked_threads = recipe, threads
         system.expect_churn(2 * sum(typical(type.size) * type.dtype.itemsize for type in executable.outputs.values()))
-        binding = Binding(executable, self._threads)
-        attempt = binding.function(fallback=lambda *arguments: None)
         self._inputs = {name: type for name, type in executable.inputs.items() if name not in executable.state}
         initial = self._graph().weights if executable.state else {}
         self._state = State({name: initial[name] for name in executable.state})
+        self.__call__ = self._function()
+
+    def _function(self, allocators: Sequence[Allocator] = ()) -> Callable[..., Any]:
+        """What runs the model. With `allocators`, its outputs are theirs instead of arrays."""
+        executable = self._executable
+        binding = Binding(executable, self._threads, allocators)
+        attempt = binding.function(fallback=lambda *arguments: None)
         attempt = self._state.passed_to(attempt) if executable.state else attempt
         convert = functools.partial(_convert_and_call, self._inputs, executable.written, attempt)
-        self.__call__ = functools.partial(_call, attempt, convert) if executable.state else binding.function(convert)
+        return functools.partial(_call, attempt, convert) if executable.state else binding.function(convert)
 
     @property
     def inputs(self) -> Mapping[str, TensorType]:

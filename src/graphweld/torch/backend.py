@@ -22,8 +22,6 @@ from graphweld.torch.segments import Refusal
 
 _OPTIONS = ("threads", "precision", "freeze")
 
-torch._dynamo.config.allow_rnn = True  # or else Dynamo keeps recurrent layers from every back end
-
 
 def backend(
     module: fx.GraphModule,

@@ -1,4 +1,4 @@
-"""Tensors as arrays and back, without a copy.
+"""Tensors into generated code and out of it, without a copy.
 
 Generated code takes and gives row-major arrays. A transposed or channels-last tensor is one too, with its axes put in
 the order in which they lie in memory.
@@ -6,13 +6,19 @@ the order in which they lie in memory.
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cpu
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
+from graphweld.formats.aten import live
 from graphweld.ir import Array, DType
-from graphweld.ir.types import BF16, I16
+from graphweld.ir.types import BF16, U64
+from graphweld.runtime.binding import Allocator
 
 
 def memory_order(example: torch.Tensor) -> list[int]:
@@ -28,19 +34,26 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 
 def entry(dtype: DType, order: list[int]) -> Callable[[torch.Tensor], Array]:
-    """Gradients are off while a compiled graph runs, so even a parameter gives its memory without `detach`."""
-    convert = _to_bfloat16 if dtype == BF16 else torch.Tensor.numpy
-    return convert if order == sorted(order) else lambda tensor: convert(tensor).transpose(order)
+    view = live.bfloat16_view if dtype == BF16 else live.view
+    return view if order == sorted(order) else lambda tensor: view(tensor).transpose(order)
 
 
-def exit(dtype: DType, order: list[int]) -> Callable[[Array], torch.Tensor]:
-    convert, axes = _from_bfloat16 if dtype == BF16 else torch.from_numpy, inverse(order)
-    return convert if order == sorted(order) else lambda array: convert(array.transpose(axes))
+def allocator(dtype: DType, order: list[int]) -> Allocator:
+    """Makes an output in PyTorch's own memory, since a tensor on any other cannot be resized."""
+    axes, element = inverse(order), getattr(torch, dtype.name)
+
+    @functools.lru_cache(maxsize=16)
+    def layout(stored: tuple[int, ...]) -> tuple[Any, ...]:
+        strides = [math.prod(max(size, 1) for size in stored[axis + 1 :]) for axis in axes]
+        return tuple(stored[axis] for axis in axes), tuple(strides), element
+
+    def allocate(stored: tuple[int, ...]) -> tuple[torch.Tensor, int]:
+        tensor = _empty_strided_cpu(*layout(stored))
+        return tensor, tensor.data_ptr()
+
+    return allocate
 
 
-def _to_bfloat16(tensor: torch.Tensor) -> Array:
-    return tensor.view(torch.int16).numpy().view(BF16)
-
-
-def _from_bfloat16(array: Array) -> torch.Tensor:
-    return torch.from_numpy(array.view(I16)).view(torch.bfloat16)
+def random_key() -> Array:
+    """Drawn from PyTorch's generator at each call, so that `torch.manual_seed` and `set_rng_state` govern it."""
+    return live.view(_empty_strided_cpu((), (), torch.int64).random_()).view(U64)

@@ -66,7 +66,9 @@ def assemble(
     for part in parts:
         if isinstance(part, Segment):
             call = graph.call_function(compile(part), tuple(copies[node] for node in part.inputs))
-            copies |= {node: graph.call_function(operator.getitem, (call, at)) for at, node in enumerate(part.outputs)}
+            for at, node in enumerate(part.outputs):
+                tensor = graph.call_function(operator.getitem, (call, at))
+                copies[node] = graph.call_method("item", (tensor,)) if node in part.numbers else tensor
         for node in part.views if isinstance(part, Segment) else [part]:
             copy(node)
     copy(module.graph.output_node())

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 from torch._dynamo.symbolic_convert import tls
+from torch._dynamo.variables.builder import VariableBuilder
 
 from graphweld.formats import aten
 from graphweld.formats.aten import Tensor
@@ -109,6 +110,17 @@ def _by_layers(kind: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
 
     return kernel
 
+
+def _wrap_module(builder: VariableBuilder, module: torch.nn.Module) -> Any:
+    """Dynamo hides recurrent layers unless `allow_rnn` is set, and a back end is not asked until it has traced."""
+    if not isinstance(module, torch.nn.RNNBase) or not _is_for_us():
+        return _dynamos_wrap_module(builder, module)
+    with torch._dynamo.config.patch(allow_rnn=True):
+        return _dynamos_wrap_module(builder, module)
+
+
+_dynamos_wrap_module = VariableBuilder.wrap_module
+VariableBuilder.wrap_module = _wrap_module  # type: ignore[method-assign, assignment]
 
 # These kernels serve only the Python dispatcher, which tracing uses and eager PyTorch does not.
 for _kind in ("lstm", "gru", "rnn_tanh", "rnn_relu"):

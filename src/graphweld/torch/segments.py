@@ -17,15 +17,15 @@ from graphweld.errors import Error, UnsupportedError
 from graphweld.formats.aten import Number, Program, Tensor, live
 from graphweld.formats.aten.symbolic import bounds
 from graphweld.formats.reading import Request
-from graphweld.ir import Array, Builder, Graph, Node, TensorType, Value
-from graphweld.ir.copying import copy_node, inline
-from graphweld.ir.types import BOOL, F64, I64, U64
+from graphweld.ir import Array, Graph, TensorType
+from graphweld.ir.types import BOOL, F64, I64
 from graphweld.runtime.model import Model
 from graphweld.torch import crossing
 from graphweld.torch.reading import Reader, fake
+from graphweld.training.randomness import is_random, keyed
 
 _NUMBERS = {torch.SymInt: I64, torch.SymFloat: F64, torch.SymBool: BOOL}
-_SEEDS = "random seeds"
+_KEY = "random key"
 
 
 class Refusal(Exception):
@@ -47,8 +47,9 @@ class Segment:
         self.nodes = nodes
         self.views, self.outputs = _leaving(nodes)
         self.inputs: list[fx.Node] = []
+        self.numbers: set[fx.Node] = set()  # the outputs that leave as tensors, but stand for numbers
         self._entries: list[Callable[[Any], Array]] = []
-        self._exits: list[Callable[[Array], Any]] = []
+        self._orders: list[list[int]] = []
         reader, inside = Reader(mode), set(nodes)
         used = dict.fromkeys(
             x for node in nodes for x in node.all_input_nodes if x not in inside and x.op != "get_attr"
@@ -95,41 +96,42 @@ class Segment:
         """A tensor leaves with the strides that PyTorch has promised to the code that follows."""
         if isinstance(result, Tensor):
             order = crossing.memory_order(fake(node))
-            self._exits.append(crossing.exit(result.dtype, order))
+            self._orders.append(order)
             return Tensor(ops.transpose(result.value, order))
         if result is None or isinstance(result, list | tuple):
             raise Refusal(node, UnsupportedError(f"its result {result!r} cannot leave compiled code"))
-        self._exits.append(np.ndarray.item)
+        self.numbers.add(node)
+        self._orders.append([])
         return result
 
-    def function(self, compile: Callable[[Graph], Model], frozen: Collection[fx.Node]) -> Callable[..., list[Any]]:
+    def function(self, compile: Callable[[Graph], Model], frozen: Collection[fx.Node]) -> Callable[..., Any]:
         """A function from the values of `inputs` to those of `outputs`."""
-        graph, entries, exits = self.graph, self._entries, self._exits
+        graph, entries = self.graph, self._entries
         fixed = {at: x.name for at, x in enumerate(self.inputs) if x in frozen and x.name not in graph.written}
         if not fixed:
-            return _caller(compile(graph), entries, exits)
+            return self._caller(compile(graph), entries)
         free = [at for at in range(len(entries)) if at not in fixed]
         # Dynamo gives one graph to all modules of a class. Holding their tensors keeps the ids from being reused.
-        versions: dict[tuple[int, ...], tuple[Callable[..., list[Any]], list[Any]]] = {}
+        versions: dict[tuple[int, ...], tuple[Callable[..., Any], list[Any]]] = {}
 
-        def run_frozen(*arguments: Any) -> list[Any]:
+        def run_frozen(*arguments: Any) -> Any:
             weights = [arguments[at] for at in fixed]
             if (key := tuple(map(id, weights))) not in versions:
                 model = compile(graph.bind({name: entries[at](arguments[at]) for at, name in fixed.items()}))
-                versions[key] = _caller(model, [entries[at] for at in free], exits), weights
+                versions[key] = self._caller(model, [entries[at] for at in free]), weights
             return versions[key][0](*[arguments[at] for at in free])
 
         return run_frozen
 
+    def _caller(self, model: Model, entries: Sequence[Any]) -> Callable[..., Any]:
+        allocators = [crossing.allocator(x.dtype, order) for x, order in zip(model.outputs.values(), self._orders)]
+        run, is_keyed, call = model._function(allocators), _KEY in model.inputs, operator.call
 
-def _caller(model: Model, entries: Sequence[Any], exits: Sequence[Any]) -> Callable[..., list[Any]]:
-    seeds, call = model.inputs.get(_SEEDS), operator.call
+        def run_compiled(*arguments: Any) -> Any:
+            key = (crossing.random_key(),) if is_keyed else ()
+            return run(*map(call, entries, arguments), *key)
 
-    def run_compiled(*arguments: Any) -> list[Any]:
-        drawn = () if seeds is None else (torch.empty(seeds.shape, dtype=torch.int64).random_().numpy(),)
-        return [*map(call, exits, model(*map(call, entries, arguments), *drawn))]
-
-    return run_compiled
+        return run_compiled
 
 
 def _leaving(nodes: Sequence[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
@@ -161,18 +163,7 @@ def _can_cross(example: Any) -> bool:
 
 
 def _seeded(graph: Graph) -> Graph:
-    """The graph with its random seeds as a last input, so that `torch.manual_seed` governs them."""
-    draws = {node: at for at, node in enumerate(node for node in graph.body.nodes if node.op is ops.entropy)}
-    if not draws:
+    """The graph with the key of its random numbers as a last input."""
+    if not is_random(graph.body):
         return graph
-
-    def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        if node in draws:
-            return [ops.cast(ops.reshape(ops.narrow(seeds, 0, draws[node], 1), ()), U64)]
-        return copy_node(node, inputs)
-
-    with Builder() as builder:
-        arguments = [builder.parameter(type) for type in graph.inputs.values()]
-        seeds = builder.parameter(TensorType([len(draws)], I64))
-        body = builder.finish(inline(graph.body, arguments, visit))
-    return replace(graph, body=body, input_names=(*graph.input_names, _SEEDS))
+    return replace(graph, body=keyed(graph.body), input_names=(*graph.input_names, _KEY))

@@ -50,6 +50,7 @@ class Table(IntEnum):
     HAS_LATE = auto()
     FIRST_SEAT = auto()
     ADD_SEAT = auto()  # Python's () -> the address of a seat, already taken
+    ALLOCATORS = auto()  # null for NumPy's, or a tuple with Python's (shape) -> (output, address) for each output
     ROWS = auto()  # from here on: a `Row` for each input, then for each output
 
 
@@ -240,28 +241,53 @@ def _measure(call: _Call) -> None:
 
 
 def _define_new_output() -> k.Function:
-    @k.function("new_output", [I64], [I64], k.INDEX, returns=I64)
-    def new_output(table: k.Pointer, seat: k.Pointer, tensor: Dim) -> k.Reg:
+    @k.function("new_output", [I64], [I64], k.INDEX, [I64], returns=I64)
+    def new_output(table: k.Pointer, seat: k.Pointer, tensor: Dim, data: k.Pointer) -> k.Reg:
+        """The new object, or null. `data` gets the address of its elements."""
         call = _Call(table, seat)
+        with k.when(k.not_equal(table[Table.ALLOCATORS], 0)):
+            k.finish(_from_allocator(call, tensor, data))
         row, new = call.row(tensor), pointer(call.process[Process.NEW_ARRAY]).address
         c_call("Py_IncRef", row[Row.DTYPE])  # NumPy takes the reference
         described = row[Row.DTYPE], k.convert(row[Row.RANK], I32), call.shape(tensor).address
-        return k.call(new, call.process[Process.ARRAY_TYPE], *described, k.NULL, k.NULL, c_int(0), k.NULL, returns=I64)
+        array = k.call(new, call.process[Process.ARRAY_TYPE], *described, k.NULL, k.NULL, c_int(0), k.NULL, returns=I64)
+        _finish_if(k.equal(array, 0), 0)
+        data[0] = NumpyArray(array).data
+        return array
 
     return new_output
 
 
+def _from_allocator(call: _Call, tensor: Dim, data: k.Pointer) -> k.Reg:
+    rank, sizes = call.row(tensor)[Row.RANK], call.shape(tensor)
+    shape = python_call("PyTuple_New", rank)
+    _finish_if(k.equal(shape, 0), 0)
+    for axis in k.loop(k.as_index(rank)):
+        items_of(shape)[axis] = size = python_call("PyLong_FromSsize_t", sizes[axis])
+        _finish_if(k.equal(size, 0), 0)
+    allocator = items_of(call.table[Table.ALLOCATORS])[tensor - k.as_index(call.table[Table.INPUTS])]
+    pair = python_call("PyObject_CallOneArg", allocator, shape)
+    c_call("Py_DecRef", shape)
+    _finish_if(k.equal(pair, 0), 0)
+    output, data[0] = items_of(pair)[0], python_call("PyLong_AsSsize_t", items_of(pair)[1])
+    c_call("Py_IncRef", output)
+    c_call("Py_DecRef", pair)
+    return output
+
+
 def _make_outputs(call: _Call, outputs: k.Reg, new_output: k.Function, *, late: bool) -> None:
+    data = k.stack(I64, 1)
     for at, tensor in call.outputs():
         with k.when(k.equal(call.row(tensor)[Row.IS_LATE], int(late))):
-            array = NumpyArray(k.call(new_output, call.table, call.seat, tensor))
-            _finish_if(k.equal(array.address, 0), NO_ROOM_FOR_OUTPUT)
-            items_of(outputs)[at] = array.address
+            items_of(outputs)[at] = output = k.call(new_output, call.table, call.seat, tensor, data)
+            with k.when(k.equal(output, 0)):
+                _finish_if(k.equal(call.table[Table.ALLOCATORS], 0), NO_ROOM_FOR_OUTPUT)
+                k.finish(RAISED)
             if late:
                 source = pointer(call.tensors[tensor]).address
-                c_call("memcpy", pointer(array.data).address, source, call.nbytes(tensor), returns=k.ADDRESS)
+                c_call("memcpy", pointer(data[0]).address, source, call.nbytes(tensor), returns=k.ADDRESS)
             else:
-                call.tensors[tensor] = array.data
+                call.tensors[tensor] = data[0]
 
 
 def _run(call: _Call, target: Target) -> k.Reg:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
+from torch._C import _to_dlpack_versioned
 from torch.utils._python_dispatch import _disable_current_modes
 
 from graphweld.errors import UnsupportedError
@@ -25,11 +27,31 @@ def dtype_of(tensor: torch.Tensor) -> DType:
 
 
 def array_of(tensor: torch.Tensor) -> Array:
-    """A view of a real tensor's memory."""
+    """A view of a real tensor's memory, which holds until the tensor is resized."""
     with _disable_current_modes():
-        if dtype_of(tensor) == BF16:
-            return tensor.detach().view(torch.int16).numpy().view(BF16)
-        return tensor.numpy(force=True)
+        return (bfloat16_view if dtype_of(tensor) == BF16 else view)(tensor.detach())
+
+
+def view(tensor: torch.Tensor) -> Array:
+    """`array_of` for a type that NumPy has. Unlike `Tensor.numpy`, it leaves the tensor resizable."""
+    loan = _Loan()
+    # Autograd has tensors that only stand for their values: zeros without memory, and negations still to be done.
+    loan.tensor = tensor if tensor.data_ptr() and not tensor.is_neg() else tensor.clone()
+    return np.from_dlpack(loan)
+
+
+def bfloat16_view(tensor: torch.Tensor) -> Array:
+    return view(tensor.resolve_neg().view(torch.int16)).view(BF16)
+
+
+class _Loan:
+    """`Tensor.__dlpack__` takes several times as long, and refuses parameters."""
+
+    __slots__ = ("tensor",)
+    tensor: torch.Tensor
+
+    def __dlpack__(self, dl_device: Any = None, copy: Any = None, max_version: Any = None) -> Any:
+        return _to_dlpack_versioned(self.tensor)
 
 
 def plain(argument: Any) -> Any:
