@@ -17,30 +17,34 @@ from graphweld.ir import Graph, TensorType, verify
 from graphweld.ir.types import I64
 from graphweld.torch import recurrence
 from graphweld.torch.reading import Reader, fake, fake_mode
+from graphweld.torch.steadiness import steady_trace
 
 
 def export(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any = None) -> Graph:
-    """The graph of a module, with its parameters and buffers as weights, which share the module's memory.
+    """The graph of a module, with copies of its parameters and buffers as weights.
 
     `example_inputs` is a tensor, a tuple of arguments or a mapping of keyword arguments. `dynamic_shapes` is that of
     `torch.export.export`.
     """
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"export takes a module, not a {type(module).__name__}", remedy="Wrap it in a nn.Module.")
+    graph = read(steady_trace(module, lambda: trace(module, example_inputs, dynamic_shapes)))
+    verify(graph)
+    return graph.bind(graph.weights)
+
+
+def trace(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any = None) -> torch.export.ExportedProgram:
     if isinstance(example_inputs, Mapping):
         args, kwargs = (), dict(example_inputs)
     else:
         args, kwargs = tuple(example_inputs if isinstance(example_inputs, list | tuple) else [example_inputs]), {}
     try:
         with recurrence.as_loops():
-            exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:
         problem = f"torch.export cannot trace {type(module).__name__}: {str(error).strip()[:600]}"
         remedy = 'Check the example inputs, or use torch.compile(backend="graphweld"), which takes any Python.'
         raise UnsupportedError(problem, remedy=remedy) from error
-    graph = read(exported)
-    verify(graph)
-    return graph
 
 
 def read(exported: torch.export.ExportedProgram) -> Graph:

@@ -1,20 +1,48 @@
-"""A module and its loss as one graph, whose inputs are the batch and then every parameter and buffer."""
+"""A module and its loss as one graph, whose inputs are the batch and then every tensor that they read."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
 from graphweld.errors import Error, InputError, UnsupportedError
 from graphweld.ir import Graph
-from graphweld.torch.exporting import export
+from graphweld.torch import hooks
+from graphweld.torch.exporting import read, trace
 from graphweld.torch.optimizers import refuse
+from graphweld.torch.places import ABSENT, Holder
+from graphweld.torch.reach import PLAIN
+from graphweld.torch.surroundings import Surroundings, Trial
 
-_OUR_OPERATIONS = "GeneratedBackwardFor_graphweld_"  # how PyTorch names the gradient of a recurrent layer's stand-in
+_RESULT = object()  # stands for the graph's next output
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Of an attribute, an item or a variable, by the traced code."""
+
+    holder: Holder
+    key: Any
+    leaves: Sequence[Any]
+    structure: pytree.TreeSpec
+
+    def repeat(self, results: list[torch.Tensor]) -> None:
+        leaves = [results.pop(0) if leaf is _RESULT else leaf for leaf in self.leaves]
+        self.holder.assign(self.key, pytree.tree_unflatten(leaves, self.structure))
+
+
+@dataclass(frozen=True)
+class Trace:
+    graph: Graph  # gives the loss, and then the tensors that are assigned
+    surroundings: Surroundings
+    strays: Mapping[str, int]  # the inputs that are not the modules' own, and their places among the surroundings'
+    assignments: Sequence[Assignment]
 
 
 class Objective(nn.Module):
@@ -22,68 +50,96 @@ class Objective(nn.Module):
         super().__init__()
         self.module, self.loss_fn = module, loss_fn
 
-    def forward(self, *batch: torch.Tensor) -> Any:
+    def __call__(self, *batch: torch.Tensor) -> Any:  # and not `forward`, to which global hooks would apply
         return self.loss_fn(self.module(*batch[:-1]), batch[-1])
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return dict(self.named_parameters()) | dict(self.named_buffers())
 
-    def graph(self, batch: Sequence[torch.Tensor]) -> Graph:
-        self._check_gradients_are_plain()
-        tensors = self.tensors()
+    def trace(self, batch: Sequence[torch.Tensor]) -> Trace:
+        surroundings = Surroundings({"module": self.module, "loss_fn": self.loss_fn})
         # The tracer would take an input that is also the target for one argument.
-        examples = [x.detach().clone() for x in batch], list(tensors.values())
-        try:
-            with torch.enable_grad():
-                graph = export(_Pure(self), examples)
-        except UnsupportedError as error:
-            raise (error.__cause__ if isinstance(error.__cause__, Error) else error) from error.__cause__
-        names = (*(f"input {at}" for at in range(len(batch) - 1)), "target", *tensors)
+        examples, strays = [x.detach().clone() for x in batch], dict[str, int]()
+        while True:  # only a trace shows which other tensors are read
+            tensors = self.tensors() | {name: surroundings.tensors[at] for name, at in strays.items()}
+            try:
+                with surroundings.trial() as trial, torch.enable_grad():
+                    pure = _Pure(self, tensors, trial)
+                    exported = trace(pure, (examples, list(tensors.values())))
+            except UnsupportedError as error:
+                raise (error.__cause__ if isinstance(error.__cause__, Error) else error) from error.__cause__
+            if not (found := [at for at, x in enumerate(surroundings.tensors) if id(x) in pure.run.others]):
+                break
+            if any(surroundings.tensors[at].grad_fn for at in found):
+                raise refuse("the gradient through a tensor that was computed before the step")
+            strays |= {f"tensor {at}": at for at in found}
+        graph, names = read(exported), (*(f"input {at}" for at in range(len(batch) - 1)), "target", *tensors)
         renamed = dict(zip(graph.input_names, names, strict=True))
-        return replace(graph, input_names=names, written=tuple(renamed[name] for name in graph.written))
-
-    def _check_gradients_are_plain(self) -> None:
-        for name, weight in self.named_parameters():
-            if weight._backward_hooks or weight._post_accumulate_grad_hooks:
-                raise refuse(f"the gradient hook on {name}")
-        for name, part in self.named_modules():
-            if isinstance(part, nn.parallel.DistributedDataParallel):
-                raise refuse("the averaging that DistributedDataParallel does")
-            if part._backward_hooks or part._backward_pre_hooks:
-                raise refuse(f"the backward hook on {name}")
-            for option in ("sparse", "scale_grad_by_freq"):
-                if isinstance(part, nn.Embedding | nn.EmbeddingBag) and getattr(part, option):
-                    raise refuse(f"{option}=True in {name}")
+        graph = replace(graph, input_names=names, written=tuple(renamed[name] for name in graph.written))
+        return Trace(graph, surroundings, strays, pure.run.assignments)
 
 
 class _Pure(nn.Module):
     """The objective as a function of its tensors, which the tracer then takes for inputs."""
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: Objective, tensors: Mapping[str, torch.Tensor], trial: Trial) -> None:
         super().__init__()
-        self._hidden = (objective,)
+        self.run = _Run(objective, tensors, trial)
 
-    def forward(self, batch: list[torch.Tensor], tensors: list[torch.Tensor]) -> torch.Tensor:
-        (objective,) = self._hidden
-        named = dict(zip(objective.tensors(), tensors))
-        loss = torch.func.functional_call(objective, named, tuple(batch))
+    def forward(self, batch: list[torch.Tensor], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return self.run.results(batch, tensors)
+
+
+class _Run(TorchFunctionMode):
+    """Puts the tracer's stand-ins in the place of real tensors, however the code came by those."""
+
+    def __init__(self, objective: Objective, tensors: Mapping[str, torch.Tensor], trial: Trial) -> None:
+        self._objective, self._tensors, self._trial = objective, tensors, trial
+        self._stand_ins: dict[int, torch.Tensor] = {}
+        self.others: set[int] = set()  # the ids of the tensors that were used and have no stand-in
+        self.assignments: list[Assignment] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            hooks.check_call(function)
+            args, kwargs = torch.fx.node.map_aggregate((args, kwargs), self._stand_in)  # type: ignore[misc]
+        return function(*args, **(kwargs or {}))
+
+    def _stand_in(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and id(value) not in self._stand_ins:
+            self.others.add(id(value))
+        return self._stand_ins.get(id(value), value)
+
+    def results(self, batch: list[torch.Tensor], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        self._stand_ins = dict(zip(map(id, self._tensors.values()), inputs))
+        named = dict(zip(self._objective.tensors(), inputs))
+        with self:
+            loss = torch.func.functional_call(self._objective, named, tuple(batch))
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
             found = f"{loss.dtype}{list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
             raise InputError(f"the loss is {found}", remedy="Make loss_fn return one floating-point number.")
-        _check_no_custom_backward(loss)
-        for tensor, now in zip(tensors, named.values()):
-            if now is not tensor:  # the module assigned to a buffer
-                tensor.detach().copy_(now.detach())
-        return loss.reshape(())
+        hooks.check_backward(loss)
+        assigned = self._record_assignments()
+        writes = [(name, x, now) for x, (name, now) in zip(inputs, named.items()) if now is not x]
+        for name, x, now in writes:  # the module assigned to a buffer
+            if now is None or (now.shape, now.dtype) != (x.shape, x.dtype):
+                raise refuse(f"a forward pass that changes the shape or type of {name}")
+        for x, now in [(x, self._stand_in(now).detach().clone()) for _, x, now in writes]:
+            x.detach().copy_(now)
+        return [loss.reshape(()), *assigned]
 
-
-def _check_no_custom_backward(loss: torch.Tensor) -> None:
-    """The trace holds only the forward half of a `torch.autograd.Function`."""
-    pending, seen = [loss.grad_fn], {None, loss.grad_fn}
-    while pending:
-        node: Any = pending.pop()
-        if isinstance(node, torch.autograd.function.BackwardCFunction) and _OUR_OPERATIONS not in node.name():
-            raise refuse(f"the custom gradient {type(node).__name__}")
-        following = {earlier for earlier, _ in getattr(node, "next_functions", ())} - seen
-        pending += following
-        seen |= following
+    def _record_assignments(self) -> list[torch.Tensor]:
+        if deed := self._trial.unrepeatable():
+            raise refuse(f"a forward pass that {deed}")
+        assigned = []
+        for change in self._trial.changes():
+            if change.new is self._stand_ins.get(id(change.old), _RESULT):  # as after `self.total += x`
+                continue
+            leaves, structure = pytree.tree_flatten(change.new)
+            for leaf in leaves:
+                if leaf is not ABSENT and not isinstance(leaf, (*PLAIN, torch.Tensor)):
+                    raise refuse(f"a forward pass that stores a {type(leaf).__name__} in {change.name}")
+            assigned += [self._stand_in(x).detach().clone() for x in leaves if isinstance(x, torch.Tensor)]
+            leaves = [_RESULT if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+            self.assignments.append(Assignment(change.holder, change.key, leaves, structure))
+        return assigned

@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from graphweld.errors import UnsupportedError
 from graphweld.formats.aten import live
 from graphweld.ir import Array
+from graphweld.torch.places import Attributes, Globals, Holder, Items
 from graphweld.training.building import Group, slot_name
 from graphweld.training.optimizers import SGD, Adam, AdamW, Optimizer
 
@@ -25,12 +27,28 @@ def refuse(what: str) -> UnsupportedError:
 def check_optimizer(optimizer: Any) -> None:
     if type(optimizer) not in _SUPPORTED:  # a subclass may do anything
         raise refuse(f"the optimizer {type(optimizer).__name__}; it has SGD, Adam and AdamW")
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    if any(_hooks(optimizer)):
         raise refuse("an optimizer's step hook")
     for options in optimizer.param_groups:
         if options.get("differentiable"):
             raise refuse("the option differentiable=True")
         rule_of(options)
+
+
+def _hooks(optimizer: Any) -> list[Any]:
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+
+
+def holders_of(optimizer: torch.optim.Optimizer) -> list[Holder]:
+    """Where an optimizer keeps its hooks, its weights and their state."""
+    lists = [optimizer.param_groups, *(options["params"] for options in optimizer.param_groups)]
+    return [
+        Holder("", optimizer, ["state", "param_groups"]),
+        *(Globals("", options, ["params"]) for options in optimizer.param_groups),
+        *(Items("", each) for each in lists),
+        *(Attributes("", table) for table in (*_hooks(optimizer), optimizer.state, *optimizer.state.values())),
+    ]
 
 
 def rule_of(options: Mapping[str, Any]) -> Optimizer:
@@ -57,7 +75,7 @@ def state_of(optimizer: torch.optim.Optimizer, group: Group, weights: Sequence[t
     else:
         counts = torch.tensor([float(state.get("step", 0)) for state in states])
     counts = counts.float()
-    arrays = {group.counts: counts.numpy()}
+    arrays = {group.counts: live.view(counts)}
     for name, weight, state, count in zip(group.weights, weights, states, counts):
         if isinstance(group.optimizer, Adam):
             state["step"] = count  # a view, so that one vector addition counts for all

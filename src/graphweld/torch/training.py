@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import operator
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch._C._dynamo.guards import TensorGuards
 
 from graphweld.errors import InputError
 from graphweld.formats.aten import live
@@ -16,14 +21,18 @@ from graphweld.ir import Array
 from graphweld.ir.types import F32, U64
 from graphweld.runtime.compiler import compile
 from graphweld.runtime.model import Model, thread_count
-from graphweld.torch.objective import Objective
-from graphweld.torch.optimizers import check_optimizer, refuse, rule_of, state_of
+from graphweld.torch import crossing, hooks
+from graphweld.torch.objective import Objective, Trace
+from graphweld.torch.optimizers import check_optimizer, holders_of, refuse, rule_of, state_of
+from graphweld.torch.places import Dictionary
 from graphweld.training.building import RANDOM_KEY, Group, step_graph, with_gradients
 from graphweld.training.optimizers import check_setting
 
 _KEPT_PROGRAMS = 16  # batches of ever new shapes must not fill the memory
+_PATIENCE = 4  # how often one value may cause a compilation before the user is told
 _ADDRESS = torch.Tensor.data_ptr
-_PLAIN = frozenset((type(None), bool, int, float, str))  # asking for tensors instead would slow a small step
+_EXTRAS = operator.attrgetter("grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+_USAGE = "Call it as step(*inputs, target)."
 
 
 def train_step(
@@ -34,7 +43,7 @@ def train_step(
     *,
     clip_norm: float | None = None,
 ) -> Step:
-    """`step(*inputs, target)` does `loss_fn(module(*inputs), target).backward()` and `optimizer.step()`.
+    """`step(*inputs, target)` does `zero_grad()`, `loss_fn(module(*inputs), target).backward()` and `optimizer.step()`.
 
     It returns the loss, and compiles at its first call with each shape of batch.
     """
@@ -47,81 +56,92 @@ def train_step(
     return Step(Objective(module, loss_fn), optimizer, thread_count(threads), clip_norm)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Program:
+    key: Sequence[Any]
+    trace: Trace
     model: Model
+    run: Callable[..., Any]  # the model, giving tensors
     groups: Sequence[Group]
 
 
 class Step:
-    """Each call first looks whether the module or the optimizer has changed, and follows it if so."""
+    """Each call first looks whether anything that the program rests on has changed, and follows it if so."""
 
     def __init__(
         self, objective: Objective, optimizer: torch.optim.Optimizer, threads: int, clip_norm: float | None
     ) -> None:
         self._objective, self._optimizer, self._threads, self._clip_norm = objective, optimizer, threads, clip_norm
         self._program: _Program
-        self._programs: dict[Hashable, _Program] = {}
-        self._parts: list[nn.Module] = []
-        self._seen: list[Any] = []
-        self._settings: list[Array] = []
-        self._random_key: Array = None
+        self._programs: deque[_Program] = deque(maxlen=_KEPT_PROGRAMS)  # the most recent first
+        self._circumstances: list[Any] = []
+        self._causes = Counter[str]()  # of compiling again
 
     def __call__(self, *batch: torch.Tensor) -> torch.Tensor:
-        if not batch or not all(isinstance(x, torch.Tensor) for x in batch):
-            given = ", ".join(type(x).__name__ for x in batch)
-            raise InputError(f"a step takes tensors, not ({given})", remedy="Call it as step(*inputs, target).")
-        arrays = [_array(x) for x in batch]
-        rules = [rule_of(options) for options in self._optimizer.param_groups]
-        circumstances = [*((x.shape, x.dtype) for x in arrays), *(rule.form for rule in rules)]
-        if self._seen != [*circumstances, *self._addresses()]:
-            self._seen = []
+        arrays = [*map(_array, batch)]
+        if not batch or not torch.is_grad_enabled():
+            raise _misuse(batch)
+        options = self._optimizer.param_groups
+        rules = [*map(rule_of, options)]
+        circumstances = [
+            [(x.shape, x.dtype) for x in arrays],
+            [(rule.form, each["maximize"], each.get("differentiable")) for rule, each in zip(rules, options)],
+            (torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"), torch.get_default_dtype()),
+            hooks.changes_saved_tensors(),
+        ]
+        if circumstances != self._circumstances or not self._is_attached():
+            self._circumstances = []
             self._attach(batch, circumstances)
-            self._seen = [*circumstances, *self._addresses()]
-        for group, settings in zip(self._program.groups, self._settings):
+            self._circumstances = circumstances
+        program = self._program
+        for group, settings in zip(program.groups, self._settings):
             settings[:] = list(rules[group.number].settings.values())
-        (loss,) = self._program.model(*arrays, *self._held)
+        if self._random_key is not None:
+            self._random_key[...] = crossing.random_key()
+        loss, *results = program.run(*arrays, *self._held)
+        torch._C._increment_version(self._written)  # so that autograd refuses values that it saved before
+        for assignment in program.trace.assignments:
+            assignment.repeat(results)
         self._optimizer._opt_called = True  # or a scheduler warns that it came first
-        return torch.from_numpy(loss if loss.itemsize > 2 else loss.astype(F32))
+        return loss if loss.itemsize > 2 else loss.float()
 
-    def _addresses(self) -> list[Any]:
-        """Differs whenever a mode, a part or a tensor does. The views in `_held` keep addresses from being reused."""
-        parts, groups, states = self._parts, self._optimizer.param_groups, self._optimizer.state.values()
-        own = [
-            x for part in parts for table in (part._parameters, part._buffers) for x in table.values() if x is not None
-        ]
-        kept = [x for state in states for x in state.values() if type(x) not in _PLAIN]
-        return [
-            *map(_ADDRESS, own + kept),
-            [x.requires_grad for x in own],
-            [(part.training, *part._modules.values()) for part in parts],
-            [(options["maximize"], *map(id, options["params"])) for options in groups],
-        ]
-
-    def _attach(self, batch: Sequence[torch.Tensor], circumstances: Sequence[Hashable]) -> None:
+    def _attach(self, batch: Sequence[torch.Tensor], circumstances: Sequence[Any]) -> None:
         """Finds or compiles the program for how things stand, and takes views of all that it reads and writes."""
         check_optimizer(self._optimizer)
-        self._parts, tensors = list(self._objective.modules()), self._objective.tensors()
-        members = self._members(tensors)
-        key = (
-            *circumstances,
-            *((part, part.training) for part in self._parts),
-            *((name, x.shape, x.dtype) for name, x in tensors.items()),
-            *((*names, options["maximize"]) for names, options in zip(members, self._optimizer.param_groups)),
-        )
-        self._program = self._programs.pop(key) if key in self._programs else self._compile(batch, members)
-        self._programs[key] = self._program  # the most recent comes last
-        if len(self._programs) > _KEPT_PROGRAMS:
-            del self._programs[next(iter(self._programs))]
-        inputs, groups = self._program.model.inputs, self._program.groups
-        if RANDOM_KEY in inputs and self._random_key is None:
-            self._random_key = np.array(torch.randint(2**62, ()).item(), U64)  # so `torch.manual_seed` governs it
+        hooks.check_module(self._objective)
+        tensors = self._objective.tensors()
+        self._program = program = self._find(batch, circumstances, self._members(tensors))
+        tensors |= {name: program.trace.surroundings.tensors[at] for name, at in program.trace.strays.items()}
+        inputs, groups = program.model.inputs, program.groups
+        self._random_key = np.zeros((), U64) if RANDOM_KEY in inputs else None
         self._settings = [np.zeros(len(group.optimizer.settings)) for group in groups]
         arrays = {name: live.array_of(x) for name, x in tensors.items()} | {RANDOM_KEY: self._random_key}
         for group, settings in zip(groups, self._settings):
             arrays |= state_of(self._optimizer, group, [tensors[name] for name in group.weights])
             arrays[group.settings] = settings
         self._held = [arrays[name] for name in list(inputs)[len(batch) :]]
+        written = (*program.trace.graph.written, *(name for group in groups for name in group.weights))
+        self._written = [tensors[name] for name in written if name in tensors]
+        self._optimizer.zero_grad()
+        self._is_attached = self._tripwire(tensors.values())
+
+    def _tripwire(self, tensors: Iterable[torch.Tensor]) -> Callable[[], bool]:
+        """A quick test that the program and the views in `_held` are still the right ones."""
+        optimizer = self._optimizer
+        weights = [x for options in optimizer.param_groups for x in options["params"]]
+        states = [x for state in optimizer.state.values() for x in state.values() if isinstance(x, torch.Tensor)]
+        viewed = list(dict.fromkeys([*tensors, *weights, *states]))
+        layouts = TensorGuards(*viewed, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        addresses = [*map(_ADDRESS, viewed)]
+        extras = [*chain.from_iterable(map(_EXTRAS, weights))]
+        tables = [Dictionary("", table) for table in hooks.tables(self._objective).values() if table is not None]
+        is_intact = self._program.trace.surroundings.tripwire([*tables, *holders_of(optimizer)])
+        return lambda: (
+            is_intact()
+            and addresses == [*map(_ADDRESS, viewed)]
+            and layouts.check(*viewed)
+            and all(map(operator.is_, chain.from_iterable(map(_EXTRAS, weights)), extras))
+        )
 
     def _members(self, tensors: dict[str, torch.Tensor]) -> list[list[str]]:
         """The names of each parameter group's weights that are not frozen."""
@@ -131,21 +151,49 @@ class Step:
             raise refuse(f"the training of a {list(stray.shape)} parameter that is in neither the module nor loss_fn")
         return [[names[id(x)] for x in weights] for weights in groups]
 
-    def _compile(self, batch: Sequence[torch.Tensor], members: Sequence[Sequence[str]]) -> _Program:
-        goal = self._objective.graph(batch)
+    def _find(self, batch: Sequence[torch.Tensor], circumstances: Sequence[Any], members: list[list[str]]) -> _Program:
+        key, causes = [*circumstances, members], []
+        for program in [each for each in self._programs if each.key == key]:
+            if not (cause := program.trace.surroundings.difference()):
+                self._programs.remove(program)
+                break
+            causes.append(cause)
+        else:
+            self._causes.update(causes[:1])
+            if causes and self._causes[causes[0]] == _PATIENCE:
+                advice = "Keep it in a tensor, whose elements are read at each step."
+                warnings.warn(f"graphweld compiles the step again whenever {causes[0]} changes. {advice}", stacklevel=4)
+            program = self._compile(key, self._objective.trace(batch), members)
+        self._programs.appendleft(program)
+        return program
+
+    def _compile(self, key: Sequence[Any], trace: Trace, members: Sequence[Sequence[str]]) -> _Program:
         groups = [
             Group(rule_of(options), trained, number, options["maximize"], F32)
             for number, (names, options) in enumerate(zip(members, self._optimizer.param_groups))
-            if (trained := with_gradients(goal, names))
+            if (trained := with_gradients(trace.graph, names))
         ]
         if not groups:
             remedy = "Give the optimizer parameters that the module uses, with requires_grad=True."
             raise InputError("the loss varies with none of the optimizer's parameters", remedy=remedy)
-        return _Program(compile(step_graph(goal, groups, self._clip_norm), self._threads), groups)
+        model = compile(step_graph(trace.graph, groups, self._clip_norm), self._threads)
+        run = model._function([crossing.allocator(x.dtype, list(range(x.rank))) for x in model.outputs.values()])
+        return _Program(key, trace, model, run, groups)
 
 
 def _array(tensor: torch.Tensor) -> Array:
+    if not isinstance(tensor, torch.Tensor):
+        raise InputError(f"a step takes tensors, not a {type(tensor).__name__}", remedy=_USAGE)
+    if tensor.requires_grad:
+        problem = "a step takes no tensor that requires a gradient, since it would not give it one"
+        raise InputError(problem, remedy="Detach it, or move what computes it into the module.")
     try:
-        return tensor.numpy()
-    except (TypeError, RuntimeError):
+        return live.view(tensor)
+    except (BufferError, RuntimeError):
         return live.array_of(tensor)
+
+
+def _misuse(batch: Sequence[torch.Tensor]) -> InputError:
+    if batch:
+        return InputError("a step trains, but gradients are off", remedy="Call it outside no_grad and inference_mode.")
+    return InputError("a step takes tensors, but was given none", remedy=_USAGE)

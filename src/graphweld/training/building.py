@@ -53,7 +53,7 @@ def with_gradients(objective: Graph, names: Iterable[str]) -> list[str]:
 
 
 def step_graph(objective: Graph, groups: Sequence[Group], clip_norm: float | None = None) -> Graph:
-    """Returns the loss, which is the objective's first output, and updates the groups' weights.
+    """Returns the objective's outputs, of which the first is the loss, and updates the groups' weights.
 
     After the objective's inputs come `RANDOM_KEY` if it draws random numbers, and each group's settings, counts and
     slots.
@@ -80,8 +80,8 @@ def step_graph(objective: Graph, groups: Sequence[Group], clip_norm: float | Non
             gradients = _clipped(gradients, clip_norm)
         for updater in updaters:
             updater.apply(gradients)
-        region = builder.finish([results[0], *writes.values()]).pruned()
-    return Graph(region, tuple(inputs), ("loss",), tuple(writes), objective.notes)
+        region = builder.finish([*results[: len(objective.output_names)], *writes.values()]).pruned()
+    return Graph(region, tuple(inputs), ("loss", *objective.output_names[1:]), tuple(writes), objective.notes)
 
 
 class _Updater:

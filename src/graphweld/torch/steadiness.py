@@ -1,0 +1,47 @@
+"""Refuses to export a module whose Python would make its later calls differ from the one that is traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_leaves
+
+from graphweld.errors import UnsupportedError
+from graphweld.torch.places import ABSENT
+from graphweld.torch.reach import PLAIN
+from graphweld.torch.surroundings import Change, Surroundings
+
+_REMEDY = 'Keep state in buffers and draw with torch.rand, or use torch.compile(backend="graphweld").'
+
+
+def steady_trace(module: torch.nn.Module, trace: Callable[[], ExportedProgram]) -> ExportedProgram:
+    """The trace of the next call. If that assigns a Python value, the call after it must be the same."""
+    changes: list[Change] = []
+    deeds: list[str | None] = []
+
+    def look(*_: object) -> None:  # before `torch.export` puts the attributes back
+        changes[:] = filter(_is_plain, trial.changes())
+        deeds.append(trial.unrepeatable())
+
+    surroundings = Surroundings({"module": module})
+    with module.register_forward_hook(look):
+        with surroundings.trial() as trial:
+            exported = trace()
+        if (assigned := list(changes)) and not any(deeds):
+            with surroundings.trial():
+                for change in assigned:
+                    change.holder.assign(change.key, change.new)
+                with surroundings.trial() as trial:
+                    is_same = trace().graph_module.code == exported.graph_module.code
+            if changes or not is_same:
+                deeds.append(f"changes {(changes or assigned)[0].name}")
+    for deed in filter(None, deeds):
+        raise UnsupportedError(f"a graph cannot reproduce a forward pass that {deed}", remedy=_REMEDY)
+    return exported
+
+
+def _is_plain(change: Change) -> bool:
+    is_plain = all(leaf is ABSENT or isinstance(leaf, PLAIN) for leaf in tree_leaves(change.new))
+    return is_plain and repr(change.new) != repr(change.old)

@@ -1,0 +1,142 @@
+"""The Python values that a trace takes for granted: whether they still hold, and which ones the traced code changes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.nn.modules import module as modules
+
+from graphweld.torch.places import ABSENT, Holder, Items, position
+from graphweld.torch.reach import PLAIN, Reach
+
+_GLOBAL_HOOKS = ("_global_forward_hooks", "_global_forward_pre_hooks")
+
+
+@dataclass(frozen=True)
+class Change:
+    holder: Holder
+    key: Any
+    old: Any
+    new: Any
+
+    @property
+    def name(self) -> str:
+        return self.holder.name(self.key)
+
+    @property
+    def is_assignment(self) -> bool:
+        """Whether assigning `new` again would do the same, which is not so for a list that grows."""
+        is_resized = self.old is ABSENT or self.new is ABSENT
+        return not (isinstance(self.holder, Items) and (is_resized or isinstance(self.holder.owner, set)))
+
+
+class Surroundings:
+    """All within reach of `roots`. Of a tensor only the type is assumed, and `tensors` are the present ones."""
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        self._reach = Reach({**roots, **{name: getattr(modules, name) for name in _GLOBAL_HOOKS}})
+        self._assumed, self.tensors = self._look()
+
+    def difference(self) -> str | None:
+        """The name of a value that is no longer as it was."""
+        now, tensors = self._look()
+        if now != self._assumed:
+            holder, key = next(at for at in now | self._assumed if now.get(at) != self._assumed.get(at))
+            return holder.name(key) if holder else key
+        self.tensors = tensors
+        return None
+
+    def _look(self) -> tuple[dict[Any, Any], list[torch.Tensor]]:
+        numbers: dict[torch.Tensor, int] = {}
+        facts: dict[Any, Any] = {
+            (holder, key): (_fact(value, numbers), holder.is_ordered and at)
+            for holder in self._reach.holders
+            for at, (key, value) in enumerate(holder.contents().items())
+        }
+        facts |= {(None, name): (x.shape, x.dtype, x.tobytes()) for name, x in self._reach.arrays.items()}
+        return facts, list(numbers)
+
+    def tripwire(self, others: Iterable[Holder]) -> Callable[[], bool]:
+        """A quick test that nothing at all has changed from now on, in `others` either."""
+        empty, views, getters = [], [], []
+        for holder in (*self._reach.holders, *others):
+            if not (own := holder.views()):
+                getters += holder.getters().values()
+            elif holder.owner:
+                views += own
+            else:
+                empty.append(holder.owner)
+        flatten, call, is_ = chain.from_iterable, operator.call, operator.is_
+        seen = [*flatten(views), *map(call, getters)]
+        arrays = [(x, x.tobytes()) for x in self._reach.arrays.values()]
+
+        def is_intact() -> bool:
+            now = [*flatten(views), *map(call, getters)]
+            is_same = len(now) == len(seen) and all(map(is_, now, seen)) and not any(empty)
+            return is_same and (not arrays or all(x.tobytes() == elements for x, elements in arrays))
+
+        return is_intact
+
+    @contextmanager
+    def trial(self) -> Iterator[Trial]:
+        """Undoes whatever is assigned inside, since a trace is not a call."""
+        trial = Trial(self._reach)
+        try:
+            yield trial
+        finally:
+            trial.undo()
+
+
+class Trial:
+    def __init__(self, reach: Reach) -> None:
+        self._before = [(holder, holder.contents()) for holder in reach.holders]
+        self._sources = [(name, source, position(source)) for name, source in reach.sources]
+        self._arrays = [(name, x, x.copy()) for name, x in reach.arrays.items()]
+
+    def changes(self) -> Sequence[Change]:
+        found = []
+        for holder, before in self._before:
+            now = holder.contents()
+            pairs = ((key, before.get(key, ABSENT), now.get(key, ABSENT)) for key in before | now)
+            found += [Change(holder, key, old, new) for key, old, new in pairs if old is not new]
+        return found
+
+    def unrepeatable(self) -> str | None:
+        """Something that has happened, and that compiled code could not do again."""
+        deeds = [f"draws from {name}" for name, source, start in self._sources if position(source) != start]
+        deeds += [f"writes to the array {name}" for name, x, copy in self._arrays if x.tobytes() != copy.tobytes()]
+        deeds += [f"changes the items of {each.holder.label}" for each in self.changes() if not each.is_assignment]
+        return next(iter(deeds), None)
+
+    def undo(self) -> None:
+        changed = {change.holder for change in self.changes()}
+        for holder, before in self._before:
+            if holder in changed:
+                holder.restore(before)
+        for _, x, copy in self._arrays:
+            if x.tobytes() != copy.tobytes():
+                x[...] = copy
+
+
+@dataclass(frozen=True, eq=False)
+class _Same:
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self.value is other.value
+
+
+def _fact(value: Any, numbers: dict[torch.Tensor, int]) -> Any:
+    """Equal for values that give the same trace. Tensors are numbered, so that it shows which of them are one."""
+    if isinstance(value, torch.Tensor):
+        shape = None if value.is_nested or torch.nn.parameter.is_lazy(value) else value.shape
+        return numbers.setdefault(value, len(numbers)), type(value), shape, value.dtype, value.requires_grad
+    if isinstance(value, tuple):
+        return type(value), [_fact(item, numbers) for item in value]
+    return (type(value), repr(value)) if isinstance(value, PLAIN) else _Same(value)
