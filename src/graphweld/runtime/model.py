@@ -119,7 +119,7 @@ class Model:
 
     def _graph(self) -> Graph:
         """The portable graph that was compiled, with the weights as they were then."""
-        return self._made_from.original().decode()
+        return self._made_from.original().decode(self._made_from.is_from_files)
 
     def __repr__(self) -> str:
         inputs, outputs = (
