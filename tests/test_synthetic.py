@@ -6,7 +6,7 @@ import pytest
 import graphweld as gw
 from graphweld import ops
 from graphweld.ir import TensorType, symbol
-from graphweld.ir.types import BF16, BOOL, F16, F32, I16, I32, I64
+from graphweld.ir.types import BF16, BOOL, F16, F32, I16, I32, I64, U8
 from graphweld.synthetic import random_inputs
 from tests.graphs import trace
 
@@ -129,3 +129,48 @@ def test_a_size_is_found_that_must_be_a_multiple():
 
     (x,) = random_inputs(trace(frames, TensorType([symbol("n")]))).values()
     assert x.size and x.size % 300 == 0
+
+
+SWITCHES = {
+    "complement": lambda m: (1 - m) * -1e4,
+    "minus one": lambda m: (m - 1) * 3e4,
+    "padding": lambda m: m * -1e4,
+    "filled": lambda m: ops.select(ops.cast(1 - m, BOOL), -math.inf, 1 - m),
+}
+
+
+@pytest.mark.parametrize("switch", SWITCHES.values(), ids=list(SWITCHES))
+@pytest.mark.parametrize("dtype", [F16, I32, U8])
+def test_a_mask_is_found_by_its_use_whatever_its_type(switch, dtype):
+    def attend(scores, mask):
+        mask = ops.cast(mask, F16)
+        return ops.softmax(scores + switch(mask), axis=-1) / ops.reduce(mask, "sum", -1, keepdims=True)
+
+    graph = trace(attend, TensorType((4, 16), F16), TensorType((4, 16), dtype))
+    inputs = random_inputs(graph)
+    assert set(inputs["x1"].flat) == {0, 1}
+    assert np.isfinite(gw.interpret(graph, inputs, precision="strict")[0]).all()
+
+
+def test_audio_that_is_scaled_up_or_guarded_is_no_mask():
+    graph = trace(lambda x: ops.select(ops.equal(x, 0), 1.0, x * 32768), TensorType((50,)))
+    assert len(set(random_inputs(graph)["x0"])) == 50
+
+
+COMPRESSED = {
+    "palette": lambda at: ops.take(absent(f"lut{at}", 16), absent(f"indices{at}", 256, 256, dtype=I32), 0),
+    "quantised": lambda at: (
+        (ops.cast(absent(f"q{at}", 256, 256, dtype=U8), F32) - ops.cast(absent(f"zero{at}", 256, dtype=U8), F32))
+        * absent(f"scale{at}", 256)
+    ),
+}
+
+
+@pytest.mark.parametrize("weight", COMPRESSED.values(), ids=list(COMPRESSED))
+def test_compressed_weights_are_scaled_as_dense_ones_are(weight):
+    def network(x):
+        for at in range(8):
+            x = ops.relu(x @ weight(at))
+        return x
+
+    assert 0.2 < rms(run(trace(network, TensorType((4, 256))))[0]) < 5

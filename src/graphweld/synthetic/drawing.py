@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Mapping
 
@@ -72,6 +73,9 @@ def _draw_all(flow: Flow, leaves: Mapping[str, Tensor], seed: int) -> dict[str, 
 def _draw(rng: np.random.Generator, range: Range, shape: tuple[int, ...], dtype: DType) -> Array:
     if range.mask:
         return _mask(rng, shape).astype(dtype)
+    if range.palette:  # a few entries would share an offset, which a product adds up over its whole depth
+        half = _draw(rng, range._replace(palette=False), ((math.prod(shape) + 1) // 2, 1), dtype)
+        return np.resize(np.hstack([half, -half]), shape)
     if range.whole:
         return np.asarray(rng.integers(int(range.low), int(range.high), shape)).astype(dtype)
     if dtype in NARROW_FLOATS:

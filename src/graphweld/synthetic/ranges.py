@@ -17,7 +17,7 @@ from graphweld import ops
 from graphweld.ir import Array
 from graphweld.ir.types import BOOL, FLOATS
 from graphweld.synthetic.flow import VIEWS, Flow, Step, Tensor
-from graphweld.synthetic.roles import Role, index_limits, positives, role_of
+from graphweld.synthetic.roles import Role, compressed_parts, index_limits, masks, positives, role_of
 
 _SAMPLE = 2048  # estimates a magnitude to about 2%
 _UNIT = math.sqrt(3)  # uniform values between this and its negative have variance 1
@@ -26,12 +26,13 @@ _MOST_RIVALS = 32  # a maximum over more values than this hardly grows
 
 
 class Range(NamedTuple):
-    """Uniform from `low` up to, but without, `high`. A mask is 0 or 1, and mostly 1."""
+    """Uniform from `low` up to, but without, `high`. A mask is 0 or 1, and mostly 1. A palette's mean is 0."""
 
     low: float
     high: float
     whole: bool = False
     mask: bool = False
+    palette: bool = False
 
     def times(self, factor: float) -> Range:
         return self._replace(low=self.low * factor, high=self.high * factor)
@@ -51,10 +52,12 @@ def choose_ranges(flow: Flow) -> dict[Tensor, Range]:
     limits, positive = index_limits(flow), positives(flow)
     roles = {leaf: role_of(leaf) for leaf in (*flow.inputs.values(), *flow.missing.values())}
     ranges = {leaf: _usual_range(leaf, role, limits.get(leaf), leaf in positive) for leaf, role in roles.items()}
+    ranges |= {leaf: _MASK for leaf in masks(flow) if limits.get(leaf) != 1}
     unscaled = {leaf: role for leaf, role in roles.items() if role >= Role.SCALE and not ranges[leaf].whole}
     with np.errstate(all="ignore"):
-        gains = _Rehearsal(ranges, unscaled).run(flow.steps)
-    return {leaf: range.times(gains.get(leaf, 1)) for leaf, range in ranges.items()}
+        gains = _Rehearsal(ranges, unscaled).run(flow.steps) if unscaled or flow.missing else {}
+    palettes = {leaf for leaf in gains if roles[leaf] is Role.DATA and leaf not in positive}
+    return {leaf: range.times(gains.get(leaf, 1))._replace(palette=leaf in palettes) for leaf, range in ranges.items()}
 
 
 def _usual_range(leaf: Tensor, role: Role, limit: int | None, positive: bool) -> Range:
@@ -64,6 +67,9 @@ def _usual_range(leaf: Tensor, role: Role, limit: int | None, positive: bool) ->
         return Range(int(positive and limit > 1), limit, whole=True)
     if leaf.dtype in FLOATS:
         return _POSITIVE if positive else _FLOAT_RANGES[role]
+    if leaf.dtype.itemsize == 1 and role is Role.BIAS:
+        middle = np.iinfo(leaf.dtype).min + 128
+        return Range(middle - 1, middle + 1, whole=True)
     if leaf.dtype.itemsize == 1:  # pixels or quantised weights
         return Range(1 if positive else np.iinfo(leaf.dtype).min, np.iinfo(leaf.dtype).max + 1, whole=True)
     return _MASK if role is Role.MASK and not positive else Range(1, 5, whole=True)
@@ -76,13 +82,14 @@ class _Rehearsal:
         self.rng = np.random.default_rng(0)
         self.unscaled = unscaled
         self.gains: dict[Tensor, float] = {}
+        self.settled: set[Tensor] = set()  # the leaves that a product has scaled
         self.samples: dict[Tensor, Array] = {
             leaf: self.rng.uniform(range.low, range.high, _SAMPLE) for leaf, range in ranges.items()
         }
         self.samples |= {leaf: np.floor(self.samples[leaf]) for leaf, range in ranges.items() if range.whole}
 
     def run(self, steps: Sequence[Step]) -> dict[Tensor, float]:
-        for step in steps if self.unscaled else ():
+        for step in steps:
             if step.op is not ops.missing and step.op not in VIEWS:
                 self._scale_operands(step)
                 self.samples |= dict.fromkeys(step.outputs, self._result(step))
@@ -98,8 +105,18 @@ class _Rehearsal:
                     del self.unscaled[leaf]
                     self.gains[leaf] = _gain(step, _magnitude(self.samples[other.base]))
                     self.samples[leaf] = self.samples[leaf] * self.gains[leaf]
+                    self.settled |= {leaf} if role is Role.WEIGHT else set()
             if joined:
                 self.samples[operand.base] = self._result(joined)
+            if role is Role.WEIGHT and other.varies:
+                self._scale_compressed(step, operand, other)
+
+    def _scale_compressed(self, step: Step, weight: Tensor, other: Tensor) -> None:
+        if (parts := compressed_parts(weight)) and self.settled.isdisjoint(parts):
+            factor = _gain(step, _magnitude(self.samples[other.base])) / _magnitude(self.samples[weight.base])
+            self.gains |= {leaf: self.gains.get(leaf, 1) * factor for leaf in parts}
+            self.samples[weight.base] = self.samples[weight.base] * factor
+            self.settled |= parts
 
     def _result(self, step: Step) -> Array:
         op, operands = step.op, [self.samples[tensor.base] for tensor in step.inputs]

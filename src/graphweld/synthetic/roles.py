@@ -14,6 +14,7 @@ from graphweld.synthetic.flow import VIEWS, Flow, Step, Tensor
 
 _CARRY_SIGN = (*VIEWS, ops.concat, ops.add, ops.mul, ops.div, ops.minimum, ops.reduce, ops.pool, ops.cumulate)
 _CARRY_INDEX = (*VIEWS, ops.concat, ops.select, ops.maximum, ops.abs, ops.floor, ops.trunc, ops.round, ops.ceil)
+_HUGE = 1000  # added to a score with this weight, a number only switches it off
 
 
 class Role(enum.IntEnum):
@@ -44,6 +45,8 @@ def _real_uses(leaf: Tensor) -> Iterator[tuple[Step, int]]:
 
 
 def _role_in(leaf: Tensor, step: Step, at: int) -> Role:
+    if leaf.dtype.itemsize == 1 and not leaf.varies and step.op is ops.sub and at == 1:
+        return Role.BIAS  # a zero point
     if leaf.dtype not in FLOATS:
         return Role.MASK if step.outputs and step.outputs[0].dtype not in INTEGERS else Role.DATA
     if step.op in (ops.matmul, ops.conv):
@@ -65,6 +68,42 @@ def _is_weight(step: Step, at: int) -> bool:
         return not base.varies, base.maker is None or base.maker.op in (ops.missing, ops.concat), position
 
     return claim(at) > claim(1 - at)
+
+
+def masks(flow: Flow) -> set[Tensor]:
+    """The inputs that must be 0 or 1: those named so, and those whose complement switches scores off."""
+    return {
+        leaf for name, leaf in flow.inputs.items() if "mask" in name.lower() or _switches_off(leaf, complemented=False)
+    }
+
+
+def _switches_off(tensor: Tensor, *, complemented: bool) -> bool:
+    """Whether it meets `(1 - m) * huge`, `m * -huge`, or a test of `1 - m`, or else only tests for 0 or 1."""
+    tests = []
+    for step, at in _real_uses(tensor):
+        other = _number(step.inputs[1 - at]) if len(step.inputs) == 2 else None
+        if step.op is ops.sub and other == 1 and not complemented and _switches_off(step.outputs[0], complemented=True):
+            return True
+        if step.op is ops.mul and other is not None and (-abs(other) if complemented else other) <= -_HUGE:
+            return True
+        tests.append(step.op is ops.cast or (step.op in (ops.equal, ops.not_equal) and other in (0, 1)))
+    return any(tests) and (complemented or all(tests))
+
+
+def _number(tensor: Tensor) -> float | None:
+    constant = tensor.base.made_by(ops.constant)
+    return float(constant.attrs["value"].item()) if constant and constant.attrs["value"].size == 1 else None
+
+
+def compressed_parts(weight: Tensor) -> set[Tensor]:
+    """The missing palettes or scales to which a constant is proportional."""
+    step = weight.base.maker
+    if weight.varies or step is None or weight.base.dtype not in FLOATS:
+        return set()
+    if step.op is ops.mul:
+        return compressed_parts(step.inputs[1]) or compressed_parts(step.inputs[0])
+    sources = {ops.concat: step.inputs, ops.gather: step.inputs[:1]}.get(step.op, ())
+    return {weight.base} if step.op is ops.missing else set().union(*map(compressed_parts, sources))
 
 
 def positives(flow: Flow) -> set[Tensor]:
