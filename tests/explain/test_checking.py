@@ -102,3 +102,40 @@ def test_results_that_prove_little_are_named():
     verdict = judge(graph, TIED)
     assert verdict.ok
     assert [line.split(",")[0] for line in verdict.warnings] == ["y0 is constant", "y1 is not finite", "y2 is random"]
+
+
+SPREAD = np.linspace(0, 1, 999, dtype=np.float32)
+CANCELLING = trace(lambda x: (x + 8192) - 8192, SPREAD)  # float32 leaves each element off by up to 2 ** -11
+
+
+@pytest.mark.parametrize(
+    ("result", "ok"),
+    [
+        (SPREAD, True),
+        (SPREAD + floats(3e-4), True),
+        (SPREAD + floats(1e-3), False),
+        (np.where(SPREAD == 1, floats(1.003), SPREAD), False),
+    ],
+    ids=["exact", "as far off as the interpreter", "further on average", "further at one element"],
+)
+def test_magnified_rounding_is_judged_against_float64(result, ok):
+    verdict = judge(CANCELLING, SPREAD, ops.sub, lambda _: [result])
+    assert verdict.differences[0].error > 1e-4 and verdict.ok == ok
+
+
+def test_float64_does_not_excuse_a_rounding_that_was_left_out():
+    def scaled(x):
+        return x * ops.cast(ops.cast(ops.constant(floats(1.0004)), np.dtype(np.float16)), x.dtype)
+
+    assert not judge(trace(scaled, TIED), TIED, ops.mul, lambda _: [TIED * floats(1.0004)]).ok
+
+
+@pytest.mark.parametrize(("fault", "ok"), [(0, True), (1, False)])
+def test_generated_code_is_checked_when_every_input_is_bound(fault, ok):
+    graph = trace(lambda x: x * 2, TIED).bind({"x0": TIED})
+
+    def compile(graph):  # folding is right, whatever the kernels do
+        return lambda inputs: [y + fault * len(inputs) for y in gw.interpret(graph, inputs)]
+
+    verdict = check(graph, {}, compile(graph)({}), compile)
+    assert verdict.unfolded and verdict.ok == ok

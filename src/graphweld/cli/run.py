@@ -48,6 +48,7 @@ def run(
         "ok": verdict.ok,
         "results": [asdict(difference) | {"ok": difference.ok} for difference in verdict.differences],
         "near_ties": [origin._asdict() for origin in verdict.near_ties],
+        "unfolded": verdict.unfolded,
     }
     for warning in verdict.warnings if verdict else ():
         job.warn(warning)
@@ -63,6 +64,10 @@ def _conclusion(verdict: Verdict) -> str:
     if not errors:
         return "check: there was nothing to compare"
     text = f"check: agrees with the interpreter, within {max(errors):.1e} of each result's largest value"
+    if excused := sum(difference.by_float64 for difference in verdict.differences):
+        text += f"\n  allowing for rounding in {excused} result(s), about as near to float64 as the interpreter's"
+    if verdict.unfolded:
+        text += "\n  folding alone gave some results, so generated code was also checked with their constants as inputs"
     return text + "".join(f"\n  allowing for a near tie at {origin}" for origin in verdict.near_ties)
 
 

@@ -4,10 +4,13 @@ Rounding can swap two nearly equal keys of a sort, or move a value across a thre
 amount. No tolerance on the outputs tells that from a fault. So, when results differ, the graph is compiled again with
 the operands of every such decision as outputs. If each agrees with the interpreter's, the interpreter repeats the run
 and makes its own decisions on the compiled operands. The compiled results must then agree with that run.
+
+A deep network can also magnify rounding past the tolerance. Both sides are then judged against a run in float64.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -25,6 +28,7 @@ from graphweld.ir.types import F32, FLOATS, NARROW_FLOATS
 Compiler = Callable[[Graph], Callable[..., Sequence[Array]]]
 
 _ROUNDINGS = (ops.floor, ops.ceil, ops.trunc, ops.round)
+_LEEWAY = 3  # two right orders of summation differ by about this factor in their errors
 
 
 @dataclass(frozen=True)
@@ -33,10 +37,11 @@ class Difference:
     written: bool  # an input that the model writes to, not an output
     error: float | None  # None for a result made of random numbers
     tolerance: float
+    by_float64: bool = False  # it is beyond the tolerance, but about as near to float64 as the interpreter's
 
     @property
     def ok(self) -> bool:
-        return self.error is None or self.error <= self.tolerance
+        return self.error is None or self.error <= self.tolerance or self.by_float64
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class Verdict:
     differences: Sequence[Difference]
     warnings: Sequence[str]
     near_ties: Sequence[Origin] = ()  # the decisions that rounding changed, if the results agree only for that reason
+    unfolded: bool = False  # constants were also passed as inputs, since folding alone gave some result
 
     @property
     def ok(self) -> bool:
@@ -60,6 +66,40 @@ def check(
     graph: Graph, inputs: Mapping[str, Array], results: Sequence[Array], compile: Compiler, precision: str = "default"
 ) -> Verdict:
     """Judges `results`, which `run_on_copies` got from `compile(graph)`."""
+    verdict = _judge(graph, inputs, results, compile, precision)
+    if not verdict.ok or not (constants := _folded_constants(graph)):
+        return verdict
+    graph, values = _as_inputs(graph, constants)
+    inputs = {**inputs, **values}
+    again = _judge(graph, inputs, run_on_copies(graph, compile(graph), inputs), compile, precision)
+    worse = [max(pair, key=lambda d: (not d.ok, d.error or 0)) for pair in zip(verdict.differences, again.differences)]
+    return Verdict(worse, verdict.warnings, list(dict.fromkeys([*verdict.near_ties, *again.near_ties])), unfolded=True)
+
+
+def _folded_constants(graph: Graph) -> list[Node]:
+    """The constants behind the results that no input reaches: the weights, or the literals if there are none."""
+    varying = _downstream(graph, lambda node: not node.is_repeatable, set(graph.body.params))
+    needed = {value for value in graph.body.results if value not in varying and not _is_given(value)}
+    for node in reversed(graph.body.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+    constants = [node for node in graph.body.nodes if node.op is ops.constant and node.output in needed]
+    return [node for node in constants if node.attrs["name"] is not None] or constants
+
+
+def _as_inputs(graph: Graph, constants: Sequence[Node]) -> tuple[Graph, dict[str, Array]]:
+    """A graph that takes those constants as further inputs, and their values."""
+    values = {f"constant {at}": node.attrs["value"] for at, node in enumerate(constants)}
+    with Builder() as builder:
+        arguments = [builder.parameter(param.type) for param in graph.body.params]
+        lifted = {node: [builder.parameter(node.output.type)] for node in constants}
+        body = builder.finish(inline(graph.body, arguments, lambda node, xs: lifted.get(node) or copy_node(node, xs)))
+    return replace(graph, body=body, input_names=(*graph.input_names, *values)), values
+
+
+def _judge(
+    graph: Graph, inputs: Mapping[str, Array], results: Sequence[Array], compile: Compiler, precision: str
+) -> Verdict:
     names = (*graph.output_names, *graph.written)
     random = _downstream(graph, lambda node: not node.is_repeatable)
     tolerance = _tolerances(graph)
@@ -76,7 +116,7 @@ def check(
         for name, value, array in zip(names, graph.body.results, expected)
         if (why := weakness(array)) or value in random
     ]
-    verdict = Verdict(differences(expected), warnings)
+    verdict = Verdict(_with_float64(graph, inputs, results, expected, differences(expected)), warnings)
     if verdict.ok or not (decisions := [node for node in graph.body.nodes if _decides(node)]):
         return verdict
     operands = [value for node in decisions for value in node.inputs if value.dtype in FLOATS]
@@ -88,6 +128,41 @@ def check(
     except Error:
         return verdict
     return excused if excused.ok and replay.changed and not replay.strayed else verdict
+
+
+def _with_float64(
+    graph: Graph,
+    inputs: Mapping[str, Array],
+    results: Sequence[Array],
+    expected: Sequence[Array],
+    differences: list[Difference],
+) -> list[Difference]:
+    """Excuses small differences that float32 explains. A run in float64 would skip any rounding to 16 bits."""
+    rounded = _downstream(graph, lambda node: bool(node.inputs) and any(v.dtype in NARROW_FLOATS for v in node.outputs))
+    doubtful = [
+        not difference.ok and (difference.error or 0) <= NARROW_TOLERANCE and value not in rounded
+        for difference, value in zip(differences, graph.body.results)
+    ]
+    if not any(doubtful):
+        return differences
+    arrays, sizes = match_arguments(graph.inputs, (), [inputs])
+    try:
+        exact = Interpreter("float64", sizes).run(graph.body, arrays)
+    except Error:
+        return differences
+    return [
+        replace(difference, by_float64=is_doubtful and _is_as_near(*trio))
+        for difference, is_doubtful, *trio in zip(differences, doubtful, results, expected, exact)
+    ]
+
+
+def _is_as_near(actual: Array, expected: Array, exact: Array) -> bool:
+    """On average too, or one element at which float64 decides differently would excuse all the others."""
+    if not relative_error(actual, exact) <= _LEEWAY * relative_error(expected, exact) < math.inf:
+        return False
+    finite = np.isfinite(exact)
+    ours, theirs = (np.abs(array[finite] - exact[finite]).sum() for array in (actual, expected))
+    return bool(ours <= _LEEWAY * theirs)
 
 
 def _downstream(graph: Graph, starts: Callable[[Node], bool], among: set[Value] | None = None) -> set[Value]:
