@@ -31,15 +31,15 @@ def test_every_form_of_array(save, tmp_path):
 
 
 @every_writer
-@pytest.mark.parametrize("bit", [0x01, 0x20])
+@pytest.mark.parametrize("bit", [0x01, 0x40])
 def test_a_flipped_bit_is_refused_or_harmless(save, bit, tmp_path):
     path, array = tmp_path / "w.npz", normal(3, 2)
-    save(path, weight=array)
+    save(path, weight=array, bias=array[0])
     whole, refused = path.read_bytes(), 0
     for at, byte in enumerate(whole):
         path.write_bytes(whole[:at] + bytes([byte ^ bit]) + whole[at + 1 :])
         try:
-            np.testing.assert_equal(read_arrays(path), {"weight": array})
+            np.testing.assert_equal(read_arrays(path), {"weight": array, "bias": array[0]})
         except gw.InputError:
             refused += 1
     assert refused > len(whole) / 2
@@ -54,3 +54,11 @@ def test_a_shape_must_match_its_data(length, method, tmp_path):
         archive.writestr("bias.npy", header.getvalue() + bytes(8))
     with pytest.raises(gw.InputError, match=r"bias\.npy"):
         read_arrays(tmp_path / "w.npz")
+
+
+def test_one_array_is_named_for_its_file(tmp_path):
+    np.save(path := tmp_path / "bias.npy", normal(2, 3).T)
+    np.testing.assert_equal(read_arrays(path), {"bias": normal(2, 3).T})
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(gw.InputError, match=r"float32\[3, 2\]"):
+        read_arrays(path)

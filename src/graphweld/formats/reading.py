@@ -5,12 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphweld import ops
 from graphweld.errors import GraphError, InputError, Origin, ReadError, UnsupportedError
 from graphweld.ir import Array, Builder, Dim, DType, Graph, Shape, TensorType, Value, current
 from graphweld.ir.types import F32
+
+
+class Example(NamedTuple):
+    """The type of an array that is at hand. The source need have no such input, and its own dtype holds."""
+
+    shape: Shape
+    dtype: DType
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class Request:
     outputs: Sequence[str] | None = None
     trust: bool = False
     mapped: bool = False
+    examples: frozenset[str] = frozenset()  # the `shapes` that were given as an `Example`
 
     def origin(self, line: int | None = None, operation: str | None = None, name: str | None = None) -> Origin:
         return Origin(None if self.path is None else str(self.path), line, operation, name)
@@ -48,6 +56,7 @@ class Assembly(Builder):
         self._typed.add(name)
         if name in self.request.shapes:
             given, given_dtype = self.request.shapes[name]
+            given_dtype = dtype if dtype and name in self.request.examples else given_dtype
         elif name in self.request.weights:
             array = self.request.weights[name]
             given, given_dtype = array.shape, dtype or (F32 if array.dtype.kind == "f" else array.dtype)
@@ -99,7 +108,7 @@ class Assembly(Builder):
     def graph(self, outputs: Sequence[tuple[str | None, Value]], written: Mapping[str, Value] | None = None) -> Graph:
         """The finished graph. An output without a name, or with one already taken, is `output_<i>`."""
         known = [*self.inputs, *sorted(self._typed - self.inputs.keys())]
-        if unknown := [name for name in self.request.shapes if name not in known]:
+        if unknown := [name for name in self.request.shapes if name not in known and name not in self.request.examples]:
             raise InputError(f"the graph has no input or constant {unknown}", remedy=f"Its names include {known[:12]}.")
         if self.request.outputs is not None:
             named = {f"output_{at}": value for at, (_, value) in enumerate(outputs)} | self.named
