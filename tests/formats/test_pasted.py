@@ -10,9 +10,13 @@ LINES = ["graph(%x : Tensor):", '  %y : str = prim::Constant[value="a"]()', "", 
 TEXT = "\n".join(LINES)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_encodings(encoding):
     assert clean(decode(f"café\n{TEXT}".encode(encoding))) == f"café\n{TEXT}"
+
+
+def test_prose_in_another_encoding_loses_only_its_accents():
+    assert clean(decode(f"“café au lait”\n{TEXT}".encode("cp1252"))) == f"\ufffdcaf\ufffd au lait\ufffd\n{TEXT}"
 
 
 @pytest.mark.parametrize(

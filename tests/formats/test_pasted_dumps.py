@@ -81,6 +81,10 @@ MARGINS = [
     "trainer-1  | {line}",
     "Mar 01 10:22:{n:02} host python[812]: {line}",
     "step {n}> {line}",
+    "[{n:5}.123456] {line}",
+    "2026-03-04T10:11:{n:02}.131Z [rank0] {line}",
+    "2026-03-04T10:11:{n:02}.131Z [rank0] | {line} |",
+    "10:11:{n:02} - INFO - | {n} | {line} |",
 ]
 DAMAGE = {
     **{form: each_line(form) for form in MARGINS},

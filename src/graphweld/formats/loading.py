@@ -15,7 +15,7 @@ from graphweld.collector import collecting_rarely
 from graphweld.contents import Buffer, contents, is_on_disk, unchanged
 from graphweld.errors import Error, InputError, Origin, ReadError
 from graphweld.formats import hub, limits, pasted, stand_ins
-from graphweld.formats.reading import Request
+from graphweld.formats.reading import Example, Request
 from graphweld.formats.weights import read_arrays, weights_path
 from graphweld.ir import Array, Dim, DType, Expr, Graph, Shape, TensorType, symbol, verify
 from graphweld.ir.graph import STAND_INS, owned
@@ -45,7 +45,9 @@ FORMATS = (
     Format("jit", rb"PK\x03\x04.{26}[^/]*/(data/\d|data\.pkl|code/|extra/)", takes_buffer=True),
     Format("mil", r"\bprogram ?\(\d+\.\d+\)|\bfunc +\w+ ?<\w+> ?\(|\[CoreML\d+\]\(%", member="model.mil"),
     Format("relay", r"\bdef +@[\w.]+ ?[(\[]|\bfn ?\(\s*(%|\)\s*(->|\{))|\bfree_var %", omits_attributes=True),
-    Format("fx", r"= placeholder\[|\[#?(num_)?user?s=\d|\bdef forward\(|\bopcode +name +target\b"),
+    Format(
+        "fx", r"= placeholder\[|\[#?(num_)?user?s=\d|\bdef forward\(|\bopcode +name +target\b", omits_attributes=True
+    ),
     Format("torchscript", r"\bgraph ?\(\s*%|\bgraph ?\(\)\s*[:{]\s*%[\w./:-]+ : (?!\[)"),
 )
 
@@ -187,10 +189,12 @@ def _request(
         outputs = tuple(map(_name, listed))
         if not outputs:
             raise InputError("outputs is empty", remedy="Name at least one value, or leave the option out.")
+    shapes = _mapping("shapes", shapes)
     return Request(
         path=path,
         weights=_arrays(weights),
-        shapes={_name(name): _shape_and_dtype(name, spec) for name, spec in _mapping("shapes", shapes).items()},
+        shapes={_name(name): _shape_and_dtype(name, spec) for name, spec in shapes.items()},
+        examples=frozenset(_name(name) for name, spec in shapes.items() if isinstance(spec, Example)),
         function=None if function is None else str(function).removeprefix("@"),
         attributes={str(id): _mapping(f"attributes[{id!r}]", record) for id, record in records.items()},
         outputs=outputs,

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
 import html
 import itertools
+import json
 import re
 
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _LOOKALIKES = {
     " ": "\u00a0\u2002\u2003\u2007\u2009\u202f\u3000\t\f\v",
     '"': "\u201c\u201d",
@@ -60,18 +54,8 @@ def searching(regex: str) -> re.Pattern[str]:
 
 
 def decode(data: bytes) -> str:
-    """Text in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, or else in Windows' Western encoding."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, errors="replace")
-    head = data[:256]
-    for zeros, encoding in ((head[1::2], "utf-16-le"), (head[::2], "utf-16-be")):
-        if zeros.count(0) > len(head) / 4:
-            return data.decode(encoding, errors="replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    """Dumps are ASCII, so in an 8-bit encoding other than UTF-8 only the prose around them loses its accents."""
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def clean(text: str) -> str:
@@ -80,14 +64,21 @@ def clean(text: str) -> str:
     lines = _LINE_END.split(_COLOUR.sub("", text).translate(_PLAIN))
     if "&gt;" in text or "&lt;" in text or "&quot;" in text:
         lines = [html.unescape(line).translate(_PLAIN) for line in lines]
-    lines = [_unframed(_MARGIN.sub("", line).rstrip()) for line in lines]
-    return "\n".join(map(_unclosed, _unprefixed(_uncommented(_unnumbered(lines)))))
+    lines = [_unmargined(line) for line in lines]
+    return "\n".join(map(_unclosed, _uncovered(_unnumbered(lines))))
 
 
 def _unquoted(text: str) -> str:
     """What `text` stands for, if it is all one string literal: a prompt or a notebook shows a dump that way."""
     literal = _STRING.fullmatch(text)
     return re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[0]), literal[2]) if literal else text
+
+
+def _unmargined(line: str) -> str:
+    margin = found[0] if (found := _MARGIN.match(line)) else ""
+    rest = line[len(margin) :].rstrip()
+    is_row = margin.rstrip().endswith("|") and rest.endswith("|")  # a table's first bar looks like a log's last
+    return _unframed(f"| {rest}" if is_row else rest)
 
 
 def _unframed(line: str) -> str:
@@ -117,32 +108,34 @@ def _unnumbered(lines: list[str]) -> list[str]:
     for run in (*finished, *runs.values()):
         if len(run) >= _SHORTEST_GUTTER:
             for at, width in run:
-                lines[at] = _unframed(_MARGIN.sub("", lines[at][width:]))
+                lines[at] = _unmargined(lines[at][width:])
     return lines
 
 
-def _uncommented(lines: list[str]) -> list[str]:
-    """A tutorial shows what its code prints in comments. The first is brought to life, if there is no other dump."""
-    starts = [at for at, line in enumerate(lines) if _FIRST_LINE.search(line)]
-    hidden = [at for at in starts if (mark := _COMMENT.match(lines[at])) and _FIRST_LINE.match(lines[at], mark.end())]
-    if hidden and all(_COMMENT.match(lines[at]) for at in starts):
+def _uncovered(lines: list[str]) -> list[str]:
+    """Removes what stands before a dump's first line from the lines that follow it.
+
+    A tutorial shows what its code prints in comments. The first such dump is brought to life, if there is no other.
+    """
+    starts = {at: found.start() for at, line in enumerate(lines) if (found := _FIRST_LINE.search(line))}
+    comments = {at: mark.end() for at in starts if (mark := _COMMENT.match(lines[at]))}
+    hidden = [at for at, column in comments.items() if column == starts[at]]
+    if hidden and len(comments) == len(starts):
         shown = [_COMMENT.sub("", line, count=1) for line in itertools.takewhile(_COMMENT.match, lines[hidden[0] :])]
         if len(shown) > 1:
             return [""] * hidden[0] + shown
     for at in hidden:
         lines[at] = ""
-    return lines
+        del starts[at]
+    first = min(starts, default=len(lines))
+    return _unprefixed(lines, lines[first][: starts[first]].strip(), lines[first + 1]) if lines[first + 1 :] else lines
 
 
-def _unprefixed(lines: list[str]) -> list[str]:
-    """Removes a margin of no known kind: what stands before a dump's first line and, but for its digits, the next."""
-    for line, following in itertools.pairwise(lines):
-        if start := _FIRST_LINE.search(line):
-            prefix = line[: start.start()].strip()
-            if not re.fullmatch(r"[^-#/%][^%]{0,300}", prefix):  # comments and removed lines do not come to life
-                break
-            margin = re.compile(r"\s*" + r"\d+".join(map(re.escape, re.split(r"\d+", prefix))) + " ?")
-            if margin.match(following):
-                return [_unframed(text[found.end() :]) if (found := margin.match(text)) else text for text in lines]
-            break
-    return lines
+def _unprefixed(lines: list[str], prefix: str, second: str) -> list[str]:
+    """Removes a margin of no known kind, if the dump's second line has it too, but for its digits."""
+    if not re.fullmatch(r"[^-#/%][^%]{0,300}", prefix):  # comments and removed lines do not come to life
+        return lines
+    margin = re.compile(r"\s*+" + r" *\d+".join(map(re.escape, re.split(r" *\d+", prefix))) + " ?")
+    if not margin.match(second):
+        return lines
+    return [_unframed(line[found.end() :]) if (found := margin.match(line)) else line for line in lines]

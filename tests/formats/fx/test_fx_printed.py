@@ -270,3 +270,35 @@ def test_quantisation_around_floating_point():
 def test_only_functions_of_tensors_are_followed(call):
     with pytest.raises(gw.UnsupportedError, match="unsupported operation"):
         gw.loads(f"def forward(self, x: f32[4]):\n  y = {call}\n  return y")
+
+
+@pytest.mark.parametrize(
+    ("layer", "options"),
+    [
+        (nn.AvgPool2d(3, 2, 1, count_include_pad=False), {"count_include_pad": False}),
+        (nn.AvgPool2d(2, ceil_mode=True, divisor_override=3), {"ceil_mode": True, "divisor_override": 3}),
+        (nn.Upsample(scale_factor=2, mode="bilinear", align_corners=True), {"align_corners": True}),
+        (nn.Upsample(scale_factor=1.5, recompute_scale_factor=True), {"recompute_scale_factor": True}),
+        (nn.MaxPool2d(2, return_indices=True), {"return_indices": True}),
+    ],
+)
+def test_options_that_a_module_does_not_print_are_noted_and_can_be_given(layer, options):
+    x, module = tensor(1, 2, 7, 5), nn.Sequential(layer)
+    text, shapes = str(torch.fx.symbolic_trace(module)), {"input": x.shape}
+    assumed = " ".join(gw.loads(text, shapes=shapes).notes)
+    remaining = " ".join(agree(text, [x], module(x), shapes=shapes, attributes={"0": options}).notes)
+    assert all(name in assumed and name not in remaining for name in options)
+    with pytest.raises(gw.Error, match="calls no module"):
+        gw.loads(text, shapes=shapes, attributes={"1": options})
+
+
+def test_a_joint_graph_of_pytorch_2_0():
+    leaves = "n: Sym(s0), a: f32[s0, 3], b: f32[], unused, g: f32[s0, 3],"
+    text = f"""class joint_helper(torch.nn.Module):
+        def forward(self, primals, tangents):
+            {leaves} = fx_pytree.tree_flatten_spec([primals, tangents], self._in_spec)
+            mul: f32[s0, 3] = torch.ops.aten.mul.Tensor(a, b);  a = None
+            mul_1: f32[s0, 3] = torch.ops.aten.mul.Tensor(g, b);  g = b = None
+            return pytree.tree_unflatten([mul, None, mul_1, None], self._out_spec)"""
+    a, b, g = tensor(2, 3), torch.tensor(3.0), tensor(2, 3, seed=1)
+    agree(text, [a, b, g], [a * b, g * b])

@@ -18,6 +18,8 @@ _REPRO_SIZE = searching(r"\breader\.symint\((\d+)\) *# (\w+)")
 _REPRO_TENSOR = searching(r"\breader\.tensor\(\w+, \(([^()]*)\)([^#\n]{0,300})# (\w+)")
 _COMMENT = re.compile(rf"({STRING})|#.*")
 _BARE_TYPE = re.compile(rf"{STRING}|(?<=: )(\w+\[[^\]]*\])")  # until 2023 types had no quotes, and `f32[]` is no Python
+# PyTorch 2.0 annotates the names in this assignment, as Python allows only for parameters.
+_TYPED_LEAVES = re.compile(r"^(?=[^;=]*:)([^;=]*), = fx_pytree\.tree_flatten_spec\(.*")
 _FREEING = re.compile(r";  (?:\w+ = )++None$")
 _OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
@@ -81,6 +83,7 @@ def parse(listing: Listing, where: Origin) -> list[Node]:
         with parsing(code, where._replace(line=number)):
             method.line = number
             quoted = _BARE_TYPE.sub(lambda match: repr(match[1]) if match[1] else match[0], _FREEING.sub("", code))
+            quoted = _TYPED_LEAVES.sub(r"def leaves(self, \1): pass", quoted)
             for statement in ast.parse(quoted if at else f"{quoted} pass").body:
                 method.read(statement)
     return method.nodes
@@ -96,6 +99,7 @@ class _Method:
     def read(self, statement: ast.stmt) -> None:
         match statement:
             case ast.FunctionDef(args=ast.arguments(args=[_, *parameters])):
+                self.nodes.clear()
                 for parameter in parameters:
                     self._add(parameter.arg, "placeholder", parameter.arg, type=_type(parameter.annotation))
             case ast.AnnAssign(ast.Name(name), annotation, None):

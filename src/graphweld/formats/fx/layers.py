@@ -64,7 +64,12 @@ def resolve(root: Module, path: str, program: Program) -> targets.Target | None:
             raise ValueError("it is not a layer")
         sizes = [argument(item, str) for item in printed.args]
         options = {str(word.arg): argument(word.value, str) for word in printed.keywords}
-    program.note("the printed modules are taken to be in eval mode, with the defaults for options that they omit")
+    options |= program.request.attributes.get(path, {})
+    if assumed := [f"{name}={value}" for name, value in _omitted(module.kind, options).items() if name not in options]:
+        remedy = f"--attribute {path}.NAME=VALUE changes one"
+        program.note(f"{module.kind} {path} does not print these options: assumed {', '.join(assumed)}; {remedy}")
+    if module.kind.startswith(("Dropout", "BatchNorm", "InstanceNorm")):
+        program.note("print(module) omits `training`, so dropouts and norms are taken to be in eval mode")
 
     def call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         inputs = [*args, *kwargs.values()]
@@ -79,6 +84,25 @@ def resolve(root: Module, path: str, program: Program) -> targets.Target | None:
             return _LAYERS[module.kind](inputs[0], weight, *sizes, **options)
 
     return call
+
+
+def _omitted(kind: str, printed: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults of the options that a layer never prints, of those that could change its result."""
+    omitted: dict[str, Any] = {}
+    if kind.startswith("AvgPool"):
+        omitted["ceil_mode"] = False
+        if printed.get("padding") not in (0, (0,), (0, 0), (0, 0, 0)):
+            omitted["count_include_pad"] = True
+        if kind != "AvgPool1d":
+            omitted["divisor_override"] = None
+    elif kind.startswith("MaxPool"):
+        omitted["return_indices"] = False
+    elif kind == "Upsample":
+        if str(printed.get("mode")).endswith(("linear", "cubic")):
+            omitted["align_corners"] = False
+        if "scale_factor" in printed:
+            omitted["recompute_scale_factor"] = False
+    return omitted
 
 
 def _linear(x: Tensor, weight: Weight, in_features: int, out_features: int, bias: bool = True) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from graphweld.errors import Origin, ReadError
+from graphweld.errors import InputError, Origin, ReadError
 from graphweld.formats.aten import Number, Program, Tensor, dumped
 from graphweld.formats.fx import calls, code_form, layers, node_form, table_form, targets, types
 from graphweld.formats.fx.nodes import Listing, Node, Use, map_uses
@@ -146,6 +146,9 @@ def _functions(graph: Parsed, text: str, program: Program) -> dict[tuple[str, st
     """What each node calls. One error lists all that are unknown."""
     nodes = [node for node in graph.walk() if node.opcode not in ("placeholder", "get_attr", "output")]
     root = layers.printed_module(text if any(node.opcode == "call_module" for node in nodes) else "")
+    modules = {node.target for node in nodes if node.opcode == "call_module"}
+    if strangers := [path for path in program.request.attributes if path not in modules]:
+        raise InputError(f"the graph calls no module {strangers}", remedy="Name it as the notes do.")
     functions: dict[tuple[str, str], targets.Target] = {}
     unknown: dict[str, Origin] = {}
     for node in nodes:
