@@ -10,6 +10,7 @@ from typer import Option
 
 from graphweld.cli import terminal
 from graphweld.cli.options import Destination, Machine, Source
+from graphweld.errors import RunError
 from graphweld.explain.timing import format_seconds, time_calls
 
 
@@ -25,9 +26,19 @@ def bench(
     from graphweld.runtime import peak
 
     job = Job(source, machine, destination)
-    inputs = job.complete()
+    has_state, inputs = bool(job.graph.state), job.complete()
     model = job.build()
-    samples = time_calls(functools.partial(model, *inputs.values()), seconds)
+    call = functools.partial(model, *inputs.values())
+
+    def call_or_start_again() -> None:
+        try:
+            call()
+        except RunError:  # a cache is full
+            for name in job.given.keys() & job.graph.written:
+                inputs[name][...] = job.given[name]
+            call()
+
+    samples = time_calls(call_or_start_again if has_state else call, seconds)
     median, (low, *_, high) = statistics.median(samples), statistics.quantiles(samples, n=10, method="inclusive")
     _, sizes = match_arguments(model.inputs, (), [inputs])
     gflops, most = model.stats.at(sizes).flops / median / 1e9, peak.measure(model.threads).gflops

@@ -15,6 +15,7 @@ from graphweld.explain.diffing import Feed
 from graphweld.explain.signatures import Correspondence, correspond, result_types
 from graphweld.formats.weights import read_arrays
 from graphweld.ir import Array, Graph, dims
+from graphweld.ops.state import from_zeros
 from graphweld.synthetic import random_inputs
 
 if TYPE_CHECKING:
@@ -60,10 +61,8 @@ def load_other(job: Job, path: str, other: Other) -> tuple[Graph, Correspondence
     if job.source.random:
         job.use_stand_ins()
     job.graph.require_complete()
-    ours, wanted = (
-        job.graph.weights,
-        graph.missing | {n: t for n, t in graph.inputs.items() if n not in job.graph.inputs},
-    )
+    ours, fed = job.graph.weights, {*job.graph.inputs, *(job.graph.state.keys() - graph.written)}
+    wanted = graph.missing | {name: type for name, type in graph.inputs.items() if name not in fed}
     shared = {name: ours[name] for name, type in wanted.items() if name in ours and ours[name].shape == type.shape}
     graph = graph.bind(shared) if shared else graph
     if graph.missing:
@@ -71,6 +70,8 @@ def load_other(job: Job, path: str, other: Other) -> tuple[Graph, Correspondence
             f"B lacks {len(graph.missing)} constants that A has under no such name, as {next(iter(graph.missing))!r}"
         )
         raise InputError(problem, where=Origin(path), remedy="Give them with --weights-b FILE.")
+    job.graph, graph = from_zeros(job.graph), from_zeros(graph).exposed()  # so each keeps its own initial values
+    job.expose_state()
     names = correspond(job.graph, graph, renames)
     taken = [f"B takes {len(shared)} constants from A, by name"] if shared else []
     for note in (*(f"in B, {note}" for note in graph.notes), *taken, *names.notes):
@@ -90,6 +91,7 @@ def make_feed(
     job: Job, state: Mapping[str, str], sequence: Mapping[str, Array], steps: int, sizes: Mapping[str, int]
 ) -> Feed:
     """Inputs that were given repeat at every step, and stand-ins are drawn afresh."""
+    job.expose_state()
     types, results = job.graph.inputs, result_types(job.graph)
     for name, result in state.items():
         if name not in types or result not in results:

@@ -59,6 +59,10 @@ def convert(
         from graphweld.runtime.fusion_groups import with_fusion_groups
 
         graph = with_fusion_groups(graph, lowered=not fp16)
+    if graph.state and dialect not in (Dialect.torchscript, Dialect.fx):
+        job.warn(
+            f"the model's state ({', '.join(graph.state)}) becomes inputs: start them at zero, and carry them over"
+        )
     job.report |= {"dialect": dialect, "file": path and str(path), "text": None}
     if path is None:
         job.report["text"] = text = gw.dumps(graph, dialect)

@@ -102,14 +102,18 @@ class Job:
             complete = self.graph.adopt(gw.stand_ins(self.graph, self.source.seed))
             self.graph = replace(complete, is_from_files=self.graph.may_be_stored)
 
-    def complete(self, sizes: Mapping[str, int] | None = None) -> dict[str, Array]:
-        """Makes the graph ready to run, and returns its inputs in order. Stand-ins take the variable `sizes`.
-
-        Its state becomes further inputs, so that every command can see what a call writes there.
-        """
+    def expose_state(self) -> None:
+        """Completes the graph, and makes its state further inputs, so that a command sees what a call writes there."""
         if self.source.random:
             self.use_stand_ins()
         self.graph.require_complete()
+        weights = self.graph.weights
+        self.given = {name: weights[name] for name in self.graph.state} | self.given
+        self.graph = self.graph.exposed()
+
+    def complete(self, sizes: Mapping[str, int] | None = None) -> dict[str, Array]:
+        """Makes the graph ready to run, and returns its inputs in order. Stand-ins take the variable `sizes`."""
+        self.expose_state()
         wanted, arrays = self.graph.inputs, dict(self.given)
         if absent := {name: type for name, type in wanted.items() if name not in arrays}:
             if not self.source.random:
@@ -120,9 +124,6 @@ class Job:
             drawn = random_inputs(self.graph, self.source.seed, sizes)
             arrays = drawn | arrays
             self._list_stand_ins("inputs", {name: TensorType(drawn[name].shape, drawn[name].dtype) for name in absent})
-        weights = self.graph.weights
-        arrays, self.graph = {name: weights[name] for name in self.graph.state} | arrays, self.graph.exposed()
-        wanted = self.graph.inputs
         ordered, _ = match_arguments(wanted, (), [arrays])
         return {name: array.astype(type.dtype, order="C") for (name, type), array in zip(wanted.items(), ordered)}
 

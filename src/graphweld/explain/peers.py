@@ -21,6 +21,7 @@ from graphweld.explain.comparison import NARROW_TOLERANCE, TOLERANCE
 from graphweld.explain.diffing import Arrays, Diff, Feed, Side, allowance, measure, noise_between
 from graphweld.explain.divergence import Divergence
 from graphweld.explain.recording import Tensor, ancestry, narrow_type, refuse_if_random
+from graphweld.formats.aten.attributes import LATER, STARTED
 from graphweld.formats.loading import FORMATS
 from graphweld.ir import Array, Graph
 from graphweld.ir.arguments import as_array
@@ -48,6 +49,8 @@ def diff_against(graph: Graph, peer: Peer, feed: Feed, tolerance: float | None, 
     result, inputs = measure(side.runner(precision), run, feed, tolerance)
     exact, results = side.record(inputs, "float64")
     noise = {} if result.ok else noise_between(exact, side.record(inputs, "strict")[0])
+    for _ in replace(feed, steps=result.step if graph.written else 0).play(run):  # a peer may keep state of its own
+        pass
     theirs = peer(side.arguments(inputs), True)[1]
     candidates = defaultdict(list)  # a source's operation may be several of ours, of which one gives its result
     for tensor in exact.tensors:
@@ -181,9 +184,12 @@ def _scripted(path: Path, graph: Graph, threads: int | None) -> Peer:
     from torch.utils._pytree import tree_leaves
 
     torch.set_num_threads(threads or torch.get_num_threads())
+    module: Any = None
 
     def run(inputs: Arrays, is_thorough: bool) -> tuple[Sequence[Array], Arrays]:
-        module = torch.jit.load(path, map_location="cpu")  # afresh, since a call may change its attributes
+        nonlocal module
+        if module is None or all(np.array_equal(inputs[name], initial) for name, initial in graph.state.items()):
+            module = torch.jit.load(path, map_location="cpu")  # afresh, since a call may change its attributes
         body = module.forward.inlined_graph  # a copy
         values = [value for node in body.nodes() for value in node.outputs() if value.type().kind() == "TensorType"]
         names = [value.debugName() for value in values] if is_thorough else []
@@ -194,11 +200,22 @@ def _scripted(path: Path, graph: Graph, threads: int | None) -> Peer:
         body.registerOutput(packed.output())
         with torch.no_grad(), torch.jit.optimized_execution(False):
             function = torch._C._create_function_from_graph("forward", body)
-            outputs, *inner = function(module._c, *map(_to_torch, inputs.values()))
+            outputs, *inner = function(module._c, *(_to_torch(inputs[name]) for name in graph.inputs))
+        for name in graph.state:
+            inputs[name][...] = name == STARTED or _from_torch(_attribute(module, name.removeprefix(LATER)))
         arrays = [_from_torch(x) for x in tree_leaves(outputs) if x is not None]
         return arrays, {name: _from_torch(x) for name, x in zip(names, inner) if x is not None}
 
     return run
+
+
+def _attribute(owner: Any, path: str) -> Any:
+    for part in path.split("."):
+        if isinstance(owner, list | tuple | dict):
+            owner = owner[int(part) if part.isdigit() else part]
+        else:
+            owner = getattr(owner, part)
+    return owner
 
 
 def _copy(body: Any, value: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from graphweld.errors import InputError, Origin, UnsupportedError
 from graphweld.formats import aten
-from graphweld.formats.aten import Number, Program, live
+from graphweld.formats.aten import Number, Program, Tensor, live, read_program
 from graphweld.formats.fx import guards
 from graphweld.formats.reading import Request
 from graphweld.ir import Graph, TensorType, verify
 from graphweld.ir.types import I64
 from graphweld.torch import recurrence
+from graphweld.torch.attributes import Assignments
 from graphweld.torch.reading import Reader, fake, fake_mode
 from graphweld.torch.steadiness import steady_trace
 
@@ -28,7 +30,10 @@ def export(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any = N
     """
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"export takes a module, not a {type(module).__name__}", remedy="Wrap it in a nn.Module.")
-    graph = read(steady_trace(module, lambda: trace(module, example_inputs, dynamic_shapes)))
+    assignments = Assignments(
+        module, partial(steady_trace, module, partial(trace, module, example_inputs, dynamic_shapes))
+    )
+    graph = read_program(Request(), lambda program: _read_call(assignments, program))
     verify(graph)
     return graph.bind(graph.weights)
 
@@ -48,31 +53,42 @@ def trace(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any = No
 
 
 def read(exported: torch.export.ExportedProgram) -> Graph:
+    return read_program(Request(), lambda program: program.returning([(None, _run(exported, program, {}))]))
+
+
+def _read_call(assignments: Assignments, program: Program) -> Graph:
+    results = _run(assignments.trace(program), program, assignments.inputs)
+    return program.returning([(None, assignments.finish(program, results))])
+
+
+def _run(exported: torch.export.ExportedProgram, program: Program, given: Mapping[str, Tensor]) -> list[Any]:
+    """`given` holds tensors that take the place of buffers."""
     mode = fake_mode(exported.graph)
     assumed = mode.shape_env.guards if mode.shape_env else []
     reader, settled = Reader(mode), len(assumed)
-    with Program(Request()) as program:
-        _declare(exported, reader, program)
-        guards.enforce(exported._guards_code, program)
-        for node in exported.graph.nodes:
-            if node.op == "call_function":
-                reader.run(node)
-        for guard in assumed[settled:]:  # what decompositions have just assumed about the sizes
-            aten.call("_assert", [reader.sizes.evaluate(guard.expr), f"the model was traced for {guard.expr}"])
-        results = zip(exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True)
-        return program.returning(
-            [(None, reader.look_up(x)) for spec, x in results if spec.kind == OutputKind.USER_OUTPUT]
-        )
+    _declare(exported, reader, program, given)
+    guards.enforce(exported._guards_code, program)
+    for node in exported.graph.nodes:
+        if node.op == "call_function":
+            reader.run(node)
+    for guard in assumed[settled:]:  # what decompositions have just assumed about the sizes
+        aten.call("_assert", [reader.sizes.evaluate(guard.expr), f"the model was traced for {guard.expr}"])
+    results = zip(exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True)
+    return [reader.look_up(x) for spec, x in results if spec.kind == OutputKind.USER_OUTPUT]
 
 
-def _declare(exported: torch.export.ExportedProgram, reader: Reader, program: Program) -> None:
+def _declare(
+    exported: torch.export.ExportedProgram, reader: Reader, program: Program, given: Mapping[str, Tensor]
+) -> None:
     nodes, held = exported.graph.find_nodes(op="placeholder"), {**exported.state_dict, **exported.constants}
     tensors = [fake(node) for node in nodes if isinstance(fake(node), torch.Tensor)]
     reader.sizes.declare((size for tensor in tensors for size in tensor.shape), is_guarded=False)
     for node, spec in zip(nodes, exported.graph_signature.input_specs, strict=True):
         example = fake(node)
         with program.at(Origin(name=spec.target or node.name)):
-            if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
+            if spec.target in given:
+                reader.values[node] = given[spec.target]
+            elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
                 if node.users:
                     reader.values[node] = program.weight(spec.target, array=live.array_of(held[spec.target]))
             elif isinstance(example, torch.Tensor):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 from torch.export import ExportedProgram
@@ -16,8 +17,13 @@ from graphweld.torch.surroundings import Change, Surroundings
 _REMEDY = 'Keep state in buffers and draw with torch.rand, or use torch.compile(backend="graphweld").'
 
 
-def steady_trace(module: torch.nn.Module, trace: Callable[[], ExportedProgram]) -> ExportedProgram:
-    """The trace of the next call. If that assigns a Python value, the call after it must be the same."""
+def steady_trace(
+    module: torch.nn.Module, trace: Callable[[], ExportedProgram], watching: AbstractContextManager[None]
+) -> ExportedProgram:
+    """The trace of the next call. If that assigns a Python value, the call after it must be the same.
+
+    `watching` takes back the assignments that it can carry, before they are looked for here.
+    """
     changes: list[Change] = []
     deeds: list[str | None] = []
 
@@ -26,7 +32,7 @@ def steady_trace(module: torch.nn.Module, trace: Callable[[], ExportedProgram]) 
         deeds.append(trial.unrepeatable())
 
     surroundings = Surroundings({"module": module})
-    with module.register_forward_hook(look):
+    with watching, module.register_forward_hook(look):
         with surroundings.trial() as trial:
             exported = trace()
         if (assigned := list(changes)) and not any(deeds):

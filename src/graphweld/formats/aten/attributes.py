@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from graphweld.formats.aten.program import Program
 
 LATER = "later/"  # begins the name of state that had another type in the first call
+STARTED = f"{LATER}started"  # the state that tells the first call from the others
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
-from graphweld.formats.aten.attributes import LATER, Forms
+from graphweld.formats.aten.attributes import STARTED, Forms
 from graphweld.formats.aten.program import Contradicted, Program
 from graphweld.formats.reading import Request
 from graphweld.ir import Builder, Graph, Node, TensorType, Value
@@ -39,7 +39,7 @@ def read_program(request: Request, read: Callable[[Program], Graph]) -> Graph:
 
 def _joined(first: Graph, later: Graph) -> Graph:
     """One graph, in which a flag in the state tells the first call from the others."""
-    flag, count = f"{LATER}started", len(first.output_names)
+    flag, count = STARTED, len(first.output_names)
     types = first.parameters | later.parameters | {flag: TensorType((), BOOL)}
     written = tuple(dict.fromkeys([*first.written, *later.written]))
     weights: dict[str, Sequence[Value]] = {}
