@@ -12,8 +12,10 @@ import numpy as np
 import onnx
 import pytest
 from huggingface_hub import constants, file_download
+from typer.testing import CliRunner
 
 import graphweld as gw
+from graphweld.cli.main import app
 from tests.formats.onnx.peer import model_of
 from tests.graphs import normal
 
@@ -116,6 +118,12 @@ def test_a_model_comes_with_its_external_data(hub, product, tmp_path, address):
     np.testing.assert_array_equal(gw.load(address).weights["w"], W)
     assert (snapshot / "onnx/m.data").resolve().parent.parent == tmp_path / "cache/blobs"
     np.testing.assert_array_equal(gw.load(snapshot / "onnx/m.onnx").weights["w"], W)
+
+
+def test_onnx_runtime_is_given_the_cached_files(hub, product):
+    hub.push(product(W))
+    result = CliRunner().invoke(app, ["diff", ADDRESS, "--against", "onnxruntime", "--random"])
+    assert result.exit_code == 0, result.output
 
 
 def test_all_files_come_from_one_commit(hub, product):

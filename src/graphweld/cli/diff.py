@@ -68,6 +68,7 @@ def diff(
     from graphweld.cli import comparing
     from graphweld.cli.job import Job
     from graphweld.explain import diffing, peers
+    from graphweld.formats import hub
 
     check_tolerance(tolerance)
     _refuse_if_unusable(source, other, destination)
@@ -79,7 +80,8 @@ def diff(
         feed = comparing.make_feed(job, state, sequence, steps, comparing.fixed_sizes(job.graph, shown, names))
         result = diffing.diff(job.graph, shown, names, feed, tolerance, precision.value)
     else:
-        peer = peers.open_peer(str(other.against), Path(source.model), job.graph, trust=source.trust, threads=threads)
+        file = hub.fetch(source.model) if source.model.startswith(hub.SCHEME) else Path(source.model)
+        peer = peers.open_peer(str(other.against), file, job.graph, trust=source.trust, threads=threads)
         feed, shown = comparing.make_feed(job, state, sequence, steps, {}), job.graph
         result = peers.diff_against(job.graph, peer, feed, tolerance, precision.value)
     for warning in result.warnings:

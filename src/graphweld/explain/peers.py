@@ -22,6 +22,7 @@ from graphweld.explain.diffing import Arrays, Diff, Feed, Side, allowance, measu
 from graphweld.explain.divergence import Divergence
 from graphweld.explain.recording import Tensor, ancestry, narrow_type, refuse_if_random
 from graphweld.formats.aten.attributes import LATER, STARTED
+from graphweld.formats.folders import locate
 from graphweld.formats.loading import FORMATS
 from graphweld.ir import Array, Graph
 from graphweld.ir.arguments import as_array
@@ -120,6 +121,8 @@ def _onnxruntime(path: Path, graph: Graph, threads: int | None) -> Peer:
     import onnx
     import onnxruntime
 
+    from graphweld.formats.onnx.tensors import external_files
+
     model = onnx.load(path, load_external_data=False)
     wanted = {node.origin.name for node in graph.body.nodes}
     inner = [name for node in model.graph.node if (name := next(filter(None, node.output), "")) in wanted]
@@ -128,7 +131,11 @@ def _onnxruntime(path: Path, graph: Graph, threads: int | None) -> Peer:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level, options.enable_cpu_mem_arena = threads or 0, 4, False
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.resolve().parent))
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent.resolve()))
+    # It refuses links that leave that folder, as a download cache's do, so it is handed those files' bytes.
+    links = [name for name in external_files(path) if (file := locate(name, path)) and file.is_symlink()]
+    if buffers := [np.fromfile(path.parent / name, np.uint8) for name in links]:
+        options.add_external_initializers_from_files_in_memory(links, buffers, [x.size for x in buffers])
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     declared = [output.name for output in model.graph.output][: len(outputs)]
 
