@@ -10,6 +10,7 @@ import graphweld as gw
 from graphweld import ops
 from graphweld.ir import TensorType, symbol
 from graphweld.runtime import binding, compilation
+from graphweld.runtime.cache import _limit, folder
 from tests.graphs import assert_close, normal, trace
 
 X, ROWS = normal(5, 40), np.array([3, 0])
@@ -108,3 +109,25 @@ def test_a_second_process_generates_no_code_for_a_small_model(cache):
     prelude = "from tests.runtime.test_cache import *; "
     for sabotage in ("", "binding.object_code = compilation.schedule = None; "):
         subprocess.run([sys.executable, "-c", prelude + sabotage + "check(normal(40, 30))"], check=True)
+
+
+@pytest.mark.parametrize("word", ["off", "OFF", "0", "false", "False", "no", "", " off "])
+def test_the_cache_can_be_switched_off(word, monkeypatch):
+    monkeypatch.setenv("GRAPHWELD_CACHE", word)
+    assert folder() is None
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("0.5", 500_000), ("2GB", 2 * 10**9), ("1.5 g", 1_500_000_000), ("3MiB", 3 << 20), ("0", 0), ("", 4 * 10**9)],
+)
+def test_the_limit_may_have_a_fraction_or_a_unit(text, size, monkeypatch):
+    monkeypatch.setenv("GRAPHWELD_CACHE_MB", text)
+    assert _limit() == size
+
+
+@pytest.mark.parametrize("text", ["lots", "-1", "nan", "1,5", "2 GB each"])
+def test_a_limit_that_is_no_size_is_refused(text, cache, monkeypatch):
+    monkeypatch.setenv("GRAPHWELD_CACHE_MB", text)
+    with pytest.raises(gw.InputError, match=f"GRAPHWELD_CACHE_MB is '{text}'"):
+        check(normal(40, 30))

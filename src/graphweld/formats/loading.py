@@ -18,7 +18,7 @@ from graphweld.formats import hub, limits, pasted, stand_ins
 from graphweld.formats.reading import Example, Request
 from graphweld.formats.weights import read_arrays, weights_path
 from graphweld.ir import Array, Dim, DType, Expr, Graph, Shape, TensorType, symbol, verify
-from graphweld.ir.graph import STAND_INS, owned
+from graphweld.ir.graph import STAND_INS, is_setting, owned
 from graphweld.ir.types import DTYPES, as_dtype
 
 
@@ -86,7 +86,7 @@ def load(
         data = contents(file, mapped=mapped)
         request = _request(file, weights, shapes, function, attributes, outputs, trust)
         graph = _read(data, dialect, replace(request, mapped=mapped))
-    has_arrays = isinstance(weights, Mapping) and bool(weights)
+    has_arrays = isinstance(weights, Mapping) and not all(map(is_setting, weights.values()))
     return replace(graph, is_from_files=is_on_disk(file) and not has_arrays)
 
 
@@ -125,7 +125,7 @@ def _read(source: Source, dialect: str | None, request: Request) -> Graph:
         with collecting_rarely(source.count("\n") if isinstance(source, str) else 0):
             graph = importlib.import_module(f"graphweld.formats.{format.name}.reader").read(source, request)
         if STAND_INS in graph.notes or (isinstance(source, str) and stand_ins.KEY in source):
-            graph = stand_ins.marked(graph)
+            graph = stand_ins.marked(graph, request.weights)
         graph = graph.adopt(request.weights) if request.weights else graph
         limits.check_tensors(graph)
         verify(graph)

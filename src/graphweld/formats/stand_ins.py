@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 
 from graphweld.errors import StandInWarning
@@ -21,10 +22,10 @@ def comment(graph: Graph, mark: str) -> str:
     return "".join(f"{mark} {key}: {value}\n" for key, value in metadata(graph).items())
 
 
-def marked(graph: Graph) -> Graph:
-    """A file does not say which weights are made up, so all are taken to be."""
+def marked(graph: Graph, given: Iterable[str]) -> Graph:
+    """A file does not say which weights are made up, so all are taken to be. Some that are `given` are inputs."""
     notes = tuple(dict.fromkeys([*graph.notes, STAND_INS]))
-    return replace(graph, notes=notes, stand_ins=frozenset([*graph.weights, *graph.missing]))
+    return replace(graph, notes=notes, stand_ins=frozenset([*graph.weights, *graph.missing, *given]))
 
 
 def warn(source: object, stacklevel: int) -> None:
