@@ -63,4 +63,6 @@ def _dependence(node: Node) -> Dependence:
     if node.op is ops.while_loop:
         return loop_dependence(node)[1:]
     floats = [at for at, operand in enumerate(node.inputs) if operand.dtype in FLOATS]
+    if node.op is ops.with_slopes:
+        return [[at for at in floats if at % 2]]
     return [floats if result.dtype in FLOATS and node.op is not ops.stop_gradient else () for result in node.outputs]

@@ -14,7 +14,8 @@ from graphweld.ir import Builder, Node, Region, Value, dims
 _VIEWS = (ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.concat, ops.pad, ops.stop_gradient)
 _LOGIC = (ops.select, ops.equal, ops.not_equal, ops.less, ops.less_equal, ops.bit_and, ops.bit_or, ops.bit_not)
 # Doing one of these again costs less than storing and loading its result.
-_CHEAP = {*_VIEWS, *_LOGIC, ops.add, ops.sub, ops.mul, ops.neg, ops.abs, ops.maximum, ops.minimum, ops.cast, ops.relu}
+_BOUNDS = (ops.maximum, ops.minimum, ops.relu, ops.clamp)
+_CHEAP = {*_VIEWS, *_LOGIC, *_BOUNDS, ops.add, ops.sub, ops.mul, ops.neg, ops.abs, ops.cast}
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 from graphweld.ir.builder import constant, missing, require
-from graphweld.ops.activations import gelu, log_softmax, relu, softmax
+from graphweld.ops.activations import clamp, gelu, log_softmax, relu, safe_softmax, softmax
 from graphweld.ops.composite import Composite
 from graphweld.ops.contractions import conv, matmul
 from graphweld.ops.control import branch, check, define_size, scan, while_loop
@@ -53,6 +53,7 @@ from graphweld.ops.layers import batch_norm, group_norm, layer_norm, linear, mea
 from graphweld.ops.ranking import suppress, top_k
 from graphweld.ops.reductions import arg_reduce, cumulate, pool, reduce
 from graphweld.ops.selection import compact
+from graphweld.ops.slopes import with_slopes, without_slopes
 from graphweld.ops.sources import entropy, full, iota, scalar, size_value
 from graphweld.ops.transposed import conv_transpose
 from graphweld.ops.views import (

@@ -8,6 +8,7 @@ from graphweld import ops
 from graphweld.autodiff.rules.table import derivative
 from graphweld.autodiff.rules.views import sum_to
 from graphweld.ir import Node, Value
+from graphweld.ir.types import BOOL
 
 
 @derivative(ops.stop_gradient)
@@ -18,6 +19,34 @@ def _stop_gradient(node: Node, at: int, g: Value) -> None:
 @derivative(ops.relu)
 def _relu(node: Node, at: int, g: Value) -> Value:
     return ops.select(node.output <= 0, 0, g)  # the result is kept anyway, so the operand need not be
+
+
+@derivative(ops.with_slopes)
+def _with_slopes(node: Node, at: int, g: Value) -> Value | None:
+    if at % 2 == 0:
+        return None
+    x, slope = node.inputs[at : at + 2]
+    g = ops.select(slope, g, 0) if slope.dtype == BOOL else g * slope
+    return ops.cast(sum_to(ops.broadcast(g, ops.broadcast_shape(g.shape, x.shape)), x.shape), x.dtype)
+
+
+@derivative(ops.clamp)
+def _clamp(node: Node, at: int, g: Value) -> Value:
+    operands: list[Value | None] = list(node.inputs)
+    for absent in node.attrs["absent"] or ():
+        operands.insert(absent, None)
+    x, low, high = operands
+    assert x is not None
+    within = ops.less if node.attrs["flat_at_bounds"] else ops.less_equal
+    if at == 0:
+        conditions = [within(a, b) for a, b in ((low, x), (x, high)) if a is not None and b is not None]
+    elif at == 1 and low is not None:
+        conditions = [x < low] if high is None else [x < low, low < high]
+    else:
+        conditions = [x > high] if low is None else [(x > high) | (low > high)]
+    for condition in conditions:
+        g = ops.select(condition, g, 0)
+    return sum_to(g, node.inputs[at].shape)
 
 
 @derivative(ops.gelu)
@@ -31,7 +60,7 @@ def _gelu(node: Node, at: int, g: Value) -> Value:
     return g * (gate + gate * (1 - gate) * x * (scale + 3 * scale * cubic * (x * x)))
 
 
-@derivative(ops.softmax)
+@derivative(ops.softmax, ops.safe_softmax)
 def _softmax(node: Node, at: int, g: Value) -> Value:
     return node.output * (g - ops.reduce(g * node.output, "sum", node.attrs["axis"], keepdims=True))
 

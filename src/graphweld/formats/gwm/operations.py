@@ -103,4 +103,7 @@ OPERATIONS: dict[str, Signature] = {
     "batch_norm": _row("x scale? bias? mean variance", axis=Kind.INTEGER, epsilon=Kind.FLOAT),
     "stop_gradient": _row("x"),
     "compact": _row("mask"),
+    "clamp": _row("x low? high?", flat_at_bounds=Kind.FLAG),
+    "safe_softmax": _row("x", axis=Kind.INTEGER),
+    "with_slopes": _row("y pairs..."),
 }
