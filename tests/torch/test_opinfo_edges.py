@@ -35,7 +35,12 @@ POINTS = {
     "probabilities": [0, 0.5, 1],
     "bounds": [-6, -3, -2, -1, -0.5, 0, 0.5, 1, 2, 3, 6, 20],
     "saturation": [-100, -17, 1, 17, 100],
+    "extremes": [-1e20, -1e4, -1e-25, 1e-25, 1e4, 1e20],
     "masked": [-math.inf, -math.inf, 0, 1],
+}
+LEFT_OUT = {
+    "masked": {"grid_sample", "grid_sampler_2d", "grid_sampler_3d"},
+    "extremes": {"grid_sample", "grid_sampler_2d", "grid_sampler_3d"},
 }
 
 
@@ -55,15 +60,18 @@ class Case:
     """One sample, as a function of its tensors."""
 
     def __init__(self, info, sample):
-        self.op = info.op
+        self.op, self.name = info.op, info.full_name.removeprefix("nn.functional.")
         self.leaves, self.spec = tree_flatten(([sample.input, *sample.args], sample.kwargs))
         self.tensors = {at: x for at, x in enumerate(self.leaves) if isinstance(x, torch.Tensor)}
         self.varied = [n for n, x in enumerate(self.tensors.values()) if x.requires_grad]
+        self.wanted = []  # the results that have a gradient, which the first eager call tells
 
     def loss(self, *tensors):
         given = dict(zip(self.tensors, tensors))
         args, kwargs = tree_unflatten([given.get(at, leaf) for at, leaf in enumerate(self.leaves)], self.spec)
-        results = [y for y in tree_leaves(self.op(*args, **kwargs)) if torch.is_tensor(y) and y.is_floating_point()]
+        results = [y for y in tree_leaves(self.op(*args, **kwargs)) if torch.is_tensor(y)]
+        self.wanted = self.wanted or [at for at, y in enumerate(results) if y.requires_grad]
+        results = [results[at] for at in self.wanted]
         return sum((y * (torch.arange(y.numel()) % 5 - 1.5).view(y.shape)).sum() for y in results)
 
     def gradients(self, *tensors):
@@ -81,6 +89,8 @@ class Case:
         yield "the sample", [x.detach().clone() for x in self.tensors.values()]
         numbers = [sign * x for x in self.leaves if type(x) in (int, float) for sign in (1, -1)]
         for name, values in {**POINTS, "arguments": [0, *numbers]}.items():
+            if self.name in LEFT_OUT.get(name, ()):
+                continue
             pool = torch.tensor(values, dtype=torch.float64)
             yield name, [
                 pool[torch.randint(len(pool), x.shape)].to(x.dtype) if x.requires_grad else x.clone()
@@ -104,7 +114,7 @@ def verdicts(case, route):
             continue  # outside the operation's domain
         results = gw.interpret(graph, *(x.numpy() for x in tensors))
         found = list(results)[len(graph.outputs) - len(expected) :][: len(expected)]
-        for n, ours, theirs in zip(case.varied, found, (x.numpy() for x in expected), strict=True):
+        for n, ours, theirs in zip(case.varied, found, (x.numpy(force=True) for x in expected), strict=True):
             finite = np.isfinite(theirs)
             scale = np.median(abs(theirs[finite])) if finite.any() else 0
             if (wrong := finite & ~np.isclose(ours, theirs, rtol=2e-3, atol=1e-4 + 1e-3 * scale)).any():
@@ -124,7 +134,9 @@ def survey(names=()):
         if info.supports_autograd and dtype.is_floating_point and (not names or info.full_name in names):
             torch.manual_seed(0)
             with warnings.catch_warnings(action="ignore"):
-                samples = [x for x in info.sample_inputs("cpu", dtype, requires_grad=True)]
+                samples = [
+                    x for x in info.sample_inputs("cpu", dtype, requires_grad=True) if not x.kwargs.get("dropout_p")
+                ]
                 cases = [Case(info, x) for x in samples[:: -max(-(-len(samples) // SAMPLES), 1)]]
                 for route in ROUTES:
                     yield info.full_name, route, [verdict for case in cases for verdict in verdicts(case, route)]

@@ -55,7 +55,7 @@ class Flow:
         self.steps: list[Step] = []
         self.inputs = {name: Tensor(self._shape(type), type.dtype) for name, type in graph.inputs.items()}
         given = self.inputs | {name: self._initial(graph, name) for name in graph.state}
-        self._region(graph.body, [given[name] for name in graph.input_names])
+        self._region(ops.without_slopes(graph.body), [given[name] for name in graph.input_names])
         self.missing = {step.attrs["name"]: step.outputs[0] for step in self.steps if step.op is ops.missing}
 
     def _initial(self, graph: Graph, name: str) -> Tensor:

@@ -15,6 +15,12 @@ def _share(g: Value, wins: Value, loses: Value) -> Value:
     return ops.select(wins, g, ops.select(loses, 0, 0.5 * g))
 
 
+def _squared_radius(a: Value, b: Value) -> Value:
+    """Infinite at the origin, where the angle has no slope."""
+    total = a * a + b * b
+    return ops.select(ops.equal(total, 0), math.inf, total)
+
+
 def _bell(x: Value) -> Value:
     return 2 / math.sqrt(math.pi) * ops.exp(-(x * x))
 
@@ -27,12 +33,12 @@ _PARTIALS: dict[Op, tuple[Callable[..., Value] | None, ...]] = {
     ops.div: (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (y / b)),
     ops.rem: (lambda g, y, a, b: g, lambda g, y, a, b: -g * ops.round((a - y) / b)),
     ops.pow: (
-        lambda g, y, a, b: g * (b * ops.pow(a, ops.select(ops.equal(b, 0), 1, b - 1))),
+        lambda g, y, a, b: ops.select(ops.equal(b, 0), 0, g * (b * ops.pow(a, ops.select(ops.equal(b, 0), 1, b - 1)))),
         lambda g, y, a, b: g * (y * ops.log(ops.select(ops.equal(a, 0) & (b >= 0), 1, a))),
     ),
     ops.maximum: (lambda g, y, a, b: _share(g, a > b, a < b), lambda g, y, a, b: _share(g, b > a, b < a)),
     ops.minimum: (lambda g, y, a, b: _share(g, a < b, a > b), lambda g, y, a, b: _share(g, b < a, b > a)),
-    ops.atan2: (lambda g, y, a, b: g * b / (a * a + b * b), lambda g, y, a, b: -g * a / (a * a + b * b)),
+    ops.atan2: (lambda g, y, a, b: g * b / _squared_radius(a, b), lambda g, y, a, b: -g * a / _squared_radius(a, b)),
     ops.neg: (lambda g, y, x: -g,),
     ops.abs: (lambda g, y, x: ops.select(x > 0, g, ops.select(x < 0, -g, 0)),),
     ops.floor: (None,),

@@ -6,7 +6,6 @@ from graphweld import ops
 from graphweld.autodiff.rules.reductions import attains
 from graphweld.autodiff.rules.table import derivative, zeros_like
 from graphweld.ir import Node, Value
-from graphweld.ir.types import I64
 
 
 @derivative(ops.gather)
@@ -24,14 +23,9 @@ def _scatter(node: Node, at: int, g: Value) -> Value:
 
 
 def _overwritten(node: Node, at: int, g: Value) -> Value:
-    """Of several writes to one place, only the last counts."""
-    x, updates, *indices = node.inputs
-    if at == 0:
-        return ops.scatter(g, indices, zeros_like(updates))
-    turns = ops.reshape(ops.iota(indices[0].type.size), indices[0].shape)
-    last = ops.scatter(ops.full(x.shape[: len(indices)], 0, I64), indices, turns)
-    survives = ops.equal(ops.gather(last, indices), turns)
-    return ops.select(ops.unsqueeze(survives, range(turns.rank, updates.rank)), ops.gather(g, indices), 0)
+    """Each of several writes to one place gets its gradient, as in PyTorch."""
+    _, updates, *indices = node.inputs
+    return ops.gather(g, indices) if at else ops.scatter(g, indices, zeros_like(updates))
 
 
 def _contested(node: Node, at: int, g: Value) -> Value:

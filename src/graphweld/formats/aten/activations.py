@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
-
 from graphweld import ops
-from graphweld.formats import recipes
-from graphweld.formats.aten.elementwise import clamp, unary
+from graphweld.formats import kinks, recipes
+from graphweld.formats.aten.elementwise import unary
 from graphweld.formats.aten.scalars import Operand, convert, promote
 from graphweld.formats.aten.table import row
 from graphweld.ir import DType, Value
@@ -44,9 +42,15 @@ def celu(self: Value, alpha: float = 1) -> Value:
     return elu(self, alpha, 1, 1 / alpha)
 
 
+@row("graphweld.flat_clamp", result="pointwise")
+def flat_clamp(self: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
+    low, high = (None if bound is None else convert(bound, self.dtype) for bound in (min, max))
+    return kinks.clamp(self, low, high, flat_at_bounds=True)
+
+
 @row(result="pointwise")
 def hardtanh(self: Value, min_val: Operand = -1, max_val: Operand = 1) -> Value:
-    return clamp(self, convert(min_val, self.dtype), convert(max_val, self.dtype))
+    return flat_clamp(self, min_val, max_val)
 
 
 def _is_at_most(x: Value, threshold: Operand) -> Value:
@@ -72,7 +76,7 @@ def glu(self: Value, dim: int = -1) -> Value:
 
 
 def _hard_sigmoid(x: Value) -> Value:
-    return clamp(x + 3, 0, 6) / 6
+    return kinks.saturate(x + 3, 6) / 6
 
 
 def _log_sigmoid(x: Value) -> Value:
@@ -86,7 +90,7 @@ def log_sigmoid_forward(self: Value) -> tuple[Value, Value]:
 
 
 unary("relu", ops.relu, promote)
-unary("relu6", lambda x: clamp(x, 0, 6), promote)
+unary("relu6", lambda x: kinks.saturate(x, 6), promote)
 unary("selu", lambda x: elu(x, _SELU_ALPHA, _SELU_SCALE))
 unary("silu", lambda x: x * ops.sigmoid(x))
 unary("mish", rounded_once(lambda x: x * ops.tanh(softplus(x))))
@@ -112,9 +116,7 @@ _normalising("log_softmax", ops.log_softmax)
 
 @row("_safe_softmax")
 def safe_softmax(self: Value, dim: int, dtype: DType | None = None) -> Value:
-    """A row that is masked throughout gives zeros."""
-    x = ops.cast(self, dtype or self.dtype)
-    return ops.select(ops.equal(ops.reduce(x, "max", dim, keepdims=True), -math.inf), 0, ops.softmax(x, axis=dim))
+    return ops.safe_softmax(ops.cast(self, dtype or self.dtype), axis=dim)
 
 
 @row(result="pointwise")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,9 @@ from graphweld.formats.aten.tensors import Tensor
 from graphweld.ir import Expr, dims
 
 _DEEPEST = 10  # decompositions nest three or four deep; beyond this they are going round in a circle
+
+# The backward kernels of these give no slope at a bound, although they are decomposed with `clamp`, which does.
+_FLAT_AT_BOUNDS = re.compile(r"aten\.(grid_sampler_|multi(label)?_margin_loss)")
 
 
 class Call(NamedTuple):
@@ -54,12 +58,14 @@ class Translator(TorchDispatchMode):
         super().__init__()
         self._fake_mode, self._sizes = fake_mode, sizes
         self._handles: dict[int, tuple[torch.Tensor, Tensor]] = {}  # by id, with the fake that keeps the id taken
-        self._depth = 0
+        self._decomposing: list[str] = []  # the outermost first
 
     def translate(self, operation: Any, ours: Call, fakes: Call, expected: Any) -> Any:
         """Builds one operation. `fakes` and `expected` are PyTorch's idea of its arguments and its result."""
         try:
             namespace, name, overload = str(operation).split(".")
+            if name in ("clamp", "clamp_min") and any(map(_FLAT_AT_BOUNDS.match, self._decomposing)):
+                namespace, name = "graphweld", "flat_clamp"
             result = table.call(table.row_name(namespace, name, overload), *ours)
             live.check(result, expected)
         except Error as refusal:
@@ -71,7 +77,7 @@ class Translator(TorchDispatchMode):
         return result
 
     def decompose(self, operation: Any, ours: Call, fakes: Call) -> Any:
-        if self._depth == _DEEPEST:
+        if len(self._decomposing) == _DEEPEST:
             raise UnsupportedError(f"{operation} decomposes without end")
 
         def decomposition(*args: Any, **kwargs: Any) -> Any:
@@ -82,19 +88,19 @@ class Translator(TorchDispatchMode):
                 raise UnsupportedError(f"{operation} has no decomposition")
             return result
 
-        return self.follow(decomposition, ours, fakes)
+        self._decomposing.append(str(operation))
+        try:
+            return self.follow(decomposition, ours, fakes)
+        finally:
+            self._decomposing.pop()
 
     def follow(self, function: Callable[..., Any], ours: Call, fakes: Call) -> Any:
         """Builds the operations that `function` dispatches."""
         self._pair((fakes.args, list(fakes.kwargs.values())), (ours.args, list(ours.kwargs.values())))
         environment = self._fake_mode.shape_env
         quietly = environment.ignore_fresh_unbacked_symbols() if environment else contextlib.nullcontext()
-        self._depth += 1
-        try:
-            with quietly, torch.no_grad(), enable_python_dispatcher(), self._fake_mode, self:
-                result = function(*fakes.args, **fakes.kwargs)
-        finally:
-            self._depth -= 1
+        with quietly, torch.no_grad(), enable_python_dispatcher(), self._fake_mode, self:
+            result = function(*fakes.args, **fakes.kwargs)
         return mapped(result, self._ours)
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -10,7 +10,7 @@ import ml_dtypes
 
 from graphweld import ops
 from graphweld.errors import GraphError
-from graphweld.formats import elementary, recipes
+from graphweld.formats import elementary, kinks, recipes
 from graphweld.formats.aten.scalars import Operand, convert, known, promote, promote_to_float, result_type
 from graphweld.formats.aten.table import row
 from graphweld.ir import DType, Expr, Value, dims
@@ -62,7 +62,7 @@ def _floor_divide(a: Value, b: Value) -> Value:
         return a / b - lower
     # floor(a / b) would be one too high where the quotient rounds up to a whole number.
     whole = ops.round(_quotient(rounded_once(ops.sub)(a, rest), b)) - lower
-    return ops.select(ops.equal(b, 0), a / b, whole)
+    return ops.stop_gradient(ops.select(ops.equal(b, 0), a / b, whole))
 
 
 def _if_float(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
@@ -168,9 +168,8 @@ def power(self: Operand, exponent: Operand) -> Value:
 @row("clamp", "clip", "clamp_min", result="pointwise")
 def clamp(self: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     dtype = result_type(self, *(bound for bound in (min, max) if bound is not None))
-    x = ops.cast(self, dtype)
-    x = x if min is None else ops.maximum(x, convert(min, dtype))
-    return x if max is None else ops.minimum(x, convert(max, dtype))
+    low, high = (None if bound is None else convert(bound, dtype) for bound in (min, max))
+    return kinks.clamp(ops.cast(self, dtype), low, high)
 
 
 @row(result="pointwise")
@@ -237,11 +236,29 @@ def _copy_sign(magnitude: Value, sign: Value) -> Value:
 def _hypot(a: Value, b: Value) -> Value:
     large, small = ops.maximum(ops.abs(a), ops.abs(b)), ops.minimum(ops.abs(a), ops.abs(b))
     ratio = ops.select(ops.equal(small, large), 1, small / large)  # squaring the sides could overflow
-    return ops.select(_is_infinite(a) | _is_infinite(b), math.inf, large * ops.sqrt(1 + ratio * ratio))
+    length = ops.select(_is_infinite(a) | _is_infinite(b), math.inf, large * ops.sqrt(1 + ratio * ratio))
+    return ops.with_slopes(length, a, a / length, b, b / length)
 
 
-def _ignoring_nan(function: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
-    return lambda a, b: ops.select(ops.not_equal(a, a), b, ops.select(ops.not_equal(b, b), a, function(a, b)))
+def _times_logarithm(logarithm: Callable[[Value], Value]) -> Callable[[Value, Value], Value]:
+    @rounded_once
+    def apply(x: Value, y: Value) -> Value:
+        product = ops.select(ops.equal(x, 0) & ops.equal(y, y), 0, x * logarithm(y))
+        is_moot = ops.equal(x, 0) & ~(logarithm(y) > -math.inf)
+        return kinks.differentiated_as(product, ops.select(is_moot, 0, x) * logarithm(ops.select(is_moot, 1, y)))
+
+    return apply
+
+
+@rounded_once
+def _sinc(x: Value) -> Value:
+    is_zero = ops.equal(x, 0)
+    angle = ops.select(is_zero, 1, x) * math.pi
+    return ops.select(is_zero, 1, ops.sin(angle) / angle)
+
+
+def _ignoring_nan(is_chosen: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda a, b: ops.select(is_chosen(a, b) | ops.not_equal(b, b), a, b)
 
 
 for _name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc", "sin", "cos"):
@@ -252,6 +269,7 @@ unary("rsqrt", lambda x: 1 / ops.sqrt(x))
 unary("reciprocal", lambda x: 1 / x)
 for _name, _function in elementary.FUNCTIONS.items():
     unary(f"{_name} arc{_name[1:]}" if _name.startswith("a") else _name, _function)
+unary("sinc special_sinc", _sinc)
 unary("signbit", _sign_bit)
 unary("frac", lambda x: x - ops.trunc(x))
 unary("isnan", lambda x: ops.not_equal(x, x))
@@ -269,10 +287,12 @@ binary("fmod", ops.rem)
 binary("maximum", ops.maximum)
 binary("minimum", ops.minimum)
 binary("atan2 arctan2", ops.atan2, promote_to_float)
-binary("fmax", _ignoring_nan(ops.maximum))
-binary("fmin", _ignoring_nan(ops.minimum))
+binary("fmax", _ignoring_nan(lambda a, b: a >= b))
+binary("fmin", _ignoring_nan(lambda a, b: a <= b))
 binary("copysign", _copy_sign, promote_to_float)
 binary("hypot", _hypot, promote_to_float)
+binary("xlogy special_xlogy", _times_logarithm(ops.log), promote_to_float)
+binary("special_xlog1py", _times_logarithm(ops.log1p), promote_to_float)
 binary("logaddexp", _log_add_exp, promote_to_float)
 binary("eq", ops.equal)
 binary("ne not_equal", ops.not_equal)

@@ -7,6 +7,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
+from graphweld.formats import kinks
 from graphweld.formats.aten.elementwise import div, scaled
 from graphweld.formats.aten.scalars import Operand, convert
 from graphweld.formats.aten.table import row
@@ -26,6 +27,9 @@ def embedding(
     weight: Value, indices: Value, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
 ) -> Value:
     rows = ops.gather(weight, [indices])
+    if scale_grad_by_freq:
+        counts = ops.scatter(ops.full((weight.shape[0], 1), 0, I64), [indices], ops.scalar(1, I64), "sum")
+        rows = ops.with_slopes(rows, rows, 1 / ops.cast(ops.gather(counts, [indices]), rows.dtype))
     if padding_idx < 0:
         return rows
     return ops.select(ops.unsqueeze(ops.equal(indices, padding_idx), -1), ops.stop_gradient(rows), rows)
@@ -70,9 +74,15 @@ def scatter_reduce(self: Value, dim: int, index: Value, src: Value, reduce: str,
         counts = scatter(ops.full(self.shape, int(include_self), I64), dim, index, 1, "sum")
         totals = scatter_reduce(self, dim, index, src, "sum", include_self)
         return div(totals, ops.cast(ops.maximum(counts, 1), self.dtype), None if self.dtype in FLOATS else "floor")
-    if not include_self:
-        self = scatter(self, dim, index, ops.reductions.identity(_kind(reduce), self.dtype))
-    return scatter(self, dim, index, src, reduce)
+    if include_self:
+        return scatter(self, dim, index, src, reduce)
+    cleared = scatter(self, dim, index, ops.reductions.identity(_kind(reduce), self.dtype))
+    result = scatter(cleared, dim, index, src, reduce)
+    if reduce not in ("amax", "amin"):
+        return result
+    # In PyTorch an element that was left out still counts in a tie, and its share of the gradient is lost.
+    rivals = ops.select(ops.equal(self, result) & ops.not_equal(self, cleared), ops.stop_gradient(self), cleared)
+    return kinks.differentiated_as(result, scatter(rivals, dim, index, src, reduce))
 
 
 def _kind(reduce: str) -> str:

@@ -6,7 +6,7 @@ import ml_dtypes
 
 from graphweld import ops
 from graphweld.errors import UnsupportedError
-from graphweld.formats import recipes
+from graphweld.formats import kinks, recipes
 from graphweld.formats.aten.scalars import Dims, promote
 from graphweld.formats.aten.table import row
 from graphweld.formats.aten.tensors import Tensor
@@ -16,6 +16,7 @@ from graphweld.ops.precision import rounded_once, widened, with_any_parameters
 
 _NONE, _MEAN, _SUM = range(3)  # ATen's codes for a loss's reduction
 _LOWEST_LOG = -100  # binary_cross_entropy stays finite at 0 and 1
+_LEAST_VARIANCE = 1e-12  # and so does its gradient
 
 
 def _moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
@@ -233,9 +234,12 @@ def _weighted(losses: Value, weight: Value | None, reduction: int) -> Value:
 
 
 @row()
+@rounded_once
 def binary_cross_entropy(self: Value, target: Value, weight: Value | None = None, reduction: int = _MEAN) -> Value:
     of_true, of_false = (ops.maximum(log, _LOWEST_LOG) for log in (ops.log(self), ops.log1p(-self)))
-    return _weighted((target - 1) * of_false - target * of_true, weight, reduction)
+    losses = (target - 1) * of_false - target * of_true
+    slope = (self - target) / ops.maximum((1 - self) * self, _LEAST_VARIANCE)
+    return _weighted(ops.with_slopes(losses, self, slope, target, of_false - of_true), weight, reduction)
 
 
 @row()
@@ -250,8 +254,10 @@ def binary_cross_entropy_with_logits(
 
 @row()
 def huber_loss(self: Value, target: Value, reduction: int = _MEAN, delta: float = 1.0) -> Value:
-    error = ops.abs(ops.sub(*promote(self, target)))
-    return _reduced(ops.select(error < delta, error * error * 0.5, (error - delta / 2) * delta), reduction)
+    error = ops.sub(*promote(self, target))
+    size = ops.abs(error)
+    losses = ops.select(size < delta, size * size * 0.5, (size - delta / 2) * delta)
+    return _reduced(ops.with_slopes(losses, error, kinks.clamp(error, -delta, delta)), reduction)
 
 
 @row()

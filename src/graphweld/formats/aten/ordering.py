@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from graphweld import ops
+from graphweld.formats import kinks
+from graphweld.formats.aten.indexing import embedding
 from graphweld.formats.aten.reductions import topk
 from graphweld.formats.aten.scalars import Operand, promote
 from graphweld.formats.aten.table import row
 from graphweld.formats.aten.views import flatten
 from graphweld.formats.tables import only
 from graphweld.ir import Dim, Value, dims
-from graphweld.ir.types import F32, F64, I32, I64
+from graphweld.ir.types import F32, F64, FLOATS, I32, I64
+from graphweld.ops.precision import widened
 
 
 def _is_nan(x: Value) -> Value:
@@ -37,7 +40,12 @@ def median_along(self: Value, dim: int, keepdim: bool = False) -> tuple[Value, .
 
 @row()
 def median(self: Value) -> Value:
-    return median_along(flatten(self), 0)[0]
+    """Elements that equal it share the gradient."""
+    middle = median_along(flatten(self), 0)[0]
+    if self.dtype not in FLOATS:
+        return middle
+    ties = widened(ops.cast(ops.equal(self, middle) | _is_nan(self), self.dtype))
+    return ops.with_slopes(middle, self, ops.cast(ties / ops.reduce(ties, "sum"), self.dtype))
 
 
 def _running(kind: str) -> None:
@@ -108,6 +116,15 @@ def bincount(self: Value, weights: Value | None = None, minlength: Dim = 0) -> V
 _SUM, _MEAN, _MAX = range(3)  # ATen's codes for the mode of an embedding bag
 
 
+def _first_winners(rows: Value, bags: Value, maxima: Value) -> Value:
+    """The maxima again, each as the first element of its bag that attains it."""
+    turns, last = ops.positions(rows.shape, 0), rows.shape[0]
+    winning = ops.select(ops.equal(rows, ops.gather(maxima, [bags])), turns, last)
+    first = ops.scatter(ops.full(maxima.shape, last, I64), [bags], winning, "min")
+    winners = ops.select(ops.equal(turns, ops.gather(first, [bags])), rows, 0)
+    return ops.scatter(ops.full(maxima.shape, 0, rows.dtype), [bags], winners, "sum")
+
+
 @row("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
 def embedding_bag(
     weight: Value,
@@ -122,7 +139,7 @@ def embedding_bag(
 ) -> tuple[Value, None, None, None]:
     """The other results are for PyTorch's own backward kernel."""
     only("mode", mode, _SUM, _MEAN, _MAX)
-    count, rows = offsets.shape[0] - include_last_offset, ops.gather(weight, [indices])
+    count, rows = offsets.shape[0] - include_last_offset, embedding(weight, indices, -1, scale_grad_by_freq)
     bags = _search(ops.cast(offsets, I64), ops.iota(indices.shape[0]), right=True) - 1
     if padding_idx is not None and padding_idx >= 0:
         bags = ops.select(ops.equal(indices, padding_idx), count, bags)  # one more bag takes what is left out
@@ -131,5 +148,7 @@ def embedding_bag(
     empty = ops.full((count + 1, weight.shape[1]), ops.reductions.identity(kind, weight.dtype), weight.dtype)
     sizes = ops.scatter(ops.full((count + 1, 1), 0, I64), [bags], ops.scalar(1, I64), "sum")
     totals = ops.scatter(empty, [bags], rows, kind)
+    if mode == _MAX:
+        totals = kinks.differentiated_as(totals, _first_winners(rows, bags, totals))
     totals = totals / ops.cast(sizes, weight.dtype) if mode == _MEAN else totals
     return ops.narrow(ops.select(sizes > 0, totals, 0), 0, 0, count), None, None, None

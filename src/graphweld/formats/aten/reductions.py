@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from graphweld import ops
-from graphweld.formats import elementary
+from graphweld.formats import elementary, kinks
 from graphweld.formats.aten.elementwise import power
 from graphweld.formats.aten.scalars import Dims, Ints, Operand, promote
 from graphweld.formats.aten.table import row
@@ -46,7 +46,12 @@ def _extreme(kind: str) -> None:
 
     @row(kind)
     def with_position(self: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
-        return over_axes(self, [dim], keepdim), position(self, dim, keepdim)
+        """Only the element at the position gets a gradient."""
+        found, at = over_axes(self, [dim], True), position(self, dim, True)
+        if self.rank and self.dtype in FLOATS:
+            found = ops.with_slopes(found, self, ops.equal(ops.positions(self.shape, dim), at))
+        dropped = () if keepdim else _axes(self, [dim])
+        return ops.squeeze(found, dropped), ops.squeeze(at, dropped)
 
     @row(kind, f"a{kind}")
     def over_axes(self: Value, dim: Ints | None = None, keepdim: bool = False) -> Value:
@@ -84,7 +89,9 @@ def _spread_and_mean(x: Value, axes: tuple[int, ...], freedom: Value, root: bool
     unit = ops.select(peak > 2.0**40, 2.0**80, ops.select(peak < 2.0**-40, 2.0**-80, ops.scalar(1, x.dtype)))
     scaled = centred * (1 / unit)
     variance = ops.reduce(scaled * scaled, "sum", axes, keepdims=True) / freedom
-    return ops.sqrt(variance) * unit if root else variance * unit * unit, mean
+    if root:
+        return kinks.root(variance) * unit, mean
+    return ops.with_slopes(variance * unit * unit, x, centred * (2 / freedom)), mean
 
 
 def _spread(name: str, *, root: bool, with_mean: bool) -> None:
@@ -124,7 +131,8 @@ _quantifier("all", "min")
 @row()
 def logsumexp(self: Value, dim: Ints, keepdim: bool = False) -> Value:
     x, _ = promote(self, 0.0)
-    return elementary.log_sum_exp(x, _axes(x, dim), keepdim)
+    total = elementary.log_sum_exp(x, _axes(x, dim), True)
+    return ops.squeeze(ops.with_slopes(total, x, ops.exp(x - total)), () if keepdim else _axes(x, dim))
 
 
 @row("linalg_vector_norm")
@@ -140,7 +148,8 @@ def _norm(x: Value, ord: float, axes: tuple[int, ...], keepdim: bool) -> Value:
         return ops.reduce(x, "max" if ord > 0 else "min", axes, keepdim)
     if ord == 0:
         return ops.reduce(ops.cast(x > 0, x.dtype), "sum", axes, keepdim)
-    return power(ops.reduce(power(x, ord), "sum", axes, keepdim), 1 / ord)
+    total = ops.reduce(power(x, ord), "sum", axes, keepdim)
+    return total if ord == 1 else kinks.root(total, ord)
 
 
 @row()
@@ -153,12 +162,16 @@ def norm(
 @row(result="pointwise")
 @rounded_once
 def normalize(input: Value, p: float = 2, dim: Ints | None = None, eps: float = 1e-12) -> Value:
-    return input / ops.maximum(vector_norm(input, p, [1] if dim is None else dim, keepdim=True), eps)
+    return input / kinks.clamp(vector_norm(input, p, [1] if dim is None else dim, keepdim=True), eps, None)
 
 
 @row("cdist", "_cdist_forward")
 def distances(x1: Value, x2: Value, p: float = 2, compute_mode: int | None = None) -> Value:
-    return vector_norm(ops.unsqueeze(x1, -2) - ops.unsqueeze(x2, -3), p, [-1])
+    gaps = ops.unsqueeze(x1, -2) - ops.unsqueeze(x2, -3)
+    if p != math.inf:
+        return vector_norm(gaps, p, [-1])
+    widest = vector_norm(gaps, p, [-1], keepdim=True)  # each of several widest gaps gets the whole gradient
+    return ops.squeeze(ops.with_slopes(widest, ops.abs(gaps), ops.equal(ops.abs(gaps), widest)), -1)
 
 
 @row("sum_to_size", "_grad_sum_to_size", "SumToSize")

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 
 from graphweld import ops
-from graphweld.formats import elementary, recipes
+from graphweld.formats import elementary, kinks, recipes
 from graphweld.formats.mil.dtypes import dtype_named
 from graphweld.formats.mil.operations.table import rule
 from graphweld.formats.mil.sizes import exact_on_sizes, sizes_in
@@ -25,7 +25,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "logical_not": ops.bit_not,
     "sign": recipes.sign,
     "softplus": recipes.softplus,
-    "relu6": lambda x: recipes.clamp(x, 0, 6),
+    "relu6": lambda x: kinks.saturate(x, 6),
     "silu": lambda x: x * ops.sigmoid(x),
     "softsign": lambda x: x / (1 + ops.abs(x)),
     "square": lambda x: x * x,
@@ -66,7 +66,7 @@ _REDUCTIONS: dict[str, Callable[[Value, Axes, bool], Value]] = {
     "min": lambda x, axes, keep: ops.reduce(x, "min", axes, keep),
     "mean": lambda x, axes, keep: ops.mean(x, axes=axes, keepdims=keep),
     "l1_norm": lambda x, axes, keep: ops.reduce(ops.abs(x), "sum", axes, keep),
-    "l2_norm": rounded_once(lambda x, axes, keep: ops.sqrt(ops.reduce(x * x, "sum", axes, keep))),
+    "l2_norm": rounded_once(lambda x, axes, keep: kinks.root(ops.reduce(x * x, "sum", axes, keep))),
     "sum_square": lambda x, axes, keep: ops.reduce(x * x, "sum", axes, keep),
     "log_sum": rounded_once(lambda x, axes, keep: ops.log(ops.reduce(x, "sum", axes, keep))),
     "log_sum_exp": elementary.log_sum_exp,
@@ -119,12 +119,12 @@ def select(cond: Value, a: Value, b: Value) -> Value:
 
 @rule("clip")
 def clip(x: Value, alpha: float, beta: float) -> Value:
-    return recipes.clamp(x, alpha, beta)
+    return kinks.clamp(x, alpha, beta)
 
 
 @rule("threshold")
 def threshold(x: Value, alpha: float) -> Value:
-    return ops.maximum(x, alpha)
+    return kinks.clamp(x, alpha, None)
 
 
 @rule("log")
@@ -154,12 +154,12 @@ def gelu(x: Value, mode: str = "EXACT") -> Value:
 
 @rule("leaky_relu")
 def leaky_relu(x: Value, alpha: float = 0.01) -> Value:
-    return ops.select(x >= 0, x, x * alpha)
+    return ops.select(x > 0, x, x * alpha)
 
 
 @rule("prelu")
 def prelu(x: Value, alpha: Value) -> Value:
-    return ops.select(x >= 0, x, x * ops.per_channel(ops.cast(alpha, x.dtype), x.rank))
+    return ops.select(x > 0, x, x * ops.per_channel(ops.cast(alpha, x.dtype), x.rank))
 
 
 @rule("elu")
@@ -169,7 +169,7 @@ def elu(x: Value, alpha: float = 1.0) -> Value:
 
 @rule("sigmoid_hard")
 def sigmoid_hard(x: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return recipes.clamp(alpha * x + beta, 0, 1)
+    return kinks.saturate(alpha * x + beta, 1)
 
 
 @rule("linear_activation")
@@ -179,7 +179,7 @@ def linear_activation(x: Value, alpha: float, beta: float = 0.0) -> Value:
 
 @rule("clamped_relu")
 def clamped_relu(x: Value, alpha: float, beta: float) -> Value:
-    return ops.minimum(leaky_relu(x, alpha), beta)
+    return kinks.clamp(leaky_relu(x, alpha), None, beta, flat_at_bounds=True)
 
 
 @rule("thresholded_relu")

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats import elementary, recipes
+from graphweld.formats import elementary, kinks, recipes
 from graphweld.formats.onnx.operations.table import rule, rule_each
 from graphweld.formats.onnx.tensors import dtype_of
 from graphweld.formats.tables import choose
@@ -39,7 +39,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Exp": ops.exp,
     "Expm1": ops.expm1,
     "Floor": ops.floor,
-    "HardSwish": rounded_once(lambda x: x * recipes.clamp(x * (1 / 6) + 0.5, 0, 1)),
+    "HardSwish": rounded_once(lambda x: x * kinks.saturate(x * (1 / 6) + 0.5, 1)),
     "IsNaN": lambda x: ops.not_equal(x, x),
     "Log": _log,
     "Log1p": ops.log1p,
@@ -72,7 +72,7 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "LessOrEqual": ops.less_equal,
     "Mul": ops.mul,
     "Or": ops.bit_or,
-    "PRelu": lambda x, slope: ops.select(x < 0, x * slope, x),
+    "PRelu": lambda x, slope: ops.select(x > 0, x, x * slope),
     "Sub": ops.sub,
     "Xor": ops.bit_xor,
 }
@@ -141,8 +141,7 @@ def is_inf(X: Value, detect_negative: int = 1, detect_positive: int = 1) -> Valu
 
 @rule("Clip")
 def clip(input: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
-    input = input if min is None else ops.maximum(input, min)
-    return input if max is None else ops.minimum(input, max)
+    return kinks.clamp(input, min, max)
 
 
 @rule("Cast")
@@ -173,7 +172,7 @@ def gelu(X: Value, approximate: str = "none") -> Value:
 @rule("LeakyRelu")
 @rounded_once
 def leaky_relu(X: Value, alpha: float = 0.01) -> Value:
-    return ops.select(X < 0, X * alpha, X)
+    return ops.select(X > 0, X, X * alpha)
 
 
 @rule("ThresholdedRelu")
@@ -185,7 +184,7 @@ def thresholded_relu(X: Value, alpha: float = 1.0) -> Value:
 @rule("Elu")
 @rounded_once
 def elu(X: Value, alpha: float = 1.0) -> Value:
-    return ops.select(X < 0, ops.expm1(ops.minimum(X, 0)) * alpha, X)  # an overflow would spoil the slope
+    return ops.select(X > 0, X, ops.expm1(kinks.clamp(X, None, 0)) * alpha)  # an overflow would spoil the slope
 
 
 @rule("Selu")
@@ -203,4 +202,4 @@ def celu(X: Value, alpha: float = 1.0) -> Value:
 @rule("HardSigmoid")
 @rounded_once
 def hard_sigmoid(X: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return recipes.clamp(X * alpha + beta, 0, 1)
+    return kinks.saturate(X * alpha + beta, 1)

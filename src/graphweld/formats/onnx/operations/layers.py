@@ -180,7 +180,9 @@ def group_normalization(
 def lp_normalization(input: Value, axis: int = -1, p: int = 2) -> Value:
     only("p", p, 1, 2)
     total = ops.reduce(ops.abs(input) if p == 1 else input * input, "sum", axis, True)
-    return ops.select(ops.equal(total, 0), 0, input / (total if p == 1 else ops.sqrt(total)))
+    is_zero = ops.equal(total, 0)
+    total = ops.select(is_zero, 1, total)  # dividing by 0 would spoil the slope
+    return ops.select(is_zero, 0, input / (total if p == 1 else ops.sqrt(total)))
 
 
 @rule("LRN")

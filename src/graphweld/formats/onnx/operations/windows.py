@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
-from graphweld.formats import recipes
+from graphweld.formats import kinks, recipes
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.tables import only
 from graphweld.ir import Dim, Value, dims
@@ -119,7 +119,7 @@ def lp_pool(
 ) -> Value:
     window = window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
     window = recipes.with_overhang(X, window) if ceil_mode else window
-    return ops.pow(ops.pool(ops.pow(ops.abs(X), p), "sum", *window), 1 / p)
+    return kinks.root(ops.pool(ops.pow(ops.abs(X), p), "sum", *window), p)
 
 
 @rule("MaxPool")
@@ -206,4 +206,4 @@ def global_max_pool(X: Value) -> Value:
 
 @rule("GlobalLpPool")
 def global_lp_pool(X: Value, p: int = 2) -> Value:
-    return ops.pow(ops.reduce(ops.pow(ops.abs(X), p), "sum", range(2, X.rank), True), 1 / p)
+    return kinks.root(ops.reduce(ops.pow(ops.abs(X), p), "sum", range(2, X.rank), True), p)
