@@ -126,14 +126,6 @@ def pad_from_inside(x: Value, pads: Pads, reflect: bool) -> Value:
     return x
 
 
-def sample_places(extent: Dim, count: Dim, mode: str) -> Array:
-    """Where `count` samples fall along an axis: "half_pixel", "align_corners" or "asymmetric"."""
-    steps, extent, count = np.arange(fixed(count)), fixed(extent), fixed(count)
-    if mode == "align_corners":
-        return steps * (extent - 1) / max(count - 1, 1)
-    return (steps + 0.5) * extent / count - 0.5 if mode == "half_pixel" else steps * extent / count
-
-
 def interpolate(x: Value, axis: int, places: Array) -> Value:
     """Linear interpolation along an axis, clamped to its ends. Whole places only copy."""
     places = np.clip(places, 0, fixed(x.shape[axis]) - 1)

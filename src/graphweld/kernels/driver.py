@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from graphweld import loops as k
-from graphweld.ir import Dim, DType
+from graphweld.ir import Dim, DType, dims
 from graphweld.ir.types import I64, U8
 from graphweld.kernels.catalogue import Catalogue
 from graphweld.kernels.frame import Status, Word
 from graphweld.kernels.routine import Routine
-from graphweld.kernels.sizes import FrameLayout
+from graphweld.kernels.sizes import SCRATCH, FrameLayout, make_room, refuse_overflow
 from graphweld.loops import ADDRESS, Function, Pointer, Reg
 from graphweld.schedule.arena import Arena
 from graphweld.schedule.faults import Fault
 from graphweld.schedule.formula import Operand
 from graphweld.schedule.machine import Machine
-from graphweld.schedule.steps import Branch, Check, Define, Launch, Loop, Plan, Require, Step
+from graphweld.schedule.steps import Branch, Check, Define, Launch, Loop, Plan, Require, Step, buffers_of
 from graphweld.schedule.storage import Address, Buffer
 
 _STEPS_PER_FUNCTION = 24  # LLVM's time grows faster than a function's length
@@ -30,6 +30,10 @@ class Driver:
         self.plan, self.arena, self.weights, self.layout, self.machine = plan, arena, weights, layout, machine
         self.kernels = Catalogue(machine, layout)
         self.around_launch: Callable[[Launch, Pointer], AbstractContextManager[None]] = lambda *_: nullcontext()
+        # On the way to the step at hand: the sizes that are yet to be found, and the room that is known to be there.
+        self._unknown = set(arena.limits)
+        self._roomy: set[tuple[str, Dim]] = set()
+        self._needs = {buffer: (slot, arena.needed(buffer.nbytes)) for buffer, slot in arena.elastic.items()}
 
     def run(self) -> Function:
         @k.function("run", [I64], returns=I64)
@@ -67,9 +71,46 @@ class Driver:
 
             status = k.call(function, frame)
             _stop_if(k.not_equal(status, Status.DONE), status)
+            if isinstance(last := chunk[-1], Define | Loop):
+                self._learn(last.symbol if isinstance(last, Define) else last.counter, frame)
+
+    def _learn(self, name: str, frame: Pointer) -> None:
+        """Notes that a symbol has a new value, and checks the sizes that are known from now on."""
+        self._unknown = self._unknown - {name}
+        self._roomy = {need for need in self._roomy if name not in dims.symbols(need[1])}
+        if sizes := [size for size in self.plan.sizes if name in dims.symbols(size) and self._is_known(size)]:
+
+            @k.function("sizes", [I64], returns=I64)
+            def function(frame: Pointer) -> Dim:
+                self.layout.open(frame)
+                refuse_overflow(sizes)
+                return Status.DONE
+
+            status = k.call(function, frame)
+            _stop_if(k.not_equal(status, Status.DONE), status)
+
+    def _is_known(self, size: Dim) -> bool:
+        return self._unknown.isdisjoint(dims.symbols(size))
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        outer = self._unknown, self._roomy
+        yield
+        self._unknown, self._roomy = outer
+
+    def _find_room(self, step: Step, frame: Pointer) -> None:
+        """The first step to use an elastic slot checks all that can be checked, so that the run seldom starts again."""
+        needs = [self._needs[buffer] for buffer in buffers_of(step) if buffer in self._needs]
+        if isinstance(step, Launch) and self.arena.is_elastic(scratch := self.kernel_of(step)[1].scratch_bytes):
+            needs.append((SCRATCH, self.arena.needed(scratch)))
+        if not self._roomy.issuperset(needs):
+            needs += [need for need in self._needs.values() if self._is_known(need[1])]
+            make_room([need for need in dict.fromkeys(needs) if need not in self._roomy], self.layout, frame)
+            self._roomy = self._roomy.union(needs)
 
     def _step(self, step: Step, frame: Pointer, table: Pointer) -> None:
         layout = self.layout
+        self._find_room(step, frame)
         match step:
             case Launch():
                 with self.around_launch(step, frame):
@@ -81,36 +122,34 @@ class Driver:
             case Define():
                 count = self._pointer(step.count, frame)[0]
                 _stop_if((count < 0) | (step.bound is not None and count > step.bound), layout.fault(step.fault))
-                if step.bound is None:
-                    self._make_room(step.symbol, count, frame)
                 frame[layout.word(step.symbol)] = count
             case Branch():
-                with k.when(self._pointer(step.flag, frame)[0]):
+                with k.when(self._pointer(step.flag, frame)[0]), self._scope():
                     self._take(step.then, frame)
-                with k.otherwise():
+                with k.otherwise(), self._scope():
                     self._take(step.otherwise, frame)
             case Loop():
                 self._loop(step, frame)
 
     def _loop(self, loop: Loop, frame: Pointer) -> None:
         count = k.Var(0)
-        with k.repeat():
+        with k.repeat(), self._scope():
             frame[self.layout.word(loop.counter)] = count.value
             if loop.limit is not None:
                 k.leave_if(count.value >= loop.limit)
             if loop.flag:
                 k.leave_if(~self._pointer(loop.flag, frame)[0])
             if loop.stacks_rows:
-                self._make_room(loop.counter, count.value + 1, frame)
+                self._count_rows(loop.counter, count.value + 1, frame)
             self._take(loop.body, frame)
             poll = frame.view(ADDRESS)[Word.POLL]
             with k.when(k.not_equal(frame[Word.POLL], 0)):
                 _stop_if(k.not_equal(k.call(poll, frame, returns=I64), 0), Status.CANCELLED)
             count.value += 1
         if loop.flag and loop.counter in self.arena.rooms:
-            self._make_room(loop.counter, count.value, frame)
+            self._count_rows(loop.counter, count.value, frame)
 
-    def _make_room(self, name: str, needed: Reg, frame: Pointer) -> None:
+    def _count_rows(self, name: str, needed: Reg, frame: Pointer) -> None:
         with k.when(needed > self.arena.limits[name]):
             frame[self.layout.word(self.arena.rooms[name])] = k.maximum(needed + needed / 2, needed)
             k.finish(Status.GROW)

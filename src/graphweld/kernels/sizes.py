@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from graphweld import loops as k
 from graphweld.errors import UnsupportedError
 from graphweld.ir import Dim, dims
 from graphweld.ir.arguments import bound_margins
-from graphweld.ir.types import F64, I64
+from graphweld.ir.types import BOOL, F64, I64
 from graphweld.kernels.frame import Status, Word
 from graphweld.loops import ADDRESS, Function, Pointer, Reg
-from graphweld.schedule.arena import Arena
+from graphweld.schedule.arena import CEILING, Arena
 from graphweld.schedule.faults import Fault
 from graphweld.schedule.machine import CACHE_LINE
+from graphweld.schedule.magnitudes import LARGEST
 from graphweld.schedule.steps import Plan
 
-_MOST_BYTES = 2.0**56  # more than any address space, and far from where sums of sizes overflow
+SCRATCH = "·scratch"  # what the scratch areas are called when they are treated as a slot
+_MOST_BYTES = 2**56  # more than any address space, and far from where sums of sizes overflow
 _PAGE = 4096  # threads' scratch areas lie this far apart, out of reach of each other's prefetchers
 
 
@@ -34,6 +36,10 @@ class FrameLayout:
 
     def word(self, symbol: str) -> int:
         return self.symbols.setdefault(symbol, Word.SIZES + len(self.symbols))
+
+    def capacity(self, slot: str) -> int:
+        """The word for the bytes that an elastic slot holds. It only grows."""
+        return self.word(f"{slot}·capacity")
 
     def fault(self, fault: Fault) -> int:
         for symbol in fault.symbols or ():
@@ -60,37 +66,53 @@ def measure(arena: Arena, scratch: Sequence[Dim], layout: FrameLayout) -> Functi
     @k.function("measure", [I64], returns=I64)
     def function(frame: Pointer) -> Dim:
         layout.open(frame)
-        _solve(frame, layout)
+        given = _solve(frame, layout)
+        elastic = set(arena.elastic.values())
+        guessed = [arena.most(size) for size in dict.fromkeys(scratch) if arena.is_elastic(size)]
+        certain = [arena.most(size) for size in dict.fromkeys(scratch) if not arena.is_elastic(size)]
+        refuse_overflow(
+            [
+                *(size for size in plan.sizes if dims.symbols(size) <= given),
+                *(size for slot, sizes in arena.slots.items() if slot not in elastic for size in sizes),
+                *certain,
+            ]
+        )
         for requirement in plan.requirements:
             with k.when(~k.holds(requirement.condition)):
                 k.finish(layout.fault(requirement.fault))
 
-        def room(sizes: Sequence[Dim], unit: int) -> Reg:
-            largest = k.index(0)
-            for size in sizes:
-                _refuse_if_huge(size)
-                largest = k.maximum(largest, size)
-            return (largest + (unit - 1)) & -unit
+        def room(sizes: Iterable[Dim | Reg], unit: int) -> Reg:
+            largest = functools.reduce(k.maximum, sizes, k.index(0))
+            return (k.minimum(largest, _MOST_BYTES) + (unit - 1)) & -unit
 
-        each = room([arena.most(size) for size in dict.fromkeys(scratch)], _PAGE)
-        frame[Word.SCRATCH_BYTES] = each
+        def capacity(slot: str, guesses: Sequence[Dim]) -> list[Reg]:
+            ceiling = k.index(arena.limits[CEILING])
+            for guess in guesses:
+                capped = k.select(_magnitude([guess]) < float(LARGEST), k.minimum(ceiling, _clipped(guess)), ceiling)
+                frame[layout.capacity(slot)] = k.maximum(frame[layout.capacity(slot)], capped)
+            return [frame[layout.capacity(slot)]] if guesses else []
+
+        frame[Word.SCRATCH_BYTES] = each = room([*certain, *capacity(SCRATCH, guessed)], _PAGE)
+        with k.when(each > _MOST_BYTES / frame[Word.THREADS]):
+            k.finish(Status.TOO_LARGE)
         frame[layout.word(*dims.symbols(layout.arena_start))] = start = each * frame[Word.THREADS]
-        end = k.index(arena.fixed_bytes)
+        end = k.index(min(arena.fixed_bytes, _MOST_BYTES))
         for slot, sizes in arena.slots.items():
             frame[layout.word(slot)] = end
-            end = k.minimum(end + room(sizes, CACHE_LINE), int(_MOST_BYTES))
+            end = k.minimum(end + room(capacity(slot, sizes) if slot in elastic else sizes, CACHE_LINE), _MOST_BYTES)
+        with k.when(end >= _MOST_BYTES):
+            k.finish(Status.TOO_LARGE)
         frame[Word.WORKSPACE_BYTES] = start + end
-        for at, type in enumerate(plan.outputs):
+        for at in range(len(plan.outputs)):
             if at not in plan.late:
-                _refuse_if_huge(type.size)
                 layout.report_shape(frame, at)
         return Status.DONE
 
     return function
 
 
-def _solve(frame: Pointer, layout: FrameLayout) -> None:
-    """Defines the inputs' symbols, and checks every dimension against them."""
+def _solve(frame: Pointer, layout: FrameLayout) -> set[str]:
+    """Defines the inputs' symbols, checks every dimension against them, and returns their names."""
     declared = [size for type in layout.plan.inputs for size in type.shape]
     actual = [k.as_index(_shapes(frame)[at], name="size") for at in range(len(declared))]
     solved = dims.solve(declared, actual)
@@ -107,24 +129,53 @@ def _solve(frame: Pointer, layout: FrameLayout) -> None:
         fits = k.both(fits, k.equal(k.index(size), given))
     with k.when(~fits):
         k.finish(Status.MISMATCH)
+    return set(solved)
 
 
-def _refuse_if_huge(size: Dim) -> None:
-    if not isinstance(size, int) or size > _MOST_BYTES:
-        with k.when(_magnitude(size) > _MOST_BYTES):
+def make_room(needs: Sequence[tuple[str, Dim]], layout: FrameLayout, frame: Pointer) -> None:
+    """Ends the run with a request for more, unless each of these elastic slots holds the size that goes with it."""
+    refuse_overflow([size for _, size in needs])
+    is_short = k.literal(False, BOOL)
+    for slot, size in needs:
+        held, needed = frame[layout.capacity(slot)], k.index(_clipped(size))
+        # Room to spare keeps a size that creeps up from starting the run again every time.
+        frame[layout.capacity(slot)] = k.select(needed > held, k.maximum(needed, held + held / 2), held)
+        is_short |= needed > held
+    with k.when(is_short):
+        k.finish(Status.GROW)
+
+
+def refuse_overflow(sizes: Sequence[Dim]) -> None:
+    if sizes:
+        with k.when(_magnitude(sizes) >= float(LARGEST)):
             k.finish(Status.TOO_LARGE)
 
 
-def _magnitude(size: Dim) -> Reg:
-    """A bound on a size and on all that computing it passes through, in floats, which do not wrap around."""
+def _clipped(size: Dim) -> Dim:
+    return min(size, LARGEST) if isinstance(size, int) else size
+
+
+def _magnitude(sizes: Iterable[Dim]) -> Reg:
+    """One bound on these sizes and on all that computing them passes through, in floats, which do not wrap around.
+
+    A quotient, minimum or maximum counts with its value as an integer, which is right if its operands fit.
+    """
+    largest: dict[dims.Monomial, int] = {}
+    values: dict[dims.Atom, Reg] = {}
+
+    def note(size: Dim, *, is_operand: bool) -> None:
+        for atoms, factor in dims.terms(size).items():
+            # An operand that is one factor may be any int64, as the end is in min(end, n).
+            if not (is_operand and len(atoms) == len(dims.terms(size)) == factor == 1):
+                largest[atoms] = max(largest.get(atoms, 0), min(abs(factor), LARGEST))
+            for atom in (atom for atom in atoms if atom not in values):
+                values[atom] = abs(k.as_reg(dims.from_terms({(atom,): 1}), F64))
+                for operand in (atom.a, atom.b) if isinstance(atom, dims.Call) else ():
+                    note(operand, is_operand=True)
+
+    for size in sizes:
+        note(size, is_operand=False)
     total = k.literal(0, F64)
-    for atoms, factor in dims.terms(size).items():
-        factors = [
-            _magnitude(atom.a) + _magnitude(atom.b) * float(atom.function != "//")
-            if isinstance(atom, dims.Call)
-            and any(len(atoms) > 1 for side in (atom.a, atom.b) for atoms in dims.terms(side))
-            else abs(k.as_reg(dims.from_terms({(atom,): 1}), F64))
-            for atom in atoms
-        ]
-        total += functools.reduce(operator.mul, factors, k.literal(float(abs(factor)), F64))
+    for atoms, factor in largest.items():
+        total += functools.reduce(operator.mul, map(values.__getitem__, atoms), k.literal(float(factor), F64))
     return total

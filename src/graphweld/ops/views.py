@@ -108,7 +108,9 @@ class Slice(Op):
             first, last = (start, start + (size - 1) * step)[:: 1 if step > 0 else -1]
             yield size
             # An empty slice may start anywhere.
-            yield from (margin if dims.proves(margin) else size * margin for margin in (first, extent - 1 - last))
+            for margin in (first, extent - 1 - last):
+                if not dims.proves(margin) and not dims.proves(size * margin):
+                    yield dims.maximum(margin, -size)
 
     def evaluate(self, x: Array, *, starts: Sequence[int], sizes: Sequence[int], steps: Sequence[int]) -> Array:
         tail = x[(*(builtins.slice(start, None, step) for start, step in zip(starts, steps)), ...)]
@@ -216,8 +218,8 @@ def narrow(x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
     return slice(x, on_axis(start, [0] * x.rank), on_axis(size, x.shape), on_axis(step, [1] * x.rank))
 
 
-# Sources write "to the end" as the largest int32 or int64.
-_ENDLESS = 2**31 - 1
+# Sources write "to the end" as the largest int32, or as a number that no axis reaches.
+_INT32_ENDS, _ENDLESS = (2**31 - 1, 1 - 2**31, -(2**31)), 2**56
 
 
 def slice_range(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Value:
@@ -230,7 +232,7 @@ def slice_range(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: 
     def resolve(bound: Dim | None, default: Dim) -> Dim:
         if bound is None:
             return default
-        if isinstance(bound, int) and abs(bound) >= _ENDLESS and not isinstance(extent, int):
+        if isinstance(bound, int) and (abs(bound) >= _ENDLESS or bound in _INT32_ENDS) and not isinstance(extent, int):
             return high if bound > 0 else low
         if dims.proves(bound):
             return dims.minimum(bound, high)
@@ -240,7 +242,10 @@ def slice_range(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: 
         return dims.minimum(dims.maximum(bound + extent * is_negative, low), high)
 
     first, end = resolve(start, low if step > 0 else high), resolve(stop, high if step > 0 else low)
-    size = dims.maximum(dims.ceil_div(end - first if step > 0 else first - end, abs(step)), 0)
+    span = end - first if step > 0 else first - end
+    if abs(step) >= _ENDLESS:  # it takes one element at most, and would overflow an index
+        span, step = dims.minimum(span, 1), 1
+    size = dims.maximum(dims.ceil_div(span, abs(step)), 0)
     return narrow(x, axis, first if size != 0 else 0, size, step)
 
 

@@ -20,6 +20,7 @@ from graphweld.schedule.indices import note_batches, typical
 from graphweld.schedule.kinds import OPAQUE, is_product
 from graphweld.schedule.layouts import choose_layouts
 from graphweld.schedule.machine import Machine
+from graphweld.schedule.magnitudes import variable_sizes
 from graphweld.schedule.nests import plan_nest
 from graphweld.schedule.products import reserve_panels, schedule_product
 from graphweld.schedule.sinks import choose_sinks
@@ -34,6 +35,7 @@ _OWN_RULES = (ops.entropy, ops.scatter, ops.require, ops.check, ops.define_size,
 def schedule(graph: Graph, machine: Machine) -> Plan:
     body, count = expand(graph.body), len(graph.output_names)
     plan = Plan([value.type for value in body.params], [value.type for value in body.results[:count]])
+    plan.sizes = variable_sizes(body)
     note_batches(plan.inputs)
     planner = _Planner(plan, machine)
     homes = planner.scene.homes
@@ -189,7 +191,7 @@ class _Planner:
             for size in x.shape[: len(indices)]:
                 if not dims.proves(size - 1):  # there is no element to stand in for a bad index
                     fault = Fault(ops.indexing.INDEX_PROBLEM, node.origin, ops.indexing.INDEX_REMEDY)
-                    self.fuser.steps.insert(-1, Require((size - 1) * updates.type.size, fault))
+                    self.fuser.steps.insert(-1, Require(dims.maximum(size - 1, -updates.type.size), fault))
         self.fuser.settle(node.output, home)
 
     def _opaque(self, node: Node) -> None:

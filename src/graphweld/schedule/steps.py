@@ -165,6 +165,7 @@ class Plan:
     inputs: Sequence[TensorType]
     outputs: Sequence[TensorType]
     requirements: list[Require] = field(default_factory=list)  # on the inputs' sizes alone
+    sizes: Sequence[Dim] = ()  # each call checks that these do not overflow
     steps: list[Step] = field(default_factory=list)
     late: dict[int, Buffer] = field(default_factory=dict)  # the outputs whose size depends on the data, by position
 

@@ -63,7 +63,7 @@ class Scopes:
 
     def index(self, dim: Dim) -> Index:
         if isinstance(dim, int):
-            return Index(0, 1, str(dim))
+            return Index(0, 1, str((dim + 2**63) % 2**64 - 2**63))  # as in the stride of an axis that has one element
         terms = []
         for atoms, factor in sorted(dim.terms.items()):
             if atoms:

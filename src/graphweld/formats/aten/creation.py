@@ -107,17 +107,27 @@ def tensor(data: Any, dtype: DType | None = None, *placement: Any) -> Value:
     return build(data, dtype or result_type(*leaves(data) or [0.0]))
 
 
+def _whole(x: Operand) -> Operand:
+    if python_dtype(x) != F64:
+        return x
+    return convert(x, I64) if (number := known(x)) is None else int(number)
+
+
 def _arange(start: Operand, end: Operand, step: Operand, dtype: DType | None) -> Value:
     dtype = dtype or result_type(start, end, step)
+    if dtype == I64:  # PyTorch truncates the bounds first
+        start, end, step = map(_whole, (start, end, step))
     first, last, stride = (known(x) for x in (start, end, step))
     count: Dim
-    if all(isinstance(x, int | float) for x in (first, last, stride)):
-        count = max(math.ceil((last - first) / stride), 0)
-    elif isinstance(first, int | Expr) and isinstance(last, int | Expr) and isinstance(stride, int):
+    if stride == 0:
+        raise GraphError("the step of arange is 0")
+    if isinstance(first, int | Expr) and isinstance(last, int | Expr) and isinstance(stride, int):
         count = dims.maximum(dims.ceil_div(last - first if stride > 0 else first - last, abs(stride)), 0)
+    elif all(isinstance(x, int | float) for x in (first, last, stride)):
+        count = max(math.ceil((last - first) / stride), 0)
     else:
         count = ops.define_size(ops.ceil((convert(end, F64) - convert(start, F64)) / convert(step, F64)))
-    exact = F64 if result_type(start, step) in FLOATS else I64
+    exact = F64 if dtype in FLOATS and result_type(start, step) in FLOATS else I64
     values = ops.cast(ops.iota(count), exact)
     return ops.cast(
         values if (first, stride) == (0, 1) else values * convert(step, exact) + convert(start, exact), dtype

@@ -57,12 +57,17 @@ def _same(a: Dim, b: Dim) -> bool | None:
     return True if a == b else False if dims.proves(a - b - 1) or dims.proves(b - a - 1) else None
 
 
+def _divisor(size: Dim) -> Dim:
+    ops.require(size - 1, "a size is divided by zero")
+    return size
+
+
 _LARGEST_EXACT_POWER = 64  # beyond it an integer power overflows int64, and Python's would only take long
 
 for _name in ("add", "sub", "mul"):
     _binary(_name, getattr(operator, _name), getattr(operator, _name))
-_binary("floordiv", operator.floordiv, lambda a, b: a // b if dims.proves(b) else None)
-_binary("remainder", operator.mod, lambda a, b: a % b if dims.proves(b) else None)
+_binary("floordiv", operator.floordiv, lambda a, b: a // _divisor(b) if dims.proves(b) else None)
+_binary("remainder", operator.mod, lambda a, b: a % _divisor(b) if dims.proves(b) else None)
 _binary("div", operator.truediv)
 _binary("pow", lambda a, b: a**b if isinstance(b, int) and b < _LARGEST_EXACT_POWER else math.pow(a, b))
 _binary("min", min, dims.minimum)
@@ -79,6 +84,7 @@ for _name in ("sqrt", "exp", "log"):
     _unary(_name, getattr(math, _name), as_float=True)
 for _name in ("floor", "ceil", "trunc"):
     _unary(_name, getattr(math, _name), as_int=True)
+_unary("round", round, as_int=True)
 _unary("abs", abs)
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphweld import ops
 from graphweld.formats import recipes
 from graphweld.formats.aten.products import per_axis
 from graphweld.formats.aten.scalars import Dims, Ints
 from graphweld.formats.aten.table import row
+from graphweld.formats.scaling import scaled_size
 from graphweld.formats.tables import only
 from graphweld.ir import Dim, Value, dims
 from graphweld.ir.types import F32, F64, I64
@@ -100,26 +101,65 @@ def _pools(count: int) -> None:
         return recipes.adaptive_pool(self, "mean", per_axis(output_size, count))
 
 
-def _targets(x: Value, output_size: Dims | None, scales: Sequence[Any]) -> list[tuple[int, Dim, Value]]:
-    """For each spatial axis: its number, its new size, and how far the input moves for each step of the output."""
+class _Target(NamedTuple):
+    axis: int
+    size: Dim
+    step: Value  # how far the input moves for each step of the output
+    factor: float | None
+
+
+def _targets(x: Value, output_size: Dims | None, scales: Sequence[Any]) -> list[_Target]:
     count, wide = x.rank - 2, F64 if x.dtype == F64 else F32
     factors = per_axis(scales[0] if len(scales) == 1 and isinstance(scales[0], list | tuple) else scales, count)
     targets = []
     for axis, size, factor in zip(range(2, x.rank), per_axis(output_size, count), factors):
         extent = x.shape[axis]
-        if size is None:
-            top, bottom = float(factor).as_integer_ratio()
-            size = int(extent * factor) if isinstance(extent, int) else extent * top // bottom
+        size = scaled_size(extent, factor, F64) if size is None else size
+        ops.require(dims.minimum(extent, size) - 1, "an image to resize, and its result, must not be empty")
         step = ops.scalar(1 / factor, wide) if factor else ops.scalar(extent, wide) / size
-        targets.append((axis, size, step))
+        targets.append(_Target(axis, size, step, factor))
     return targets
+
+
+def _step_if_multiple(x: Value, target: _Target, multiple: int) -> Value:
+    """Some kernels disregard the scale if the new size comes out as this multiple of the old."""
+    axis, size, step, factor = target
+    if not factor or factor == multiple:
+        return step
+    return ops.select(ops.equal(ops.scalar(size, I64), multiple * x.shape[axis]), 1 / multiple, step)
+
+
+def _is_small_image(targets: Sequence[_Target]) -> Value:
+    """PyTorch gives these to a kernel of their own, which picks other neighbours."""
+    return ops.scalar(targets[0].size + targets[1].size, I64) <= 128 if len(targets) == 2 else ops.constant(False)
+
+
+def _nearest(x: Value, axis: int, places: Value) -> Value:
+    return ops.take(x, ops.minimum(ops.cast(places, I64), x.shape[axis] - 1), axis)
 
 
 @row("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
 def upsample_nearest(self: Value, output_size: Dims | None, *scales: Any) -> Value:
-    for axis, size, step in _targets(self, output_size, scales):
-        source = ops.cast(ops.cast(ops.iota(size), step.dtype) * step, I64)
-        self = ops.take(self, ops.minimum(source, self.shape[axis] - 1), axis)
+    targets = _targets(self, output_size, scales)
+    for target in targets:
+        axis, size, step, factor = target
+        if len(targets) == 2 and factor and factor % 1:
+            snapped = _step_if_multiple(self, target, max(int(factor), 1)) if factor < 3 else step
+            step = ops.select(_is_small_image(targets), snapped, step)
+        self = _nearest(self, axis, ops.cast(ops.cast(ops.iota(size), step.dtype) * step, F32))
+    return self
+
+
+@row("_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d")
+def upsample_nearest_exact(self: Value, output_size: Dims | None, *scales: Any) -> Value:
+    targets = _targets(self, output_size, scales)
+    for axis, size, step, _ in targets:
+        centres = (ops.cast(ops.iota(size), F64) + 0.5) * ops.cast(step, F64)
+        # The general kernel subtracts half a pixel in a fused multiply-add, and then adds it again.
+        rounded = ops.cast(centres - 0.5, step.dtype) + 0.5
+        self = _nearest(
+            self, axis, ops.select(_is_small_image(targets), ops.cast(centres, F32), ops.cast(rounded, F32))
+        )
     return self
 
 
@@ -133,18 +173,19 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Value:
-    only("mode", mode, "nearest", "linear", "bilinear", "trilinear")
+    only("mode", mode, "nearest", "nearest-exact", "linear", "bilinear", "trilinear")
     only("antialias", antialias, False)
     if recompute_scale_factor:
-        size, scale_factor = [size for _, size, _ in _targets(input, size, [scale_factor])], None
-    if mode == "nearest":
-        return upsample_nearest(input, size, scale_factor)
+        size, scale_factor = [target.size for target in _targets(input, size, [scale_factor])], None
+    if mode.startswith("nearest"):
+        return (upsample_nearest if mode == "nearest" else upsample_nearest_exact)(input, size, scale_factor)
     return upsample_linear(input, size, bool(align_corners), scale_factor)
 
 
 @row("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
 def upsample_linear(self: Value, output_size: Dims | None, align_corners: bool, *scales: Any) -> Value:
-    for axis, size, step in _targets(self, output_size, scales):
+    for target in _targets(self, output_size, scales):
+        axis, size, step = target.axis, target.size, _step_if_multiple(self, target, 1)
         last, at = self.shape[axis] - 1, ops.cast(ops.iota(size), step.dtype)
         if align_corners:
             source = at * (ops.scalar(last, step.dtype) / dims.maximum(size - 1, 1))

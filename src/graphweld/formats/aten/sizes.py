@@ -10,7 +10,7 @@ from graphweld.errors import UnsupportedError
 from graphweld.formats.aten.table import call
 
 _UNARY = {"ToFloat": "Float", "TruncToInt": "Int", "FloorToInt": "floor", "CeilToInt": "ceil", "Not": "__not__"}
-_UNARY |= {"Abs": "abs", "OpaqueUnaryFn_sqrt": "sqrt", "floor": "floor", "ceiling": "ceil"}
+_UNARY |= {"Abs": "abs", "OpaqueUnaryFn_sqrt": "sqrt", "floor": "floor", "ceiling": "ceil", "RoundToInt": "round"}
 _FOLDED = {
     **{"Add": "add", "Mul": "mul", "Max": "max", "Min": "min", "And": "__and__", "Or": "__or__"},
     **{"FloorDiv": "floordiv", "CleanDiv": "floordiv", "Mod": "remainder", "PythonMod": "remainder"},

@@ -154,6 +154,16 @@ class Composer:
         match sorted(size.terms.items(), key=lambda term: self._order(dims.from_terms({term[0]: 1}))):
             case [((dims.Symbol(name=name),), 1)]:
                 return self._measure(name)
+            case [((dims.Call(function="//", a=Expr() as a, b=int(b)),), 1)] if (
+                len(a.terms) == 1 < max(a.terms.values())
+            ):
+                # Dividing first keeps a size times a fraction inside 32 bits.
+                ((atoms, factor),) = a.terms.items()
+                count, top, bottom = map(self.size, (dims.from_terms({atoms: 1}), factor, b))
+                whole, rest = (
+                    self._combine("mul", self._combine(by, count, bottom), top) for by in ("floor_div", "mod")
+                )
+                return self._combine("add", whole, self._combine("floor_div", rest, bottom))
             case [((dims.Call() as call,), 1)]:
                 pair = [call.a, call.b] if call.function == "//" else sorted((call.a, call.b), key=self._order)
                 return self._combine(_SIZE_FUNCTIONS[call.function], *map(self.size, pair))

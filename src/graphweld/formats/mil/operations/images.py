@@ -5,18 +5,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any
 
 from graphweld import ops
 from graphweld.formats import recipes
 from graphweld.formats.mil.operations.table import rule
+from graphweld.formats.scaling import scaled_size
 from graphweld.formats.tables import choose, only
 from graphweld.ir import Dim, Value, dims
 from graphweld.ir.types import F32, I32, I64
-
-# Converters store a ratio of sizes as a float, nudged up so that rounding down gives the size that was meant.
-_FINEST_RATIO = 10_000
 
 
 def _grid(extent: Dim, count: Dim, mode: str) -> tuple[Dim, Dim, Dim]:
@@ -50,13 +47,7 @@ def _resized(x: Value, sizes: Sequence[Dim], mode: str, nearest: bool = False) -
 
 
 def _scaled(x: Value, *factors: float) -> list[Dim]:
-    def scale(extent: Dim, factor: float) -> Dim:
-        if isinstance(extent, int):
-            return math.floor(extent * factor)
-        ratio = Fraction(factor).limit_denominator(_FINEST_RATIO)
-        return extent * ratio.numerator // ratio.denominator
-
-    return list(map(scale, x.shape[-2:], factors))
+    return [scaled_size(extent, factor, F32) for extent, factor in zip(x.shape[-2:], factors)]
 
 
 @rule("upsample_nearest_neighbor")

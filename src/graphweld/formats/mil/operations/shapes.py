@@ -11,7 +11,7 @@ from graphweld.formats.mil.operations.table import rule
 from graphweld.formats.mil.sizes import sizes_in
 from graphweld.formats.tables import Raw, as_python, choose
 from graphweld.ir import Dim, Value, dims
-from graphweld.ir.types import INTEGERS
+from graphweld.ir.types import I32, INTEGERS
 from graphweld.ops.operands import axis_of
 
 
@@ -176,8 +176,11 @@ def fill_like(ref_tensor: Value, value: Value | None = None) -> Value:
 @rule("range_1d")
 def range_1d(start: Value, end: Value, step: Value) -> Value:
     first, stop, stride = map(known, (start, end, step))
+    if start.dtype not in INTEGERS:
+        length = ops.cast(ops.maximum(ops.ceil((end - start) / step), 0), I32)  # rounded as the operands' type rounds
+        return ops.cast(ops.iota(*sizes_in(length)), start.dtype) * step + start
     if first is not None and stop is not None and stride is not None:
-        if (first, stride) == (0, 1) and start.dtype in INTEGERS:
+        if (first, stride) == (0, 1):
             return ops.cast(ops.iota(dims.maximum(stop.item(), 0)), start.dtype)
         return recipes.arange(start, end, step, start.dtype)
     count = ops.define_size(ops.maximum(-recipes.floor_divide(start - end, step), 0))

@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +16,10 @@ from graphweld.formats.onnx.operations.arithmetic import widened
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.operations.windows import Ints, conv, window_of
 from graphweld.formats.onnx.sizes import sizes as sizes_of
+from graphweld.formats.scaling import scaled_size
 from graphweld.formats.tables import Raw, as_python, choose, only
-from graphweld.ir import Dim, Value, dims
-from graphweld.ir.types import F64, FLOATS, I64, extremes
+from graphweld.ir import Dim, DType, Value, dims
+from graphweld.ir.types import F32, F64, FLOATS, I64, extremes
 from graphweld.ops.operands import axis_of
 
 
@@ -36,38 +36,42 @@ def _filter(is_cubic: bool, a: float = -0.75) -> Filter:
     return Filter(2, cubic) if is_cubic else Filter(1, lambda d: ops.maximum(1 - d, 0))
 
 
+_TIE = 1e-6  # ONNX Runtime takes a place this near the middle of two pixels as a tie
+
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
-    "round_prefer_floor": lambda x: ops.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: ops.floor(x + 0.5),
+    "round_prefer_floor": lambda x: ops.floor(x) + ops.cast(x - ops.floor(x) - 0.5 > _TIE, x.dtype),
+    "round_prefer_ceil": lambda x: ops.floor(x) + ops.cast(x - ops.floor(x) - 0.5 >= -_TIE, x.dtype),
     "floor": ops.floor,
     "ceil": ops.ceil,
 }
 
 
-def _places(mode: str, extent: Dim, count: Dim, scale: float | None, region: Sequence[float]) -> Value:
-    """Where in the input each of `count` outputs falls."""
-    at, old, new = ops.cast(ops.iota(count), F64), ops.scalar(extent, F64), ops.scalar(count, F64)
-    exact = new if scale is None else old * scale
-    start, end = region
+def _places(mode: str, extent: Dim, count: Dim, factor: float | None, region: Sequence[float], dtype: DType) -> Value:
+    """Where in the input each of `count` outputs falls. The order of the steps is ONNX Runtime's, to round alike."""
+    at, old, new = ops.cast(ops.iota(count), dtype), ops.scalar(extent, dtype), ops.scalar(count, dtype)
+    scale = new / old if factor is None else ops.scalar(factor, dtype)
+    start, end = (ops.scalar(edge, dtype) for edge in region)
 
-    def unscaled(x: Value) -> Value:
-        return x * old / new if scale is None else x / scale
-
-    def stretched() -> Value:
-        return at * (old - 1) / ops.maximum(new - 1, 1)
+    def symmetric() -> Value:
+        offset, centres, wide = (ops.cast(x, F64) for x in (old / 2 * (1 - new / (scale * old)), at + 0.5, scale))
+        return ops.cast(offset + centres / wide - 0.5, dtype)
 
     formulas: dict[str, Callable[[], Value]] = {
-        "asymmetric": lambda: unscaled(at),
-        "align_corners": stretched,
-        "half_pixel": lambda: unscaled(at + 0.5) - 0.5,
-        "half_pixel_symmetric": lambda: old / 2 * (1 - new / exact) + unscaled(at + 0.5) - 0.5,
-        "pytorch_half_pixel": lambda: ops.select(new > 1, unscaled(at + 0.5) - 0.5, 0),
-        "tf_half_pixel_for_nn": lambda: unscaled(at + 0.5),
+        "asymmetric": lambda: at / scale,
+        "align_corners": lambda: at * (old - 1) / ops.maximum(new - 1, 1),
+        "half_pixel": lambda: (at + 0.5) / scale - 0.5,
+        "half_pixel_symmetric": symmetric,
+        "pytorch_half_pixel": lambda: ops.select(new > 1, (at + 0.5) / scale - 0.5, 0),
+        "tf_half_pixel_for_nn": lambda: (at + 0.5) / scale,
         "tf_crop_and_resize": lambda: ops.select(
-            new > 1, stretched() * (end - start) + (old - 1) * start, (old - 1) * ((start + end) / 2)
+            new > 1, start * (old - 1) + at * (end - start) * (old - 1) / (new - 1), (start + end) / 2 * (old - 1)
         ),
     }
     return choose("coordinate_transformation_mode", mode, formulas)()
+
+
+def _all_equal(pairs: Sequence[tuple[Dim, Dim]]) -> Value:
+    return functools.reduce(ops.bit_and, (ops.equal(ops.scalar(a, I64), b) for a, b in pairs))
 
 
 def _pixels(x: Value, axis: int, places: Value) -> Value:
@@ -87,14 +91,6 @@ def _filtered(x: Value, axis: int, places: Value, filter: Filter, shrink: float,
         _pixels(x, axis, tap) * ops.per_channel(ops.cast(w, x.dtype), x.rank, axis) for tap, w in zip(taps, weights)
     ]
     return sum(terms[1:], terms[0])
-
-
-def _scaled_size(extent: Dim, scale: float) -> Dim:
-    if isinstance(extent, int):
-        return int(np.float32(extent) * np.float32(scale))
-    ratio = Fraction(scale).limit_denominator(1024)  # 0.7 is stored as 0.69999999, and means 7/10
-    ratio = ratio if np.float32(ratio) == np.float32(scale) else Fraction(scale)
-    return extent * ratio.numerator // ratio.denominator
 
 
 @rule("Resize")
@@ -121,25 +117,30 @@ def resize(
     factors: Sequence[Any] = scales or ()
     if opset < 11:  # the second input is the scales, and there is one way to sample
         factors, transform = as_python("scales", roi), "asymmetric"
-        nearest_mode = "floor" if min(factors) >= 1 else "ceil"
     is_crop = transform == "tf_crop_and_resize"
     region = as_python("roi", roi) if is_crop else [0] * len(listed) + [1] * len(listed)
     if factors or sizes is None:
-        counts = [_scaled_size(extent, factor) for extent, factor in zip(extents, factors, strict=True)]
+        counts = [scaled_size(extent, factor, F32) for extent, factor in zip(extents, factors, strict=True)]
     else:
         counts, factors = sizes_of(sizes), [None] * len(listed)
         policies = {"stretch": None, "not_larger": min, "not_smaller": max}
         if pick := choose("keep_aspect_ratio_policy", keep_aspect_ratio_policy, policies):
-            factor = pick(recipes.fixed(new) / recipes.fixed(old) for new, old in zip(counts, extents))
-            counts, factors = [int(factor * recipes.fixed(old) + 0.5) for old in extents], [factor] * len(listed)
+            factor = float(pick(F32.type(recipes.fixed(new) / recipes.fixed(old)) for new, old in zip(counts, extents)))
+            counts = [int(float(F32.type(factor * recipes.fixed(old))) + 0.5) for old in extents]
+            factors = [factor] * len(listed)
     x = X if mode == "nearest" else widened(X) if X.dtype in FLOATS else ops.cast(X, F64)
     outside = []
     for axis, extent, count, factor, *span in zip(listed, extents, counts, factors, region, region[len(listed) :]):
         if count == extent and factor in (1, None) and span == [0, 1]:
             continue
-        places = _places(transform, extent, count, factor, span)
+        places = _places(transform, extent, count, factor, span, F64 if X.dtype == F64 else F32)
+        # ONNX Runtime copies an image that keeps its shape, and picks no neighbours along an axis that is not scaled.
+        if not is_crop and (int(factor) == 1 if factor else transform == "tf_half_pixel_for_nn"):
+            kept = [(count, extent)] if mode == "nearest" and not factor else [*zip(counts, extents)]
+            places = ops.select(_all_equal(kept), ops.cast(ops.iota(count), places.dtype), places)
         if mode == "nearest":
-            x = _pixels(x, axis, choose("nearest_mode", nearest_mode, _ROUNDINGS)(places))
+            rounding = nearest_mode if opset >= 11 else "floor" if factor >= 1 else "ceil"
+            x = _pixels(x, axis, choose("nearest_mode", rounding, _ROUNDINGS)(places))
         else:
             shrink = min(factor or recipes.fixed(count) / recipes.fixed(extent), 1) if antialias else 1
             x = _filtered(x, axis, places, _filter(mode == "cubic", cubic_coeff_a), shrink, bool(exclude_outside))

@@ -64,6 +64,8 @@ def eye_like(input: Value, dtype: int | None = None, k: int = 0) -> Value:
 def arange(start: Value, limit: Value, delta: Value, stash_type: int = 1) -> Value:
     dtype = dtype_of(stash_type) if start.dtype in NARROW_FLOATS else start.dtype
     (first,), (end,), (step,) = bounds = [elements(_before_cast(x)) for x in (start, limit, delta)]
+    if step == 0:
+        raise GraphError("the step of a Range is 0")
     if all(isinstance(x, int | float) for (x,) in bounds) and dtype in FLOATS:
         count = max(math.ceil((end - first) / step), 0)
     elif isinstance(step, int) and isinstance(first, int | Expr) and isinstance(end, int | Expr):
@@ -107,7 +109,7 @@ def squeeze(data: Value, axes: list[int] | None = None) -> Value:
     if axes is None:
         for size in (size for size in data.shape if isinstance(size, Expr)):
             problem = f"Squeeze without axes would drop {size} when it is 1; fix that size with shapes= or --shape"
-            ops.require((size - 1) * (size - 1) - 1, problem)
+            ops.require(dims.maximum(size - 2, -size), problem)
         axes = [axis for axis, size in enumerate(data.shape) if size == 1]
     return ops.squeeze(data, axes)
 
@@ -154,6 +156,9 @@ def split(
     return tuple(ops.slice_range(input, axis, at * each, (at + 1) * each) for at in range(count))
 
 
+_TO_THE_END = (2**31 - 1, 2**63 - 1)  # to ONNX Runtime, in either direction
+
+
 @rule("Slice")
 def slice_of(
     data: Value, starts: Value, ends: Value, axes: list[int] | None = None, steps: list[int] | None = None
@@ -162,6 +167,8 @@ def slice_of(
     for axis, start, end, step in zip(
         axes or range(len(firsts)), firsts, lasts, steps or [1] * len(firsts), strict=True
     ):
+        if step < 0 and end in _TO_THE_END:
+            end = -(2**63)
         if isinstance(start, Value) or isinstance(end, Value):
             data = _slice_by_data(data, axis, start, end, step)
         else:
@@ -185,7 +192,7 @@ def _slice_by_data(data: Value, axis: int, start: Any, end: Any, step: int) -> V
             ops.equal(span, width), f"a Slice of {width} elements that passes the end of its axis is not supported"
         )
         return ops.take(data, ops.iota(width) + first, axis)
-    count = ops.define_size((ops.maximum(span, 0) + (abs(step) - 1)) / abs(step), extent)
+    count = ops.define_size(ops.select(span > 0, (span - 1) / min(abs(step), 2**63 - 1) + 1, 0), extent)
     return ops.take(data, ops.iota(count) * step + first, axis)
 
 

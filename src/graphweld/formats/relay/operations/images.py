@@ -13,12 +13,12 @@ from graphweld.formats.relay.operations.shapes import layout_transform
 from graphweld.formats.relay.operations.table import OPERATIONS, rule
 from graphweld.formats.tables import Raw, choose, only
 from graphweld.ir import Array, Value, dims
-from graphweld.ir.types import FLOATS
+from graphweld.ir.types import F32, FLOATS
 
 _IS_NEAREST = {"nearest_neighbor": True, "linear": False, "bilinear": False, "trilinear": False}
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "floor": np.floor,
-    "ceil": np.ceil,
+    "floor": lambda places: np.floor(places + 1e-5),  # TVM's allowance for rounding
+    "ceil": lambda places: np.ceil(places - 1e-5),
     "round": lambda places: np.floor(places + 0.5),
     "round_prefer_ceil": lambda places: np.floor(places + 0.5),
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),
@@ -26,12 +26,17 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 
 
 def _places(extent: dims.Dim, count: int, mode: str) -> Array:
-    if mode == "pytorch_half_pixel":
-        mode = "half_pixel" if count > 1 else "asymmetric"
-    if mode == "tf_half_pixel_for_nn":
-        return recipes.sample_places(extent, count, "half_pixel") + 0.5
-    only("coordinate_transformation_mode", mode, "half_pixel", "align_corners", "asymmetric")
-    return recipes.sample_places(extent, count, mode)
+    """Where `count` samples fall along an axis, rounded to float32 at the same steps as in TVM."""
+    at, old = np.arange(count, dtype=F32), F32.type(recipes.fixed(extent))
+    scale = old / max(count, 1)
+    places = {
+        "half_pixel": (at + 0.5) * scale - 0.5,
+        "align_corners": (old - 1) / max(count - 1, 1) * at,
+        "asymmetric": scale * at,
+        "pytorch_half_pixel": ((at + 0.5) * scale - 0.5) * (count > 1),
+        "tf_half_pixel_for_nn": (at + 0.5) * scale,
+    }
+    return choose("coordinate_transformation_mode", mode, places)
 
 
 def _cubic(x: Value, axis: int, places: Array, alpha: float, exclude_outside: bool) -> Value:
