@@ -72,7 +72,6 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "LessOrEqual": ops.less_equal,
     "Mul": ops.mul,
     "Or": ops.bit_or,
-    "PRelu": lambda x, slope: ops.select(x > 0, x, x * slope),
     "Sub": ops.sub,
     "Xor": ops.bit_xor,
 }
@@ -173,6 +172,13 @@ def gelu(X: Value, approximate: str = "none") -> Value:
 @rounded_once
 def leaky_relu(X: Value, alpha: float = 0.01) -> Value:
     return ops.select(X > 0, X, X * alpha)
+
+
+@rule("PRelu")
+def parametric_relu(x: Value, slope: Value, *, opset: int) -> Value:
+    if opset < 7 and slope.rank == 1 < x.rank:  # before ONNX broadcast as NumPy does, these were one for each channel
+        slope = ops.per_channel(slope, x.rank)
+    return ops.select(x > 0, x, x * slope)
 
 
 @rule("ThresholdedRelu")

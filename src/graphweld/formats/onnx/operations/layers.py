@@ -10,6 +10,7 @@ from graphweld.formats import recipes
 from graphweld.formats.einsum import einsum as contract
 from graphweld.formats.onnx.operations.shapes import flatten
 from graphweld.formats.onnx.operations.table import rule, rule_each
+from graphweld.formats.onnx.tensors import CODES
 from graphweld.formats.tables import only
 from graphweld.ir import Value
 from graphweld.ir.types import F64, FLOATS, NARROW_FLOATS
@@ -97,12 +98,18 @@ def batch_normalization(
     is_test: int = 1,
 ) -> tuple[Value, ...]:
     only("spatial", spatial, 1)
+    only("is_test", is_test, 1)
     stored = used = [input_mean, input_var]
     if training_mode:
         used = [ops.reshape(x, [-1]) for x in moments(widened(X), (0, *range(2, X.rank)))]
     result = with_any_parameters(ops.batch_norm, X, scale, B, *used, epsilon=epsilon)
     updated = map(rounded_once(lambda old, new: old * momentum + new * (1 - momentum)), stored, used)
     return result, *(updated if training_mode else ())
+
+
+def _stashed(x: Value, stash_type: int) -> Value:
+    """`x` in at least the precision that a norm asks for."""
+    return ops.cast(x, F64) if stash_type == CODES[F64] else widened(x)
 
 
 @rule("LayerNormalization")
@@ -116,7 +123,7 @@ def layer_normalization(
     *,
     outputs: int,
 ) -> tuple[Value, ...]:
-    axes, x = tuple(range(axis_of(axis, X.rank), X.rank)), widened(X)
+    axes, x = tuple(range(axis_of(axis, X.rank), X.rank)), _stashed(X, stash_type)
     scale, bias = ops.cast(Scale, x.dtype), B and ops.cast(B, x.dtype)
     result = ops.cast(ops.layer_norm(x, scale, bias, axes=axes, epsilon=epsilon), X.dtype)
     if outputs == 1:
@@ -127,7 +134,7 @@ def layer_normalization(
 
 @rule("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(X: Value, scale: Value, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
-    x = widened(X)
+    x = _stashed(X, stash_type)
     power = ops.mean(x * x, axes=range(axis_of(axis, X.rank), X.rank), keepdims=True)
     return ops.cast(x * (1 / ops.sqrt(power + epsilon)), scale.dtype) * scale
 
@@ -155,7 +162,7 @@ def _grouped_image(x: Value) -> Value | None:
 def _scaled_by_group(x: Value, scale: Value, bias: Value) -> Value:
     """The scale and the bias have an element for each channel, or for each group of them."""
     repeated = (ops.broadcast(ops.unsqueeze(y, 1), (y.shape[0], x.shape[1] // y.shape[0])) for y in (scale, bias))
-    scale, bias = (ops.per_channel(widened(y), x.rank) for y in repeated)
+    scale, bias = (ops.per_channel(ops.cast(y, x.dtype), x.rank) for y in repeated)
     return x * scale + bias
 
 
@@ -171,7 +178,8 @@ def group_normalization(
     ):
         raise GraphError(f"{scale.type} and {bias.type} fit neither the channels of {X.type} nor {num_groups} group(s)")
     return ops.cast(
-        _scaled_by_group(ops.group_norm(widened(X), groups=num_groups, epsilon=epsilon), scale, bias), X.dtype
+        _scaled_by_group(ops.group_norm(_stashed(X, stash_type), groups=num_groups, epsilon=epsilon), scale, bias),
+        X.dtype,
     )
 
 
@@ -194,8 +202,9 @@ def local_response(X: Value, size: int, alpha: float = 1e-4, beta: float = 0.75,
 
 @rule("Dropout")
 def dropout(
-    data: Value, ratio: float | None = None, training_mode: bool = False, seed: int = 0, is_test: int = 1
+    data: Value, ratio: float | None = None, training_mode: bool = False, seed: int = 0, is_test: int = 1, *, opset: int
 ) -> tuple[Value, Value]:
     if ratio != 0:
         only("training_mode", training_mode, False)
-    return data, ops.full(data.shape, True, bool)
+        only("is_test", is_test, 1)
+    return data, ops.full(data.shape, 1, bool if opset >= 10 else data.dtype)
