@@ -16,6 +16,7 @@ from graphweld.runtime import c_library
 from graphweld.runtime.c_library import build_library, library_name
 from tests.c_programs import emulated, foreign, native, tool, valgrind
 from tests.graphs import normal, trace, writing
+from tests.runtime.test_state import total
 
 INTEGER, PAIR = TensorType((), I64), TensorType((2,))
 DOUBLE = trace(lambda x: x * 2, PAIR)
@@ -79,6 +80,18 @@ def test_state_is_a_struct_that_starts_as_zeros(tmp_path):
         CHECK(!m_run(w, sizeof w, &a, x, y) && y[1] == 2 && !m_run(w, sizeof w, &b, x, y) && y[1] == 8);
     """
     check(tmp_path, graph, statements, state={"x0": "y1", "x2": "y2"})
+
+
+def test_a_model_s_own_state_starts_from_its_initial_value(tmp_path):
+    statements = """
+        m_state state = {0};
+        float x[2] = {1, 2}, y[2];
+        for (int step = 0; step < 3; step++) CHECK(!m_run(w, sizeof w, &state, x, y));
+        CHECK(y[0] == 13 && state.in_total[1] == 16);
+        m_reset(&state);
+        CHECK(!m_run(w, sizeof w, &state, x, y) && y[0] == 11);
+    """
+    check(tmp_path, total(), statements)
 
 
 def test_state_grows_up_to_its_maximum(tmp_path):

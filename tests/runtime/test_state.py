@@ -126,7 +126,7 @@ def test_gradients_see_the_state_of_their_call():
     assert [model(ONES, ONES)[1][0] for _ in range(2)] == [12, 13]  # total + 2 x
 
 
-@pytest.mark.parametrize("suffix", ["ts"])
+@pytest.mark.parametrize("suffix", ["ts", "fx"])
 def test_pytorch_texts_keep_the_state(suffix, tmp_path):
     gw.save(total(), path := tmp_path / f"m.{suffix}")
     assert firsts(gw.compile(gw.load(path))) == [11, 12, 13]

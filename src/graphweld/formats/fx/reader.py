@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from graphweld.errors import InputError, Origin, ReadError
-from graphweld.formats.aten import Number, Program, Tensor, dumped
+from graphweld.formats.aten import Number, Program, Tensor, dumped, read_program
 from graphweld.formats.fx import calls, code_form, layers, node_form, table_form, targets, types
 from graphweld.formats.fx.nodes import Listing, Node, Use, map_uses
 from graphweld.formats.reading import Request, needs_shapes, undefined_value, unknown_operations
@@ -30,17 +30,20 @@ class Parsed(NamedTuple):
 
 
 def read(text: str, request: Request) -> Graph:
-    with Program(request) as program:
-        graph = _choose(text, program)
-        execution = _Execution(program, _functions(graph, text, program))
-        values = _inputs(graph.nodes, program)
-        with program.assuming_scalars(_untyped_weights(graph)):
-            execution.run(graph, values)
-        program.ignore_devices(text)
-        with program.at(request.origin(graph.nodes[-1].line, "return")):
-            (result,) = graph.nodes[-1].args
-            items = result if isinstance(result, list | tuple) else [result]
-            return program.returning([(_output_name(x), _looked_up(x, values)) for x in items])
+    return read_program(request, lambda program: _read(text, program))
+
+
+def _read(text: str, program: Program) -> Graph:
+    graph = _choose(text, program)
+    execution = _Execution(program, _functions(graph, text, program))
+    values = _inputs(graph.nodes, program)
+    with program.assuming_scalars(_untyped_weights(graph)):
+        execution.run(graph, values)
+    program.ignore_devices(text)
+    with program.at(program.request.origin(graph.nodes[-1].line, "return")):
+        (result,) = graph.nodes[-1].args
+        items = result if isinstance(result, list | tuple) else [result]
+        return program.returning([(_output_name(x), _looked_up(x, values)) for x in items])
 
 
 def _output_name(item: Any) -> str | None:
