@@ -105,7 +105,8 @@ def _switch(work: Path, targets: Sequence[Path]) -> bool:
             if target.exists():
                 os.link(os.path.realpath(target), work / "old" / str(at))
         current.symlink_to("old")
-        for at, target in enumerate(targets):
+        # The model goes first, since its weights may be links only to where it leads itself.
+        for at, target in reversed(list(enumerate(targets))):
             link.symlink_to(os.path.relpath(current / str(at), target.parent))
             link.replace(target)
         link.symlink_to("new")

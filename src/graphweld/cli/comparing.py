@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -49,7 +50,9 @@ def load_other(job: Job, path: str, other: Other) -> tuple[Graph, Correspondence
     def load(shapes: Mapping[str, object]) -> Graph:
         chosen = [renames.get(name, name) for name in outputs] if outputs else None
         shapes = {**shapes, **parse_shapes(other.shape_b or ())}
-        return gw.load(path, other.weights_b, shapes, function=other.function_b, outputs=chosen, trust=job.source.trust)
+        function, trust = other.function_b, job.source.trust
+        with warnings.catch_warnings(action="ignore", category=gw.StandInWarning):  # it is among the notes below
+            return gw.load(path, other.weights_b, shapes, function=function, outputs=chosen, trust=trust)
 
     try:
         graph = load({})

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import io
-import mmap
 import re
 import warnings
 from typing import Any
 
 import torch
 
+from graphweld.contents import Buffer
 from graphweld.errors import InputError, ReadError
 from graphweld.formats.aten import Program, live, read_program
 from graphweld.formats.aten.scalars import python_dtype
@@ -20,7 +20,7 @@ from graphweld.formats.torchscript.reader import run
 from graphweld.ir import Graph
 
 
-def read_module(data: bytes | mmap.mmap, request: Request) -> Graph:
+def read_module(data: Buffer, request: Request) -> Graph:
     try:
         with warnings.catch_warnings(action="ignore"):
             module = torch.jit.load(request.path or io.BytesIO(data), map_location="cpu")

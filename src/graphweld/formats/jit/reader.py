@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import importlib.util
-import mmap
 
+from graphweld.contents import Buffer
 from graphweld.errors import InputError, ReadError, UnsupportedError
 from graphweld.formats.reading import Request
 from graphweld.ir import Graph
 
 
-def read(data: bytes | mmap.mmap, request: Request) -> Graph:
+def read(data: Buffer, request: Request) -> Graph:
     if data.rfind(b"/constants.pkl") < 0:
         raise ReadError(
             "this is a pickle from torch.save, which holds no graph, or a TorchScript file that is cut off",

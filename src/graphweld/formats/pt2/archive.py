@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-import mmap
 import re
 import struct
 import zipfile
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from graphweld.contents import Buffer
 from graphweld.errors import ReadError, UnsupportedError
 from graphweld.formats.aten.scalars import element_type
 from graphweld.ir import Array, DType
@@ -62,8 +62,8 @@ class _File(io.RawIOBase):
 
 
 class Archive:
-    def __init__(self, data: bytes | mmap.mmap) -> None:
-        self._data = memoryview(data)
+    def __init__(self, data: Buffer) -> None:
+        self._data = memoryview(data).toreadonly()
         try:
             self._zip = zipfile.ZipFile(_File(self._data))
         except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:

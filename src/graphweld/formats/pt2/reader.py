@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import mmap
 from typing import Any
 
+from graphweld.contents import Buffer
 from graphweld.errors import ReadError, UnsupportedError
 from graphweld.formats.aten import Number, Program, read_program
 from graphweld.formats.fx import guards
@@ -19,7 +19,7 @@ _SCHEMA = 8  # the major version, which changes when old readers would go wrong
 _NUMBERS = {"as_sym_int": I64, "as_sym_float": F64, "as_sym_bool": BOOL}
 
 
-def read(data: bytes | mmap.mmap, request: Request) -> Graph:
+def read(data: Buffer, request: Request) -> Graph:
     archive = Archive(data)
     if not archive.models:
         raise ReadError("the archive holds no exported program", remedy="Save one with torch.export.save.")
