@@ -105,7 +105,7 @@ class Interpreter:
         if isinstance(op, ops.Composite):
             # One operation, so even "strict" rounds only its results.
             inner = Interpreter("default" if self.precision == "strict" else self.precision, self.sizes)
-            return inner.run(op.decomposition(*(value.type for value in node.inputs), **node.attrs), operands)
+            return inner.run(op.working_decomposition(*(value.type for value in node.inputs), **node.attrs), operands)
         if op is ops.bitcast:
             operands = [operands[0].astype(node.inputs[0].dtype)]
         elif op not in _MOVES:

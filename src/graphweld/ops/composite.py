@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from graphweld.ir import Builder, Op, Region, TensorType, Value, current
+from graphweld.ops.precision import working_type
 from graphweld.ops.samples import Sample
 
 
@@ -36,6 +37,10 @@ class Composite(Op):
     def decomposition(self, *types: TensorType, **attrs: Any) -> Region:
         """The function, traced for these operand types."""
         return _trace(self, types, tuple(attrs.items()), repr(attrs))
+
+    def working_decomposition(self, *types: TensorType, **attrs: Any) -> Region:
+        """The same for operands that are held in float32, where no constant or step is rounded to 16 bits."""
+        return self.decomposition(*(TensorType(type.shape, working_type(type.dtype)) for type in types), **attrs)
 
     def infer(self, *types: TensorType, **attrs: Any) -> Sequence[TensorType]:
         return [value.type for value in self.decomposition(*types, **attrs).results]

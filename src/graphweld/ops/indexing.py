@@ -8,7 +8,7 @@ import numpy as np
 
 from graphweld.errors import GraphError, RunError
 from graphweld.ir import Array, Dim, Op, Shape, TensorType, Value, current
-from graphweld.ir.types import DTYPES, I32, I64, INTEGERS, NUMBERS, SIGNED
+from graphweld.ir.types import DTYPES, F64, FLOATS, I32, I64, INTEGERS, NUMBERS, SIGNED
 from graphweld.ops.elementwise import broadcast_together, cast, select
 from graphweld.ops.operands import axis_of, common_dtype
 from graphweld.ops.samples import Sample, floats, ints
@@ -75,7 +75,7 @@ class Scatter(Op):
 
     def evaluate(self, x: Array, updates: Array, *indices: Array, kind: str) -> Array:
         _check_range(x, indices)
-        result = x.copy()
+        result = x.astype(F64 if kind == "sum" and x.dtype in FLOATS else x.dtype)
         if kind in ("set", "append"):
             flat = tuple(index.ravel() for index in indices)  # in one dimension, NumPy lets the last write win
             result[flat] = updates.reshape(flat[0].size, *x.shape[len(flat) :])

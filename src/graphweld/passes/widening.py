@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from graphweld import ops
-from graphweld.ir import Builder, DType, Node, Region, TensorType, Value, current
+from graphweld.ir import Builder, Node, Region, TensorType, Value, current
 from graphweld.ir.copying import copy_node, inline
-from graphweld.ir.types import F32, NARROW_FLOATS
+from graphweld.ops.precision import widened, working_type
 
 # Their results are elements of their operands, which need no second rounding.
 _EXACT = (
@@ -28,7 +28,7 @@ _EXACT = (
 def widen(region: Region, *, strict: bool) -> Region:
     """A region of the same type, without composites. With `strict`, every node's results are rounded."""
     with Builder() as builder:
-        arguments = [_wide(builder.parameter(param.type)) for param in region.params]
+        arguments = [widened(builder.parameter(param.type)) for param in region.params]
         results = inline(region, arguments, partial(_visit, strict=strict))
         narrowed = []
         for result, declared in zip(results, region.results):
@@ -43,35 +43,27 @@ def _visit(node: Node, inputs: Sequence[Value], *, strict: bool) -> Sequence[Val
         # Nothing is bound after this. Without their names, equal constants can merge.
         builder = current()
         with builder.at(builder.origin._replace(name=node.attrs["name"] or builder.origin.name)):
-            return [_wide(ops.constant(node.attrs["value"]))]
+            return [widened(ops.constant(node.attrs["value"]))]
     if op is ops.missing:
-        return [_wide(copy_node(node, [])[0])]
+        return [widened(copy_node(node, [])[0])]
     if op is ops.cast:
-        return [_wide(ops.cast(inputs[0], node.output.dtype))]
+        return [widened(ops.cast(inputs[0], node.output.dtype))]
     if op is ops.bitcast:
-        return [_wide(ops.bitcast(ops.cast(inputs[0], node.inputs[0].dtype), node.output.dtype))]
+        return [widened(ops.bitcast(ops.cast(inputs[0], node.inputs[0].dtype), node.output.dtype))]
     results: Sequence[Value]
     if op is ops.size_value:
-        results = copy_node(node, [], dtype=_working_type(node.output.dtype))
+        results = copy_node(node, [], dtype=working_type(node.output.dtype))
     elif isinstance(op, ops.Composite):
-        decomposition = op.decomposition(*(value.type for value in node.inputs), **node.attrs)
+        decomposition = op.working_decomposition(*(value.type for value in node.inputs), **node.attrs)
         results = inline(decomposition, inputs, partial(_visit, strict=False))
     else:
         results = copy_node(node, inputs, **{key: _inner(region, strict) for key, region in node.regions.items()})
     if not strict or op in _EXACT:
         return results
-    return [_wide(ops.cast(result, declared.dtype)) for result, declared in zip(results, node.outputs)]
+    return [widened(ops.cast(result, declared.dtype)) for result, declared in zip(results, node.outputs)]
 
 
 def _inner(region: Region, strict: bool) -> Region:
     with Builder() as builder:
-        params = [builder.parameter(TensorType(param.shape, _working_type(param.dtype))) for param in region.params]
+        params = [builder.parameter(TensorType(param.shape, working_type(param.dtype))) for param in region.params]
         return builder.finish(inline(region, params, partial(_visit, strict=strict)))
-
-
-def _working_type(dtype: DType) -> DType:
-    return F32 if dtype in NARROW_FLOATS else dtype
-
-
-def _wide(value: Value) -> Value:
-    return ops.cast(value, F32) if value.dtype in NARROW_FLOATS else value

@@ -9,11 +9,13 @@ import numpy as np
 from graphweld import ops
 from graphweld.ir import Node, Region, Value, dims
 from graphweld.ir.copying import copy_node, rebuild
-from graphweld.ir.types import FLOATS, I64
+from graphweld.ir.types import F32, F64, FLOATS, I64
 from graphweld.schedule.kinds import is_product, known_array
 
 # Below this many channels, one tap is too short a run for the matrix kernel.
 _FEW_CHANNELS = 16
+# A scatter with no more indices than this adds them up in float32 to about 1e-5.
+_FEW_INDICES = 1 << 14
 
 
 def expand(region: Region) -> Region:
@@ -25,6 +27,8 @@ def _visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         return [_first_best(inputs[0], **node.attrs)]
     if node.op is ops.check:
         return copy_node(node, [ops.reduce(inputs[0], "min")])
+    if node.op is ops.scatter and _makes_long_sums(node):
+        return [ops.cast(copy_node(node, [*(ops.cast(x, F64) for x in inputs[:2]), *inputs[2:]])[0], F32)]
     if node.op is ops.matmul and (scaled := _scaled_rows(inputs[0])):
         return [copy_node(node, [scaled[0], inputs[1]])[0] * scaled[1]]
     if node.op is ops.erf and (scaled_input := _by_reciprocal(inputs[0])):
@@ -34,6 +38,15 @@ def _visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
             _padded_stem(node, *inputs) if is_product(node) else copy_node(node, [inputs[0], _outputs_last(inputs[1])])
         )
     return copy_node(node, inputs, **{key: expand(region) for key, region in node.regions.items()})
+
+
+def _makes_long_sums(scatter: Node) -> bool:
+    """Whether many updates may meet in few places. A large table with few of them is not worth widening."""
+    x, _, *indices = scatter.inputs
+    count, places = indices[0].type.size, dims.product(x.shape[: len(indices)])
+    if scatter.attrs["kind"] != "sum" or x.dtype != F32 or dims.proves(_FEW_INDICES - count):
+        return False
+    return dims.proves(count - places) or not dims.proves(places - _FEW_INDICES)
 
 
 def _scaled_rows(x: Value) -> tuple[Value, Value] | None:

@@ -62,9 +62,15 @@ def test_a_composite_that_the_format_lacks_is_decomposed(monkeypatch):
     x = normal(3, 5)
     (result,) = gw.interpret(stored(trace(ops.softmax, x)).decode(), x)
     assert_close(result, np.exp(x) / np.exp(x).sum(axis=1, keepdims=True))
-    model = gw.compile(trace(ops.softmax, x.astype(np.float16)), precision="strict")
-    with pytest.raises(gw.UnsupportedError, match="softmax cannot be stored in strict precision"):
-        model._graph()
+
+
+def test_a_composite_that_the_format_lacks_is_still_one_operation_to_strict_precision():
+    x, weight = normal(1, 4, 9).astype(np.float16), normal(4, 3, 3).astype(np.float16)
+    window = {"strides": (2,), "starts": (0,), "extents": (19,), "dilations": (1,)}
+    graph = trace(lambda x, weight: ops.group_norm(ops.conv_transpose(x, weight, **window), groups=3), x, weight)
+    twin = gw.compile(graph, precision="strict")._graph()
+    ours, theirs = (gw.interpret(g, x, weight, precision="strict")[0] for g in (twin, graph))
+    np.testing.assert_array_equal(ours, theirs)
 
 
 def test_an_operation_of_a_later_release_is_named():

@@ -13,8 +13,9 @@ import numpy as np
 from graphweld import ops
 from graphweld.errors import Origin, UnsupportedError
 from graphweld.formats.gwm.operations import OPERATIONS, Attribute, Choice, Kind, Nullable
-from graphweld.ir import Array, Dim, Graph, Node, Region, Value, dims
-from graphweld.ir.types import NARROW_FLOATS
+from graphweld.ir import Array, Builder, Dim, Graph, Node, Region, Value, dims
+from graphweld.ir.copying import inline
+from graphweld.ops.precision import widened
 
 _ALIGNMENT = 64
 
@@ -82,14 +83,16 @@ class Encoding:
         return [known[value] for value in region.results]
 
     def _decomposition(self, node: Node) -> Region:
-        """What stands for an operation that the format lacks. "strict" would round after each of its parts."""
-        if isinstance(node.op, ops.Composite):
-            region = node.op.decomposition(*(value.type for value in node.inputs), **node.attrs)
-            values = (value for inner in region.walk() for value in inner.outputs)
-            if not self._is_strict or NARROW_FLOATS.isdisjoint(value.dtype for value in values):
-                return region
-        manner = " in strict precision" * self._is_strict
-        raise UnsupportedError(f"{node.op} cannot be stored{manner}", where=node.origin, remedy="Ship the source.")
+        """What stands for an operation that the format lacks."""
+        if not isinstance(node.op, ops.Composite):
+            raise UnsupportedError(f"{node.op} cannot be stored", where=node.origin, remedy="Ship the source.")
+        types = [value.type for value in node.inputs]
+        if not self._is_strict:
+            return node.op.decomposition(*types, **node.attrs)
+        with Builder() as builder:  # "strict" would round after each 16-bit part
+            operands = [widened(builder.parameter(type)) for type in types]
+            results = inline(node.op.working_decomposition(*types, **node.attrs), operands)
+            return builder.finish([ops.cast(result, value.dtype) for result, value in zip(results, node.outputs)])
 
     def _node(self, node: Node, operands: Sequence[int], origin: Origin) -> dict[str, Any]:
         inputs: list[int | None] = list(operands)

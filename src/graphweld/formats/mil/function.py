@@ -9,6 +9,7 @@ from graphweld import ops
 from graphweld.formats.mil import control, ranks  # noqa: F401  (they add to the table)
 from graphweld.formats.mil.blobs import BlobFile
 from graphweld.formats.mil.composing import Composer, Operand, literal, narrowed, type_of
+from graphweld.formats.mil.integers import with_overflow_checked
 from graphweld.formats.mil.layers import average_pool, is_pool
 from graphweld.formats.mil.spelling import SPELLING, before_renamings, number_in
 from graphweld.formats.mil.syntax import Block, Declaration, Literal, Statement, Variable
@@ -27,7 +28,7 @@ def function_of(graph: Graph, weights: BlobFile, missing: BlobFile, *, is_alone:
     """Adds the constants to the two files. A text that `is_alone` spells out all those that have no name."""
     for name, type in (*graph.inputs.items(), *graph.outputs.items(), *graph.missing.items()):
         type_of(type, repr(name))
-    graph = legalise(graph.with_body(_with_averages(graph.body)), SPELLING)
+    graph = legalise(graph.with_body(with_overflow_checked(_with_averages(graph.body))), SPELLING)
     names = Names(_safe, _RESERVED)
     sources, outputs = names.interface(graph)
 

@@ -120,11 +120,16 @@ def _norm(node: Node, keys: Sequence[str], operands: Sequence[Operand]) -> dict[
     return dict(zip(present, operands), epsilon=np.array(node.attrs["epsilon"], node.output.dtype))
 
 
+def _holds_epsilon(node: Node) -> bool:
+    """An epsilon has the type of the data, and in float16 one of 1e-12 would be 0."""
+    return math.isclose(node.output.dtype.type(node.attrs["epsilon"]), node.attrs["epsilon"], rel_tol=0.02)
+
+
 def _is_layer_norm(node: Node) -> bool:
     x, *weights = node.inputs
     axes = axes_of(node.attrs["axes"], x.rank)
     fits = all(axes == tuple(range(x.rank - w.rank, x.rank)) and w.shape == x.shape[axes[0] :] for w in weights)
-    return bool(axes) and fits and are_weights(weights)
+    return bool(axes) and fits and are_weights(weights) and _holds_epsilon(node)
 
 
 @row(ops.layer_norm, when=_is_layer_norm)
@@ -136,7 +141,7 @@ def _layer_norm(out: Composer, node: Node, *operands: Operand) -> Operand:
 def _is_batch_norm(node: Node) -> bool:
     x, *weights = node.inputs
     fits = x.rank >= 3 and node.attrs["axis"] == 1 and all(w.shape == x.shape[1:2] for w in weights)
-    return fits and are_weights(weights)
+    return fits and are_weights(weights) and _holds_epsilon(node)
 
 
 @row(ops.batch_norm, when=_is_batch_norm)

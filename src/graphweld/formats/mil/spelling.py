@@ -12,6 +12,7 @@ from graphweld.formats.mil.composing import MOST_AXES, Composer, Operand, held_a
 from graphweld.formats.mil.dtypes import element_named
 from graphweld.formats.mil.syntax import Variable
 from graphweld.formats.writing import Spelling, of_dtypes, unbroadcast, unwrapped
+from graphweld.formats.writing.checks import is_check
 from graphweld.formats.writing.spelling import Row
 from graphweld.formats.writing.substitutes.tensors import gather_rows, scatter_rows
 from graphweld.ir import Dim, Node, TensorType, Value, dims
@@ -301,7 +302,7 @@ def _with_plain_index(node: Node) -> list[Value]:
 
 @row(ops.gather, when=lambda node: len(node.inputs) == 2 and node.output.dtype != BOOL, operands=_with_plain_index)
 def _gather(out: Composer, node: Node, x: Operand, index: Operand) -> Operand:
-    return out.define(node, "gather", x=x, indices=index, axis=0, batch_dims=0, validate_indices=False)
+    return out.define(node, "gather", x=x, indices=index, axis=0, batch_dims=0, validate_indices=is_check(node))
 
 
 # These come before the shared widening, which would cast a whole table to no purpose.

@@ -9,6 +9,7 @@ import numpy as np
 from onnx import helper
 
 from graphweld import ops
+from graphweld.formats.onnx.nans import may_skip_nan, with_nan_spread
 from graphweld.formats.onnx.sizes import SHAPE_SIZED
 from graphweld.formats.writing import Spelling, of_dtypes, unbroadcast
 from graphweld.formats.writing.spelling import (
@@ -51,13 +52,14 @@ def _plain(op: Op, name: str, dtypes: Any, **attributes: Any) -> None:
 
 
 for _dtypes, _names in (
-    (_NUMBERS, {ops.add: "Add", ops.sub: "Sub", ops.mul: "Mul", ops.div: "Div", ops.pow: "Pow", ops.neg: "Neg"}),
+    (_NUMBERS, {ops.add: "Add", ops.sub: "Sub", ops.mul: "Mul", ops.div: "Div", ops.neg: "Neg"}),
     (_NUMBERS | {U32, U64}, {ops.maximum: "Max", ops.minimum: "Min", ops.abs: "Abs", ops.matmul: "MatMul"}),
     (_NUMBERS, {ops.less: "Less", ops.less_equal: "LessOrEqual", ops.select: "Where"}),
     (_NUMBERS | {BOOL}, {ops.equal: "Equal"}),
     (_REAL, {ops.floor: "Floor", ops.ceil: "Ceil", ops.round: "Round", ops.sqrt: "Sqrt", ops.exp: "Exp"}),
     (_REAL, {ops.log: "Log", ops.tanh: "Tanh", ops.sigmoid: "Sigmoid", ops.sin: "Sin", ops.cos: "Cos"}),
     (_REAL, {ops.relu: "Relu"}),
+    (_REAL | {I32}, {ops.pow: "Pow"}),  # it works in float64
     (_SINGLE, {ops.erf: "Erf"}),
     ({BOOL}, {ops.bit_and: "And", ops.bit_or: "Or", ops.bit_xor: "Xor", ops.bit_not: "Not"}),
     (INTEGERS, {ops.bit_and: "BitwiseAnd", ops.bit_or: "BitwiseOr"}),
@@ -188,8 +190,10 @@ def _scatter(out: Writer, node: Node, x: Value, updates: Value, index: Value) ->
 
 
 def _can_reduce(node: Node) -> bool:
-    """ONNX Runtime's integer sums and products saturate, where ours wrap."""
-    return node.output.dtype in {"sum": _REAL | {I64}, "prod": _REAL}.get(node.attrs["kind"], _NUMBERS)
+    """ONNX Runtime's integer sums and products pass through float64 and saturate, where ours are exact and wrap."""
+    return node.output.dtype in (_REAL if node.attrs["kind"] in ("sum", "prod") else _NUMBERS) and not may_skip_nan(
+        node
+    )
 
 
 @row(ops.reduce, when=_can_reduce)
@@ -208,7 +212,10 @@ def _mean_then_squeeze(node: Node, x: Value) -> Value:
     return ops.reshape(ops.mean(x, axes=axes_of(node.attrs["axes"], x.rank), keepdims=True), node.output.shape)
 
 
-@row(ops.arg_reduce, when=of_dtypes(_NUMBERS))
+SPELLING.substitute(ops.reduce, ops.arg_reduce)(with_nan_spread)
+
+
+@row(ops.arg_reduce, when=lambda node: node.inputs[0].dtype in _NUMBERS and not may_skip_nan(node))
 def _arg_reduce(out: Writer, node: Node, x: Value) -> None:
     out.node(f"Arg{node.attrs['kind'].title()}", [x], node, axis=node.attrs["axis"])
 

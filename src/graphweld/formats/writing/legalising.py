@@ -9,6 +9,7 @@ from functools import partial
 
 from graphweld import ops
 from graphweld.errors import UnsupportedError
+from graphweld.formats.writing.checks import with_checks_as_lookups
 from graphweld.formats.writing.folding import captured_constants, within_dtypes, worked_out
 from graphweld.formats.writing.grouping import group
 from graphweld.formats.writing.naming import Names
@@ -28,7 +29,7 @@ def legalise(graph: Graph, spelling: Spelling) -> Graph:
     for name, type in (*graph.inputs.items(), *graph.outputs.items()):
         if type.dtype not in spelling.dtypes:
             raise UnsupportedError(f"{spelling.dialect} has no {type.dtype}, which {name!r} is", remedy=_REMEDY)
-    body = tidy(within_dtypes(graph.body, spelling.dtypes))
+    body = tidy(within_dtypes(with_checks_as_lookups(graph.body), spelling.dtypes))
     return graph.with_body(_shortened(_legal(body, spelling), spelling))
 
 

@@ -107,6 +107,21 @@ def _rem(node: Node, a: Value, b: Value) -> Value | None:
     return None if a.dtype in FLOATS else a - a / b * b
 
 
+@substitute(ops.pow)
+def _by_squaring(node: Node, base: Value, exponent: Value) -> Value | None:
+    """Past an exponent of 63, only a base of 0, 1 or -1 has a power that fits, so only its parity matters."""
+    if base.dtype != I64:
+        return None
+    if filling(exponent) in range(1, 5):
+        return math.prod([base] * (filling(exponent) - 1), start=base)
+    rest = ops.select((exponent < 0) | (exponent > 63), ops.abs(ops.rem(exponent, 2)) + 62, exponent)
+    result, square = ops.full(base.shape, 1, I64), base
+    for _ in range(6):
+        result = ops.select(ops.equal(ops.rem(rest, 2), 1), result * square, result)
+        rest, square = rest / 2, square * square
+    return ops.select((exponent < 0) & ops.not_equal(ops.abs(base), 1), 0, result)
+
+
 @substitute(ops.maximum, ops.minimum)
 def _extreme(node: Node, a: Value, b: Value) -> Value:
     is_first = a > b if node.op is ops.maximum else a < b

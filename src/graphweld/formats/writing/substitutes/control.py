@@ -11,9 +11,9 @@ from graphweld.ir.copying import inline
 from graphweld.ir.types import FLOATS, I64
 
 
-@substitute(ops.require, ops.check)
+@substitute(ops.require)
 def _unchecked(node: Node, *operands: Value) -> Sequence[Value]:
-    """A check changes no result, so a dialect that cannot fail goes without."""
+    """Sizes that do not fit are left to the operations that meet them."""
     return ()
 
 

@@ -148,10 +148,12 @@ def _conv_as_product(node: Node, x: Value, weight: Value) -> Value | None:
     return ops.reshape(ops.reshape(weight, (groups, outputs // groups, depth)) @ columns, node.output.shape)
 
 
-@substitute(ops.group_norm)
-def _group_norm_in_single(node: Node, x: Value) -> Value | None:
-    """Taken apart in 16 bits, its squares would overflow."""
-    return ops.cast(copy_node(node, [ops.cast(x, F32)])[0], x.dtype) if x.dtype in NARROW_FLOATS else None
+@substitute(ops.mean, ops.layer_norm, ops.group_norm, ops.batch_norm, ops.softmax, ops.log_softmax)
+def _in_single(node: Node, *operands: Value) -> Value | None:
+    """Taken apart in 16 bits, its sums would overflow and its epsilon vanish."""
+    if node.output.dtype not in NARROW_FLOATS:
+        return None
+    return ops.cast(copy_node(node, [ops.cast(x, F32) for x in operands])[0], node.output.dtype)
 
 
 def cropped_afterwards(node: Node, x: Value, weight: Value) -> Value | None:
