@@ -14,7 +14,7 @@ from graphweld import ops
 from graphweld.formats import recipes
 from graphweld.formats.onnx.operations.arithmetic import widened
 from graphweld.formats.onnx.operations.table import rule
-from graphweld.formats.onnx.operations.windows import Ints, conv, window_of
+from graphweld.formats.onnx.operations.windows import Ints, conv, filter_sizes, window_of
 from graphweld.formats.onnx.sizes import sizes as sizes_of
 from graphweld.formats.scaling import scaled_size
 from graphweld.formats.tables import Raw, as_python, choose, only
@@ -224,7 +224,7 @@ def deformable_conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    window = window_of(X.shape[2:], W.shape[2:], "NOTSET", pads, strides, dilations)
+    window = window_of(X.shape[2:], filter_sizes(W, kernel_shape), "NOTSET", pads, strides, dilations)
     batch, positions, count = X.shape[0], window.positions(X.shape), X.rank - 2
     grid = (batch * offset_group, *window.sizes, *positions)
     shifts = ops.reshape(offset, (*grid[: 1 + count], count, *positions))
