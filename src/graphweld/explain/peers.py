@@ -192,10 +192,11 @@ def _scripted(path: Path, graph: Graph, threads: int | None) -> Peer:
 
     torch.set_num_threads(threads or torch.get_num_threads())
     module: Any = None
+    initial = graph.weights
 
     def run(inputs: Arrays, is_thorough: bool) -> tuple[Sequence[Array], Arrays]:
         nonlocal module
-        if module is None or all(np.array_equal(inputs[name], initial) for name, initial in graph.state.items()):
+        if module is None or all(np.array_equal(inputs[name], initial[name]) for name in graph.state):
             module = torch.jit.load(path, map_location="cpu")  # afresh, since a call may change its attributes
         body = module.forward.inlined_graph  # a copy
         values = [value for node in body.nodes() for value in node.outputs() if value.type().kind() == "TensorType"]
@@ -218,10 +219,8 @@ def _scripted(path: Path, graph: Graph, threads: int | None) -> Peer:
 
 def _attribute(owner: Any, path: str) -> Any:
     for part in path.split("."):
-        if isinstance(owner, list | tuple | dict):
-            owner = owner[int(part) if part.isdigit() else part]
-        else:
-            owner = getattr(owner, part)
+        items = dict(enumerate(owner)) if isinstance(owner, list | tuple) else owner
+        owner = {str(key): x for key, x in items.items()}[part] if isinstance(items, dict) else getattr(owner, part)
     return owner
 
 

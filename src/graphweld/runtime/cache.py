@@ -53,12 +53,12 @@ def entry_for(graph: Graph, precision: str, target: Target) -> Path | None:
     arrays: list[Array] = []
     try:
         content = graph.input_names, graph.output_names, graph.written, graph.notes, list(_describe(graph.body, arrays))
-        content += ([(name, _digest(array)) for name, array in graph.state.items()],)
     except TypeError:  # an attribute that cannot be compared
         return None
+    arrays += (np.asarray(array, order="C") for array in graph.state.values() if array is not None)
     with helpers(system.usable_cores()) as pool:
         digests = list((pool.map if sum(array.nbytes for array in arrays) > 1 << 20 else map)(_digest, arrays))
-    return _entry(root, target, precision, content, digests)
+    return _entry(root, target, precision, content, list(graph.state), digests)
 
 
 def fetch(entry: Path) -> tuple[Executable, Original] | None:

@@ -127,6 +127,15 @@ class Overlapping(nn.Module):
         return self.whole + 0
 
 
+class Reshaping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = torch.zeros(2)
+
+    def forward(self, x):
+        return self.a.unsqueeze_(0) + x
+
+
 def scripted(module, folder):
     torch.jit.script(module).save(folder / "m.pt")
     return gw.load(folder / "m.pt", shapes={"x": (2,)}, trust=True)
@@ -142,11 +151,48 @@ def test_a_scripted_module_goes_on_as_in_pytorch(kind, tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "cause"),
-    [(Growing, r"cache .* from float32\[2\] to float32\[4\]"), (Aliased, "shares"), (Overlapping, "shares")],
+    [
+        (Growing, r"cache .* from float32\[2\] to float32\[4\]"),
+        (Aliased, "shares"),
+        (Reshaping, "reshapes a"),
+        (Overlapping, "shares"),
+    ],
 )
 def test_what_cannot_be_carried_is_refused(kind, cause, tmp_path):
     with pytest.raises(gw.UnsupportedError, match=cause):
         scripted(kind(), tmp_path)
+
+
+def test_a_first_call_of_its_own_survives_writing(tmp_path):
+    module = Lazy()
+    gw.save(scripted(module, tmp_path), tmp_path / "m.fx")
+    graph, state = gw.load(tmp_path / "m.fx"), {}
+    for x in torch.ones(3, 2):
+        assert_close(gw.interpret(graph, x, state=state)[0], module(x).detach())
+
+
+@pytest.mark.parametrize(
+    "signature",
+    [
+        "b_total: BUFFER target='total' persistent=True\n x: USER_INPUT\n add: BUFFER_MUTATION target='total'",
+        "ExportGraphSignature(input_specs=[InputSpec(kind=<InputKind.BUFFER: 3>, arg=TensorArgument(name='b_total'), "
+        "target='total')], output_specs=[OutputSpec(kind=<OutputKind.BUFFER_MUTATION: 3>, "
+        "arg=TensorArgument(name='add'), target='total')])",
+        "ExportGraphSignature(inputs_to_buffers={'b_total': 'total'}, buffers_to_mutate={'add': 'total'})",
+    ],
+)
+def test_a_printed_functional_program_writes_its_buffers(signature):
+    text = f"""ExportedProgram:
+    class GraphModule(torch.nn.Module):
+        def forward(self, b_total: "f32[1]", x: "f32[1]"):
+            add: "f32[1]" = torch.ops.aten.add.Tensor(b_total, x)
+            return (add, b_total)
+
+Graph signature: {signature}
+Range constraints: {{}}
+"""
+    graph, state = gw.loads(text, {"b_total": [5]}), {}
+    assert [gw.interpret(graph, [1], state=state) for _ in range(3)] == [(5,), (6,), (7,)]
 
 
 def test_silero_follows_pytorch_over_frames():

@@ -42,6 +42,7 @@ class Program(Assembly):
         self.forms, self._later, self.is_first_call = forms or {}, later, later is not None
         self.attributes = Attributes(self)
         self._state: dict[str, Array | None] = {}
+        self._paths: dict[str, str] = {}  # the weight or attribute that each state stands for
         self._held: list[tuple[str, Tensor, Value]] = []  # all that outlives the call, with its content at the start
         self._arrays: dict[str, Array] = {}
         self._arguments: dict[str, Storage] = {}
@@ -82,7 +83,7 @@ class Program(Assembly):
             form = self.forms.get(name)
             type = self.type_of(name, shape, dtype) if array is None else TensorType(array.shape, array.dtype)
             if isinstance(form, Variable) and form.type == (type or TensorType(())):
-                value = self._declare(name, form.type, array)
+                value = self._declare(name, name, form.type, array)
             else:
                 value = self.absent_constant(name, shape, dtype) if array is None else ops.constant(array, name=name)
             self._weights[name] = self._hold(name, value)
@@ -100,10 +101,11 @@ class Program(Assembly):
     def later_state(self, path: str, type: TensorType) -> Tensor:
         """An attribute that the first call gives this type."""
         shape: Any = type.shape
-        return self._hold(path, self._declare(LATER + path, type, np.broadcast_to(np.zeros((), type.dtype), shape)))
+        zeros = np.broadcast_to(np.zeros((), type.dtype), shape)
+        return self._hold(path, self._declare(LATER + path, path, type, zeros))
 
-    def _declare(self, name: str, type: TensorType, initial: Array | None) -> Value:
-        self._state[name] = initial
+    def _declare(self, name: str, path: str, type: TensorType, initial: Array | None) -> Value:
+        self._state[name], self._paths[name] = initial, path
         return self.input(name, type)
 
     def _hold(self, name: str, value: Value) -> Tensor:
@@ -158,6 +160,10 @@ class Program(Assembly):
 
     def _next_state(self) -> dict[str, Value]:
         """What the call leaves in the state, and in the attributes that are inputs."""
+        for name, tensor, _ in self._held:
+            if any(view.op is not ops.stop_gradient for view in tensor.views):
+                problem = f"the model reshapes {name} in place, so that each call would find another shape"
+                raise UnsupportedError(problem, remedy="Reshape it out of place.")
         changes: dict[str, Any] = {
             name: tensor for name, tensor, start in self._held if tensor.storage.content is not start
         }
@@ -172,10 +178,10 @@ class Program(Assembly):
         if later := self._later:  # the first call may write to state without reading it
             for name, initial in later._state.items():
                 if name not in self._state:
-                    self._declare(name, later.inputs[name].type, initial)
-        ends |= {name: changes[path] for name in self._state if (path := name.removeprefix(LATER)) in changes}
-        if self._later and (unset := [name for name in self._state if name.startswith(LATER) and name not in ends]):
-            problem = f"the attribute {unset[0].removeprefix(LATER)} changes its type after the second call has begun"
+                    self._declare(name, later._paths[name], later.inputs[name].type, initial)
+        ends |= {name: changes[path] for name, path in self._paths.items() if path in changes}
+        if self._later and (unset := [path for name, path in self._paths.items() if name != path and name not in ends]):
+            problem = f"the attribute {unset[0]} changes its type after the second call has begun"
             raise UnsupportedError(problem, remedy="Keep it in a tensor of one shape, or pass it in and return it.")
         self._refuse_aliases(ends)
         final = {name: self.inputs[name] for name in self._state}
@@ -190,7 +196,7 @@ class Program(Assembly):
 
     def _refuse_aliases(self, ends: Mapping[str, Any]) -> None:
         """Each state has memory of its own, so the next call's write to one would not reach another."""
-        ends = {name.removeprefix(LATER): end for name, end in ends.items()}
+        ends = {self._paths.get(name, name): end for name, end in ends.items()}
         holders = {name: tensor for name, tensor, _ in self._held} | ends
         for name, tensor, start in self._held:
             if name in ends and isinstance(ends[name], Tensor) and tensor.storage.content is not start:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from graphweld.errors import InputError, Origin, ReadError
 from graphweld.formats.aten import Number, Program, Tensor, dumped, read_program
-from graphweld.formats.fx import calls, code_form, layers, node_form, table_form, targets, types
+from graphweld.formats.fx import calls, code_form, layers, node_form, signature, table_form, targets, types
 from graphweld.formats.fx.nodes import Listing, Node, Use, map_uses
 from graphweld.formats.reading import Request, needs_shapes, undefined_value, unknown_operations
 from graphweld.ir import Dim, Graph, TensorType, current
@@ -43,7 +44,24 @@ def _read(text: str, program: Program) -> Graph:
     with program.at(program.request.origin(graph.nodes[-1].line, "return")):
         (result,) = graph.nodes[-1].args
         items = result if isinstance(result, list | tuple) else [result]
-        return program.returning([(_output_name(x), _looked_up(x, values)) for x in items])
+        results = [(_output_name(x), _looked_up(x, values)) for x in items]
+        below = text.split("\n", graph.nodes[-1].line or 0)[-1]
+        return program.returning(_written_back(results, signature.mutations(below), values))
+
+
+def _written_back(
+    results: list[tuple[str | None, Any]], mutations: Sequence[tuple[str, str]], values: dict[str, Any]
+) -> list[tuple[str | None, Any]]:
+    """Writes the first results to their placeholders, and returns the others."""
+    if not mutations:
+        return results
+    copies = [(name, Tensor(x.value) if isinstance(x, Tensor) else x) for name, x in results]  # before any is written
+    for (source, target), (name, new) in zip_longest(mutations, copies[: len(mutations)], fillvalue=(None, None)):
+        if name != source or not isinstance(new, Tensor) or not isinstance(held := values.get(target or ""), Tensor):
+            problem = f"the signature says that {source} is written to {target}, which does not fit the graph"
+            raise ReadError(problem, remedy="Give the whole of print(exported_program), unedited.")
+        held.write(new.value)
+    return copies[len(mutations) :]
 
 
 def _output_name(item: Any) -> str | None:
