@@ -113,3 +113,22 @@ def test_a_fraction_of_a_size_is_written_to_core_ml_within_32_bits(tmp_path):
     text = (tmp_path / "model.mil").read_text().replace("shape(x = x", "identity(x = x")
     text = text.replace("tensor<fp32, [?]>", "tensor<int32, [1]>")
     assert gw.interpret(gw.loads(text), np.int32([9_600_007]))[0] == 9_600_007 * 441 // 160
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        "MaxPool<kernel_shape = [3], strides = [4], dilations = [2]>",
+        "AveragePool<kernel_shape = [5], strides = [4]>",
+        "AveragePool<kernel_shape = [7], strides = [4], pads = [1, 1]>",
+        "LpPool<kernel_shape = [5], strides = [4]>",
+    ],
+)
+def test_a_pool_over_less_than_its_window_is_never_silently_empty(operation):
+    def model(width):
+        return model_of(f"g (float[1, 2, {width}] x) => (float[] y) {{ y = {operation}(x) }}")
+
+    for width in (2, 4):
+        assert_agrees(model(width), [normal(1, 2, width)])
+        with pytest.raises(gw.InputError, match="smaller than the window"):
+            gw.interpret(read(model("w")), normal(1, 2, width))

@@ -137,7 +137,9 @@ class _Seat:
 
     def fail(self) -> NoReturn:
         status = int(self.words[Seat.STATUS])
+        if status == Status.TOO_LARGE:
+            raise system.out_of_memory("this call's workspace, or one of its sizes overflows 64 bits")
         if status < Status.FIRST_FAULT:
-            raise system.out_of_memory("this call's " + ("workspace" if status == Status.TOO_LARGE else "outputs"))
+            raise system.out_of_memory("this call's outputs")
         sizes = dict(zip(self._executable.symbols, self._frame[Word.SIZES :].tolist()))
         raise self._executable.faults[status - Status.FIRST_FAULT].error(sizes)

@@ -85,6 +85,19 @@ def conv_transpose(
     return _biased(recipes.conv_transpose(X, W, window, group, extra), B)
 
 
+def _fitted(x: Value, window: Window, ceil_mode: int) -> Window:
+    """ONNX Runtime pools once over an axis that is shorter than the window by less than a stride."""
+    sizes, strides = list(window.sizes), list(window.strides)
+    for at, (extent, size, stride, pair, dilation) in enumerate(() if ceil_mode else zip(x.shape[2:], *window)):
+        last = extent + sum(pair) - 1
+        slack = last - (size - 1) * dilation
+        if isinstance(slack, int) and -stride < slack < 0 <= last:
+            sizes[at], strides[at] = last // dilation + 1, dilation
+        elif stride > 1 and not isinstance(slack, int):
+            ops.require(dims.maximum(slack, -stride - slack), f"{x.type} is smaller than the window that pools it")
+    return window._replace(sizes=tuple(sizes), strides=tuple(strides))
+
+
 @rule("AveragePool")
 def average_pool(
     X: Value,
@@ -96,7 +109,9 @@ def average_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    window = window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
+    window = _fitted(X, window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations), ceil_mode)
+    if count_include_pad and window.sizes != tuple(kernel_shape):  # ONNX Runtime's divisor depends on the opset
+        raise UnsupportedError(f"{X.type} is smaller than the window that pools it", remedy="Use a larger input.")
     if ceil_mode and count_include_pad and max(window.dilations) > 1 and recipes.with_overhang(X, window) != window:
         raise UnsupportedError(
             "a dilated AveragePool that overhangs with count_include_pad is not supported: ONNX's reference counts the "
@@ -117,7 +132,7 @@ def lp_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    window = window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
+    window = _fitted(X, window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations), ceil_mode)
     window = recipes.with_overhang(X, window) if ceil_mode else window
     return kinks.root(ops.pool(ops.pow(ops.abs(X), p), "sum", *window), p)
 
@@ -135,7 +150,7 @@ def max_pool(
     *,
     outputs: int,
 ) -> tuple[Value, ...]:
-    window = window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
+    window = _fitted(X, window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations), ceil_mode)
     window = recipes.with_overhang(X, window) if ceil_mode else window
     peaks = ops.pool(X, "max", *window)
     if outputs == 1:
