@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,8 @@ def interpret(
     """Runs a graph in NumPy. Arguments come in order or as one mapping, as for a compiled model.
 
     "default" does 16-bit arithmetic in float32, and rounds at explicit casts and outputs. "strict" rounds after every
-    operation. "float64" does all floating-point arithmetic in float64, never rounds, and returns float64.
+    operation. "float64" does all floating-point arithmetic in float64, never rounds, and returns float64. Only
+    what finds sizes and indices from other sizes keeps its own precision.
 
     A graph never changes, so this is a model's first call. To go on from call to call, pass one dict as `state`.
     """
@@ -38,7 +41,7 @@ def interpret(
     given |= zip(types, match_arguments(types, (), [{**graph.state, **carried}])[0])
     native = [given[name].astype(type.dtype, copy=False) for name, type in graph.parameters.items()]
     results = Interpreter(precision, sizes).run(graph.body, native)
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), _within_memory():
         owned = [
             np.array(array, F64 if precision == "float64" and value.dtype in FLOATS else value.dtype, order="C")
             for array, value in zip(results, graph.body.results)
@@ -63,8 +66,10 @@ class Interpreter:
     def run(self, region: Region, arguments: Sequence[Array]) -> list[Array]:
         known = dict(zip(region.params, arguments, strict=True))
         pending = region.use_counts()
+        counting = _index_arithmetic(region) if self.precision == "float64" else ()
         for node in region.nodes:
-            results = self.run_node(node, [known[value] for value in node.inputs])
+            runner = Interpreter("default", self.sizes) if node in counting else self
+            results = runner.run_node(node, [known[value] for value in node.inputs])
             for value, array in zip(node.outputs, results, strict=True):
                 if self.observe:
                     self.observe(value, array)
@@ -78,14 +83,12 @@ class Interpreter:
 
     def run_node(self, node: Node, operands: Sequence[Array]) -> list[Array]:
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), _within_memory():
                 results = self._evaluate(node, operands)
                 return [self._settle(np.asarray(array), value.dtype) for array, value in zip(results, node.outputs)]
         except Error as error:
             error.where = error.where if error.where and any(error.where) else node.origin
             raise
-        except MemoryError:
-            raise RunError("out of memory", where=node.origin, remedy="Use smaller inputs.") from None
 
     def _working_type(self, dtype: DType) -> DType:
         if self.precision == "float64" and dtype in FLOATS:
@@ -164,6 +167,35 @@ class Interpreter:
         return [np.stack(column) for column in zip(*rows)]
 
 
+@contextmanager
+def _within_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OverflowError, ValueError) as error:
+        if isinstance(error, ValueError) and not _TOO_LARGE.search(str(error)):
+            raise
+        raise RunError("out of memory, or a size overflows 64 bits", remedy="Use smaller inputs.") from None
+
+
+def _index_arithmetic(region: Region) -> set[Node]:
+    """The nodes that turn sizes and plain numbers into integers, such as the pixels that a resize picks.
+
+    Their rounding is part of the program: more precision would give other shapes and other neighbours.
+    """
+    plain: set[Node | None] = set()
+    for node in region.nodes:
+        if node.is_repeatable and not node.attrs.get("name") and all(x.node in plain for x in node.inputs):
+            plain.add(node)
+    found: set[Node] = set()
+    wanted: set[Value] = set()
+    for node in reversed(region.nodes):
+        if node in plain and any(x in wanted or x.dtype not in FLOATS for x in node.outputs):
+            found.add(node)
+            wanted.update(node.inputs)
+    return found
+
+
+_TOO_LARGE = re.compile("too big|too large|Maximum allowed|array of size 0")  # as NumPy refuses vast shapes
 _CONTROL = (ops.require, ops.check, ops.define_size, ops.branch, ops.scan, ops.while_loop)
 # Widening the operands of these first would only cost memory.
 _MOVES = (ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.gather, ops.concat)

@@ -79,7 +79,9 @@ def test_onnx_scales_are_float32(scale, extent, count, width):
     resize = 'Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, "", s)'
     text = f"g (float[1, 1, {width or extent}] x) => (float[] y) {{ y = {resize} }}"
     graph = assert_agrees(model_of(text, s=np.float32([1, 1, scale])), [ramp(1, 1, extent)])
-    assert gw.interpret(graph, ramp(1, 1, extent))[0].shape == (1, 1, count)
+    (narrow,), (wide,) = (gw.interpret(graph, ramp(1, 1, extent), precision=p) for p in ("default", "float64"))
+    assert narrow.shape == (1, 1, count)
+    np.testing.assert_array_equal(wide, narrow)
 
 
 @pytest.mark.parametrize("transform", ["asymmetric", "align_corners", "half_pixel", "half_pixel_symmetric"])

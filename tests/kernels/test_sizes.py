@@ -88,6 +88,8 @@ def test_an_impossible_shape_from_data_is_an_error(operation, shape):
     model, x = gw.compile(graph), normal(3, 4)
     with pytest.raises(gw.Error):
         model(x, np.array(shape))
+    with pytest.raises(gw.Error):
+        gw.interpret(graph, x, np.array(shape))
     assert model(x, np.array([6, 2]))[0].shape == ((18, 8) if "Tile" in operation else (6, 2))
 
 
