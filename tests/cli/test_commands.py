@@ -39,8 +39,9 @@ def folder(tmp_path, monkeypatch):
     np.savez("x.npz", x=X)
     np.savez("w.npz", const_0=np.float32([1, 2, 3]))
     np.savez("short.npz", x=X[:1])
-    np.savez("double.npz", x=X.astype(np.float64))
-    np.savez("stranger.npz", x=X, y=X)
+    np.savez("double.npz", x=X.astype(np.float64) * 1e300)
+    np.savez("stranger.npz", y=X)
+    np.savez("both.npz", x=X, const_0=X[0])
 
 
 def graphweld(line, *more, status=0, stdin=None):
@@ -95,7 +96,9 @@ def test_results_that_differ_exit_with_1(monkeypatch):
         ("run model.txt --inputs x.npz", "const_0"),
         ("run model.txt --weights w.npz", "--inputs"),
         ("run model.txt --random --inputs short.npz", "[1, 3]"),
-        ("run model.txt --random --inputs double.npz", "float64"),
+        ("run model.txt --random --inputs double.npz", "1e+300"),
+        ("run model.txt --random --inputs both.npz", "--weights"),
+        ("run model.txt --random --output 0 --output 1 -o y.npy", ".npz"),
         ("run model.txt --random --inputs stranger.npz", "'y'"),
         ("run model.txt --random --inputs model.txt", ".npz"),
         ("run model.txt --random --shape x=big.", "--shape"),
@@ -168,3 +171,39 @@ def test_arrays_without_names_are_the_inputs_in_order():
     graphweld("run sub.txt --inputs both.npz -o out.npz")
     assert np.load("out.npz")["output_0"].tolist() == [[-3] * 3, [0] * 3]
     assert "2 unnamed array(s)" in graphweld("run model.txt --inputs both.npz --random", status=2).stderr
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64, ">f4"])
+def test_one_array_in_and_one_out(dtype):
+    np.save("picture.npy", X.astype(dtype))
+    graphweld("run model.txt --inputs picture.npy --weights w.npz -o y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), np.float32([[1, 3, 7], [4, 9, 16]]), strict=True)
+
+
+def test_other_arrays_are_left_out_when_every_input_is_given():
+    np.savez("batch.npz", x=X, labels=["cat", "dog"], y=X)
+    result = graphweld("run model.txt --inputs batch.npz --weights w.npz -o y.npy")
+    assert "['labels', 'y']" in result.stderr and np.load("y.npy").max() == 16
+
+
+@pytest.mark.parametrize(("ids", "status", "words"), [([1, 2], 0, "int64 to int32"), ([1, 2**31], 2, "2147483648")])
+def test_integers_are_converted_if_they_fit(ids, status, words):
+    np.savez("ids.npz", ids=ids)
+    text = "fn (%ids: Tensor[(2), int32]) { negative(%ids) }"
+    assert words in graphweld("run - --inputs ids.npz", stdin=text, status=status).stderr
+
+
+def test_float64_meets_float32_weights_in_a_source_without_types():
+    text = """graph(%x : Tensor):
+      %w : Float(3, 1) = prim::Constant[value=<Tensor>]()
+      %y : Float(2, 1) = aten::matmul(%x, %w)
+      return (%y)"""
+    np.save("x.npy", X.astype(np.float64))
+    np.save("w.npy", np.ones((3, 1)))
+    graphweld("run - --inputs x.npy --weights w.npy -o y.npy", stdin=text)
+    assert np.load("y.npy").tolist() == [[3], [12]]
+
+
+def test_a_model_with_every_input_bound_is_checked_unfolded():
+    np.savez("all.npz", x=X, const_0=X[1])
+    assert "generated code was also checked" in graphweld("run model.txt --weights all.npz --check").stdout

@@ -43,8 +43,12 @@ def _number(value: Any) -> str:
 
 
 def save(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Writes `.safetensors` if the name says so, and otherwise `.npz`."""
+    """Writes `.safetensors` or `.npy` if the name says so, and otherwise `.npz`."""
     with replacing(path) as file:
+        if path.suffix == ".npy":
+            (array,) = arrays.values()
+            np.lib.format.write_array(file, array, allow_pickle=False)
+            return
         if path.suffix == ".safetensors":
             from safetensors.numpy import save as serialise
 

@@ -16,6 +16,7 @@ from graphweld.explain.diffing import Feed
 from graphweld.explain.signatures import Correspondence, correspond, result_types
 from graphweld.formats.weights import read_arrays
 from graphweld.ir import Array, Graph, dims
+from graphweld.ir.graph import conform
 from graphweld.ops.state import from_zeros
 from graphweld.synthetic import random_inputs
 
@@ -112,8 +113,7 @@ def make_feed(
 
     def inputs(step: int) -> dict[str, Array]:
         drawn = random_inputs(graph, job.source.seed + step, sizes) if step and absent - state.keys() else first
-        return (
-            first | {name: drawn[name] for name in absent} | {name: rows[step, ...] for name, rows in sequence.items()}
-        )
+        rows = {name: conform(name, rows[step, ...], types) for name, rows in sequence.items() if name in types}
+        return first | {name: drawn[name] for name in absent} | rows
 
     return Feed(inputs, steps, {name: f"&{name}" for name in graph.written} | dict(state))

@@ -14,10 +14,12 @@ from graphweld.atomic import replacing
 from graphweld.cli import terminal
 from graphweld.cli.options import Destination, Machine, Source, parse_attributes, parse_shapes
 from graphweld.errors import InputError, Origin
+from graphweld.formats.reading import Example
 from graphweld.formats.weights import read_arrays
 from graphweld.ir import Array, Graph, TensorType, dims
 from graphweld.ir.arguments import match_arguments
-from graphweld.ir.graph import STAND_INS
+from graphweld.ir.graph import STAND_INS, conform
+from graphweld.ir.types import DTYPES, F32, F64
 from graphweld.synthetic import random_inputs
 
 _LISTED = 12  # on standard error; --json lists everything
@@ -39,13 +41,10 @@ class Job:
         destination.refuse_if_unusable(source)
         self.source, self.machine, self.destination = source, machine, destination
         stored = read_arrays(source.inputs) if source.inputs else {}
-        is_in_order = list(stored) == [f"arr_{at}" for at in range(len(stored))]  # as np.savez names them
-        self.given = {**({} if is_in_order else stored), **(given or {})}
+        self.given = {**stored, **(given or {})}
         started = time.perf_counter()
         with warnings.catch_warnings(action="ignore", category=gw.StandInWarning):  # it comes below, as the others do
             self.graph = self._load()
-        if is_in_order and stored:
-            self.given = self._named(stored) | self.given
         self.report: dict[str, Any] = {
             "version": gw.__version__,
             "source": source.model,
@@ -61,35 +60,70 @@ class Job:
             terminal.tell("note", f"and {more} more, which `graphweld show` and --json list")
         if STAND_INS in self.graph.notes:
             self.warn(f"{source.model}: {STAND_INS}")
+        self.given = self._matched(self._named(stored) | dict(given or {}))
 
     def _load(self) -> Graph:
+        """The given arrays supply the types that the source omits. NumPy's float64 is seldom meant, so may give way."""
         source = self.source
-        shapes = {name: (array.shape, array.dtype.newbyteorder("=")) for name, array in self.given.items()}
+        if source.model == "-" and sys.stdin.isatty():
+            terminal.tell("waiting", "paste the model, then press Ctrl-D")
         options: dict[str, Any] = {
             "weights": source.weights,
-            "shapes": shapes | parse_shapes(source.shape or ()),
             "dialect": source.dialect,
             "function": source.function,
             "trust": source.trust,
             "attributes": parse_attributes(source.attribute or ()),
             "outputs": source.output or None,
         }
-        if source.model != "-":
-            return gw.load(source.model, **options)
-        if sys.stdin.isatty():
-            terminal.tell("waiting", "paste the model, then press Ctrl-D")
-        return gw.loads(sys.stdin.buffer.read(), **options)
+        shapes, text = parse_shapes(source.shape or ()), sys.stdin.buffer.read() if source.model == "-" else None
+        examples = {name: Example(x.shape, x.dtype.newbyteorder("=")) for name, x in self.given.items()}
+        examples = {name: example for name, example in examples.items() if example.dtype in DTYPES}
+
+        def load(examples: Mapping[str, Example]) -> Graph:
+            options["shapes"] = {**examples, **shapes}
+            return gw.load(source.model, **options) if text is None else gw.loads(text, **options)
+
+        try:
+            return load(examples)
+        except gw.Error:
+            if not (narrowed := {name: x._replace(dtype=F32) for name, x in examples.items() if x.dtype == F64}):
+                raise
+            return load(examples | narrowed)
 
     def _named(self, arrays: dict[str, Array]) -> dict[str, Array]:
         """Arrays that were saved without names, as the inputs in order."""
-        names = list(self.graph.inputs)
-        if arrays.keys() <= set(names):
+        names, path = list(self.graph.inputs), self.source.inputs
+        has_no_names = list(arrays) == [f"arr_{at}" for at in range(len(arrays))]  # as np.savez names them
+        if arrays.keys() <= set(names) or not (has_no_names or (path and path.suffix == ".npy")):
             return arrays
         if len(arrays) != len(names):
             problem = f"the file has {len(arrays)} unnamed array(s), and the model takes {_briefly(self.graph.inputs)}"
-            remedy = "Save one for each input, or save them by name."
-            raise InputError(problem, where=Origin(str(self.source.inputs)), remedy=remedy)
+            raise InputError(problem, where=Origin(str(path)), remedy="Save one for each input, or save them by name.")
         return dict(zip(names, arrays.values()))
+
+    def _matched(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        """The arrays that the model takes, in its dtypes. Others are left out, unless they look like mistakes."""
+        graph, weights, where = self.graph, self.graph.weights, Origin(self.source.inputs and str(self.source.inputs))
+        types = graph.inputs | {
+            name: TensorType(weights[name].shape, weights[name].dtype) for name in graph.state if name in weights
+        }
+        if extra := [name for name in arrays if name not in types]:
+            if constants := [name for name in extra if name in weights or name in graph.missing]:
+                raise InputError(
+                    f"{constants} are constants, not inputs", where=where, remedy="Give them with --weights."
+                )
+            if absent := {name: type for name, type in graph.inputs.items() if name not in arrays}:
+                problem = f"the model has no input {extra}, and no value is given for {_briefly(absent)}"
+                raise InputError(problem, where=where, remedy="Save each array under its input's name.")
+            self.warn(f"the model has no input {extra}, so those arrays are left out")
+        matched = {name: conform(name, array, types) for name, array in arrays.items() if name in types}
+        for name, array in matched.items():
+            if array.dtype.name != arrays[name].dtype.name:
+                self.report["notes"].append(
+                    note := f"{name} is converted from {arrays[name].dtype.name} to {array.dtype}"
+                )
+                terminal.tell("note", note)
+        return matched
 
     def warn(self, message: str) -> None:
         self.report["warnings"].append(message)

@@ -26,7 +26,7 @@ class Source:
     """Which graph, with which values."""
 
     model: Annotated[str, Argument(metavar="MODEL", help="A model's file or folder, or - for standard input.")]
-    inputs: Annotated[Path | None, Option(metavar="FILE", help="Inputs by name, as .npz or .safetensors.")] = None
+    inputs: Annotated[Path | None, Option(metavar="FILE", help="Inputs, as .npz, .npy or .safetensors.")] = None
     weights: Annotated[Path | None, Option(metavar="FILE", help="Constants by name, as .npz or .safetensors.")] = None
     shape: Annotated[
         list[str] | None, Option(metavar="NAME=1x3x224x224[:DTYPE]", help="The shape of an input. Repeatable.")

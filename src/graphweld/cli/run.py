@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from graphweld.cli.options import Destination, Machine, Source
+from graphweld.errors import InputError
 
 if TYPE_CHECKING:
     from graphweld.explain.checking import Difference, Verdict
@@ -30,7 +31,11 @@ def run(
 
     job = Job(source, machine, destination)
     inputs = job.complete()
-    graph, model = job.graph, job.build()
+    graph = job.graph
+    if destination.file and destination.file.suffix == ".npy" and len(graph.body.results) != 1:
+        problem = f"a .npy file holds one array, and the model gives {[*graph.output_names, *graph.written]}"
+        raise InputError(problem, remedy="Give -o a .npz file, or choose one with --output NAME.")
+    model = job.build()
     started = time.perf_counter()
     results = checking.run_on_copies(graph, model, inputs)
     job.report["seconds"]["first_call"] = time.perf_counter() - started

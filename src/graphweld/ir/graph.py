@@ -98,7 +98,7 @@ class Graph:
     def adopt(self, values: Mapping[str, Array]) -> Graph:
         """`bind` without the copies, for arrays that nothing will change."""
         known = {name: TensorType(a.shape, a.dtype) for name, a in self.weights.items()} | self.missing | self.inputs
-        arrays = {name: _conform(name, value, known) for name, value in values.items()}
+        arrays = {name: conform(name, value, known) for name, value in values.items()}
         sizes = dims.solve(
             [size for name in arrays for size in known[name].shape], [n for a in arrays.values() for n in a.shape]
         )
@@ -180,7 +180,7 @@ def _is_weight(node: Node) -> bool:
     return without_repeats(node.attrs["value"]).size > (_MOST_AXES if node.output.dtype == I64 else 1)
 
 
-def _conform(name: str, value: Any, known: Mapping[str, TensorType]) -> Array:
+def conform(name: str, value: Any, known: Mapping[str, TensorType]) -> Array:
     """`value` in the dtype that `name` has. Floats may round but not overflow, and integers must survive."""
     if name not in known:
         close = difflib.get_close_matches(str(name), known, n=3) or list(known)[:_LISTED]
