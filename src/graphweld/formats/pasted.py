@@ -128,7 +128,11 @@ def _uncovered(lines: list[str]) -> list[str]:
         lines[at] = ""
         del starts[at]
     first = min(starts, default=len(lines))
-    return _unprefixed(lines, lines[first][: starts[first]].strip(), lines[first + 1]) if lines[first + 1 :] else lines
+    if first + 1 >= len(lines):
+        return lines
+    prefix = lines[first][: starts[first]].strip()
+    is_row = lines[first].endswith("|")  # then the last bar before it is a table's
+    return _unprefixed(lines, prefix.removesuffix("|").rstrip() if is_row else prefix, lines[first + 1])
 
 
 def _unprefixed(lines: list[str], prefix: str, second: str) -> list[str]:

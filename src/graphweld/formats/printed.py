@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from graphweld.errors import ReadError
+from graphweld.formats.reading import note
 from graphweld.ir import DType, Shape, TensorType, symbol
 
 
@@ -35,3 +36,9 @@ def contradiction(printed: object, found: object) -> ReadError:
         f"the printed type is {printed}, but the value is {found}",
         remedy="Check this line and its operands for edits, and any shapes or attributes that you gave.",
     )
+
+
+def note_if_rounded(number: float) -> None:
+    """C++ prints six digits, so a number that needs just six has probably lost some."""
+    if isinstance(number, float) and float(f"{number:.5g}") != number == float(f"{number:.6g}"):
+        note("the source prints some numbers to six digits, and they are taken as printed")

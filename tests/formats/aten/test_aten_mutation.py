@@ -114,3 +114,15 @@ def test_a_failed_call_leaves_its_inputs_alone():
 def test_writes_without_one_meaning_are_refused(text, message):
     with pytest.raises(gw.Error, match=message):
         loaded(text)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@programs("""
+    a = x.view(1, 2, 3, 2).contiguous(memory_format=torch.channels_last); a.zero_(); a, x * 1
+    a = x.view(1, 2, 3, 2).permute(0, 3, 1, 2).contiguous(memory_format=torch.channels_last); a.zero_(); x * 1
+    a = x.view(1, 2, 3, 2).to(torch.float32, memory_format=torch.channels_last); a.zero_(); a, x * 1
+    a = x.view(1, 2, 3, 2).clone(memory_format=torch.channels_last); a.as_strided((5,), (2,)) * 1
+    a = torch.nn.functional.avg_pool2d(x.view(1, 2, 3, 2).permute(0, 3, 1, 2), 1); a.as_strided((5,), (2,)) * 1
+""")
+def test_memory_formats(text, form):
+    check(text, form)

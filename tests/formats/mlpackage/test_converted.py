@@ -187,9 +187,11 @@ def test_several_functions(tmp_path):
 
 def test_an_image_classifier_gives_its_probabilities(load):
     module, x = nn.Sequential(nn.Flatten(), nn.Linear(48, 2), nn.Softmax(1)).eval(), torch.rand(1, 3, 4, 4)
-    options = {"inputs": [ct.ImageType("x", x.shape, 1 / 255)], "classifier_config": ct.ClassifierConfig(["a", "b"])}
+    image = ct.ImageType("x", x.shape, 1 / 255, color_layout=ct.colorlayout.BGR)
+    options = {"inputs": [image], "classifier_config": ct.ClassifierConfig(["a", "b"])}
     graph = load(convert(torch.jit.trace(module, x), **options))
-    assert list(graph.outputs) == ["classLabel_probs"] and "classLabel is left out" in graph.notes[0]
+    assert list(graph.outputs) == ["classLabel_probs"] and "classLabel is left out" in graph.notes[1]
+    assert "x is an image" in graph.notes[0] and "BGR" in graph.notes[0]
     assert_close(gw.interpret(graph, x * 255)[0], module(x).detach().numpy())
 
 

@@ -270,3 +270,29 @@ def test_a_batched_loop_of_2018_subtracts_until_it_is_below():
     shapes = {name: (x.shape, x.dtype) for name, x in zip(names, arrays)}
     graph = gw.load(shared("corpus/torchscript/2018_batched_while.txt"), shapes=shapes)
     assert gw.compile(graph)(*arrays)[0].tolist() == [1.5]
+
+
+SCALED = """graph(%x : {0}(2)):
+  %c : {0}({1}) = prim::Constant[value={2}]()
+  %y : {0}(2) = aten::mul(%x, %c)
+  return (%y)"""
+
+
+def test_integers_that_the_printer_rounded_are_missing():
+    text = SCALED.format("Long", 2, "1.23457e+08 5 [ CPULongType{2} ]")
+    assert list(gw.loads(text).missing) == ["c"]
+    assert gw.interpret(gw.loads(text, {"c": [123456789, 5]}), [1, 2])[0].tolist() == [123456789, 10]
+
+
+@pytest.mark.parametrize(("number", "is_noted"), [("{0.333333}", True), ("{0.125}", False)])
+def test_a_number_that_may_have_lost_digits_is_noted(number, is_noted):
+    assert any("six digits" in note for note in gw.loads(SCALED.format("Float", "", number)).notes) == is_noted
+
+
+def test_training_can_be_given():
+    text = """graph(%self : __torch__.M, %x : Float(2)):
+      %training : bool = prim::GetAttr[name="training"](%self)
+      %y : Tensor = aten::mul(%x, %training)
+      return (%y)"""
+    assert gw.loads(text).notes == ("training is taken as False",)
+    assert gw.interpret(gw.loads(text, {"training": True}), [1.0, 2.0])[0].tolist() == [1, 2]

@@ -9,6 +9,7 @@ from graphweld.formats import recipes
 from graphweld.formats.aten.scalars import Dims, Ints
 from graphweld.formats.aten.table import call, row
 from graphweld.formats.aten.tensors import Tensor
+from graphweld.formats.reading import note
 from graphweld.formats.tables import choose
 from graphweld.ir import Dim, DType, Value
 from graphweld.ir.types import F32, F64, I8, I64, U64
@@ -32,6 +33,7 @@ def look_up_seed(seeds: Tensor, index: int) -> Tensor:
 @row("prims.inductor_random")
 def random(size: Dims, seed: Value, mode: str, align_dtype: Any = None) -> Value:
     """The same seed gives the same numbers, which is how a backward graph finds a dropout mask again."""
+    note("inductor_random does not draw PyTorch's numbers, so seeds from a run in PyTorch give other masks")
     return choose("mode", mode, {"rand": recipes.uniform, "randn": recipes.normal})(size, F32, ops.cast(seed, U64))
 
 

@@ -1,9 +1,10 @@
-"""The strides that PyTorch would give a tensor. They decide one thing: whether an operation aliases or copies."""
+"""The strides that PyTorch would give a tensor. They decide what aliases or copies, and what `as_strided` sees."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from graphweld import ops
 from graphweld.ir import Dim, Node, Shape, dims
@@ -33,7 +34,11 @@ def _larger_first(a: Dim, b: Dim) -> int:
 
 
 def is_contiguous(shape: Shape, strides: Shape | None) -> bool:
-    return strides is not None and all(size == 1 or a == b for size, a, b in zip(shape, strides, dense(shape)))
+    return agree(shape, strides, dense(shape))
+
+
+def agree(shape: Shape, strides: Shape | None, wanted: Shape) -> bool:
+    return strides is not None and all(size == 1 or a == b for size, a, b in zip(shape, strides, wanted))
 
 
 def after(view: Node, strides: Shape | None) -> Shape | None:
@@ -69,3 +74,18 @@ def _reshaped(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
         found.append(filled * (runs[0][1] if runs else 1))
         filled = filled * size
     return tuple(found[::-1]) if len(runs) <= 1 else None
+
+
+def in_format(shape: Shape, memory_format: Any) -> Shape | None:
+    """The strides that a `memory_format`, by name or by number, asks for. None keeps them as they are."""
+    if memory_format in (0, "torch.contiguous_format"):
+        return dense(shape)
+    if memory_format in (2, 3, "torch.channels_last", "torch.channels_last_3d") and len(shape) > 3:
+        batch, *spatial, channel = dense((shape[0], *shape[2:], shape[1]))
+        return (batch, channel, *spatial)
+    return None
+
+
+def is_channels_last(shape: Shape, strides: Shape | None) -> bool:
+    wanted = in_format(shape, "torch.channels_last")
+    return wanted is not None and agree(shape, strides, wanted) and not is_contiguous(shape, strides)

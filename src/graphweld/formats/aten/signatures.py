@@ -130,6 +130,10 @@ def _parameters(function: Callable[..., Any]) -> _Parameters:
     return _Parameters(signature, kinds, positional, range(required, len(positional) + 1) if is_plain else range(0))
 
 
+def positional_names(function: Callable[..., Any]) -> list[str]:
+    return _parameters(function).positional
+
+
 def bind(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Bound:
     """The arguments as `function` wants them. Raises `Mismatch`, with the reason, if they do not fit."""
     signature, kinds, positional, counts = _parameters(function)

@@ -21,7 +21,7 @@ def _memory(x: Tensor, value: Value) -> Value:
     if x.strides is not None and all(view.op in (ops.reshape, ops.transpose) for view in x.views):
         order = layout.axis_order(x.strides)
         if layout.is_contiguous(*(tuple(items[axis] for axis in order) for items in (x.shape, x.strides))):
-            note("as_strided takes tensors to be contiguous, unless the source prints their strides or permutes them")
+            note("as_strided takes inputs and weights to be contiguous, unless the source prints their strides")
             return ops.reshape(ops.transpose(value, order), [x.type.size])
     raise UnsupportedError("as_strided of a part of a tensor is not supported", remedy="Use slices and reshapes.")
 

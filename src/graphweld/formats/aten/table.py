@@ -8,13 +8,14 @@ rows, its overloads; the first whose annotations accept the arguments runs. Rows
 from __future__ import annotations
 
 import importlib.util
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from graphweld.errors import Error, GraphError, ReadError, UnsupportedError
 from graphweld.formats.aten import layout
 from graphweld.formats.aten.scalars import category
-from graphweld.formats.aten.signatures import Mismatch, bind
+from graphweld.formats.aten.signatures import Mismatch, bind, positional_names
 from graphweld.formats.aten.tensors import Tensor, new_list
 from graphweld.ir import Value
 
@@ -31,6 +32,7 @@ class Row(NamedTuple):
 
 
 _ROWS: dict[str, list[Row]] = {}
+_KEEPS_FORMAT = re.compile(r"convolution|conv(_transpose)?[23]d|pool[23]d|batch_norm|group_norm|upsample_")
 
 
 def row(*names: str, result: Result = "new") -> Callable[[F], F]:
@@ -119,7 +121,9 @@ def _run(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         except (ArithmeticError, LookupError, ValueError) as error:
             raise GraphError(f"{name} cannot take {_describe(args, kwargs)}: {error}") from error
         tensors = [argument for argument in (*args, *kwargs.values()) if isinstance(argument, Tensor)]
-        return _handles(values, result, tensors, bound.args[0] if bound.args else None)
+        handles = _handles(values, result, tensors, bound.args[0] if bound.args else None)
+        named = dict(zip(positional_names(function), args), **kwargs)
+        return _formatted(handles, name, tensors, named.get("memory_format"))
     raise ReadError(
         f"{name} cannot take {_describe(args, kwargs)}: {'; or '.join(dict.fromkeys(map(str, reasons)))}",
         remedy="Check the arguments. One that must be known while reading needs fixed shapes, and no data.",
@@ -143,6 +147,20 @@ def _handles(values: Any, result: Result, tensors: Sequence[Tensor], source: Any
         return Tensor(values)
     alias = tensors[0].view(source, values)
     return alias if result == "view" or alias.strides is not None or values is source else Tensor(values)
+
+
+def _formatted(handles: Any, name: str, operands: Sequence[Tensor], memory_format: Any) -> Any:
+    """Lays a result out as `memory_format` says. Layers for images keep the channels last if an operand has them so."""
+    if _KEEPS_FORMAT.search(name) and any(layout.is_channels_last(x.shape, x.strides) for x in operands):
+        memory_format = "torch.channels_last"
+    first = handles[0] if isinstance(handles, tuple) and handles else handles
+    if not isinstance(first, Tensor) or not (wanted := layout.in_format(first.shape, memory_format)):
+        return handles
+    if all(first is not x for x in operands):
+        first.strides = wanted
+    elif layout.is_channels_last(first.shape, first.strides) != layout.is_channels_last(first.shape, wanted):
+        return Tensor(first.value, wanted)
+    return handles
 
 
 def _in_place(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

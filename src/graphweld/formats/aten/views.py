@@ -31,7 +31,8 @@ def detach(self: Value) -> Value:
 
 @row()
 def contiguous(self: Tensor, memory_format: Any = None) -> Tensor:
-    return self if layout.is_contiguous(self.shape, self.strides) else Tensor(self.value)
+    wanted = layout.in_format(self.shape, memory_format) or layout.dense(self.shape)
+    return self if layout.agree(self.shape, self.strides, wanted) else Tensor(self.value, wanted)
 
 
 @row("view", "_unsafe_view", result="view")

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
+from pathlib import Path
 
-from graphweld.errors import UnsupportedError
+from graphweld.errors import Error, UnsupportedError
+from graphweld.formats.folders import locate
 from graphweld.formats.mil import syntax
 from graphweld.formats.mil.blobs import Blobs
 from graphweld.formats.mil.execution import run_function
-from graphweld.formats.reading import Assembly, Request
+from graphweld.formats.reading import Assembly, Request, note
 from graphweld.ir import Graph
 
 _PRINTOUT = re.compile(r"\[CoreML\d+\]\(%")
@@ -21,4 +25,19 @@ def read(text: str, request: Request) -> Graph:
     with Assembly(request) as assembly:
         spans = syntax.find_functions(text)
         function = syntax.parse_function(text, spans[assembly.choose_function(list(spans))], request.origin())
+        _note_images(request.path)
         return run_function(function, assembly, Blobs(request.path, request.mapped))
+
+
+def note_image(name: str, order: str) -> None:
+    note(f"{name} is an image: pixel values from 0 to 255, with the channels first and in {order} order")
+
+
+def _note_images(path: Path | None) -> None:
+    """The program takes plain tensors. Only the description beside it, if there is one, tells of images."""
+    with contextlib.suppress(Error, OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        if file := locate("metadata.json", path):
+            description = json.loads(file.read_bytes())[0]
+            for feature in (*description["inputSchema"], *description["outputSchema"]):
+                if feature.get("colorspace") in ("RGB", "BGR"):
+                    note_image(feature["name"], feature["colorspace"])

@@ -12,6 +12,7 @@ from graphweld.formats.mil.syntax import Blob, Block, Declaration, Limited, Lite
 ELEMENTS = {1: "bool", 2: "string", 10: "fp16", 11: "fp32", 12: "fp64", 13: "bf16", 40: "fp8e4m3fn", 41: "fp8e5m2"}
 ELEMENTS |= {21: "int8", 22: "int16", 23: "int32", 24: "int64", 25: "int4", 31: "uint8", 32: "uint16", 33: "uint32"}
 ELEMENTS |= {34: "uint64", 35: "uint4", 36: "uint2", 37: "uint1", 38: "uint6", 39: "uint3"}
+_CHANNEL_ORDERS = {20: "RGB", 30: "BGR"}
 
 
 def function_of(message: Any) -> Block:
@@ -29,6 +30,12 @@ def limited_inputs(features: Any) -> Limited:
 
     arrays = {feature.name: feature.type.multiArrayType for feature in features}
     return [(name, list(array.shape)) for name, array in arrays.items() if is_limited(array)]
+
+
+def colour_images(features: Any) -> list[tuple[str, str]]:
+    """The name of each, and the order of its channels."""
+    spaces = {feature.name: feature.type.imageType.colorSpace for feature in features}
+    return [(name, _CHANNEL_ORDERS[space]) for name, space in spaces.items() if space in _CHANNEL_ORDERS]
 
 
 def _block(message: Any) -> Block:

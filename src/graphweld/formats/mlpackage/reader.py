@@ -18,7 +18,8 @@ from graphweld.formats import stand_ins
 from graphweld.formats.folders import locate
 from graphweld.formats.mil.blobs import Blobs
 from graphweld.formats.mil.execution import run_function
-from graphweld.formats.mlpackage.messages import function_of, limited_inputs
+from graphweld.formats.mil.reader import note_image
+from graphweld.formats.mlpackage.messages import colour_images, function_of, limited_inputs
 from graphweld.formats.reading import Assembly, Request
 from graphweld.ir import Graph
 from graphweld.ir.graph import STAND_INS
@@ -40,6 +41,8 @@ def read(source: bytes, request: Request) -> Graph:
         name = assembly.choose_function(sorted(functions))
         described = next((it for it in model.description.functions if it.name == name), model.description)
         function = function_of(functions[name])._replace(limited=limited_inputs(described.input))
+        for image, order in colour_images([*described.input, *described.output]):
+            note_image(image, order)
         return run_function(function, assembly, Blobs(path, request.mapped))
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from graphweld import ops
 from graphweld.errors import Error, InputError, ReadError, UnsupportedError
 from graphweld.formats.known import known
-from graphweld.formats.printed import Printed, contradiction
+from graphweld.formats.printed import Printed, contradiction, note_if_rounded
 from graphweld.formats.reading import Assembly, Request, needs_shapes, undefined_value
 from graphweld.formats.relay import syntax, tidying
 from graphweld.formats.relay.constants import Constants
@@ -119,6 +119,7 @@ class _Program:
                 with current().at(self.origin(node.line, name=name)):
                     return self.call(node, scope)
             case syntax.Number(value, dtype):
+                note_if_rounded(value)
                 return _literal(value, printed.dtype if isinstance(printed, Printed) else dtype)
             case Meta("Constant"):
                 with current().at(self.origin(node.line)):

@@ -19,7 +19,7 @@ from graphweld.formats import aten
 from graphweld.formats.aten import Number, Program, Tensor, control, dumped, table
 from graphweld.formats.aten.scalars import python_dtype
 from graphweld.formats.aten.tensors import new_list, reading
-from graphweld.formats.printed import Printed, contradiction
+from graphweld.formats.printed import Printed, contradiction, note_if_rounded
 from graphweld.formats.reading import Request, undefined_value, unknown_operations
 from graphweld.formats.torchscript.syntax import Block, Node, PrintedTensor, Type, Use, cut_off
 from graphweld.ir import Array, Expr, current
@@ -37,6 +37,7 @@ _SYNONYMS = {
     **dict.fromkeys(("onnx::Constant", "prim::ConstantMKLDNNTensor"), "prim::Constant"),
     **{f"prim::MKLDNN{kind}{end}": f"aten::{name}{end}" for kind, name in _MKLDNN.items() for end in ("", "_")},
 }
+_ROUNDED_FROM = 100_000  # an integer printed as a float keeps only five digits, so its value is missing
 _TEMPLATE = "prim::BailoutTemplate"  # the graph to resume in if a guard fails
 _CONVERSIONS = {"int": "Int", "float": "Float", "bool": "Bool"}
 
@@ -245,8 +246,11 @@ class Execution:
             return self.program.weight(name, sizes, type.dtype or printed.dtype)
         is_whole = all(isinstance(element, int) for element in elements)
         dtype = type.dtype or printed.dtype or (I64 if is_whole else F32 if len(elements) > 1 else F64)
+        if dtype not in FLOATS and any(isinstance(x, float) and abs(x) >= _ROUNDED_FROM for x in elements):
+            return self.program.weight(name, sizes, dtype)
         array = np.array(elements).astype(dtype).reshape(sizes or (() if len(elements) == 1 else -1))
         if not array.ndim:
+            note_if_rounded(elements[0])
             return self._number(name, array)
         if dtype in FLOATS and name not in self.program.request.weights:
             self.program.note(f"{name} has only the few digits that the source prints; --weights can replace it")
@@ -273,7 +277,9 @@ class Execution:
             return self.program.weight(path, type.shape, type.dtype)
         if type.name == "list" and type.items[0].is_tensor:
             return self._weight_list(path)
-        if type.name in ("optional", "None", "NoneType") or path.rpartition(".")[2] == "training":
+        if type.name in ("optional", "None", "NoneType") or (
+            path.rpartition(".")[2] == "training" and path not in request.weights
+        ):
             assumed = False if type.name == "bool" else None
             self.program.note(f"{path} is taken as {assumed}")
             return assumed
