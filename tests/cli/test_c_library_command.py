@@ -51,7 +51,7 @@ def test_the_report(dump):
         ("--c out --target arm", "no target 'arm'"),
         ("--c out --name 3d", "cannot name"),
         ("--c 'My cell.txt'", "not a folder"),
-        ("--c 'My cell.txt/out'", "cannot write"),
+        ("--c 'My cell.txt/out'", "cannot make the folder"),
     ],
 )
 def test_bad_options_are_refused(dump, options, message):

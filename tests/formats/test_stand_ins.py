@@ -49,8 +49,8 @@ def opens_quietly(path, **options):
         return STAND_INS not in gw.load(path, **options).notes
 
 
-def command(line):
-    result = CliRunner().invoke(app, line.split())
+def command(line, *more):
+    result = CliRunner().invoke(app, [*line.split(), *more])
     assert result.exit_code == 0, result.output
     return result
 
@@ -84,6 +84,11 @@ def test_the_command_marks_what_it_writes_and_warns_of_it(line):
     command(line.replace(verb, f"{verb} model.txt --random"))
     report = json.loads(command(f"show {file} --json").stdout)
     assert STAND_INS in report["notes"] and report["warnings"] == [f"{file}: {STAND_INS}"]
+
+
+def test_a_reduced_case_keeps_the_mark():
+    command("reduce model.txt --random --check", "false {graph}")
+    opened("reduced.onnx")
 
 
 def test_a_c_header_says_so():

@@ -7,6 +7,7 @@ import re
 import shlex
 import signal
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -68,7 +69,7 @@ def reduce(
         small = reduce_case(
             case, fails_alike, lambda left: progress("nodes cut", max(total - left, 0), total) if progress else None
         )
-    _save(small, file, to)
+    _save(Case(replace(small.graph, notes=job.graph.notes), small.inputs), file, to)
     job.report |= {
         "failure": outcome,
         "nodes_before": total,
@@ -87,10 +88,16 @@ def _inputs_beside(file: Path) -> Path:
 
 
 def _save(case: Case, file: Path, dialect: str | None) -> None:
-    from graphweld.cli import arrays
+    """The graph and its inputs, which only make sense together."""
+    import tempfile
 
-    gw.save(case.graph, file, dialect)
-    arrays.save(_inputs_beside(file), case.inputs)
+    from graphweld.cli import arrays
+    from graphweld.formats.saving import files_of
+    from graphweld.formats.writing.files import write_all
+
+    with tempfile.TemporaryDirectory() as folder:
+        arrays.save(inputs := Path(folder, "inputs.npz"), case.inputs)
+        write_all({_inputs_beside(file): inputs.read_bytes(), **files_of(case.graph, file, dialect)})
 
 
 def _by_interpreter(machine: Machine) -> Callable[[Case], Outcome]:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import importlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from graphweld.errors import InputError
-from graphweld.formats.writing.files import Written, write_all
+from graphweld.formats.writing.files import Contents, Written, write_all
 from graphweld.ir import Graph
 from graphweld.ops.state import from_zeros
 
@@ -32,9 +33,13 @@ def save(graph: Graph, path: str | os.PathLike[str], dialect: str | None = None)
 
     Without a dialect, the path's suffix names it. Its files are replaced all at once, or not at all.
     """
+    write_all(files_of(graph, path, dialect))
+
+
+def files_of(graph: Graph, path: str | os.PathLike[str], dialect: str | None) -> Mapping[Path, Contents]:
     if not isinstance(path, str | os.PathLike) or not Path(path).name or "\0" in str(path):
         raise InputError(f"{path!r} is not the path of a file", remedy="Call gw.save(graph, path, dialect).")
-    write_all(_write(graph, dialect or dialect_of(Path(path)), Path(path)).files)
+    return _write(graph, dialect or dialect_of(Path(path)), Path(path)).files
 
 
 def dialect_of(path: Path) -> str:

@@ -33,7 +33,7 @@ class Written:
 
 def write_all(files: Mapping[Path, Contents]) -> None:
     """Replaces all of the files, or none."""
-    pieces = [[contents] if isinstance(contents, bytes) else contents for contents in files.values()]
+    pieces: list[Any] = [[contents] if isinstance(contents, bytes) else contents for contents in files.values()]
     with contextlib.ExitStack() as stack:
         for path in files:
             stack.enter_context(making(path.parent))
