@@ -4,8 +4,8 @@
 before: add(div(pow(neg(mul(neg(x), 1)), 2), 4), mul(x, 0))
 after:  add(mul(mul(x, x), 0.25), mul(x, 0))
 
-A float times 0 stays, since it may be NaN. Every rule is exact in IEEE arithmetic but two: dropping a zero term may
-change the sign of a zero result, and a cube as two products rounds twice.
+A float times 0 stays, since it may be NaN. Every rule is exact in IEEE arithmetic, except that a cube as two products
+rounds twice.
 """
 
 from __future__ import annotations
@@ -29,9 +29,18 @@ _NEUTRAL: dict[Op, int] = _NEUTRAL_ON_EITHER_SIDE | {ops.sub: 0, ops.div: 1, ops
 @RULES.on(*_NEUTRAL)
 def drop_neutral_operand(node: Node) -> Value | None:
     a, b = node.inputs
-    if uniform(b) == _NEUTRAL[node.op]:
+    if _is_neutral(node.op, b, a):
         return a
-    return b if node.op in _NEUTRAL_ON_EITHER_SIDE and uniform(a) == _NEUTRAL[node.op] else None
+    return b if node.op in _NEUTRAL_ON_EITHER_SIDE and _is_neutral(node.op, a, b) else None
+
+
+def _is_neutral(op: Op, operand: Value, other: Value) -> bool:
+    """Adding 0.0 turns -0.0 into 0.0. That is harmless after a product, whose zeros have no set sign."""
+    if (number := uniform(operand)) != _NEUTRAL[op]:
+        return False
+    if number or operand.dtype not in FLOATS or other.made_by(ops.matmul, ops.conv):
+        return True
+    return (math.copysign(1, number) < 0) == (op is ops.add)
 
 
 @RULES.on(ops.mul, ops.bit_and)

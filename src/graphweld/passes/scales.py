@@ -8,7 +8,8 @@ A chain is followed through reshapes and transposes, and from each slice of chan
 the weight is shared, 16-bit or not constant, the chain becomes one multiplication and one addition.
 
 This is not exact in IEEE arithmetic: the roundings fall elsewhere. A chain ends before any step whose constant is
-not finite, or is so large that it could make a value overflow or round away.
+not finite, or is so large that it could make a value overflow or round away. A product of whole weights, as in a
+box filter or a count, may be exact in the source, and is left alone.
 """
 
 from __future__ import annotations
@@ -58,10 +59,16 @@ def plan(root: Region) -> Plan:
                 users[value].append(node)
         for product in filter(None, map(Product.of, region.nodes)):
             result = product.node.output
-            if result.dtype in (F32, F64) and isinstance(result.shape[product.axis], int):
+            if result.dtype in (F32, F64) and isinstance(result.shape[product.axis], int) and not _is_whole(product):
                 chains = [_follow(head, channels, product.axis, users) for head, channels in _heads(product, users)]
                 found |= _collapse(product, chains, weights)
     return found
+
+
+def _is_whole(product: Product) -> bool:
+    """Whether the weights are whole numbers. Trained ones fail on the first few."""
+    weight = known(product.node.inputs[1])
+    return weight is not None and all((np.rint(part) == part).all() for part in (weight.flat[:64], weight))
 
 
 def _heads(product: Product, users: Users) -> list[tuple[Node, slice]]:

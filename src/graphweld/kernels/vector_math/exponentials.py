@@ -7,7 +7,14 @@ from collections.abc import Sequence
 from graphweld import loops as k
 from graphweld.ir.types import F32, F64
 from graphweld.kernels.vector_math.coefficients import EXP, EXPM1, LN2, TANH, TANH_DENOMINATOR, TANH_REACHES_ONE
-from graphweld.kernels.vector_math.floats import BIAS, FRACTION_BITS, nearest_multiple, polynomial, power_of_two
+from graphweld.kernels.vector_math.floats import (
+    BIAS,
+    FRACTION_BITS,
+    exact_sum,
+    nearest_multiple,
+    polynomial,
+    power_of_two,
+)
 from graphweld.loops import Reg
 
 _VANISHES_BELOW = {F32: -104.0, F64: -745.2}
@@ -28,6 +35,18 @@ def exp(x: Reg, correction: Reg | None = None) -> Reg:
     near_one = polynomial(r if correction is None else r + correction, EXP[dtype])
     half = n >> 1  # 2^n itself is out of range at both ends
     return _unless(vanishes, near_one * power_of_two(half, dtype) * power_of_two(n - half, dtype))
+
+
+def precise_exp(x: Reg, correction: Reg) -> Reg:
+    """exp(x + correction) in float64, with the large terms added exactly so that only the last step rounds."""
+    (ln2, ln2_rest), vanishes = LN2[F64], x < _VANISHES_BELOW[F64]
+    x = _unless(vanishes, k.minimum(x, _OVERFLOWS_AT[F64]))
+    r, n = nearest_multiple(x, [ln2], 2 * BIAS[F64])
+    r, rest = exact_sum(r, k.fma(k.round((x - r) * (1 / ln2)), -ln2_rest, correction))
+    head, lost = exact_sum(r, 1)
+    near_one = head + k.fma(r * r, polynomial(r, EXPM1[F64]), k.fma(rest, head, lost))
+    half = n >> 1
+    return _unless(vanishes, near_one * power_of_two(half, F64) * power_of_two(n - half, F64))
 
 
 def exp_nonpositive(x: Reg, correction: Reg | None = None) -> Reg:

@@ -6,7 +6,7 @@ import math
 
 from graphweld import loops as k
 from graphweld.ir.types import F32, F64
-from graphweld.kernels.vector_math.exponentials import exp
+from graphweld.kernels.vector_math.exponentials import exp, precise_exp
 from graphweld.kernels.vector_math.floats import exact_product, out_of_line
 from graphweld.kernels.vector_math.logarithms import extended_log, log, with_edges
 from graphweld.loops import Reg
@@ -47,4 +47,4 @@ def _positive_power(x: Reg, y: Reg) -> Reg:
         return k.convert(exp(k.convert(y, F64) * log(k.convert(x, F64))), F32)
     logarithm, logarithm_rest = extended_log(x)
     product, rest = exact_product(y, with_edges(x, logarithm))
-    return exp(product, k.select(abs(product) < _OUT_OF_RANGE, k.fma(y, logarithm_rest, rest), 0))
+    return precise_exp(product, k.select(abs(product) < _OUT_OF_RANGE, k.fma(y, logarithm_rest, rest), 0))
