@@ -14,7 +14,8 @@ EDGES = np.array([0.0, -0.0, 1.5, -3, 1e-45, 1e-38, 3e38, np.inf, -np.inf, np.na
     ("function", "left"),
     [
         (lambda x: 1 * x * 1 / 1, {}),
-        (lambda x: 0 + x + 0 - 0, {}),
+        (lambda x: -0.0 + x + -0.0 - 0, {}),
+        (lambda x: x + 0, {"add": 1}),
         (lambda x: 0 - x, {"sub": 1}),
         (lambda x: 1 / x, {"div": 1}),
         (lambda x: x * 0, {"mul": 1}),

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from graphweld.ir import Value
 from graphweld.ops.composite import composite
 from graphweld.ops.elementwise import cast, equal, erf, exp, log1p, maximum, minimum, select, tanh
+from graphweld.ops.precision import rounded_once
 from graphweld.ops.reductions import reduce
 from graphweld.ops.samples import Sample, floats
 
@@ -28,6 +29,7 @@ def clamp(x: Value, low: Value | None, high: Value | None, *, flat_at_bounds: bo
 
 
 @composite(Sample(floats(3, 19)), Sample(floats(3, 19), approximate=True))
+@rounded_once
 def gelu(x: Value, *, approximate: bool = False) -> Value:
     if approximate:
         return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
@@ -35,6 +37,7 @@ def gelu(x: Value, *, approximate: bool = False) -> Value:
 
 
 @composite(Sample(floats(5, 21)), Sample(floats(2, 7, 19), axis=1))
+@rounded_once
 def softmax(x: Value, *, axis: int = -1) -> Value:
     weights = exp(x - reduce(x, "max", axis, keepdims=True))
     return weights * (1 / reduce(weights, "sum", axis, keepdims=True))
@@ -47,6 +50,7 @@ def safe_softmax(x: Value, *, axis: int = -1) -> Value:
 
 
 @composite(Sample(floats(5, 21)), Sample(floats(2, 7, 19), axis=0))
+@rounded_once
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
     shifted = x - reduce(x, "max", axis, keepdims=True)
     return shifted - log1p(exp_sum_less_one(shifted, [axis]))

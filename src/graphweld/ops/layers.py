@@ -7,6 +7,7 @@ from graphweld.ir import Value, dims
 from graphweld.ops.composite import composite
 from graphweld.ops.elementwise import sqrt
 from graphweld.ops.operands import axes_of, axis_of
+from graphweld.ops.precision import rounded_once
 from graphweld.ops.reductions import reduce
 from graphweld.ops.samples import Sample, floats
 from graphweld.ops.views import broadcast, reshape, swap_axes
@@ -25,12 +26,14 @@ def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
 
 
 @composite(Sample(floats(3, 5, 19), axes=(0, 2)), Sample(floats(3, 19), axes=(1,), keepdims=True))
+@rounded_once
 def mean(x: Value, *, axes: tuple[int, ...] | None = None, keepdims: bool = False) -> Value:
     over = axes_of(axes, x.rank)
     return reduce(x, "sum", over, keepdims) / dims.product(x.shape[axis] for axis in over)
 
 
 @composite(Sample(floats(3, 37), floats(37), floats(37), axes=(-1,)), Sample(floats(2, 5, 7), axes=(1, 2)))
+@rounded_once
 def layer_norm(
     x: Value, scale: Value | None = None, bias: Value | None = None, *, axes: tuple[int, ...], epsilon: float = 1e-5
 ) -> Value:
@@ -42,6 +45,7 @@ def layer_norm(
 
 
 @composite(Sample(floats(2, 12, 5, 3), groups=3), Sample(floats(3, 10), groups=2))
+@rounded_once
 def group_norm(x: Value, *, groups: int, epsilon: float = 1e-5) -> Value:
     """Zero mean and unit variance over each group of [N, C, *space]'s channels."""
     if x.rank < 2 or groups < 1 or dims.proves(x.shape[1] % groups - 1):
@@ -58,6 +62,7 @@ def group_norm(x: Value, *, groups: int, epsilon: float = 1e-5) -> Value:
 
 
 @composite(Sample(floats(2, 5, 3, 4), floats(5), floats(5), floats(5), floats(5, low=0.5)))
+@rounded_once
 def batch_norm(
     x: Value,
     scale: Value | None,

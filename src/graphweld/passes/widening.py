@@ -2,7 +2,7 @@
 
 >>> show(lambda x: ops.relu(ops.cast(x, F16) * ops.cast(x, F16)))
 before: relu(mul(cast(x), cast(x)))
-after:  cast(maximum(mul(a, a), cast(0))) where a = cast(cast(x))
+after:  cast(maximum(mul(a, a), 0)) where a = cast(cast(x))
 
 Every 16-bit float is held as a float32, and each rounding becomes a cast there and back. What remains 16-bit is
 inputs, constants, outputs, and the casts and bitcasts next to them.

@@ -12,7 +12,8 @@ from graphweld.formats.aten.table import row
 from graphweld.formats.aten.views import chunk, flatten, repeat_interleave, unflatten
 from graphweld.formats.tables import only
 from graphweld.ir import Dim, Value
-from graphweld.ir.types import BOOL, F32, F64
+from graphweld.ir.types import BOOL
+from graphweld.ops.precision import rounded_once, widened
 
 _PADDING_MASK = 1  # the `mask_type` of a mask with one row of keys for each item of the batch
 
@@ -42,6 +43,7 @@ def for_each_head(x: Value, query: Value) -> Value:
 
 
 @row()
+@rounded_once
 def scaled_dot_product_attention(
     query: Value,
     key: Value,
@@ -70,12 +72,13 @@ def flash_attention(
 ) -> tuple[Value, Value]:
     """The second result is for PyTorch's own backward kernel."""
     only("dropout_p", dropout_p, 0)
-    scores = _scores(query, for_each_head(key, query), attn_mask, is_causal, scale)
-    totals = logsumexp(ops.cast(scores, F64 if query.dtype == F64 else F32), [-1])
-    return _weights(scores, attn_mask) @ for_each_head(value, query), totals
+    keys, values = (for_each_head(widened(x), query) for x in (key, value))
+    scores = _scores(widened(query), keys, attn_mask, is_causal, scale)
+    return ops.cast(_weights(scores, attn_mask) @ values, query.dtype), logsumexp(scores, [-1])
 
 
 @row("_scaled_dot_product_flash_attention_for_cpu_backward")
+@rounded_once
 def flash_attention_backward(
     grad_out: Value,
     query: Value,

@@ -37,11 +37,6 @@ def _trailing(x: Value, shape: Dims) -> tuple[int, ...]:
     return tuple(range(x.rank - len(shape), x.rank))
 
 
-def _per_channel_affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
-    x = x if weight is None else x * ops.per_channel(weight, x.rank)
-    return x if bias is None else x + ops.per_channel(bias, x.rank)
-
-
 @row()
 def layer_norm(
     input: Value,
@@ -73,7 +68,6 @@ def rms_norm(input: Value, normalized_shape: Dims, weight: Value | None = None, 
 
 
 @row()
-@rounded_once
 def group_norm(
     input: Value,
     num_groups: int,
@@ -82,7 +76,12 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Value:
-    return _per_channel_affine(ops.group_norm(input, groups=num_groups, epsilon=eps), weight, bias)
+    def layer(x: Value, weight: Value | None, bias: Value | None) -> Value:
+        x = ops.group_norm(x, groups=num_groups, epsilon=eps)
+        x = x if weight is None else x * ops.per_channel(weight, x.rank)
+        return x if bias is None else x + ops.per_channel(bias, x.rank)
+
+    return with_any_parameters(layer, input, weight, bias)
 
 
 def _grouped(x: Value, groups: Dim) -> Value:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from graphweld import ops
 from graphweld.errors import UnsupportedError
+from graphweld.formats.recipes import clamp
 from graphweld.ir import Dim, Node, Op, Region, Value, dims
 from graphweld.ir.copying import copy_node, rebuild
 from graphweld.ir.types import F16, F32, FLOATS, I32, I64, extremes
@@ -39,6 +40,7 @@ def with_overflow_checked(region: Region) -> Region:
 
     def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         if any(largest.get(x, 0) > _LIMIT and x not in indices for x in node.outputs):
+            inputs = [_finite(*inputs)] if node.op is ops.cast else inputs
             ops.check(_fits(node, inputs), f"{_name(node)} does not fit int32")
         return copy_node(node, inputs, **{key: with_overflow_checked(r) for key, r in node.regions.items()})
 
@@ -62,11 +64,15 @@ def _name(node: Node) -> str:
     return repr(node.origin.name) if node.origin.name else f"the result of {node.op}"
 
 
+def _finite(x: Value) -> Value:
+    """No integer holds an infinity, so a model that casts one drops the result, as T5 does with log(0)."""
+    return ops.select(ops.abs(x) < math.inf, x, clamp(x, -_LIMIT / 2, _LIMIT / 2))
+
+
 def _fits(node: Node, inputs: Sequence[Value]) -> Value:
     """Judged by the same operation in floats, with a margin for their rounding."""
     if node.op is ops.cast:
-        size = ops.abs(inputs[0])
-        return ~((size >= _LIMIT) & (size < math.inf))  # no integer holds an infinity, so the source drops those
+        return ~(ops.abs(inputs[0]) >= _LIMIT)
     count = 2 if node.op is ops.scatter else len(inputs)
     (estimate,) = copy_node(node, [*(ops.cast(x, F32) for x in inputs[:count]), *inputs[count:]])
     return ops.abs(estimate) < _LIMIT - 1024

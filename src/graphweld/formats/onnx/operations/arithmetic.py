@@ -16,7 +16,7 @@ from graphweld.formats.tables import choose
 from graphweld.ir import Value
 from graphweld.ir.types import BOOL, F64, FLOATS, U8
 from graphweld.ops.activations import exp_sum_less_one
-from graphweld.ops.precision import rounded_once, widened, working_type  # noqa: F401
+from graphweld.ops.precision import rounded_once, working_type
 
 
 def _log(x: Value) -> Value:

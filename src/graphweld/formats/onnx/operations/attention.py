@@ -13,6 +13,7 @@ from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.tables import only
 from graphweld.ir import Dim, Value
 from graphweld.ir.types import I64
+from graphweld.ops.precision import rounded_once, widened
 
 _UNFUSED = "Export the model unfused."
 
@@ -33,7 +34,7 @@ def _appended(past: Value | None, new: Value) -> Value:
 
 
 def _scores(query: Value, key: Value, scale: float) -> Value:
-    return (query @ ops.swap_axes(key)) * (scale or recipes.fixed(query.shape[-1]) ** -0.5)
+    return (widened(query) @ ops.swap_axes(widened(key))) * (scale or recipes.fixed(query.shape[-1]) ** -0.5)
 
 
 def _unmasked(mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Value:
@@ -48,6 +49,7 @@ def _unmasked(mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Value:
     return (places < end) & (places >= start[0]) if start else places < end
 
 
+@rounded_once
 def _attend(
     query: Value,
     key: Value,
@@ -226,12 +228,15 @@ def group_query_attention(
     )
     grouped = (batch, kv_num_heads, num_heads // kv_num_heads * length)
     scores = ops.reshape(_scores(ops.reshape(q, (*grouped, size)), k, scale), (*q.shape[:3], total))
-    scores = plus(ops.tanh(scores / softcap) * softcap if softcap > 0 else scores, attention_bias)
+    scores = plus(
+        ops.tanh(scores / softcap) * softcap if softcap > 0 else scores, attention_bias and widened(attention_bias)
+    )
     age = ops.minimum(ops.unsqueeze(places, -1), last) - ops.iota(total)
     scores = ops.select((age >= 0) & (age < local_window_size) if local_window_size > 0 else age >= 0, scores, -np.inf)
     if head_sink is None and smooth_softmax != 1:
         weights = ops.softmax(scores)
     else:  # one more score takes its share, and has no value
-        sink = ops.per_channel(head_sink, 4) if head_sink else ops.scalar(0, scores.dtype)
+        sink = ops.per_channel(widened(head_sink), 4) if head_sink else ops.scalar(0, scores.dtype)
         weights = ops.narrow(ops.softmax(ops.concat([scores, ops.broadcast(sink, (*q.shape[:3], 1))], 3)), 3, 0, total)
-    return _joined(ops.reshape(ops.reshape(weights, (*grouped, total)) @ v, q.shape)), k, v
+    result = ops.cast(ops.reshape(weights, (*grouped, total)) @ widened(v), q.dtype)
+    return _joined(ops.reshape(result, q.shape)), k, v

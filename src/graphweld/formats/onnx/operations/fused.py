@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
-from graphweld.formats.onnx.operations.arithmetic import widened
 from graphweld.formats.onnx.operations.layers import layer_normalization, rms_normalization
 from graphweld.formats.onnx.operations.quantisation import dequantize, integer_matmul, quantize, quantize_dynamically
 from graphweld.formats.onnx.operations.table import rule, rule_each
 from graphweld.formats.tables import choose, only
 from graphweld.ir import Dim, Value, dims
 from graphweld.ir.types import F32, I32, U8
+from graphweld.ops.precision import rounded_once, widened
 
 
 def plus(x: Value, bias: Value | None) -> Value:
@@ -35,6 +35,7 @@ def fast_gelu(X: Value, bias: Value | None = None) -> Value:
 
 
 @rule("com.microsoft.QuickGelu")
+@rounded_once
 def quick_gelu(X: Value, *, alpha: float = 1.702) -> Value:
     return X * ops.sigmoid(X * alpha)
 
@@ -57,7 +58,8 @@ def fused_matmul(
         x = ops.move_axis(x, 0, -2) if batch else x
         return ops.swap_axes(x) if swap and x.rank > 1 else x
 
-    return (arranged(A, transA, transBatchA) @ arranged(B, transB, transBatchB)) * alpha
+    a, b = arranged(A, transA, transBatchA), arranged(B, transB, transBatchB)
+    return a @ b if alpha == 1 else ops.cast(widened(a) @ widened(b) * alpha, A.dtype)
 
 
 @rule("com.microsoft.SkipLayerNormalization")

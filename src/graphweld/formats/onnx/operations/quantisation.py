@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from graphweld import ops
 from graphweld.formats import recipes
-from graphweld.formats.onnx.operations.arithmetic import widened
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.operations.windows import Ints, conv
 from graphweld.formats.onnx.tensors import dtype_of
 from graphweld.ir import DType, Value
 from graphweld.ir.types import F32, FLOATS, I32, U8, extremes
+from graphweld.ops.precision import widened
 
 
 def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:

@@ -12,7 +12,6 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.formats import recipes
-from graphweld.formats.onnx.operations.arithmetic import widened
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.operations.windows import Ints, conv, filter_sizes, window_of
 from graphweld.formats.onnx.sizes import sizes as sizes_of
@@ -21,6 +20,7 @@ from graphweld.formats.tables import Raw, as_python, choose, only
 from graphweld.ir import Dim, DType, Value, dims
 from graphweld.ir.types import F32, F64, FLOATS, I64, extremes
 from graphweld.ops.operands import axis_of
+from graphweld.ops.precision import widened
 
 
 class Filter(NamedTuple):
