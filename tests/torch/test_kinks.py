@@ -33,6 +33,7 @@ CASES = {
     "normalize": (lambda x: F.normalize(x, eps=0.5), TIES),
     "atan2": (lambda x: torch.atan2(x, x[:1]), TIES),
     "xlogy": (lambda x: torch.xlogy(x, x.detach()), TIES),
+    "guarded logarithm": (lambda x: torch.where(x > 0.2, (x - 0.2).log2(), 0), BOUNDS),
     "sinc": (torch.sinc, TIES),
     "binary cross entropy": (lambda x: F.binary_cross_entropy(x.sigmoid(), torch.ones(1, 3)), [[17.0, 1, -110]]),
     "margin": (lambda x: F.multi_margin_loss(x, torch.tensor([0, 1])), TIES),

@@ -18,9 +18,8 @@ _HUGE = 2.0**27
 def _logarithm(x: Value, base: int) -> Value:
     """The nearest power of the base is divided out first, which leaves nothing to round if `x` is one."""
     most = math.floor(-math.log(np.finfo(x.dtype).tiny, base))
-    nearest = ops.round(ops.log(ops.stop_gradient(x)) * (1 / math.log(base)))
-    whole = ops.stop_gradient(ops.minimum(ops.maximum(nearest, -most), most))
-    return whole + ops.log(x / ops.pow(base, whole)) / math.log(base)
+    whole = ops.minimum(ops.maximum(ops.round(ops.log(x) * (1 / math.log(base))), -most), most)
+    return ops.with_slopes(whole + ops.log(x / ops.pow(base, whole)) / math.log(base), x, 1 / (x * math.log(base)))
 
 
 def _sinh(x: Value) -> Value:
@@ -43,9 +42,9 @@ def _asinh(x: Value) -> Value:
 
 
 def _acosh(x: Value) -> Value:
-    small = ops.minimum(x, 2 * _HUGE)
-    moderate = ops.log1p(small - 1 + ops.sqrt(small - 1) * ops.sqrt(small + 1))
-    return ops.select(x > _HUGE, ops.log(x) + math.log(2), moderate)
+    moderate = ops.log1p(x - 1 + ops.sqrt(x - 1) * ops.sqrt(x + 1))
+    result = ops.select(x > _HUGE, ops.log(x) + math.log(2), moderate)
+    return ops.with_slopes(result, x, 1 / ops.sqrt((x - 1) * (x + 1)))
 
 
 def _cosine_of_arc(x: Value) -> Value:

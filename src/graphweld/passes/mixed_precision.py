@@ -24,7 +24,8 @@ from graphweld.ir import Array, Builder, DType, Graph, Node, Region, TensorType,
 from graphweld.ir.copying import copy_node
 from graphweld.ir.types import F16, F32, FLOATS
 
-_MOVES = (ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.concat, ops.pad, ops.gather, ops.stop_gradient)
+_MOVES_OF_FIRST = (ops.gather, ops.stop_gradient, ops.with_slopes)
+_MOVES = (ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.concat, ops.pad, *_MOVES_OF_FIRST)
 _FLEXIBLE = (ops.constant, ops.missing, ops.cast)  # they give either type at no cost
 _LARGEST = float(np.finfo(F16).max)
 _ENDLESS = 1e30  # a constant beyond this stands for infinity, as in an attention mask, so it may saturate
@@ -140,7 +141,7 @@ class _Passage(NamedTuple):
 
 def _passages(node: Node) -> Iterator[_Passage]:
     if node.op in _MOVES:
-        yield _Passage(node.inputs[:1] if node.op is ops.gather else node.inputs, node.outputs)
+        yield _Passage(node.inputs[:1] if node.op in _MOVES_OF_FIRST else node.inputs, node.outputs)
     elif regions := node.regions.values():
         operands = node.inputs[node.op is not ops.scan :]
         params = list(zip(*(region.params[node.op is not ops.branch :] for region in regions)))

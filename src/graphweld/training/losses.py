@@ -62,5 +62,5 @@ def _logits(y: Value, axis: int) -> Value:
     source = y
     while node := source.made_by(ops.cast):
         source = node.inputs[0]
-    node = source.made_by(ops.softmax)
+    node = source.made_by(ops.softmax, ops.safe_softmax)
     return node.inputs[0] if node and axis_of(node.attrs["axis"], y.rank) == axis else y
