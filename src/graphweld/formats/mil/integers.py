@@ -26,7 +26,7 @@ class _Bounds(NamedTuple):
 _POSSIBLE = _Bounds(_LIMIT, 2**28)
 _ORDINARY = _Bounds(2**18, 2**12)  # a token's id, and a sequence's length
 
-_SELECTING = (ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.concat, ops.pad, ops.select)
+_SELECTING: tuple[Op, ...] = (ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.concat, ops.pad, ops.select)
 _SELECTING += (ops.maximum, ops.minimum, ops.neg, ops.abs, ops.relu, ops.stop_gradient)
 # Where these overflow, the low 32 bits of the result are still right.
 _MODULAR = (ops.add, ops.sub, ops.mul, ops.select, ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.concat)
@@ -80,14 +80,13 @@ def _fits(node: Node, inputs: Sequence[Value]) -> Value:
 
 def _only_indices(region: Region) -> set[Value]:
     """The values that serve only as indices. Those fit wherever the source accepts them."""
-    exact, seen = set(region.results), set()
+    exact = set(region.results)
     for node in reversed(region.nodes):
-        seen.update(node.outputs)
         if node.op in (ops.gather, ops.scatter):
             exact.update(node.inputs[: 1 if node.op is ops.gather else 2])
         elif node.op not in _MODULAR or node.output in exact:
             exact.update(node.inputs)
-    return seen - exact
+    return {x for node in region.nodes for x in node.outputs} - exact
 
 
 def _magnitudes(region: Region, bounds: _Bounds, passed_on: Callable[[float], float]) -> dict[Value, float]:

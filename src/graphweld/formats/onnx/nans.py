@@ -14,13 +14,13 @@ def may_skip_nan(node: Node) -> bool:
     if node.attrs["kind"] not in ("max", "min") or node.inputs[0].dtype not in FLOATS:
         return False
     x = node.inputs[0]
-    for op in (ops.select, ops.equal, ops.reduce, ops.select, ops.equal):  # what `with_nan_spread` builds
-        if (source := x.made_by(ops.broadcast)) is not None:
-            x = source.inputs[0]
-        if (source := x.made_by(op)) is None:
+    for op in (ops.select, ops.equal, ops.reduce, ops.select):  # what `with_nan_spread` builds
+        spread = x.made_by(ops.broadcast)
+        if (source := (spread.inputs[0] if spread else x).made_by(op)) is None:
             return True
         x = source.inputs[0]
-    return source.inputs[1] is not x
+    test = x.made_by(ops.equal)
+    return test is None or test.inputs[0] is not test.inputs[1]
 
 
 def with_nan_spread(node: Node, x: Value) -> Sequence[Value] | None:
