@@ -81,6 +81,12 @@ def growing(self, x):
     return self.a.sum(0)
 
 
+class Replacing(nn.Linear):
+    def forward(self, x):
+        self.bias = nn.Parameter(self.bias + x[0])
+        return super().forward(x)
+
+
 def pair():
     return {"a": torch.ones(3, 2), "b": torch.zeros(3, 2)}
 
@@ -97,6 +103,7 @@ MODULES = {
     "created": lambda: Holding(created),
     "flag": lambda: Holding(flagged, is_warm=False, last=None),
     "list": lambda: Holding(window, rows=list(pair().values())),
+    "parameter": lambda: Replacing(2, 2),
     "object": lambda: Holding(lambda self, x: increase(self.box, x), box=Box()),
 }
 

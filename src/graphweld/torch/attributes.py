@@ -29,8 +29,8 @@ class _Place(NamedTuple):
 
     @property
     def _table(self) -> dict[str, Any]:
-        buffers = vars(self.owner).get("_buffers", {})
-        return buffers if self.name in buffers else vars(self.owner)
+        own = vars(self.owner)
+        return next((own[kind] for kind in ("_buffers", "_parameters") if self.name in own.get(kind, ())), own)
 
     def get(self) -> Any:
         return self._table.get(self.name, ...)
@@ -159,7 +159,11 @@ class _Buffer:
 def _places(root: nn.Module) -> Iterator[tuple[str, _Place]]:
     """The attributes of all modules, and of the objects in which they keep tensors."""
     for prefix, module in root.named_modules():
-        for name in [*(name for name in vars(module) if name not in _BOOKKEEPING), *module._buffers.keys()]:
+        for name in [
+            *(name for name in vars(module) if name not in _BOOKKEEPING),
+            *module._buffers,
+            *module._parameters,
+        ]:
             path, place = f"{prefix}.{name}".removeprefix("."), _Place(module, name)
             yield path, place
             held = place.get()
