@@ -84,6 +84,12 @@ def test_onnx_scales_are_float32(scale, extent, count, width):
     np.testing.assert_array_equal(wide, narrow)
 
 
+def test_a_loop_stacks_rows_of_a_scaled_size():
+    body = 'step (float[1, w] row) => (float[] scaled) { scaled = Resize(row, "", s) }'
+    text = f"g (float[n, 1, w] x) => (float[] y) {{ y = Scan<num_scan_inputs = 1, body = {body}>(x) }}"
+    assert_agrees(model_of(text, s=np.float32([1, 0.7])), [normal(3, 1, 10)], [normal(2, 1, 33)])
+
+
 @pytest.mark.parametrize("transform", ["asymmetric", "align_corners", "half_pixel", "half_pixel_symmetric"])
 @pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
 def test_onnx_runtime_picks_the_same_pixels(transform, rounding):

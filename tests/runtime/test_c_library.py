@@ -139,6 +139,22 @@ def test_a_size_with_no_bound_takes_a_declared_maximum(tmp_path):
     check(tmp_path, counting(True), statements, maximum=200)
 
 
+def test_a_reshape_to_sizes_from_data_needs_only_room_for_its_operand(tmp_path):
+    def model(x, shape):
+        return ops.reshape(x, [ops.define_size(size) for size in ops.split(shape, 0, [1, 1])]) * 2
+
+    statements = """
+        float x[6] = {0, 1, 2, 3, 4, 5};
+        int64_t wanted[2] = {2, 3}, shape[2];
+        const float *y;
+        CHECK(M_WORKSPACE_BYTES < 1000);
+        CHECK(!m_run(w, sizeof w, x, wanted, &y, shape) && shape[1] == 3 && y[5] == 10);
+        wanted[0] = (INT64_C(1) << 62) + 1, wanted[1] = INT64_C(3) << 2;
+        CHECK(m_run(w, sizeof w, x, wanted, &y, shape) == M_ERROR_TOO_LARGE);
+    """
+    check(tmp_path, trace(model, TensorType((6,)), TensorType((2,), I64)), statements)
+
+
 def test_a_loop_that_keeps_no_history_needs_no_maximum(tmp_path):
     check(tmp_path, counting(False), "int64_t n = 100000, y; CHECK(!m_run(w, sizeof w, &n, &y) && y == n);")
 

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from graphweld import ops
 from graphweld.errors import GraphError
-from graphweld.ir import Dim, DType, dims
+from graphweld.ir import Builder, Dim, DType, Expr, current, dims
 from graphweld.ir.types import F32
 
 _FINEST = 1000  # a larger denominator would leave the products of sizes little room in a writer's 32 bits
@@ -21,7 +21,18 @@ def scaled_size(extent: Dim, scale: float, dtype: DType) -> Dim:
         return int(dtype.type(extent) * dtype.type(scale))
     if ratio := _as_ratio(scale, dtype):
         return extent * ratio.numerator // ratio.denominator
-    return ops.define_size(ops.scalar(extent, dtype) * scale, dims.ceil_div(extent * math.ceil(64 * scale + 1), 64))
+    bound = dims.ceil_div(extent * math.ceil(64 * scale + 1), 64)
+    with _outermost_knowing(extent):  # so that a loop's rows and a branch's results can have this size
+        return ops.define_size(ops.scalar(extent, dtype) * scale, bound)
+
+
+def _outermost_knowing(size: Expr) -> Builder:
+    builder = current()
+    while builder.parent and all(
+        size.symbols.isdisjoint(dims.symbols(x.attrs.get("symbol", 0))) for x in builder.nodes
+    ):
+        builder = builder.parent
+    return builder
 
 
 def _as_ratio(scale: float, dtype: DType) -> Fraction | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from typing import Any, Self
 
 import numpy as np
@@ -32,16 +32,17 @@ class Builder:
         self.params: list[Value] = []
         self.nodes: list[Node] = []
         self.captured: dict[Value, Value] = {}  # outer value -> the parameter that stands for it
+        self._tokens: list[Token[Builder]] = []  # an open builder may be entered again from one inside it
         self._own: set[Value] = set()
         self._required: set[Dim] = set()
         self._symbols: set[str] = parent._symbols if parent else set()
 
     def __enter__(self) -> Self:
-        self._token = _current.set(self)
+        self._tokens.append(_current.set(self))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _current.reset(self._token)
+        _current.reset(self._tokens.pop())
 
     @contextmanager
     def at(self, origin: Origin) -> Iterator[None]:
