@@ -87,8 +87,10 @@ def conv_transpose(
 
 def _fitted(x: Value, window: Window, ceil_mode: int) -> Window:
     """ONNX Runtime pools once over an axis that is shorter than the window by less than a stride."""
+    if ceil_mode:
+        return window
     sizes, strides = list(window.sizes), list(window.strides)
-    for at, (extent, size, stride, pair, dilation) in enumerate(() if ceil_mode else zip(x.shape[2:], *window)):
+    for at, (extent, size, stride, pair, dilation) in enumerate(zip(x.shape[2:], *window)):
         last = extent + sum(pair) - 1
         slack = last - (size - 1) * dilation
         if isinstance(slack, int) and -stride < slack < 0 <= last:
