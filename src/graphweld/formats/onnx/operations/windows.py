@@ -93,7 +93,7 @@ def _fitted(x: Value, window: Window, ceil_mode: int) -> Window:
     for at, (extent, size, stride, pair, dilation) in enumerate(zip(x.shape[2:], *window)):
         last = extent + sum(pair) - 1
         slack = last - (size - 1) * dilation
-        if isinstance(slack, int) and -stride < slack < 0 <= last:
+        if isinstance(slack, int) and isinstance(last, int) and -stride < slack < 0 <= last:
             sizes[at], strides[at] = last // dilation + 1, dilation
         elif stride > 1 and not isinstance(slack, int):
             ops.require(dims.maximum(slack, -stride - slack), f"{x.type} is smaller than the window that pools it")
