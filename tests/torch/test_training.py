@@ -189,3 +189,17 @@ def test_refusals(optimizer, loss_fn, message):
     module = mlp()
     with pytest.raises(gw.Error, match=message):
         train_step(module, loss_fn, optimizer(module.parameters()))(torch.randn(8, 6), torch.randint(4, (8,)))
+
+
+def test_a_step_leaves_tensors_as_an_eager_one_does():
+    module, x, labels = mlp(), torch.randn(8, 6), torch.randint(4, (8,))
+    step = train_step(module, F.cross_entropy, optimizer := Adam(module.parameters()), threads=1)
+    step(x, labels)
+    (pending := module(x).sum()).backward(retain_graph=True)
+    loss = step(x, labels)
+    assert module[0].weight.grad is None
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        pending.backward()
+    for tensor in (x, labels, loss, module[0].weight, *optimizer.state[module[0].weight].values()):
+        tensor.untyped_storage().resize_(4096)
+    assert step(x, labels) < loss

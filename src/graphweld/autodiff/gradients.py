@@ -10,11 +10,12 @@ from numbers import Integral
 from graphweld import ops
 from graphweld.autodiff.rules.table import zeros_like
 from graphweld.autodiff.tape import record
-from graphweld.errors import InputError
+from graphweld.errors import InputError, UnsupportedError
 from graphweld.ir import Builder, Graph, Node, TensorType, Value, dims
 from graphweld.ir.copying import copy_node, inline
 from graphweld.ir.types import FLOATS
 
+OWN_GRADIENT = "the source has a gradient of its own, which the graph lacks: "  # begins a note
 _LISTED = 12
 
 
@@ -33,6 +34,14 @@ def vjp(graph: Graph, wrt: str | Iterable[str] | None = None) -> Graph:
     if not targets:
         raise InputError(f"none of the outputs {graph.outputs} has a gradient", remedy="Load a floating-point output.")
     return _differentiate(graph, names, targets, takes_cotangents=True)
+
+
+def require_plain_gradient(graph: Graph) -> None:
+    for note in graph.notes:
+        if note.startswith(OWN_GRADIENT):
+            raise UnsupportedError(
+                note, remedy='Take it out, or differentiate with torch.compile(backend="graphweld").'
+            )
 
 
 def with_weights_as_inputs(graph: Graph, names: Sequence[str]) -> Graph:
@@ -96,6 +105,7 @@ def _variables(graph: Graph, wrt: str | Iterable[str] | None) -> list[str]:
 
 
 def _differentiate(graph: Graph, names: Sequence[str], targets: Sequence[int], takes_cotangents: bool) -> Graph:
+    require_plain_gradient(graph)
     weights, absent = graph.weights, {name: type for name, type in graph.missing.items() if name not in graph.state}
     # All the missing constants are lifted, so that they keep their order.
     constants = list(dict.fromkeys([*absent, *(name for name in names if name not in graph.input_names)]))

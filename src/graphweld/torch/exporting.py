@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
+from graphweld.autodiff.gradients import OWN_GRADIENT
 from graphweld.errors import InputError, Origin, UnsupportedError
 from graphweld.formats import aten
 from graphweld.formats.aten import Number, Program, Tensor, live, read_program
@@ -18,6 +20,7 @@ from graphweld.ir import Graph, TensorType, verify
 from graphweld.ir.types import I64
 from graphweld.torch import recurrence
 from graphweld.torch.attributes import Assignments
+from graphweld.torch.hooks import OwnGradients
 from graphweld.torch.reading import Reader, fake, fake_mode
 from graphweld.torch.steadiness import steady_trace
 
@@ -30,12 +33,17 @@ def export(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any = N
     """
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"export takes a module, not a {type(module).__name__}", remedy="Wrap it in a nn.Module.")
-    assignments = Assignments(
-        module, partial(steady_trace, module, partial(trace, module, example_inputs, dynamic_shapes))
-    )
+    gradients = OwnGradients(module)
+
+    def trace_once() -> torch.export.ExportedProgram:
+        with gradients:
+            return trace(module, example_inputs, dynamic_shapes)
+
+    assignments = Assignments(module, partial(steady_trace, module, trace_once))
     graph = read_program(Request(), lambda program: _read_call(assignments, program))
     verify(graph)
-    return graph.bind(graph.weights)
+    notes = (*graph.notes, *(OWN_GRADIENT + what for what in gradients.found[:1]))
+    return replace(graph.bind(graph.weights), notes=notes)
 
 
 def trace(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any = None) -> torch.export.ExportedProgram:

@@ -1,4 +1,4 @@
-"""Refuses what changes PyTorch's backward pass from outside the forward graph, which is all that a trace holds."""
+"""Finds what changes PyTorch's backward pass from outside the forward graph, which is all that a trace holds."""
 
 from __future__ import annotations
 
@@ -7,20 +7,41 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules import module as modules
+from torch.overrides import TorchFunctionMode
 
 from graphweld.torch.optimizers import refuse
 
 _OUR_OPERATIONS = "GeneratedBackwardFor_graphweld_"  # how PyTorch names the gradient of a recurrent layer's stand-in
-_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_SET_DATA = torch.Tensor.data.__set__
+
+
+class OwnGradients(TorchFunctionMode):
+    """Names a module's backward hooks and, while it is traced, the hooks and custom functions that it uses."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.found = [what for what, table in tables(module).items() if table]
+        self._has_tangents = torch._C._is_fwd_grad_enabled()  # off inside a custom function, even under `no_grad`
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and not self.found:
+            if function is torch.Tensor.register_hook:
+                self.found.append("a hook that the forward pass adds with register_hook")
+            elif self._has_tangents and not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+                self.found.append("a custom torch.autograd.Function")
+        return function(*args, **(kwargs or {}))
 
 
 def tables(module: nn.Module) -> dict[str, Any]:
-    """Where the backward hooks of a module's parts would be."""
-    found = {"a global backward hook": modules._global_backward_hooks}
-    found["a global backward pre-hook"] = modules._global_backward_pre_hooks
+    """Where the hooks would be that a step cannot follow."""
+    found = {
+        "a global forward hook": modules._global_forward_hooks,  # the tracer would apply it to its own modules too
+        "a global forward pre-hook": modules._global_forward_pre_hooks,
+        "a global backward hook": modules._global_backward_hooks,
+        "a global backward pre-hook": modules._global_backward_pre_hooks,
+    }
     for name, part in module.named_modules():
-        found[f"the backward hook on {name}"] = part._backward_hooks
-        found[f"the backward pre-hook on {name}"] = part._backward_pre_hooks
+        found[f"the backward hook on {name or 'the module'}"] = part._backward_hooks
+        found[f"the backward pre-hook on {name or 'the module'}"] = part._backward_pre_hooks
     for name, weight in module.named_parameters():
         found[f"the gradient hook on {name}"] = weight._backward_hooks
         found[f"the post-accumulate hook on {name}"] = weight._post_accumulate_grad_hooks

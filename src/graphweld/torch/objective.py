@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,16 +10,21 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from graphweld.errors import Error, InputError, UnsupportedError
+from graphweld.formats.aten import live
 from graphweld.ir import Graph
 from graphweld.torch import hooks
 from graphweld.torch.exporting import read, trace
 from graphweld.torch.optimizers import refuse
 from graphweld.torch.places import ABSENT, Holder
 from graphweld.torch.reach import PLAIN
+from graphweld.torch.steadiness import VOLATILE, are_alike
 from graphweld.torch.surroundings import Surroundings, Trial
 
+_GET_DATA = torch.Tensor.data.__get__
+_TO_PYTHON = [getattr(torch.Tensor, name) for name in ("tolist", "numpy", "__bool__", "__float__", "__int__")]
 _RESULT = object()  # stands for the graph's next output
 
 
@@ -50,7 +55,7 @@ class Objective(nn.Module):
         super().__init__()
         self.module, self.loss_fn = module, loss_fn
 
-    def __call__(self, *batch: torch.Tensor) -> Any:  # and not `forward`, to which global hooks would apply
+    def forward(self, *batch: torch.Tensor) -> Any:
         return self.loss_fn(self.module(*batch[:-1]), batch[-1])
 
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -58,25 +63,53 @@ class Objective(nn.Module):
 
     def trace(self, batch: Sequence[torch.Tensor]) -> Trace:
         surroundings = Surroundings({"module": self.module, "loss_fn": self.loss_fn})
-        # The tracer would take an input that is also the target for one argument.
-        examples, strays = [x.detach().clone() for x in batch], dict[str, int]()
-        while True:  # only a trace shows which other tensors are read
-            tensors = self.tensors() | {name: surroundings.tensors[at] for name, at in strays.items()}
-            try:
-                with surroundings.trial() as trial, torch.enable_grad():
-                    pure = _Pure(self, tensors, trial)
-                    exported = trace(pure, (examples, list(tensors.values())))
-            except UnsupportedError as error:
-                raise (error.__cause__ if isinstance(error.__cause__, Error) else error) from error.__cause__
-            if not (found := [at for at, x in enumerate(surroundings.tensors) if id(x) in pure.run.others]):
-                break
-            if any(surroundings.tensors[at].grad_fn for at in found):
-                raise refuse("the gradient through a tensor that was computed before the step")
-            strays |= {f"tensor {at}": at for at in found}
+        own = self.tensors()
+        if lazy := [name for name, x in own.items() if nn.parameter.is_lazy(x)]:
+            raise InputError(f"{lazy[0]} has no shape yet", remedy="Call a lazy module once before it is trained.")
+        ids = set(map(id, own.values()))
+        strays = {f"tensor {at}": at for at, x in enumerate(surroundings.tensors) if id(x) not in ids and _is_dense(x)}
+        tensors = own | {name: surroundings.tensors[at] for name, at in strays.items()}
+        exported, run = self._export(batch, tensors, surroundings)
+        if surroundings.is_volatile and not are_alike(exported, self._export(batch, tensors, surroundings)[0]):
+            raise refuse(f"a forward pass that {VOLATILE}")
         graph, names = read(exported), (*(f"input {at}" for at in range(len(batch) - 1)), "target", *tensors)
         renamed = dict(zip(graph.input_names, names, strict=True))
         graph = replace(graph, input_names=names, written=tuple(renamed[name] for name in graph.written))
-        return Trace(graph, surroundings, strays, pure.run.assignments)
+        graph = _without_unused(graph, strays)
+        strays = {name: at for name, at in strays.items() if name in graph.input_names}
+        constants = {x.untyped_storage().data_ptr() for x in exported.constants.values()}  # taken behind our back
+        for name, x in tensors.items():
+            if id(x) in run.pinned or x.untyped_storage().data_ptr() in constants:
+                if name in graph.written:
+                    raise refuse("a forward pass that both writes to a tensor and reads it as Python numbers")
+                surroundings.pin(x)
+        return Trace(graph, surroundings, strays, run.assignments)
+
+    def _export(
+        self, batch: Sequence[torch.Tensor], tensors: Mapping[str, torch.Tensor], surroundings: Surroundings
+    ) -> tuple[torch.export.ExportedProgram, _Run]:
+        # The tracer would take an input that is also the target for one argument.
+        examples = [x.clone() for x in batch], [x if x.is_leaf else x.detach() for x in tensors.values()]
+        try:
+            with surroundings.trial() as trial:
+                return trace(pure := _Pure(self, tensors, trial), examples), pure.run
+        except UnsupportedError as error:
+            raise (error.__cause__ if isinstance(error.__cause__, Error) else error) from error.__cause__
+
+
+def _is_dense(x: torch.Tensor) -> bool:
+    try:
+        live.dtype_of(x)
+    except UnsupportedError:
+        return False
+    return type(x) in (torch.Tensor, nn.Parameter)
+
+
+def _without_unused(graph: Graph, names: Collection[str]) -> Graph:
+    body = graph.body.pruned()
+    uses, params = body.use_counts(), dict(zip(graph.input_names, body.params))
+    kept = {name: param for name, param in params.items() if name not in names or uses[param]}
+    return replace(graph, body=replace(body, params=tuple(kept.values())), input_names=tuple(kept))
 
 
 class _Pure(nn.Module):
@@ -96,18 +129,23 @@ class _Run(TorchFunctionMode):
     def __init__(self, objective: Objective, tensors: Mapping[str, torch.Tensor], trial: Trial) -> None:
         self._objective, self._tensors, self._trial = objective, tensors, trial
         self._stand_ins: dict[int, torch.Tensor] = {}
-        self.others: set[int] = set()  # the ids of the tensors that were used and have no stand-in
+        self.pinned: set[int] = set()  # the ids of the tensors whose elements Python has read
         self.assignments: list[Assignment] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             hooks.check_call(function)
-            args, kwargs = torch.fx.node.map_aggregate((args, kwargs), self._stand_in)  # type: ignore[misc]
+            if function in _TO_PYTHON and id(args[0]) in self._stand_ins:
+                self.pinned.add(id(args[0]))
+                with torch._C.DisableTorchFunction(), _disable_current_modes():
+                    return function(*args, **(kwargs or {}))
+            function = torch.Tensor.detach if function == _GET_DATA else function  # which the tracer follows
+            args, kwargs = torch.fx.node.map_aggregate((args, kwargs), self._stand_in)
         return function(*args, **(kwargs or {}))
 
     def _stand_in(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and id(value) not in self._stand_ins:
-            self.others.add(id(value))
+        if id(value) in self._stand_ins and not value.is_leaf:
+            raise refuse("the gradient through a tensor that was computed before the step")
         return self._stand_ins.get(id(value), value)
 
     def results(self, batch: list[torch.Tensor], inputs: list[torch.Tensor]) -> list[torch.Tensor]:

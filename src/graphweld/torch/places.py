@@ -6,8 +6,10 @@ import functools
 import gc
 import operator
 import random
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -93,17 +95,26 @@ class Dictionary(Globals):
     is_ordered = True
 
     def views(self) -> list[Iterable[Any]]:
-        return [self.owner, self.owner.values()]
+        kind = self._kind
+        return [kind.keys(self.owner), kind.values(self.owner)]
 
     def contents(self) -> dict[Any, Any]:
-        return dict(self.owner)
+        return dict(self._kind.items(self.owner))
+
+    def assign(self, key: Any, value: Any) -> None:
+        self._kind.pop(self.owner, key) if value is ABSENT else self._kind.__setitem__(self.owner, key, value)
+
+    @property
+    def _kind(self) -> Any:
+        """A subclass's own methods might do anything."""
+        return next(kind for kind in (OrderedDict, dict, MappingProxyType) if isinstance(self.owner, kind))
 
     def name(self, key: Any) -> str:
         table, _, last = self.label.rpartition(".")
         return f"{table}.{key}" if last in ("_modules", "_parameters", "_buffers") else f"{self.label}[{key!r}]"
 
 
-class Items(Dictionary):
+class Items(Globals):
     """A list, a deque or a set."""
 
     def views(self) -> list[Iterable[Any]]:
@@ -111,6 +122,9 @@ class Items(Dictionary):
 
     def contents(self) -> dict[Any, Any]:
         return dict(enumerate(self.owner))
+
+    def name(self, key: Any) -> str:
+        return f"{self.label}[{key}]"
 
     def restore(self, contents: Mapping[Any, Any]) -> None:
         self.owner.clear()

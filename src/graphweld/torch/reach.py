@@ -6,6 +6,7 @@ import dis
 import functools
 import logging
 import random
+import site
 import sys
 import weakref
 from collections import deque
@@ -21,6 +22,18 @@ from graphweld.torch.places import SOURCES, Attributes, Cell, Class, Dictionary,
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, torch.dtype, torch.device)
 
 _LIBRARIES = {*sys.stdlib_module_names, "graphweld", "numpy", "sympy", "torch"}  # taken never to change
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
+_VOLATILE = {
+    "Random",
+    "RandomState",
+    "SystemRandom",
+    "datetime",
+    "default_rng",
+    "perf_counter",
+    "secrets",
+    "time",
+    "urandom",
+}
 _ALWAYS = {"__call__", "__getattr__", "__getitem__", "__wrapped__", "forward", "training"}
 _NEVER = {"__init__", "__repr__", "__setstate__", "_flat_weight_refs", "_flat_weights"}  # the last are an RNN's caches
 _REFLECTION = {"__dict__", "asdict", "attrgetter", "getattr", "vars"}
@@ -34,6 +47,7 @@ class Reach:
         self.holders: list[Holder] = []
         self.arrays: dict[str, np.ndarray[Any, Any]] = {}
         self.sources: list[tuple[str, Any]] = []  # random generators and iterators
+        self.is_volatile = False  # whether a value may come from outside Python, as the time does
         self._names, self._is_reflective = set(_ALWAYS), False
         self._seen: dict[int, Any] = {}
         self._namespaces: list[tuple[Holder, Mapping[str, Any]]] = []
@@ -127,18 +141,35 @@ class Reach:
             self._hold_mentioned(Globals(name, vars(module)), vars(module))
 
     def _visit_function(self, function: FunctionType) -> None:
-        is_own = not _is_library(function.__globals__.get("__name__"))
         names, variables, imports = _mentions(function.__code__)
         self._names |= names
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             if name != "__class__" and self._is_new(cell):
                 self._hold(Cell(name, cell))
-        if is_own:
-            self._is_reflective |= not _REFLECTION.isdisjoint(names | variables)
-            self._hold(Globals("", function.__globals__, variables & function.__globals__.keys()))
+        if _is_library(function.__globals__.get("__name__")):
+            return
+        self._is_reflective |= not _REFLECTION.isdisjoint(names | variables)
+        used = {name: function.__globals__[name] for name in variables & function.__globals__.keys()}
+        if function.__code__.co_filename.startswith(_INSTALLED):
+            # A large package's classes and registries lead to all of it, so only its functions and settings count.
+            self._hold(Globals("", function.__globals__, [name for name, x in used.items() if _is_setting(x)]))
+            self._pending += [(name, x) for name, x in used.items() if isinstance(x, FunctionType) or _is_random(x)]
+        else:
+            self.is_volatile |= not _VOLATILE.isdisjoint(names | variables)
+            self._hold(Globals("", function.__globals__, used.keys()))
             self._hold(Holder(function.__name__, function, ["__code__", "__defaults__", "__kwdefaults__"]))
             self._hold_mentioned(Attributes(function.__name__, vars(function), matters=self._matters), vars(function))
             self._pending += [(name, sys.modules.get(name)) for name in imports]
+
+
+def _is_setting(value: Any) -> bool:
+    if type(value) in (dict, list, tuple):
+        return all(isinstance(x, PLAIN) for x in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, (*PLAIN, torch.Tensor))
+
+
+def _is_random(value: Any) -> bool:
+    return value is random or value is np or isinstance(value, SOURCES)
 
 
 def _is_library(module: Any) -> bool:

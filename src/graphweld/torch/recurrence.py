@@ -120,7 +120,7 @@ def _wrap_module(builder: VariableBuilder, module: torch.nn.Module) -> Any:
 
 
 _dynamos_wrap_module = VariableBuilder.wrap_module
-VariableBuilder.wrap_module = _wrap_module  # type: ignore[method-assign, assignment]
+VariableBuilder.wrap_module = _wrap_module
 
 # These kernels serve only the Python dispatcher, which tracing uses and eager PyTorch does not.
 for _kind in ("lstm", "gru", "rnn_tanh", "rnn_relu"):

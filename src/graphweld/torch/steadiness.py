@@ -7,13 +7,16 @@ from contextlib import AbstractContextManager
 
 import torch
 from torch.export import ExportedProgram
+from torch.nn.modules import module as modules
 from torch.utils._pytree import tree_leaves
 
 from graphweld.errors import UnsupportedError
+from graphweld.formats.aten import live
 from graphweld.torch.places import ABSENT
 from graphweld.torch.reach import PLAIN
 from graphweld.torch.surroundings import Change, Surroundings
 
+VOLATILE = "reads the clock or an unseeded random generator"
 _REMEDY = 'Keep state in buffers and draw with torch.rand, or use torch.compile(backend="graphweld").'
 
 
@@ -24,6 +27,9 @@ def steady_trace(
 
     `watching` takes back the assignments that it can carry, before they are looked for here.
     """
+    if modules._global_forward_hooks or modules._global_forward_pre_hooks:
+        problem = "torch.export would apply a global forward hook to modules of its own"
+        raise UnsupportedError(problem, remedy="Register the hook on the modules that it is meant for.")
     changes: list[Change] = []
     deeds: list[str | None] = []
 
@@ -35,17 +41,22 @@ def steady_trace(
     with watching, module.register_forward_hook(look):
         with surroundings.trial() as trial:
             exported = trace()
-        if (assigned := list(changes)) and not any(deeds):
+        if ((assigned := list(changes)) or surroundings.is_volatile) and not any(deeds):
             with surroundings.trial():
                 for change in assigned:
                     change.holder.assign(change.key, change.new)
                 with surroundings.trial() as trial:
-                    is_same = trace().graph_module.code == exported.graph_module.code
+                    is_same = are_alike(trace(), exported)
             if changes or not is_same:
-                deeds.append(f"changes {(changes or assigned)[0].name}")
+                deeds.append(f"changes {(changes or assigned)[0].name}" if changes or assigned else VOLATILE)
     for deed in filter(None, deeds):
         raise UnsupportedError(f"a graph cannot reproduce a forward pass that {deed}", remedy=_REMEDY)
     return exported
+
+
+def are_alike(a: ExportedProgram, b: ExportedProgram) -> bool:
+    constants = [[live.array_of(x).tobytes() for x in each.constants.values()] for each in (a, b)]
+    return a.graph_module.code == b.graph_module.code and constants[0] == constants[1]
 
 
 def _is_plain(change: Change) -> bool:

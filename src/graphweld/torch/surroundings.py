@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
-from torch.nn.modules import module as modules
 
+from graphweld.formats.aten import live
 from graphweld.torch.places import ABSENT, Holder, Items, position
 from graphweld.torch.reach import PLAIN, Reach
 
-_GLOBAL_HOOKS = ("_global_forward_hooks", "_global_forward_pre_hooks")
+_ITEMS = tuple.__basicsize__  # where a tuple's items begin
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,14 @@ class Surroundings:
     """All within reach of `roots`. Of a tensor only the type is assumed, and `tensors` are the present ones."""
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
-        self._reach = Reach({**roots, **{name: getattr(modules, name) for name in _GLOBAL_HOOKS}})
+        self._reach = Reach(roots)
+        self._pinned: dict[int, bytes] = {}  # by their places among `tensors`
         self._assumed, self.tensors = self._look()
+        self.is_volatile = self._reach.is_volatile
+
+    def pin(self, tensor: torch.Tensor) -> None:
+        """Assumes a tensor's elements too."""
+        self._pinned |= {at: _elements(x) for at, x in enumerate(self.tensors) if x is tensor}
 
     def difference(self) -> str | None:
         """The name of a value that is no longer as it was."""
@@ -49,6 +57,8 @@ class Surroundings:
         if now != self._assumed:
             holder, key = next(at for at in now | self._assumed if now.get(at) != self._assumed.get(at))
             return holder.name(key) if holder else key
+        if any(_elements(tensors[at]) != elements for at, elements in self._pinned.items()):
+            return "a tensor that is read as Python numbers"
         self.tensors = tensors
         return None
 
@@ -64,7 +74,7 @@ class Surroundings:
 
     def tripwire(self, others: Iterable[Holder]) -> Callable[[], bool]:
         """A quick test that nothing at all has changed from now on, in `others` either."""
-        empty, views, getters = [], [], []
+        empty, views, getters = list[Any](), list[Any](), list[Any]()
         for holder in (*self._reach.holders, *others):
             if not (own := holder.views()):
                 getters += holder.getters().values()
@@ -72,14 +82,20 @@ class Surroundings:
                 views += own
             else:
                 empty.append(holder.owner)
-        flatten, call, is_ = chain.from_iterable, operator.call, operator.is_
-        seen = [*flatten(views), *map(call, getters)]
-        arrays = [(x, x.tobytes()) for x in self._reach.arrays.values()]
+        dumps = [x.tobytes for x in self._reach.arrays.values()]
+        dumps += [partial(_elements, self.tensors[at]) for at in self._pinned]
+        elements = [dump() for dump in dumps]
+
+        flatten, call = chain.from_iterable, operator.call
+        seen = (*flatten(views), *map(call, getters))
+        identities = ctypes.c_char * (len(seen) * tuple.__itemsize__)  # a tuple's items, to compare all at once
+        expected = identities.from_address(id(seen) + _ITEMS).raw
 
         def is_intact() -> bool:
-            now = [*flatten(views), *map(call, getters)]
-            is_same = len(now) == len(seen) and all(map(is_, now, seen)) and not any(empty)
-            return is_same and (not arrays or all(x.tobytes() == elements for x, elements in arrays))
+            now = (*flatten(views), *map(call, getters))
+            if len(now) != len(seen) or identities.from_address(id(now) + _ITEMS).raw != expected or any(empty):
+                return False
+            return not dumps or elements == [*map(call, dumps)]
 
         return is_intact
 
@@ -130,6 +146,10 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Same) and self.value is other.value
+
+
+def _elements(tensor: torch.Tensor) -> bytes:
+    return live.array_of(tensor).tobytes()
 
 
 def _fact(value: Any, numbers: dict[torch.Tensor, int]) -> Any:

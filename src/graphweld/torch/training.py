@@ -7,7 +7,6 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,7 @@ from graphweld.torch.objective import Objective, Trace
 from graphweld.torch.optimizers import check_optimizer, holders_of, refuse, rule_of, state_of
 from graphweld.torch.places import Dictionary
 from graphweld.training.building import RANDOM_KEY, Group, step_graph, with_gradients
-from graphweld.training.optimizers import check_setting
+from graphweld.training.optimizers import Optimizer, check_setting
 
 _KEPT_PROGRAMS = 16  # batches of ever new shapes must not fill the memory
 _PATIENCE = 4  # how often one value may cause a compilation before the user is told
@@ -75,6 +74,7 @@ class Step:
         self._program: _Program
         self._programs: deque[_Program] = deque(maxlen=_KEPT_PROGRAMS)  # the most recent first
         self._circumstances: list[Any] = []
+        self._rules: list[Optimizer] = []  # those whose numbers `_settings` holds
         self._causes = Counter[str]()  # of compiling again
 
     def __call__(self, *batch: torch.Tensor) -> torch.Tensor:
@@ -90,12 +90,14 @@ class Step:
             hooks.changes_saved_tensors(),
         ]
         if circumstances != self._circumstances or not self._is_attached():
-            self._circumstances = []
+            self._circumstances, self._rules = [], []
             self._attach(batch, circumstances)
             self._circumstances = circumstances
         program = self._program
-        for group, settings in zip(program.groups, self._settings):
-            settings[:] = list(rules[group.number].settings.values())
+        if rules != self._rules:
+            for group, settings in zip(program.groups, self._settings):
+                settings[:] = list(rules[group.number].settings.values())
+            self._rules = rules
         if self._random_key is not None:
             self._random_key[...] = crossing.random_key()
         loss, *results = program.run(*arrays, *self._held)
@@ -130,17 +132,16 @@ class Step:
         optimizer = self._optimizer
         weights = [x for options in optimizer.param_groups for x in options["params"]]
         states = [x for state in optimizer.state.values() for x in state.values() if isinstance(x, torch.Tensor)]
-        viewed = list(dict.fromkeys([*tensors, *weights, *states]))
-        layouts = TensorGuards(*viewed, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        addresses = [*map(_ADDRESS, viewed)]
-        extras = [*chain.from_iterable(map(_EXTRAS, weights))]
+        own = list(dict.fromkeys([*tensors, *weights]))
+        viewed, layouts = own + states, TensorGuards(*own, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        addresses, extras = [*map(_ADDRESS, viewed)], [*map(_EXTRAS, weights)]
         tables = [Dictionary("", table) for table in hooks.tables(self._objective).values() if table is not None]
         is_intact = self._program.trace.surroundings.tripwire([*tables, *holders_of(optimizer)])
         return lambda: (
             is_intact()
             and addresses == [*map(_ADDRESS, viewed)]
-            and layouts.check(*viewed)
-            and all(map(operator.is_, chain.from_iterable(map(_EXTRAS, weights)), extras))
+            and layouts.check(*own)
+            and extras == [*map(_EXTRAS, weights)]
         )
 
     def _members(self, tensors: dict[str, torch.Tensor]) -> list[list[str]]:
@@ -161,7 +162,7 @@ class Step:
         else:
             self._causes.update(causes[:1])
             if causes and self._causes[causes[0]] == _PATIENCE:
-                advice = "Keep it in a tensor, whose elements are read at each step."
+                advice = "Keep it in a tensor and compute with that, which costs nothing."
                 warnings.warn(f"graphweld compiles the step again whenever {causes[0]} changes. {advice}", stacklevel=4)
             program = self._compile(key, self._objective.trace(batch), members)
         self._programs.appendleft(program)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from graphweld import ops
 from graphweld.autodiff import record
 from graphweld.autodiff.activity import active_values
+from graphweld.autodiff.gradients import require_plain_gradient
 from graphweld.autodiff.rules.table import zeros_like
 from graphweld.errors import UnsupportedError
 from graphweld.ir import Builder, DType, Graph, TensorType, Value
@@ -58,6 +59,7 @@ def step_graph(objective: Graph, groups: Sequence[Group], clip_norm: float | Non
     After the objective's inputs come `RANDOM_KEY` if it draws random numbers, and each group's settings, counts and
     slots.
     """
+    require_plain_gradient(objective)
     trained = [name for group in groups for name in group.weights]
     if clashes := set(trained).intersection(objective.written):
         problem = f"the model itself writes to {', '.join(sorted(clashes))}, so an optimizer cannot train it"

@@ -35,9 +35,15 @@ def array_of(tensor: torch.Tensor) -> Array:
 def view(tensor: torch.Tensor) -> Array:
     """`array_of` for a type that NumPy has. Unlike `Tensor.numpy`, it leaves the tensor resizable."""
     loan = _Loan()
-    # Autograd has tensors that only stand for their values: zeros without memory, and negations still to be done.
-    loan.tensor = tensor if tensor.data_ptr() and not tensor.is_neg() else tensor.clone()
-    return np.from_dlpack(loan)
+    loan.tensor = tensor if tensor.data_ptr() and not tensor.is_neg() else _with_memory(tensor)
+    return np.from_dlpack(loan)  # type: ignore[arg-type]
+
+
+def _with_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """Autograd has tensors that only stand for their values: zeros without memory, and negations still to be done."""
+    if tensor._is_zerotensor() or tensor.is_neg() or not tensor.numel():
+        return tensor.clone()
+    raise UnsupportedError(f"a {type(tensor).__name__} has no memory of its own", remedy="Use dense CPU tensors.")
 
 
 def bfloat16_view(tensor: torch.Tensor) -> Array:
