@@ -95,6 +95,7 @@ DAMAGE = {
     "tabs": lambda text: re.sub("  +", "\t", text),
     "all tabs": lambda text: text.replace(" ", "\t"),
     "no-break spaces": lambda text: text.replace(" ", "\u00a0"),
+    "notepad": lambda text: text.replace(" ", "\u00a0").encode("cp1252"),
     "flush left": lambda text: re.sub(r"(?m)^ +", "", text),
     "one coloured word": lambda text: text.replace("mul", "\x1b[1;33mmul\x1b[0m"),
 }

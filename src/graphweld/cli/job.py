@@ -103,7 +103,8 @@ class Job:
 
     def _matched(self, arrays: dict[str, Array]) -> dict[str, Array]:
         """The arrays that the model takes, in its dtypes. Others are left out, unless they look like mistakes."""
-        graph, weights, where = self.graph, self.graph.weights, Origin(self.source.inputs and str(self.source.inputs))
+        graph, weights = self.graph, self.graph.weights
+        where = Origin(str(self.source.inputs) if self.source.inputs else None)
         types = graph.inputs | {
             name: TensorType(weights[name].shape, weights[name].dtype) for name in graph.state if name in weights
         }

@@ -54,13 +54,13 @@ def searching(regex: str) -> re.Pattern[str]:
 
 
 def decode(data: bytes) -> str:
-    """Dumps are ASCII, so in an 8-bit encoding other than UTF-8 only the prose around them loses its accents."""
-    return data.decode(json.detect_encoding(data), errors="replace")
+    """Dumps are ASCII, so in an 8-bit encoding other than UTF-8 only the accents of their prose become escapes."""
+    return data.decode(json.detect_encoding(data), errors="backslashreplace")
 
 
 def clean(text: str) -> str:
     """`text` without colour codes, odd spaces, Markdown fences, margins, table bars and line numbers."""
-    text = _unquoted(text)
+    text = _unquoted(text).replace(r"\xa0", " ")  # a no-break space, in a string literal or in Windows' encoding
     lines = _LINE_END.split(_COLOUR.sub("", text).translate(_PLAIN))
     if "&gt;" in text or "&lt;" in text or "&quot;" in text:
         lines = [html.unescape(line).translate(_PLAIN) for line in lines]
