@@ -24,6 +24,7 @@ CASES = {
     "hardtanh": (F.hardtanh, BOUNDS),
     "hardsigmoid": (F.hardsigmoid, BOUNDS),
     "hardswish": (F.hardswish, BOUNDS),
+    "softshrink": (lambda x: F.softshrink(x + 3, 3).sqrt(), BOUNDS),
     "max along an axis": (lambda x: x.max(1).values + x.min(1).values, TIES),
     "amax": (lambda x: x.amax(1), TIES),
     "fmax": (lambda x: torch.fmax(x, x[:1]), TIES),
@@ -39,6 +40,7 @@ CASES = {
     "margin": (lambda x: F.multi_margin_loss(x, torch.tensor([0, 1])), TIES),
     "logsumexp": (lambda x: (x - 1e9).logsumexp(1), TIES),
     "safe softmax": (lambda x: torch.ops.aten._safe_softmax(x, 1), MASKED),
+    "repeated fills": (lambda x: x.index_fill(1, torch.tensor([2, 2]), x[0, 0]), BOUNDS),
     "repeated writes": (lambda x: torch.zeros(2, 3).scatter(1, torch.tensor([[0, 0, 1, 1]] * 2), x), BOUNDS),
     "scatter_reduce": (
         lambda x: torch.zeros(2, 2).scatter_reduce(1, torch.tensor([[0, 0, 1, 1]] * 2), x, "amax", include_self=False),
@@ -46,6 +48,8 @@ CASES = {
     ),
     "embedding by frequency": (lambda x: F.embedding(torch.tensor([0, 1, 1]), x, scale_grad_by_freq=True), TIES),
 }
+# Their backward pass is left to eager, or PyTorch's own trace of it is not eager's.
+NOT_COMPILED = ("embedding by frequency", "margin", "repeated fills", "softshrink")
 
 
 def weighted(function):
@@ -95,7 +99,7 @@ def test_from_a_file(suffix, tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ("embedding by frequency", "margin")])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in NOT_COMPILED])
 def test_under_torch_compile(name):
     loss, x = weighted(CASES[name][0]), torch.tensor(CASES[name][1])
     with nothing_in_eager():
@@ -147,3 +151,13 @@ def test_a_training_step_stays_finite(module, loss, x):
     loss(theirs(x), target).backward()
     torch.optim.SGD(theirs.parameters(), 0.1).step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_masked_attention_through_onnx(tmp_path):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, torch.tensor([[False, False], [True, True]]))
+
+    module, x = Function(weighted(attend)), torch.tensor([[BOUNDS]]) / 8
+    torch.onnx.export(module, (x,), tmp_path / "model.onnx", dynamo=False)
+    check(gw.load(tmp_path / "model.onnx"), module, x)

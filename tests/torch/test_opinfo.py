@@ -37,7 +37,8 @@ def operations():
 
 def interpreted(graph):
     class Interpreted:
-        inputs, __call__ = graph.inputs, staticmethod(functools.partial(gw.interpret, graph))
+        inputs, outputs = graph.inputs, graph.outputs
+        __call__ = staticmethod(functools.partial(gw.interpret, graph))
 
     return Interpreted()
 

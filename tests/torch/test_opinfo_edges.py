@@ -38,9 +38,19 @@ POINTS = {
     "extremes": [-1e20, -1e4, -1e-25, 1e-25, 1e4, 1e20],
     "masked": [-math.inf, -math.inf, 0, 1],
 }
+# PyTorch leaves open which of equal elements these return, and the gradient follows that choice.
+UNORDERED = {"kthvalue", "msort", "topk"}
+GRIDS = {"grid_sample", "grid_sampler_2d", "grid_sampler_3d"}  # eager's backward kernel can crash on such coordinates
 LEFT_OUT = {
-    "masked": {"grid_sample", "grid_sampler_2d", "grid_sampler_3d"},
-    "extremes": {"grid_sample", "grid_sampler_2d", "grid_sampler_3d"},
+    # The forward pass overflows, or the answer is rounding noise.
+    "extremes": GRIDS
+    | {"addcdiv", "addcmul", "cumprod", "prod", "var.unbiased", "var_mean.unbiased", "_batch_norm_with_update"}
+    | {"linear_cross_entropy.chunked", "linear_cross_entropy.chunked_none", "scaled_dot_product_attention"},
+    # An infinite factor, or a maximum of nothing but minus infinity.
+    "masked": GRIDS
+    | {"cdist", "cumprod", "linalg.norm", "masked.cumprod", "prelu", "prod", "scaled_dot_product_attention"}
+    | {"conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
+    | {"index_reduce.amax", "scatter_reduce.amax", "max_pool1d", "max_pool2d", "max_pool3d"},
 }
 
 
@@ -89,7 +99,7 @@ class Case:
         yield "the sample", [x.detach().clone() for x in self.tensors.values()]
         numbers = [sign * x for x in self.leaves if type(x) in (int, float) for sign in (1, -1)]
         for name, values in {**POINTS, "arguments": [0, *numbers]}.items():
-            if self.name in LEFT_OUT.get(name, ()):
+            if self.name in UNORDERED | LEFT_OUT.get(name, set()):
                 continue
             pool = torch.tensor(values, dtype=torch.float64)
             yield name, [

@@ -21,7 +21,8 @@ from graphweld.ops.precision import widened, working_type
 # Their results are elements of their operands, which need no second rounding.
 _EXACT = (
     *(ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.concat, ops.pad, ops.gather),
-    *(ops.select, ops.maximum, ops.minimum, ops.neg, ops.abs, ops.top_k, ops.branch, ops.scan, ops.while_loop),
+    *(ops.select, ops.maximum, ops.minimum, ops.clamp, ops.neg, ops.abs, ops.top_k, ops.with_slopes),
+    *(ops.branch, ops.scan, ops.while_loop),
 )
 
 

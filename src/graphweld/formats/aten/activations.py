@@ -69,6 +69,12 @@ def softplus(self: Value, beta: float = 1, threshold: float = 20) -> Value:
     return ops.select(self * beta > threshold, self, ops.log1p(ops.exp(ops.minimum(self * beta, threshold))) / beta)
 
 
+@row(result="pointwise")
+@rounded_once
+def softshrink(self: Value, lambd: float = 0.5) -> Value:
+    return ops.select(ops.abs(self) <= lambd, 0, ops.select(self > 0, self - lambd, self + lambd))
+
+
 @row()
 def glu(self: Value, dim: int = -1) -> Value:
     value, gate = ops.split(self, dim, [self.shape[dim] // 2] * 2)

@@ -252,9 +252,9 @@ def _times_logarithm(logarithm: Callable[[Value], Value]) -> Callable[[Value, Va
 
 @rounded_once
 def _sinc(x: Value) -> Value:
-    is_zero = ops.equal(x, 0)
-    angle = ops.select(is_zero, 1, x) * math.pi
-    return ops.select(is_zero, 1, ops.sin(angle) / angle)
+    angle, is_level = x * math.pi, ops.equal(x * x, 0)
+    slope = (angle * ops.cos(angle) - ops.sin(angle)) / ops.select(is_level, math.inf, angle * x)
+    return ops.with_slopes(ops.select(ops.equal(x, 0), 1, ops.sin(angle) / angle), x, slope)
 
 
 def _ignoring_nan(is_chosen: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:

@@ -115,7 +115,10 @@ def index_copy(self: Value, dim: int, index: Value, source: Value) -> Value:
 
 @row()
 def index_fill(self: Value, dim: int, index: Value, value: Operand) -> Value:
-    return _put_rows(self, dim, ops.wrap_index(index, self.shape[dim]), convert(value, self.dtype), "set")
+    """By a mask, since a place that is named twice counts once in the gradient of `value`."""
+    size = self.shape[dim]
+    is_named = _put_rows(ops.full([size], False, BOOL), 0, ops.wrap_index(index, size), ops.scalar(True, BOOL), "set")
+    return ops.select(ops.per_channel(is_named, self.rank, dim), convert(value, self.dtype), self)
 
 
 def _coordinates(mask: Value) -> list[Value]:

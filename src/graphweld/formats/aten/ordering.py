@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from graphweld import ops
 from graphweld.formats import kinks
 from graphweld.formats.aten.indexing import embedding
@@ -12,7 +14,6 @@ from graphweld.formats.aten.views import flatten
 from graphweld.formats.tables import only
 from graphweld.ir import Dim, Value, dims
 from graphweld.ir.types import F32, F64, FLOATS, I32, I64
-from graphweld.ops.precision import widened
 
 
 def _is_nan(x: Value) -> Value:
@@ -44,8 +45,8 @@ def median(self: Value) -> Value:
     middle = median_along(flatten(self), 0)[0]
     if self.dtype not in FLOATS:
         return middle
-    ties = widened(ops.cast(ops.equal(self, middle) | _is_nan(self), self.dtype))
-    return ops.with_slopes(middle, self, ops.cast(ties / ops.reduce(ties, "sum"), self.dtype))
+    ties = ops.equal(self, middle) | _is_nan(self)
+    return kinks.differentiated_as(middle, ops.reduce(ops.select(ties, self, -math.inf), "max"))
 
 
 def _running(kind: str) -> None:

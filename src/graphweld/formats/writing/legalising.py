@@ -29,7 +29,7 @@ def legalise(graph: Graph, spelling: Spelling) -> Graph:
     for name, type in (*graph.inputs.items(), *graph.outputs.items()):
         if type.dtype not in spelling.dtypes:
             raise UnsupportedError(f"{spelling.dialect} has no {type.dtype}, which {name!r} is", remedy=_REMEDY)
-    body = tidy(within_dtypes(with_checks_as_lookups(graph.body), spelling.dtypes))
+    body = tidy(within_dtypes(with_checks_as_lookups(ops.without_slopes(graph.body)), spelling.dtypes))
     return graph.with_body(_shortened(_legal(body, spelling), spelling))
 
 

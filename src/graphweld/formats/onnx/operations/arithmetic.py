@@ -130,7 +130,13 @@ def bit_shift(X: Value, Y: Value, direction: str) -> Value:
 
 @rule("Where")
 def where(condition: Value, X: Value, Y: Value) -> Value:
-    return ops.select(condition, X, Y)
+    result = ops.select(condition, X, Y)
+    # PyTorch exports masked attention so: the NaN of a row that is masked throughout is replaced.
+    test, softmax = condition.made_by(ops.not_equal), Y.made_by(ops.softmax)
+    if not (test and softmax and test.inputs == (Y, Y)):
+        return result
+    twin = ops.safe_softmax(softmax.inputs[0], axis=softmax.attrs["axis"])
+    return kinks.differentiated_as(result, ops.select(condition, X, twin))
 
 
 @rule("IsInf")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats import recipes
+from graphweld.formats import kinks, recipes
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.operations.windows import Ints, conv, filter_sizes, window_of
 from graphweld.formats.onnx.sizes import sizes as sizes_of
@@ -194,7 +194,7 @@ def grid_sample(
         return bordered(ops.minimum(folded, 2 * span - folded) + low, extent)
 
     def bordered(x: Value, extent: Dim) -> Value:
-        return recipes.clamp(x, 0, extent - 1)
+        return kinks.clamp(x, 0, ops.scalar(extent - 1, x.dtype), flat_at_bounds=True)
 
     def place(x: Value, extent: Dim) -> Value:
         at = (x + 1) / 2 * (extent - 1) if align_corners else ((x + 1) * extent - 1) / 2
