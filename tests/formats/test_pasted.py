@@ -16,7 +16,7 @@ def test_encodings(encoding):
 
 
 def test_prose_in_another_encoding_loses_only_its_accents():
-    assert clean(decode(f"“café au lait”\n{TEXT}".encode("cp1252"))) == f"\\x93caf\\xe9 au lait\\x94\n{TEXT}"
+    assert clean(decode(f"“café au lait”\n{TEXT}".encode("cp1252"))) == f'"caf\\xe9 au lait"\n{TEXT}'
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 """An output depends only on the inputs that it reads: a wild pixel leaves the others as they were. Against PyTorch."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import graphweld as gw
 from graphweld import ops
@@ -101,3 +104,27 @@ def test_a_wild_cotangent_of_a_strided_convolution(channels, groups):
         x.shape, torch.tensor(weight).double(), torch.tensor(g).double(), 2, 0, 1, groups
     )
     assert_each_close(gw.compile(graph)(x, g)[1], expected.numpy(), 1)
+
+
+class Resampling(torch.nn.Module):
+    def forward(self, x, grid):
+        modes = itertools.product(["bilinear", "nearest", "bicubic"], ["zeros", "border", "reflection"])
+        sampled = [F.grid_sample(x, grid, mode, padding, align_corners=True) for mode, padding in modes]
+        return *sampled, F.interpolate(x, (5, 11), mode="bilinear")
+
+
+def test_a_wild_pixel_under_resampling():
+    x, grid = torch.tensor(normal(1, 2, 5, 5)), torch.linspace(-1.55, 1.65, 72).view(1, 6, 6, 2)
+    graph = gw.torch.export(Resampling(), (x, grid))
+    x[0, 0, 0, 0] = x[0, 1, 3, 1] = torch.nan
+    for actual, expected in zip(gw.compile(graph)(x, grid), Resampling()(x, grid), strict=True):
+        assert_each_close(actual, expected.numpy(), 1)
+
+
+def test_a_grid_that_falls_on_pixels_has_a_gradient():
+    x, grid = torch.tensor(normal(1, 2, 5, 5)), (torch.arange(-7, 11) / 2).roll(5).view(1, 3, 3, 2).requires_grad_()
+    outputs = Resampling()(x, grid)[:-1]
+    graph = gw.torch.export(Resampling(), (x, grid))
+    for at, output in enumerate(outputs):
+        (expected,) = torch.autograd.grad(output.sum(), grid)
+        assert_each_close(gw.interpret(gw.grad(graph, ["grid"], at), x, grid.detach())[-1], expected.numpy(), 1)

@@ -16,6 +16,8 @@ _LOOKALIKES = {
 }
 _PLAIN = {ord(odd): plain for plain, odds in _LOOKALIKES.items() for odd in odds}
 
+_ESCAPED_LOOKALIKE = re.compile(r"\\x(a0|9[1-4])")  # as `decode` leaves Windows' no-break space and curly quotes
+
 _LINE_END = re.compile(r"\r*\n|[\r\x85\u2028\u2029]")
 _COLOUR = re.compile(r"\x1b(\[[0-9;?]*[A-Za-z]|\(B)")
 _LEVEL = r"(?:TRACE|DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|DUMP|UPDATE|GRAPH)"
@@ -60,7 +62,7 @@ def decode(data: bytes) -> str:
 
 def clean(text: str) -> str:
     """`text` without colour codes, odd spaces, Markdown fences, margins, table bars and line numbers."""
-    text = _unquoted(text).replace(r"\xa0", " ")  # a no-break space, in a string literal or in Windows' encoding
+    text = _ESCAPED_LOOKALIKE.sub(lambda escape: bytes.fromhex(escape[1]).decode("cp1252"), _unquoted(text))
     lines = _LINE_END.split(_COLOUR.sub("", text).translate(_PLAIN))
     if "&gt;" in text or "&lt;" in text or "&quot;" in text:
         lines = [html.unescape(line).translate(_PLAIN) for line in lines]

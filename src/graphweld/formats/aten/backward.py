@@ -7,6 +7,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.autodiff import record
+from graphweld.formats.aten.pooling import grid_sampler
 from graphweld.formats.aten.products import convolution
 from graphweld.formats.aten.scalars import Dims, Ints
 from graphweld.formats.aten.table import call, row
@@ -47,6 +48,11 @@ def convolution_backward(
 
     of_bias = ops.reduce(grad_output, "sum", (0, *range(2, grad_output.rank)))
     return *pull_back(forward, [input, weight], [grad_output]), of_bias
+
+
+@row("grid_sampler_2d_backward", "grid_sampler_3d_backward")
+def grid_sampler_backward(grad_output: Value, input: Value, grid: Value, *options: Any) -> tuple[Value, ...]:
+    return tuple(pull_back(lambda *operands: [grid_sampler(*operands, *options[:3])], [input, grid], [grad_output]))
 
 
 def _through(name: str, grad_output: Value, x: Value, *options: Any) -> Value:

@@ -30,7 +30,7 @@ from graphweld.ir import Expr, dims
 _DEEPEST = 10  # decompositions nest three or four deep; beyond this they are going round in a circle
 
 # The backward kernels of these give no slope at a bound, although they are decomposed with `clamp`, which does.
-_FLAT_AT_BOUNDS = re.compile(r"aten\.(grid_sampler_|multi(label)?_margin_loss)")
+_FLAT_AT_BOUNDS = re.compile(r"aten\.multi(label)?_margin_loss")
 
 
 class Call(NamedTuple):

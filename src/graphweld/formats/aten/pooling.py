@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from graphweld import ops
-from graphweld.formats import recipes
+from graphweld.formats import recipes, sampling
 from graphweld.formats.aten.products import per_axis
 from graphweld.formats.aten.scalars import Dims, Ints
 from graphweld.formats.aten.table import row
 from graphweld.formats.scaling import scaled_size
-from graphweld.formats.tables import only
+from graphweld.formats.tables import choose, only
 from graphweld.ir import Dim, Value, dims
 from graphweld.ir.types import F32, F64, I64
 from graphweld.ops.windows import Window
@@ -193,8 +193,17 @@ def upsample_linear(self: Value, output_size: Dims | None, align_corners: bool, 
             source = ops.maximum((at + 0.5) * step - 0.5, 0)
         below = ops.minimum(ops.cast(source, I64), last)
         share = ops.per_channel(ops.cast(source - ops.cast(below, step.dtype), self.dtype), self.rank, axis)
-        self = ops.take(self, below, axis) * (1 - share) + ops.take(self, ops.minimum(below + 1, last), axis) * share
+        above = ops.select(ops.equal(ops.scalar(size, I64), last + 1), below, ops.minimum(below + 1, last))
+        self = ops.take(self, below, axis) * (1 - share) + ops.take(self, above, axis) * share
     return self
+
+
+@row("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
+def grid_sampler(input: Value, grid: Value, interpolation_mode: int, padding_mode: int, align_corners: bool) -> Value:
+    """PyTorch's decomposition reads the first pixel for every place outside, which spreads a NaN there."""
+    mode = choose("interpolation_mode", interpolation_mode, {0: "linear", 1: "nearest", 2: "cubic"})
+    padding = choose("padding_mode", padding_mode, {0: "zeros", 1: "border", 2: "reflection"})
+    return sampling.grid_sample(input, grid, align_corners, mode, padding)
 
 
 for _count in (1, 2, 3):

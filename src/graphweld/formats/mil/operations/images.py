@@ -41,7 +41,7 @@ def _resized(x: Value, sizes: Sequence[Dim], mode: str, nearest: bool = False) -
             x = below
         else:
             share = ops.cast(ops.cast(ops.rem(places, unit), F32) / unit, x.dtype)
-            above = ops.take(x, ops.minimum(places / unit + 1, last), axis)
+            above = ops.take(x, (places + (unit - 1)) / unit, axis)
             x = below + (above - below) * ops.per_channel(share, x.rank, axis)
     return x
 

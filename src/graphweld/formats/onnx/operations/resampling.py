@@ -3,38 +3,24 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats import kinks, recipes
+from graphweld.formats import recipes
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.operations.windows import Ints, conv, filter_sizes, window_of
 from graphweld.formats.onnx.sizes import sizes as sizes_of
+from graphweld.formats.sampling import LINEAR, Filter, cubic, grid_sample, sample
 from graphweld.formats.scaling import scaled_size
 from graphweld.formats.tables import Raw, as_python, choose, only
 from graphweld.ir import Dim, DType, Value, dims
 from graphweld.ir.types import F32, F64, FLOATS, I64, extremes
 from graphweld.ops.operands import axis_of
 from graphweld.ops.precision import widened
-
-
-class Filter(NamedTuple):
-    radius: int
-    weight: Callable[[Value], Value]  # of a pixel at this distance
-
-
-def _filter(is_cubic: bool, a: float = -0.75) -> Filter:
-    def cubic(d: Value) -> Value:
-        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
-        return ops.select(d <= 1, near, ops.select(d < 2, far, 0))
-
-    return Filter(2, cubic) if is_cubic else Filter(1, lambda d: ops.maximum(1 - d, 0))
-
 
 _TIE = 1e-6  # ONNX Runtime takes a place this near the middle of two pixels as a tie
 
@@ -87,9 +73,10 @@ def _filtered(x: Value, axis: int, places: Value, filter: Filter, shrink: float,
     if exclude_outside or shrink < 1:
         total = sum(weights[1:], weights[0])
         weights = [weight / total for weight in weights]
-    terms = [
-        _pixels(x, axis, tap) * ops.per_channel(ops.cast(w, x.dtype), x.rank, axis) for tap, w in zip(taps, weights)
-    ]
+    shares = [ops.per_channel(ops.cast(weight, x.dtype), x.rank, axis) for weight in weights]
+    terms = [_pixels(x, axis, tap) * share for tap, share in zip(taps, shares)]
+    if shrink < 1:  # the outer taps lie beyond the filter at some places, where a NaN must not count
+        terms = [ops.select(ops.equal(share, 0), 0, term) for share, term in zip(shares, terms)]
     return sum(terms[1:], terms[0])
 
 
@@ -143,7 +130,9 @@ def resize(
             x = _pixels(x, axis, choose("nearest_mode", rounding, _ROUNDINGS)(places))
         else:
             shrink = min(factor or recipes.fixed(count) / recipes.fixed(extent), 1) if antialias else 1
-            x = _filtered(x, axis, places, _filter(mode == "cubic", cubic_coeff_a), shrink, bool(exclude_outside))
+            x = _filtered(
+                x, axis, places, cubic(cubic_coeff_a) if mode == "cubic" else LINEAR, shrink, bool(exclude_outside)
+            )
         outside += [ops.per_channel((places < 0) | (places > extent - 1), x.rank, axis)] if is_crop else []
     for is_outside in outside:
         x = ops.select(is_outside, extrapolation_value, x)
@@ -160,54 +149,7 @@ def upsample(X: Value, scales: list[float], mode: str = "nearest") -> Value:
     return resize(X, scales, mode=mode, opset=10)
 
 
-def sample(
-    image: Value, batch: Value, places: Sequence[Value], filter: Filter | None, confine: Callable[[Value, Dim], Value]
-) -> list[Value]:
-    """Terms that add up to [*places, C], from an image [N, *space, C]. Pixels that `confine` leaves outside are 0."""
-    taps = []
-    for place, extent in zip(places, image.shape[1:]):
-        offsets = range(1 - filter.radius, filter.radius + 1) if filter else ()
-        pixels = [ops.floor(place) + offset for offset in offsets] or [ops.round(place)]
-        weights = [filter.weight(ops.abs(pixel - place)) if filter else 1 for pixel in pixels]
-        pixels = [confine(pixel, extent) for pixel in pixels]
-        inside = [(pixel >= 0) & (pixel < extent) for pixel in pixels]
-        taps.append([(ops.cast(ops.select(ok, at, 0), I64), ok, w) for at, ok, w in zip(pixels, inside, weights)])
-    terms = []
-    for corner in itertools.product(*taps):
-        indices, flags, weights = zip(*corner)
-        share = ops.unsqueeze(math.prod(weights, start=ops.scalar(1, image.dtype)), -1)
-        is_inside = ops.unsqueeze(functools.reduce(ops.bit_and, flags), -1)
-        terms.append(ops.select(is_inside, ops.gather(image, [batch, *indices]) * share, 0))
-    return terms
-
-
-@rule("GridSample", "com.microsoft.GridSample")
-def grid_sample(
-    X: Value, grid: Value, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
-) -> Value:
-    filters = {"nearest": None, "linear": _filter(False), "cubic": _filter(True)}
-    filter = choose("mode", mode.removeprefix("bi"), filters)
-
-    def reflected(x: Value, extent: Dim) -> Value:
-        low, span = (0, extent - 1) if align_corners else (-0.5, extent)
-        folded = ops.rem(ops.abs(x - low), dims.maximum(2 * span, 1))
-        return bordered(ops.minimum(folded, 2 * span - folded) + low, extent)
-
-    def bordered(x: Value, extent: Dim) -> Value:
-        return kinks.clamp(x, 0, ops.scalar(extent - 1, x.dtype), flat_at_bounds=True)
-
-    def place(x: Value, extent: Dim) -> Value:
-        at = (x + 1) / 2 * (extent - 1) if align_corners else ((x + 1) * extent - 1) / 2
-        return at if "cubic" in mode else confine(at, extent)
-
-    confine = choose(
-        "padding_mode", padding_mode, {"zeros": lambda x, _: x, "border": bordered, "reflection": reflected}
-    )
-    image = ops.move_axis(widened(X) if X.dtype in FLOATS else ops.cast(X, F64), 1, -1)
-    columns = ops.split(ops.cast(grid, image.dtype), -1, [1] * (X.rank - 2))[::-1]
-    places = [place(ops.squeeze(column, -1), extent) for column, extent in zip(columns, X.shape[2:])]
-    first, *rest = sample(image, ops.positions(grid.shape[:-1], 0), places, filter, confine)
-    return ops.cast(ops.move_axis(sum(rest, first), -1, 1), X.dtype)
+rule("GridSample", "com.microsoft.GridSample")(grid_sample)
 
 
 @rule("DeformConv")
@@ -233,7 +175,7 @@ def deformable_conv(
         regular = ops.positions(grid, 1 + at) * dilation + ops.positions(grid, 1 + count + at) * stride - before
         places.append(ops.cast(regular, X.dtype) + ops.squeeze(ops.narrow(shifts, 1 + count, at, 1), 1 + count))
     image = ops.move_axis(ops.reshape(X, (grid[0], X.shape[1] // offset_group, *X.shape[2:])), 1, -1)
-    first, *rest = sample(image, ops.positions(grid, 0), places, _filter(False), lambda x, _: x)
+    first, *rest = sample(image, ops.positions(grid, 0), places, LINEAR, lambda x, _: x)
     patches = sum(rest, first) if mask is None else sum(rest, first) * ops.reshape(mask, (*grid, 1))
     depth = dims.product(W.shape[1:])
     columns = ops.reshape(ops.move_axis(patches, -1, 1), (batch, group * depth, *positions))
@@ -270,7 +212,7 @@ def roi_align(
         places.append(ops.select((at < -1) | (at > extent), -2, recipes.clamp(at, 0, extent - 1)))
         counted, total = counted & (step < samples), total * samples
     batch = ops.per_channel(batch_indices, 5, 0)
-    first, *rest = sample(ops.move_axis(X, 1, -1), batch, places, _filter(False), lambda x, _: x)
+    first, *rest = sample(ops.move_axis(X, 1, -1), batch, places, LINEAR, lambda x, _: x)
     counted, total = ops.unsqueeze(counted, -1), ops.unsqueeze(total, -1)
     if mode == "max":  # of the weighted corners, as ONNX defines it
         values = ops.select(counted, functools.reduce(ops.maximum, rest, first), -np.inf)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats import recipes
+from graphweld.formats import recipes, sampling
 from graphweld.formats.relay.operations.shapes import layout_transform
 from graphweld.formats.relay.operations.table import OPERATIONS, rule
 from graphweld.formats.tables import Raw, choose, only
@@ -105,10 +105,8 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool = True,
 ) -> Value:
-    from graphweld.formats.onnx.operations import resampling  # slow to import, and seldom needed
-
     only("layout", layout, "NCHW", "NCDHW")
-    return resampling.grid_sample(data, ops.move_axis(grid, 1, -1), align_corners, method, padding_mode)
+    return sampling.grid_sample(data, ops.move_axis(grid, 1, -1), align_corners, method, padding_mode)
 
 
 @rule("image.affine_grid")
