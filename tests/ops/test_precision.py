@@ -53,6 +53,7 @@ def test_what_is_exact_in_eager_is_the_same(function, dtype):
         lambda x: x / torch.full((), 1e5),
         lambda x: torch.addcdiv(x, x, x * 30, value=1e5),
         lambda x: x.std(-1),
+        lambda x: F.avg_pool1d(x.abs().repeat(1, 1, 100), 1200),
         lambda x: x.norm(dim=-1),
         lambda x: x.abs().repeat(1, 1, 6000).mean(-1),
         lambda x: F.scaled_dot_product_attention(x, x, x),

@@ -13,6 +13,7 @@ from graphweld.errors import UnsupportedError
 from graphweld.formats.tables import as_python
 from graphweld.ir import Array, Dim, DType, Value, dims
 from graphweld.ir.types import BF16, F16, F32, F64, FLOATS, I64, U64
+from graphweld.ops.precision import rounded_once, widened
 from graphweld.ops.windows import Window
 
 Pads = Sequence[Sequence[Dim]]
@@ -26,7 +27,7 @@ def floor_mod(a: Value, b: Value) -> Value:
 
 def floor_divide(a: Value, b: Value) -> Value:
     return (
-        ops.floor(a / b)
+        ops.floor(rounded_once(ops.div)(a, b))
         if a.dtype in FLOATS
         else a / b - ops.cast(ops.not_equal(ops.rem(a, b), floor_mod(a, b)), a.dtype)
     )
@@ -69,13 +70,14 @@ def pool(x: Value, kind: str, window: Window, ceil_mode: bool, count_pads: bool 
     pads = with_overhang(x, window).pads if ceil_mode else window.pads
     if kind == "max":
         return ops.pool(x, "max", window.sizes, window.strides, pads, window.dilations)
-    total = ops.pool(x, "sum", window.sizes, window.strides, pads, window.dilations)
+    total = ops.pool(widened(x), "sum", window.sizes, window.strides, pads, window.dilations)
     if count_pads:
         extents = tuple(extent + sum(pair) for extent, pair in zip(extents, window.pads))
         pads = tuple((0, whole - after) for (_, whole), (_, after) in zip(pads, window.pads))
     if all(pair == (0, 0) for pair in pads):
-        return total / dims.product(window.sizes)
-    return total / ops.pool(ops.full(extents, 1, x.dtype), "sum", window.sizes, window.strides, pads, window.dilations)
+        return ops.cast(total / dims.product(window.sizes), x.dtype)
+    counts = ops.pool(ops.full(extents, 1, total.dtype), "sum", window.sizes, window.strides, pads, window.dilations)
+    return ops.cast(total / counts, x.dtype)
 
 
 def adaptive_pool(x: Value, kind: str, sizes: Sequence[Dim]) -> Value:

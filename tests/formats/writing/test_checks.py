@@ -36,3 +36,11 @@ def test_onnx_runtime_keeps_all_64_bits(tmp_path):
     powers, total = run_outside(graph, "onnx", [bases, exponents], tmp_path)
     expected = [3**39, (-7) ** 21, 94906267**2, -1, 0, 0]
     assert (powers.tolist(), total) == (expected, sum(expected))
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_float16_average_does_not_overflow_inside(dialect, tmp_path):
+    x = np.full((1, 1, 16, 16), 1000, np.float16)
+    graph = trace(lambda x: ops.pool(x, "sum", (16, 16)) / 256, x)
+    assert run_outside(graph, dialect, [x], tmp_path)[0].item() == 1000
+    assert is_settled(graph, dialect, tmp_path)

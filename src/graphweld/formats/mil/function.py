@@ -17,7 +17,7 @@ from graphweld.formats.writing import Names, legalise
 from graphweld.formats.writing.naming import identifier
 from graphweld.ir import Graph, Node, Region, TensorType, Value, current
 from graphweld.ir.copying import copy_node, rebuild
-from graphweld.ir.types import BOOL, INTEGERS, U8
+from graphweld.ir.types import BOOL, F16, INTEGERS, U8
 
 _RESERVED = {"any", "bool", "program", "func", "tensor", "list", "dict", "tuple", "state", "string", "true", "false"}
 _RESERVED |= {"fp16", "fp32", "fp64", "bf16", "BLOBFILE", *(dtype.name for dtype in INTEGERS)}
@@ -67,13 +67,20 @@ def _safe(name: str) -> str:
 
 
 def _with_averages(region: Region) -> Region:
-    """MIL's pooling divides by itself, so a division after a sum is taken into it."""
+    """MIL's pooling divides by itself, so a division after a sum is taken into it, with any casts around both."""
 
     def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         total = inputs[0].made_by(ops.pool) if node.op is ops.div else None
         is_sum = total is not None and total.attrs["kind"] == "sum" and is_pool(total)
         if total and is_sum and number_in(inputs[1]) == math.prod(total.attrs["sizes"]):
             return current().emit(average_pool, total.inputs, **total.attrs)
+        average = inputs[0].made_by(average_pool) if node.op is ops.cast else None
+        if (
+            average
+            and (wide := average.inputs[0].made_by(ops.cast))
+            and wide.inputs[0].dtype == node.output.dtype == F16
+        ):
+            return copy_node(average, wide.inputs)
         return copy_node(node, inputs, **{key: _with_averages(inner) for key, inner in node.regions.items()})
 
     return rebuild(region, visit) if any(node.op is ops.pool for node in region.walk()) else region

@@ -11,7 +11,8 @@ from graphweld import ops
 from graphweld.formats.writing.spelling import filling
 from graphweld.ir import Node, Op, Region, Value, dims
 from graphweld.ir.copying import copy_node, rebuild
-from graphweld.ir.types import INTEGERS
+from graphweld.ir.types import INTEGERS, NARROW_FLOATS
+from graphweld.ops.precision import widened
 
 
 def tidy(region: Region) -> Region:
@@ -41,6 +42,9 @@ def _broadcast(node: Node, x: Value) -> Value | None:
 
 
 def _divide(node: Node, a: Value, b: Value) -> Value | None:
+    """An average is read with its sum in float32, where it cannot overflow."""
+    if a.dtype in NARROW_FLOATS and (pool := a.made_by(ops.pool)) and isinstance(count := filling(b), float):
+        return ops.cast(copy_node(pool, [widened(pool.inputs[0])])[0] / count, a.dtype)
     return a if filling(b) == 1 else None
 
 
