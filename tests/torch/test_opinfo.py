@@ -9,6 +9,7 @@ import logging
 import sys
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -38,7 +39,13 @@ def operations():
 def interpreted(graph):
     class Interpreted:
         inputs, outputs = graph.inputs, graph.outputs
-        __call__ = staticmethod(functools.partial(gw.interpret, graph))
+
+        def _function(self, allocators):
+            def run(*arguments):
+                results = gw.interpret(graph, *arguments)
+                return [torch.from_numpy(np.array(result)) for result in results]
+
+            return run
 
     return Interpreted()
 

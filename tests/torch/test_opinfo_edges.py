@@ -46,6 +46,7 @@ LEFT_OUT = {
     "extremes": GRIDS
     | {"addcdiv", "addcmul", "cumprod", "prod", "var.unbiased", "var_mean.unbiased", "_batch_norm_with_update"}
     | {"linear_cross_entropy.chunked", "linear_cross_entropy.chunked_none", "scaled_dot_product_attention"},
+    "saturation": {"scaled_dot_product_attention"},
     # An infinite factor, or a maximum of nothing but minus infinity.
     "masked": GRIDS
     | {"cdist", "cumprod", "linalg.norm", "masked.cumprod", "prelu", "prod", "scaled_dot_product_attention"}
