@@ -17,6 +17,7 @@ from graphweld.threads import helpers
 
 Buffer = bytes | mmap.mmap
 
+_IN_MEMORY = "/dev/shm/", "/run/secrets/", "/run/user/", "/run/credentials/"
 _PIECE = 16 << 20
 _READERS = 4  # most of the time goes on fresh pages, which several cores supply faster than one
 
@@ -56,8 +57,9 @@ def unchanged(path: Path) -> Iterator[None]:
 
 
 def is_on_disk(path: Path) -> bool:
-    """A pipe or a nameless file is how a program hands over bytes that it keeps off the disk."""
-    return os.path.isfile(os.path.realpath(path))
+    """A pipe, a nameless file or one in memory is how a program hands over bytes that it keeps off the disk."""
+    real = os.path.realpath(path)
+    return os.path.isfile(real) and not real.startswith(_IN_MEMORY)
 
 
 def release(data: Buffer, part: Array) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,7 @@ class Prepared(BackendRep):
         weights = {name: np.frombuffer(data, dtype).reshape(shape) for name, dtype, shape, data in fixed}
         request = Request(weights=weights, shapes={name: (shape, None) for name, shape in shapes})
         graph = assemble(self._model, self._data, Specialisation(request))
-        return compile(graph.bind(weights) if weights else graph, self._threads)
+        return compile(replace(graph.bind(weights) if weights else graph, provenance="memory"), self._threads)
 
 
 def _gathered(name: str, results: Mapping[str, Array]) -> Any:

@@ -96,3 +96,28 @@ def test_a_c_header_says_so():
     for weights, is_marked in (("--random", True), ("--weights w.npz", False)):
         command(f"build model.txt {weights} --c out")
         assert ("#define MODEL_STAND_INS 1" in Path("out/model.h").read_text()) == is_marked
+        assert (STAND_INS.encode() in Path("out/model.o").read_bytes()) == is_marked
+
+
+def test_a_graphs_weights_carry_the_mark_to_another():
+    assert STAND_INS in gw.loads(MODEL).bind(made_up().weights).notes
+
+
+def test_a_checkpoint_is_marked_until_its_stand_ins_are_trained():
+    step = gw.train_step(made_up(), "mse")
+    step.save("untrained.safetensors")
+    assert STAND_INS in step.graph().notes
+    step(W[:4], W[:4])
+    step.save("trained.safetensors")
+    with warnings.catch_warnings(action="error", category=gw.StandInWarning):
+        step.restore("trained.safetensors")
+    assert STAND_INS not in step.graph().notes
+    with pytest.warns(gw.StandInWarning, match="untrained"):
+        step.restore("untrained.safetensors")
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_graphs_weights_cannot_be_written(suffix):
+    save(gw.loads(MODEL, {"w": W}), path := f"m.{suffix}")
+    with pytest.raises(ValueError, match="read-only"):
+        gw.load(path).weights["w"][0] = 5

@@ -32,7 +32,7 @@ def compilations(monkeypatch):
 
 def layer(weight):
     types = TensorType((symbol("n", 1, 9), 40)), TensorType((2,), np.int64)
-    return replace(trace(lambda x, rows: ops.take(x, rows, 0) @ ops.constant(weight), *types), is_from_files=True)
+    return replace(trace(lambda x, rows: ops.take(x, rows, 0) @ ops.constant(weight), *types), provenance="files")
 
 
 def check(weight, **options):

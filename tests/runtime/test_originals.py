@@ -1,6 +1,8 @@
 """Which weights may reach the disk, in the cache or in a temporary file."""
 
+import os
 import pickle
+import tempfile
 
 import numpy as np
 import onnx
@@ -64,6 +66,42 @@ def test_weights_that_arrived_in_memory_stay_off_the_disk(arrival, cache, tmp_pa
     from_file(tmp_path)
     monkeypatch.setattr(system, "nameless_file", lambda: pytest.fail("they went to a temporary file"))
     ARRIVALS[arrival](tmp_path)
+    assert not cache.exists()
+
+
+def scaled(name=None):
+    return trace(lambda x, h: x * ops.constant(np.float32(0.37), name=name) + h, X, X)
+
+
+def from_shared_memory(path):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+        file.write(path.read_bytes())
+        file.flush()
+        return gw.load(file.name)
+
+
+def with_nameless_weights(path):
+    with open(os.memfd_create("weights"), "wb") as file:
+        np.savez(file, x1=X)
+        file.flush()
+        return gw.load(path, weights=f"/proc/self/fd/{file.fileno()}")
+
+
+SMALL_ARRIVALS = {
+    "loads": lambda path: gw.compile(gw.loads(bytearray(path.read_bytes()))),
+    "stream": lambda path: streamed(gw.compile(gw.loads(path.read_bytes()))),
+    "training": lambda path: gw.train_step(gw.loads(path.read_bytes(), {"x1": X}), "mse"),
+    "folded": lambda path: gw.compile(gw.optimize(scaled("s").bind({"s": np.float32(0.73)}))),
+    "onnx_backend": lambda path: onnx_backend.prepare(onnx.load(path)).run([X, X]),
+    "shared memory": lambda path: gw.compile(from_shared_memory(path)),
+    "nameless weights": lambda path: gw.compile(with_nameless_weights(path)),
+}
+
+
+@pytest.mark.parametrize("arrival", SMALL_ARRIVALS)
+def test_not_even_one_number_that_arrived_in_memory_is_cached(arrival, cache, tmp_path):
+    gw.save(scaled(), tmp_path / "m.onnx")
+    SMALL_ARRIVALS[arrival](tmp_path / "m.onnx")
     assert not cache.exists()
 
 

@@ -32,7 +32,7 @@ def layer(weight):
         with current().at(Origin("/home/someone/secret/model.txt", 7, "take")):
             return ops.take(ops.relu(x @ ops.constant(weight, name="weight")), rows, 0)
 
-    return replace(trace(function, TensorType((symbol("n", 1, 9), 40)), ROWS), is_from_files=True)
+    return replace(trace(function, TensorType((symbol("n", 1, 9), 40)), ROWS), provenance="files")
 
 
 def check(model, weight=WEIGHT):

@@ -45,11 +45,11 @@ def _number(value: Any) -> str:
 def save(path: Path, arrays: Mapping[str, Array]) -> None:
     """Writes `.safetensors` or `.npy` if the name says so, and otherwise `.npz`."""
     with replacing(path) as file:
-        if path.suffix == ".npy":
+        if path.suffix.lower() == ".npy":
             (array,) = arrays.values()
             np.lib.format.write_array(file, array, allow_pickle=False)
             return
-        if path.suffix == ".safetensors":
+        if path.suffix.lower() == ".safetensors":
             from safetensors.numpy import save as serialise
 
             file.write(serialise(dict(arrays)))

@@ -94,7 +94,7 @@ class Job:
         """Arrays that were saved without names, as the inputs in order."""
         names, path = list(self.graph.inputs), self.source.inputs
         has_no_names = list(arrays) == [f"arr_{at}" for at in range(len(arrays))]  # as np.savez names them
-        if arrays.keys() <= set(names) or not (has_no_names or (path and path.suffix == ".npy")):
+        if arrays.keys() <= set(names) or not (has_no_names or (path and path.suffix.lower() == ".npy")):
             return arrays
         if len(arrays) != len(names):
             problem = f"the file has {len(arrays)} unnamed array(s), and the model takes {_briefly(self.graph.inputs)}"
@@ -135,7 +135,7 @@ class Job:
         if missing := self.graph.missing:
             self._list_stand_ins("constants", missing)
             complete = self.graph.adopt(gw.stand_ins(self.graph, self.source.seed))
-            self.graph = replace(complete, is_from_files=self.graph.may_be_stored)
+            self.graph = replace(complete, provenance="files" if self.graph.is_from_files else "memory")
 
     def expose_state(self) -> None:
         """Completes the graph, and makes its state further inputs, so that a command sees what a call writes there."""

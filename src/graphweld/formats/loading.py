@@ -86,12 +86,14 @@ def load(
         data = contents(file, mapped=mapped)
         request = _request(file, weights, shapes, function, attributes, outputs, trust)
         graph = _read(data, dialect, replace(request, mapped=mapped))
-    has_arrays = isinstance(weights, Mapping) and not all(map(is_setting, weights.values()))
-    return replace(graph, is_from_files=is_on_disk(file) and not has_arrays)
+    has_secrets = not all(map(is_setting, request.weights.values()))
+    if isinstance(weights, str | os.PathLike):
+        has_secrets = not is_on_disk(Path(weights))
+    return replace(graph, provenance="files" if is_on_disk(file) and not has_secrets else "memory")
 
 
 def loads(
-    text: str | bytes,
+    text: str | bytes | bytearray | memoryview,
     weights: Weights | None = None,
     shapes: Mapping[str, Any] | None = None,
     dialect: str | None = None,
@@ -101,9 +103,10 @@ def loads(
     trust: bool = False,
 ) -> Graph:
     """Reads a model from a string, or from a file's bytes. The options are those of `load`."""
-    if not isinstance(text, str | bytes):
+    if not isinstance(text, str | bytes | bytearray | memoryview):
         raise InputError(f"loads takes a model's text, not a {type(text).__name__}", remedy="Use gw.load for a path.")
-    return _read(text, dialect, _request(None, weights, shapes, function, attributes, outputs, trust))
+    request = _request(None, weights, shapes, function, attributes, outputs, trust)
+    return replace(_read(text if isinstance(text, str) else bytes(text), dialect, request), provenance="memory")
 
 
 def _member(folder: Path) -> Path:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class Graph:
     written: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     stand_ins: frozenset[str] = frozenset()  # the weights that must be replaced for the note `STAND_INS` to go
-    is_from_files: bool = False  # its weights are on the disk already, so the cache may hold them too
+    provenance: Literal["files", "memory", "code"] = "code"  # where its constants came from
     state: Mapping[str, Array | None] = field(default_factory=dict)
 
     @property
@@ -63,15 +63,23 @@ class Graph:
 
     @property
     def weights(self) -> dict[str, Array]:
-        """The named constants that the graph contains, and the initial values of its state."""
+        """The named constants that the graph contains, and the initial values of its state. They are read-only."""
         named = (node.attrs for node in self.body.nodes if node.op is constant and node.attrs["name"] is not None)
         initial = {name: array for name, array in self.state.items() if array is not None}
-        return {attrs["name"]: attrs["value"] for attrs in named} | initial
+        arrays = {attrs["name"]: attrs["value"] for attrs in named} | initial
+        return {name: _lent(array, name in self.stand_ins) for name, array in arrays.items()}
+
+    @property
+    def is_from_files(self) -> bool:
+        return self.provenance == "files"
 
     @property
     def may_be_stored(self) -> bool:
         """Whether it may go to the disk unasked. Weights that arrived in memory may be a secret."""
-        return self.is_from_files or not (self.weights or any(map(_is_weight, self.body.walk())))
+        if self.is_from_files:
+            return True
+        constants = (node.attrs["value"] for node in self.body.walk() if node.op is constant)
+        return not (self.weights or any(self.provenance == "memory" or not _is_literal(x) for x in constants))
 
     def with_body(self, body: Region) -> Graph:
         return replace(self, body=body)
@@ -129,8 +137,8 @@ class Graph:
         notes = self.notes
         if made_up or self.stand_ins:
             notes = (*(note for note in notes if note != STAND_INS), *([STAND_INS] if made_up else []))
-        is_from_files = self.is_from_files and all(map(is_setting, values.values()))
-        return replace(self, notes=notes, stand_ins=made_up, is_from_files=is_from_files)
+        provenance = self.provenance if all(map(is_setting, values.values())) else "memory"
+        return replace(self, notes=notes, stand_ins=made_up, provenance=provenance)
 
     def require_complete(self) -> None:
         """Refuses a graph that cannot run because constants are missing."""
@@ -173,11 +181,15 @@ def is_setting(value: Any) -> bool:
     return array.size == 1 and array.dtype not in FLOATS
 
 
-def _is_weight(node: Node) -> bool:
+def _is_literal(array: Array) -> bool:
     """A weight need have no name, so only one number, or a shape's worth of whole ones, counts as program text."""
-    if node.op is not constant:
-        return False
-    return without_repeats(node.attrs["value"]).size > (_MOST_AXES if node.output.dtype == I64 else 1)
+    return without_repeats(array).size <= (_MOST_AXES if array.dtype == I64 else 1)
+
+
+def _lent(array: Array, is_stand_in: bool) -> Array:
+    view = array.view(StandIn if is_stand_in else np.ndarray)
+    view.flags.writeable = False
+    return view
 
 
 def conform(name: str, value: Any, known: Mapping[str, TensorType]) -> Array:

@@ -33,7 +33,7 @@ class Stored(NamedTuple):
     constants: Array
 
     def decode(self, is_from_files: bool = False) -> Graph:
-        return replace(decode(self.graph.tobytes(), self.constants), is_from_files=is_from_files)
+        return replace(decode(self.graph.tobytes(), self.constants), provenance="files" if is_from_files else "memory")
 
 
 # Called only when the graph is needed, so that checking it, or failing, can wait until then.

@@ -16,10 +16,12 @@ from graphweld import atomic, ops
 from graphweld.autodiff.gradients import with_weights_as_inputs
 from graphweld.backends.cpu import system
 from graphweld.errors import InputError, Origin
+from graphweld.formats import stand_ins
 from graphweld.formats.weights import read_arrays
 from graphweld.ir import Array, Builder, Graph, TensorType
 from graphweld.ir.arguments import as_array, match_arguments
 from graphweld.ir.copying import inline
+from graphweld.ir.graph import StandIn
 from graphweld.ir.types import FLOATS
 from graphweld.runtime.compiler import compile
 from graphweld.schedule.arena import aligned
@@ -84,7 +86,7 @@ class Step:
     ) -> None:
         self._graph, self._goal, self._group, self._has_target = graph, goal, group, has_target
         whole = step_graph(_with_wide_weights(goal.exposed(), group.weights), [group], clip_norm)
-        self._model = compile(whole, threads)
+        self._model = compile(replace(whole, provenance=graph.provenance), threads)
         self._dtypes = [type.dtype for type in goal.inputs.values()]
         self._state = _zeros(dict(list(whole.inputs.items())[len(self._dtypes) :]))
         self._held = tuple(self._state.values())
@@ -122,19 +124,22 @@ class Step:
         """The model with a copy of its present weights and state, or else the step, which takes them as inputs."""
         if whole_step:
             return self._model._graph()
-        return self._graph.bind({name: self._state[name].copy() for name in (*self.trained, *self._graph.state)})
+        made_up = () if self.steps else self._graph.stand_ins  # stand-ins that were trained are a random start
+        arrays = {name: self._state[name] for name in (*self.trained, *self._graph.state)}
+        return self._graph.bind({name: x.view(StandIn) if name in made_up else x for name, x in arrays.items()})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file of the trained weights and the model's state, by name, and of the optimizer's."""
         from safetensors.numpy import save
 
         with atomic.replacing(Path(path)) as file:
-            file.write(save(self._state))
+            file.write(save(self._state, stand_ins.metadata(self.graph()) if self._graph.stand_ins else None))
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Goes on from a checkpoint of the same weights and the same kind of optimizer."""
         initial = self._graph.weights  # for a checkpoint that holds no state of the model
-        arrays = {name: initial[name] for name in self._graph.state} | read_arrays(Path(path))
+        stored = read_arrays(Path(path))
+        arrays = {name: initial[name] for name in self._graph.state} | stored
         found, wanted = ({name: f"{x.dtype}{list(x.shape)}" for name, x in xs.items()} for xs in (arrays, self._state))
         for name in wanted | found:
             if found.get(name) != wanted.get(name):
@@ -143,6 +148,8 @@ class Step:
                     where=Origin(str(path)),
                     remedy="Make the step with the graph, the optimizer and the `train` that the checkpoint had.",
                 )
+        if any(isinstance(array, StandIn) for array in stored.values()):
+            stand_ins.warn(path, stacklevel=2)
         for name, array in arrays.items():
             self._state[name][...] = array
 

@@ -13,6 +13,7 @@ from graphweld.backends.cpu.emitter import emit_module
 from graphweld.backends.cpu.processor_check import X86_ROUTINES
 from graphweld.backends.cpu.system import OPAQUE_BYTES
 from graphweld.backends.cpu.targets import Target
+from graphweld.ir.graph import STAND_INS
 from graphweld.ir.types import Array
 from graphweld.loops import Function
 
@@ -45,6 +46,8 @@ def _data(interface: Interface, weight_bytes: int) -> str:
         f"@statics = internal global {statics} zeroinitializer, align {OPAQUE_BYTES}",
         *(f"define ptr @library.{name}() nounwind {{ ret ptr @{name} }}" for name in ("weights", "statics")),
     ]
+    if interface.has_stand_ins:  # it lands in .comment, which linkers keep
+        lines += ["!llvm.ident = !{!0}", f'!0 = !{{!"graphweld.stand_ins: {interface.name}: {STAND_INS}"}}']
     if interface.target.architecture == "x86_64":
         for name, code in X86_ROUTINES.items():
             lines.append(f"define void @{name}() naked nounwind prologue {_bytes(code)} {{ unreachable }}")
