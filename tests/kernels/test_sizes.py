@@ -129,3 +129,10 @@ def test_slices_with_huge_bounds_and_steps(step, from_data):
 def test_a_slice_may_end_beyond_32_bits():
     model = gw.compile(trace(lambda x: ops.slice_range(x, 0, 2**31 + 5, 2**33), TensorType((N, 0))))
     assert model(np.empty((2**34, 0), np.float32))[0].shape == (2**33 - 2**31 - 5, 0)
+
+
+def test_the_largest_int32_is_not_the_end_of_a_longer_axis():
+    model = gw.compile(trace(lambda x: ops.slice_range(x, 0, 1, 2**31 - 1), TensorType((N, 0))))
+    assert model(np.empty((9, 0), np.float32))[0].shape == (8, 0)
+    with pytest.raises(gw.InputError, match="slice bound of 2147483647"):
+        model(np.empty((2**32, 0), np.float32))

@@ -71,10 +71,21 @@ def test_a_region_without_data_under_winograd(fill):
         check_convolution(model, x, weight, 1)
 
 
-def test_an_outlier_is_not_hidden_by_a_channel_in_larger_units():
+@pytest.mark.parametrize("weight_unit", [1e-12, 1, 1e12])
+def test_an_outlier_is_found_in_any_units(weight_unit):
+    weight = normal(32, 32, 3, 3) * np.float32(weight_unit)
+    model = compiled(convolution(weight, 1), normal(1, 32, 32, 32))
+    for unit in (1e-18, 1e-15, 1e12):
+        x = normal(1, 32, 32, 32) * np.float32(unit)
+        x[0, 7, 9, 10] = 1e6 * unit
+        check_convolution(model, x, weight, 1)
+
+
+@pytest.mark.parametrize("unit", [1e6, 1e9])
+def test_an_outlier_is_not_hidden_by_a_channel_in_larger_units(unit):
     x, weight = normal(1, 64, 32, 32), normal(64, 64, 3, 3) / 24
-    x[:, 0] *= 1e6
-    weight[:, 0] /= 1e6
+    x[:, 0] *= unit
+    weight[:, 0] /= unit
     x[0, 7, 9, 10] = 1e6
     check_convolution(compiled(convolution(weight, 1), x), x, weight, 1)
 

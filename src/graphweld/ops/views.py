@@ -233,6 +233,8 @@ def slice_range(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: 
         if bound is None:
             return default
         if isinstance(bound, int) and (abs(bound) >= _ENDLESS or bound in _INT32_ENDS) and not isinstance(extent, int):
+            if bound in _INT32_ENDS:
+                current().require(2**31 - 2 - extent, f"a slice bound of {bound} is ambiguous on so long an axis")
             return high if bound > 0 else low
         if dims.proves(bound):
             return dims.minimum(bound, high)

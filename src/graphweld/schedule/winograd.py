@@ -23,7 +23,8 @@ from graphweld.schedule.machine import CACHE_LINE, Machine
 MAGNITUDES = {2: (1.0,), 4: (math.sqrt(0.5), math.sqrt(2))}
 
 PLAIN_FILTERS, GAINS, PATCHES = 3, 4, 5  # the kernel's operands after a product's usual ones
-LEAST_ENERGY = 2.0**-60  # keeps products of energies and gains out of the denormals, which are slow
+# These keep energies, and their products with gains, out of the denormals, which are slow.
+LEAST_ENERGY, _LEAST_GAIN, _MOST_GAIN = 2.0**-124, 1.0, 2.0**60
 
 _MEMORY_BYTES_PER_CYCLE = 6  # for one core. A model's weights seldom stay in a cache from call to call
 _TRANSFORM_CYCLES = 5  # for one vector at one pair of points, its trip through the cache included
@@ -94,9 +95,10 @@ def _filter_transform(size: int) -> Array:
 
 
 def channel_gains(weights: Array) -> Array:
-    """How much the energy of each input channel counts in the results: the sum of its squared weights."""
-    with np.errstate(over="ignore"):
-        return np.maximum(np.einsum("ocyx,ocyx->c", weights, weights), LEAST_ENERGY)
+    """How much the energy of each input channel counts in the results, in proportion to its squared weights."""
+    with np.errstate(all="ignore"):  # gains that are NaN send every patch down the direct path
+        gains = np.einsum("ocyx,ocyx->c", weights, weights)
+        return np.maximum(gains / gains.max() * _MOST_GAIN, _LEAST_GAIN)
 
 
 def transform_filters(size: int, filters: Array, target: Array) -> None:

@@ -73,6 +73,15 @@ def test_a_composite_that_the_format_lacks_is_still_one_operation_to_strict_prec
     np.testing.assert_array_equal(ours, theirs)
 
 
+def test_a_stored_group_norm_gains_no_rounding():
+    x = normal(2, 6, 50).astype(np.float16)
+    graph = trace(lambda x: ops.group_norm(x, groups=3) * 3 - 1, x)
+    groups = x.astype(np.float64).reshape(2, 3, -1)
+    exact = (groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 1e-5) * 3 - 1
+    (result,) = gw.compile(stored(graph).decode())(x)
+    np.testing.assert_allclose(result, exact.reshape(x.shape), rtol=2**-11, atol=1e-6)
+
+
 def test_an_operation_of_a_later_release_is_named():
     graph, constants = document("version1.gwm")
     graph["body"]["nodes"][-1]["op"] = "teleport"

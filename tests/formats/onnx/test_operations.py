@@ -5,8 +5,8 @@ import pytest
 
 import graphweld as gw
 from graphweld import ops
-from tests.formats.onnx.peer import assert_agrees, model_of, node_of, read
-from tests.graphs import normal
+from tests.formats.onnx.peer import assert_agrees, model_of, node_of, peer, read
+from tests.graphs import assert_close, normal
 
 rng = np.random.default_rng(0)
 
@@ -150,3 +150,43 @@ def test_a_group_norms_scale_must_fit_its_channels_or_groups(length):
     model, _ = node_of("GroupNormalization", [real(2, 12, 5), real(length), real(length)], opset=21, num_groups=3)
     with pytest.raises(gw.Error, match="fit neither"):
         read(model)
+
+
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("operation", ["Conv", "AveragePool", "ConvTranspose"])
+@pytest.mark.parametrize(("size", "stride"), [(1, 2), (2, 2), (3, 2), (1, 4), (2, 5)])
+def test_same_padding_agrees_or_is_refused(operation, auto_pad, size, stride):
+    node = f'{operation}<auto_pad = "{auto_pad}", kernel_shape = [{size}], strides = [{stride}]>'
+    weights = {"k": real(1, 1, size)} if "Conv" in operation else {}
+    text = f"g (float[1, 1, w] x) => (float[] y) {{ y = {node}({', '.join(['x', *weights])}) }}"
+    model = model_of(text, 19, **weights)
+    for width in range(5, 11):
+        x, unread = real(1, 1, width), (width - 1) % stride + 1 - size
+        if stride > size if operation == "ConvTranspose" else unread > 1 + (auto_pad == "SAME_LOWER"):
+            with pytest.raises(gw.Error, match="explicit pads"):
+                gw.interpret(read(model), x)
+        else:
+            assert_close(gw.interpret(read(model), x)[0], peer(model)(x)[0])
+
+
+def test_a_dilated_pool_with_same_padding_is_refused():
+    model, _ = node_of("MaxPool", [real(1, 1, 8)], kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER")
+    with pytest.raises(gw.UnsupportedError, match="dilated pool"):
+        read(model)
+
+
+def test_squeeze_with_empty_axes():
+    x = real(1, 3, 1)
+    model, _ = node_of("Squeeze", [x], opset=11)
+    model.graph.node[0].attribute.add(name="axes", type="INTS")
+    assert_agrees(model, [x])
+    with pytest.raises(gw.GraphError, match="empty axes"):
+        read(node_of("Squeeze", [x, [np.int64([])]])[0])
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_a_resize_does_not_shift_an_axis_that_keeps_its_size(mode):
+    resize = f'Resize<mode = "{mode}", coordinate_transformation_mode = "tf_half_pixel_for_nn">(x, none, none, sizes)'
+    text = f"g (float[1, 1, h, w] x) => (float[] y) {{ y = {resize} }}"
+    model = model_of(text, 11, none=np.float32([]), sizes=np.int64([1, 1, 3, 8]))
+    assert_agrees(model, [real(1, 1, 3, 4)], [real(1, 1, 5, 8)], [real(1, 1, 2, 5)])

@@ -134,8 +134,8 @@ def _is_small_image(targets: Sequence[_Target]) -> Value:
     return ops.scalar(targets[0].size + targets[1].size, I64) <= 128 if len(targets) == 2 else ops.constant(False)
 
 
-def _nearest(x: Value, axis: int, places: Value) -> Value:
-    return ops.take(x, ops.minimum(ops.cast(places, I64), x.shape[axis] - 1), axis)
+def _pixels(places: Value, extent: Dim) -> Value:
+    return ops.minimum(ops.cast(places, I64), extent - 1)
 
 
 @row("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
@@ -146,21 +146,22 @@ def upsample_nearest(self: Value, output_size: Dims | None, *scales: Any) -> Val
         if len(targets) == 2 and factor and factor % 1:
             snapped = _step_if_multiple(self, target, max(int(factor), 1)) if factor < 3 else step
             step = ops.select(_is_small_image(targets), snapped, step)
-        self = _nearest(self, axis, ops.cast(ops.cast(ops.iota(size), step.dtype) * step, F32))
+        places = ops.cast(ops.cast(ops.iota(size), step.dtype) * step, F32)
+        self = ops.take(self, _pixels(places, self.shape[axis]), axis)
     return self
 
 
 @row("_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d")
 def upsample_nearest_exact(self: Value, output_size: Dims | None, *scales: Any) -> Value:
-    targets = _targets(self, output_size, scales)
+    targets, indices = _targets(self, output_size, scales), []
     for axis, size, step, _ in targets:
         centres = (ops.cast(ops.iota(size), F64) + 0.5) * ops.cast(step, F64)
         # The general kernel subtracts half a pixel in a fused multiply-add, and then adds it again.
         rounded = ops.cast(centres - 0.5, step.dtype) + 0.5
-        self = _nearest(
-            self, axis, ops.select(_is_small_image(targets), ops.cast(centres, F32), ops.cast(rounded, F32))
-        )
-    return self
+        places = ops.select(_is_small_image(targets), ops.cast(centres, F32), ops.cast(rounded, F32))
+        indices.append(ops.per_channel(_pixels(places, self.shape[axis]), len(targets), axis - 2))
+    pixels = ops.gather(ops.transpose(self, [*range(2, self.rank), 0, 1]), indices)
+    return ops.transpose(pixels, [-2, -1, *range(len(targets))])
 
 
 @row("__interpolate", "interpolate")

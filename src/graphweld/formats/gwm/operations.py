@@ -106,4 +106,5 @@ OPERATIONS: dict[str, Signature] = {
     "clamp": _row("x low? high?", flat_at_bounds=Kind.FLAG),
     "safe_softmax": _row("x", axis=Kind.INTEGER),
     "with_slopes": _row("y pairs..."),
+    "group_norm": _row("x", groups=Kind.INTEGER, epsilon=Kind.FLOAT),
 }

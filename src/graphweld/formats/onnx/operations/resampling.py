@@ -123,7 +123,7 @@ def resize(
         places = _places(transform, extent, count, factor, span, F64 if X.dtype == F64 else F32)
         # ONNX Runtime copies an image that keeps its shape, and picks no neighbours along an axis that is not scaled.
         if not is_crop and (int(factor) == 1 if factor else transform == "tf_half_pixel_for_nn"):
-            kept = [(count, extent)] if mode == "nearest" and not factor else [*zip(counts, extents)]
+            kept = [*zip(counts, extents)] if factor else [(count, extent)]
             places = ops.select(_all_equal(kept), ops.cast(ops.iota(count), places.dtype), places)
         if mode == "nearest":
             rounding = nearest_mode if opset >= 11 else "floor" if factor >= 1 else "ceil"

@@ -105,8 +105,13 @@ def flatten(input: Value, axis: int = 1) -> Value:
 
 
 @rule("Squeeze")
-def squeeze(data: Value, axes: list[int] | None = None) -> Value:
-    if axes is None:
+def squeeze(data: Value, axes: list[int] | None = None, *, opset: int) -> Value:
+    if not axes:
+        if axes is not None and opset >= 13 and 1 in data.shape:
+            raise GraphError(
+                "given empty axes, ONNX's Squeeze drops no axis, and ONNX Runtime's drops all of size 1",
+                remedy="List the axes, or remove the node.",
+            )
         for size in (size for size in data.shape if isinstance(size, Expr)):
             problem = f"Squeeze without axes would drop {size} when it is 1; fix that size with shapes= or --shape"
             ops.require(dims.maximum(size - 2, -size), problem)
@@ -167,8 +172,8 @@ def slice_of(
     for axis, start, end, step in zip(
         axes or range(len(firsts)), firsts, lasts, steps or [1] * len(firsts), strict=True
     ):
-        if step < 0 and end in _TO_THE_END:
-            end = -(2**63)
+        if end in _TO_THE_END:
+            end = -(2**63) if step < 0 else 2**63 - 1
         if isinstance(start, Value) or isinstance(end, Value):
             data = _slice_by_data(data, axis, start, end, step)
         else:

@@ -16,6 +16,10 @@ from graphweld.ops.windows import Window, same_pads
 Ints = Sequence[int] | None
 
 
+def _disputed(what: str) -> str:
+    return f"ONNX and ONNX Runtime pad {what} differently under auto_pad; give the node explicit pads"
+
+
 def window_of(
     extents: Sequence[Dim], sizes: Sequence[Dim], auto_pad: str, pads: Ints, strides: Ints, dilations: Ints
 ) -> Window:
@@ -23,6 +27,11 @@ def window_of(
     pairs = list(zip(pads[: len(sizes)], pads[len(sizes) :], strict=True)) if pads and auto_pad != "VALID" else None
     window = Window.of(sizes, strides, pairs, dilations)
     if auto_pad.startswith("SAME"):
+        spare = 1 + (auto_pad == "SAME_LOWER")  # with more elements left over, ONNX Runtime skips the first ones
+        for extent, size, stride, _, dilation in zip(extents, *window):
+            reach = (size - 1) * dilation + 1 + spare
+            if not dims.proves(reach - stride):
+                ops.require(reach - 1 - (extent - 1) % stride, _disputed("a window that is shorter than its stride"))
         same = same_pads(extents, sizes, window.strides, window.dilations, auto_pad == "SAME_LOWER")
         return window._replace(pads=tuple(same))
     return window
@@ -69,35 +78,40 @@ def conv_transpose(
     strides: Ints = None,
 ) -> Value:
     extents = X.shape[2:]
-    window, extra = (
-        window_of(extents, filter_sizes(W, kernel_shape), auto_pad, pads, strides, dilations),
-        output_padding,
-    )
-    extra = extra or [0] * len(extents)
+    explicit = "NOTSET" if auto_pad in ("SAME_UPPER", "SAME_LOWER") else auto_pad
+    window = window_of(extents, filter_sizes(W, kernel_shape), explicit, pads, strides, dilations)
+    extra = output_padding or [0] * len(extents)
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape[-len(extents) :] if output_shape else [n * s for n, s in zip(extents, window.strides)]
         crops = []
         for extent, size, stride, _, dilation, more, target in zip(extents, *window, extra, wanted, strict=True):
             total = stride * (extent - 1) + more + (size - 1) * dilation + 1 - target
+            if not output_shape:
+                ops.require(total, _disputed("a ConvTranspose whose filter is shorter than its stride"))
             before = dims.maximum(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2, 0)
             crops.append((before, total - before))
         window = window._replace(pads=tuple(crops))
     return _biased(recipes.conv_transpose(X, W, window, group, extra), B)
 
 
-def _fitted(x: Value, window: Window, ceil_mode: int) -> Window:
+def _pool_window(
+    x: Value, shape: Sequence[int], auto_pad: str, pads: Ints, strides: Ints, dilations: Ints, ceil_mode: int
+) -> Window:
     """ONNX Runtime pools once over an axis that is shorter than the window by less than a stride."""
+    window = window_of(x.shape[2:], shape, auto_pad, pads, strides, dilations)
+    if auto_pad.startswith("SAME") and any(min(size, gap) > 1 for size, gap in zip(shape, window.dilations)):
+        raise UnsupportedError(_disputed("a dilated pool"))
     if ceil_mode:
         return window
-    sizes, strides = list(window.sizes), list(window.strides)
+    sizes, steps = list(window.sizes), list(window.strides)
     for at, (extent, size, stride, pair, dilation) in enumerate(zip(x.shape[2:], *window)):
         last = extent + sum(pair) - 1
         slack = last - (size - 1) * dilation
         if isinstance(slack, int) and isinstance(last, int) and -stride < slack < 0 <= last:
-            sizes[at], strides[at] = last // dilation + 1, dilation
+            sizes[at], steps[at] = last // dilation + 1, dilation
         elif stride > 1 and not isinstance(slack, int):
             ops.require(dims.maximum(slack, -stride - slack), f"{x.type} is smaller than the window that pools it")
-    return window._replace(sizes=tuple(sizes), strides=tuple(strides))
+    return window._replace(sizes=tuple(sizes), strides=tuple(steps))
 
 
 @rule("AveragePool")
@@ -111,7 +125,7 @@ def average_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    window = _fitted(X, window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations), ceil_mode)
+    window = _pool_window(X, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     if count_include_pad and window.sizes != tuple(kernel_shape):  # ONNX Runtime's divisor depends on the opset
         raise UnsupportedError(f"{X.type} is smaller than the window that pools it", remedy="Use a larger input.")
     if ceil_mode and count_include_pad and max(window.dilations) > 1 and recipes.with_overhang(X, window) != window:
@@ -134,7 +148,7 @@ def lp_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    window = _fitted(X, window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations), ceil_mode)
+    window = _pool_window(X, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     window = recipes.with_overhang(X, window) if ceil_mode else window
     return kinks.root(ops.pool(ops.pow(ops.abs(X), p), "sum", *window), p)
 
@@ -152,7 +166,7 @@ def max_pool(
     *,
     outputs: int,
 ) -> tuple[Value, ...]:
-    window = _fitted(X, window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations), ceil_mode)
+    window = _pool_window(X, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     window = recipes.with_overhang(X, window) if ceil_mode else window
     peaks = ops.pool(X, "max", *window)
     if outputs == 1:
