@@ -164,8 +164,10 @@ def test_a_weight_in_a_closure_gets_its_gradient():
 
 def test_a_global_forward_hook():
     with modules.register_module_forward_hook(lambda module, inputs, y: y * 2):
-        with pytest.raises(gw.UnsupportedError, match="global forward hook"):
-            gw.torch.export(nn.Tanh(), X)
+        module = nn.Sequential(nn.Tanh())
+        assert_close(gw.interpret(gw.torch.export(module, X), X), X.tanh() * 4)
+    with modules.register_module_forward_pre_hook(lambda module, inputs: inputs[0] + 1):
+        assert_close(gw.interpret(gw.torch.export(module, X), X), (X + 2).tanh())
 
 
 def test_what_the_forward_pass_assigns():

@@ -18,6 +18,7 @@ from graphweld.runtime import compiler
 from graphweld.torch import recurrence
 from graphweld.torch.partition import assemble, partition
 from graphweld.torch.reading import operation_name
+from graphweld.torch.rounding import round_as_eager
 from graphweld.torch.segments import Refusal
 
 _OPTIONS = ("threads", "precision", "freeze")
@@ -47,6 +48,7 @@ def backend(
         whole = assemble(graph, list(partition(graph, warn)), lambda segment: segment.function(compile, frozen))
         return make_boxed_func(whole.forward)
 
+    round_as_eager(module)
     return aot_autograd(
         fw_compiler=compile_graph,
         inference_compiler=functools.partial(compile_graph, freeze=freeze),

@@ -20,7 +20,8 @@ from graphweld.ir import Graph, TensorType, verify
 from graphweld.ir.types import I64
 from graphweld.torch import recurrence
 from graphweld.torch.attributes import Assignments
-from graphweld.torch.hooks import OwnGradients
+from graphweld.torch.hooks import OwnGradients, sparing_the_tracer
+from graphweld.torch.logs import without_logs
 from graphweld.torch.reading import Reader, fake, fake_mode
 from graphweld.torch.steadiness import steady_trace
 
@@ -36,11 +37,14 @@ def export(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any = N
     gradients = OwnGradients(module)
 
     def trace_once() -> torch.export.ExportedProgram:
-        with gradients:
+        with gradients, sparing_the_tracer():
             return trace(module, example_inputs, dynamic_shapes)
 
-    assignments = Assignments(module, partial(steady_trace, module, trace_once))
-    graph = read_program(Request(), lambda program: _read_call(assignments, program))
+    def read_call() -> Graph:
+        assignments = Assignments(module, partial(steady_trace, module, trace_once))
+        return read_program(Request(), lambda program: _read_call(assignments, program))
+
+    graph = without_logs(module, trace_once, read_call)
     verify(graph)
     notes = (*graph.notes, *(OWN_GRADIENT + what for what in gradients.found[:1]))
     return replace(graph.bind(graph.weights), notes=notes)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from graphweld.torch.optimizers import refuse
 
 _OUR_OPERATIONS = "GeneratedBackwardFor_graphweld_"  # how PyTorch names the gradient of a recurrent layer's stand-in
+_TRACER = ("torch.export", "torch._export", "torch._functorch", "torch.fx.experimental")
 _SET_DATA = torch.Tensor.data.__set__
 
 
@@ -29,6 +33,20 @@ class OwnGradients(TorchFunctionMode):
             elif self._has_tangents and not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
                 self.found.append("a custom torch.autograd.Function")
         return function(*args, **(kwargs or {}))
+
+
+@contextmanager
+def sparing_the_tracer() -> Iterator[None]:
+    """Keeps global forward hooks off the modules in which `torch.export` wraps the user's."""
+
+    def spare(hook: Callable[..., Any], module: nn.Module, *arguments: Any) -> Any:
+        return None if type(module).__module__.startswith(_TRACER) else hook(module, *arguments)
+
+    with ExitStack() as undo:
+        for table in (modules._global_forward_pre_hooks, modules._global_forward_hooks):
+            undo.callback(table.update, table.copy())
+            table.update({key: partial(spare, hook) for key, hook in table.items()})
+        yield
 
 
 def tables(module: nn.Module) -> dict[str, Any]:

@@ -27,9 +27,6 @@ def steady_trace(
 
     `watching` takes back the assignments that it can carry, before they are looked for here.
     """
-    if modules._global_forward_hooks or modules._global_forward_pre_hooks:
-        problem = "torch.export would apply a global forward hook to modules of its own"
-        raise UnsupportedError(problem, remedy="Register the hook on the modules that it is meant for.")
     changes: list[Change] = []
     deeds: list[str | None] = []
 
@@ -37,7 +34,7 @@ def steady_trace(
         changes[:] = filter(_is_plain, trial.changes())
         deeds.append(trial.unrepeatable())
 
-    surroundings = Surroundings({"module": module})
+    surroundings = surroundings_of(module)
     with watching, module.register_forward_hook(look):
         with surroundings.trial() as trial:
             exported = trace()
@@ -52,6 +49,11 @@ def steady_trace(
     for deed in filter(None, deeds):
         raise UnsupportedError(f"a graph cannot reproduce a forward pass that {deed}", remedy=_REMEDY)
     return exported
+
+
+def surroundings_of(module: torch.nn.Module) -> Surroundings:
+    hooks = (*modules._global_forward_pre_hooks.values(), *modules._global_forward_hooks.values())
+    return Surroundings({"module": module, "global hooks": hooks})
 
 
 def are_alike(a: ExportedProgram, b: ExportedProgram) -> bool:

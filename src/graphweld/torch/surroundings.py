@@ -47,6 +47,13 @@ class Surroundings:
         self._assumed, self.tensors = self._look()
         self.is_volatile = self._reach.is_volatile
 
+    def replace(self, old: Any, new: Any) -> None:
+        """Puts `new` in all places that hold `old`."""
+        for holder in self._reach.holders:
+            for key, value in holder.contents().items():
+                if value is old:
+                    holder.assign(key, new)
+
     def pin(self, tensor: torch.Tensor) -> None:
         """Assumes a tensor's elements too."""
         self._pinned |= {at: _elements(x) for at, x in enumerate(self.tensors) if x is tensor}

@@ -10,7 +10,7 @@ import torch
 
 from graphweld.errors import UnsupportedError
 from graphweld.formats.aten import live, sizes
-from graphweld.ir import Dim, symbol
+from graphweld.ir import Dim, Expr, symbol
 
 
 class Sizes:
@@ -25,7 +25,7 @@ class Sizes:
         fresh = []
         symbolic = [size for size in given if isinstance(size, torch.SymInt)]
         for size in sorted(symbolic, key=lambda size: not size.node.expr.is_Symbol):
-            if not self.knows(size):
+            if not self.knows(size) or not isinstance(self.of(size), int | Expr):  # as for `int(n * 1.1)`
                 low, high = bounds(size)
                 low = 1 if low == 2 and not is_guarded else max(low or 0, 0)
                 expression = size.node.expr
