@@ -62,14 +62,15 @@ class Interpreter:
         self.precision = precision
         self.sizes = {} if sizes is None else sizes
         self.observe = observe
+        self._counting: set[Node] = set()
 
     def run(self, region: Region, arguments: Sequence[Array]) -> list[Array]:
         known = dict(zip(region.params, arguments, strict=True))
         pending = region.use_counts()
-        counting = _index_arithmetic(region) if self.precision == "float64" else ()
+        if self.precision == "float64":
+            self._counting |= _index_arithmetic(region)
         for node in region.nodes:
-            runner = Interpreter("default", self.sizes) if node in counting else self
-            results = runner.run_node(node, [known[value] for value in node.inputs])
+            results = self.run_node(node, [known[value] for value in node.inputs])
             for value, array in zip(node.outputs, results, strict=True):
                 if self.observe:
                     self.observe(value, array)
@@ -82,6 +83,8 @@ class Interpreter:
         return [known[value] for value in region.results]
 
     def run_node(self, node: Node, operands: Sequence[Array]) -> list[Array]:
+        if node in self._counting:
+            return Interpreter("default", self.sizes).run_node(node, operands)
         try:
             with np.errstate(all="ignore"), _within_memory():
                 results = self._evaluate(node, operands)
