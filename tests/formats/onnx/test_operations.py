@@ -169,10 +169,11 @@ def test_same_padding_agrees_or_is_refused(operation, auto_pad, size, stride):
             assert_close(gw.interpret(read(model), x)[0], peer(model)(x)[0])
 
 
-def test_a_dilated_pool_with_same_padding_is_refused():
-    model, _ = node_of("MaxPool", [real(1, 1, 8)], kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER")
-    with pytest.raises(gw.UnsupportedError, match="dilated pool"):
-        read(model)
+def test_a_dilated_pool_with_same_padding_keeps_its_size():
+    """As ONNX's own cases require. ONNX Runtime gives 6 elements."""
+    x = np.arange(1, 9, dtype=np.float32).reshape(1, 1, 8)
+    model, _ = node_of("MaxPool", [x], kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER")
+    assert gw.compile(read(model))(x)[0].ravel().tolist() == [3, 4, 5, 6, 7, 8, 7, 8]
 
 
 def test_squeeze_with_empty_axes():

@@ -94,24 +94,19 @@ def conv_transpose(
     return _biased(recipes.conv_transpose(X, W, window, group, extra), B)
 
 
-def _pool_window(
-    x: Value, shape: Sequence[int], auto_pad: str, pads: Ints, strides: Ints, dilations: Ints, ceil_mode: int
-) -> Window:
+def _fitted(x: Value, window: Window, ceil_mode: int) -> Window:
     """ONNX Runtime pools once over an axis that is shorter than the window by less than a stride."""
-    window = window_of(x.shape[2:], shape, auto_pad, pads, strides, dilations)
-    if auto_pad.startswith("SAME") and any(min(size, gap) > 1 for size, gap in zip(shape, window.dilations)):
-        raise UnsupportedError(_disputed("a dilated pool"))
     if ceil_mode:
         return window
-    sizes, steps = list(window.sizes), list(window.strides)
+    sizes, strides = list(window.sizes), list(window.strides)
     for at, (extent, size, stride, pair, dilation) in enumerate(zip(x.shape[2:], *window)):
         last = extent + sum(pair) - 1
         slack = last - (size - 1) * dilation
         if isinstance(slack, int) and isinstance(last, int) and -stride < slack < 0 <= last:
-            sizes[at], steps[at] = last // dilation + 1, dilation
+            sizes[at], strides[at] = last // dilation + 1, dilation
         elif stride > 1 and not isinstance(slack, int):
             ops.require(dims.maximum(slack, -stride - slack), f"{x.type} is smaller than the window that pools it")
-    return window._replace(sizes=tuple(sizes), strides=tuple(steps))
+    return window._replace(sizes=tuple(sizes), strides=tuple(strides))
 
 
 @rule("AveragePool")
@@ -125,7 +120,7 @@ def average_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    window = _pool_window(X, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    window = _fitted(X, window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations), ceil_mode)
     if count_include_pad and window.sizes != tuple(kernel_shape):  # ONNX Runtime's divisor depends on the opset
         raise UnsupportedError(f"{X.type} is smaller than the window that pools it", remedy="Use a larger input.")
     if ceil_mode and count_include_pad and max(window.dilations) > 1 and recipes.with_overhang(X, window) != window:
@@ -148,7 +143,7 @@ def lp_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    window = _pool_window(X, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    window = _fitted(X, window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations), ceil_mode)
     window = recipes.with_overhang(X, window) if ceil_mode else window
     return kinks.root(ops.pool(ops.pow(ops.abs(X), p), "sum", *window), p)
 
@@ -166,7 +161,7 @@ def max_pool(
     *,
     outputs: int,
 ) -> tuple[Value, ...]:
-    window = _pool_window(X, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    window = _fitted(X, window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations), ceil_mode)
     window = recipes.with_overhang(X, window) if ceil_mode else window
     peaks = ops.pool(X, "max", *window)
     if outputs == 1:
