@@ -18,7 +18,7 @@ from graphweld.schedule.formula import Store, Term
 from graphweld.schedule.groups import Elsewhere, Group, Part
 from graphweld.schedule.indices import Axis, reshaped
 from graphweld.schedule.kinds import FOLDS, is_view
-from graphweld.schedule.steps import Launch, buffers_of, walk
+from graphweld.schedule.steps import Define, Launch, buffers_of, walk
 from graphweld.schedule.storage import Order, Placement, dense_strides, new_placement
 from graphweld.schedule.tracing import Scene, Tracer
 
@@ -149,6 +149,8 @@ class Fuser:
                 else:
                     used = [*buffers_of(inner)] if isinstance(inner, Launch) else [None]
                 safe_from |= {None if isinstance(item, Fault) else item: at for item in used}
+        if any(isinstance(step, Define) for step in walk(self.steps)):
+            safe_from[None] = len(self.steps)  # any later step may ask for more room, and start the run again
         places = {step: at for at, step in enumerate(self.steps) if isinstance(step, Group)}
         self.barrier = self.now()
         for value, target in updates:
