@@ -118,5 +118,5 @@ def resize_backward(
     gradient: Value, shape: Dims, scales: list[float], mode: str, align_corners: bool | None = None
 ) -> Value:
     """Resizing is linear, so any input will do."""
-    options = gradient.shape[2:], scales, mode, align_corners
+    options = [*gradient.shape[2:]], scales, mode, align_corners
     return pull_back(lambda x: [resize(x, *options)], [ops.full(shape, 0, gradient.dtype)], [gradient])[0]
