@@ -55,7 +55,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def measure_peak(threads: int) -> dict[str, float]:
-    from graphweld.runtime.peak import measure
+    from graphweld.backends.cpu.peak import measure
 
     peak = measure(threads)
     return {"peak_gflops": peak.gflops, "cache_gbps": peak.cache_gbps, "memory_gbps": peak.memory_gbps}

@@ -11,8 +11,8 @@ import pytest
 
 from graphweld.backends.cpu.c_interface import Role
 from graphweld.backends.cpu.targets import TARGETS, find_target
+from graphweld.compiler.c_library import build_library
 from graphweld.ir import dims
-from graphweld.runtime.c_library import build_library
 
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 

@@ -6,12 +6,12 @@ import signal
 
 import numpy as np
 
-from graphweld import loops as k
+from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.host import pointer
-from graphweld.backends.cpu.machine_code import object_code
+from graphweld.backends.cpu.kernels.frame import Status, Word
+from graphweld.backends.cpu.llvm.machine_code import object_code
 from graphweld.backends.cpu.targets import find_target
 from graphweld.ir.types import I64, TensorType
-from graphweld.kernels.frame import Status, Word
 from graphweld.runtime.executable import Executable, Stats
 
 

@@ -5,8 +5,8 @@ import ctypes
 import numpy as np
 import pytest
 
-from graphweld import loops as k
-from graphweld.backends.cpu.machine_code import Library, object_code
+from graphweld.backends.cpu import loops as k
+from graphweld.backends.cpu.llvm.machine_code import Library, object_code
 from graphweld.backends.cpu.targets import TARGETS, find_target
 
 RUNNABLE_TARGETS = [name for name, target in TARGETS.items() if target.runs_here]

@@ -2,8 +2,8 @@
 
 import graphweld as gw
 from graphweld.backends.cpu.targets import find_target
-from graphweld.runtime.compilation import Compilation
-from graphweld.schedule.kinds import is_view
+from graphweld.compiler.compilation import Compilation
+from graphweld.fusion.kinds import is_view
 from tests.graphs import shared
 
 

@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from graphweld import loops as k
-from graphweld.backends.cpu.machine_code import assembly
+from graphweld.backends.cpu import loops as k
+from graphweld.backends.cpu.llvm.machine_code import assembly
 from graphweld.backends.cpu.targets import find_target
 from graphweld.ir import TensorType, dims
 from graphweld.ir.types import I64, U8

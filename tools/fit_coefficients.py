@@ -1,4 +1,4 @@
-"""Fits the approximations of the vector math, and rewrites kernels/vector_math/coefficients.py. Needs mpmath.
+"""Fits the approximations of the vector math, and rewrites vector_math/coefficients.py. Needs mpmath.
 
 Each fit is a near-minimax polynomial or rational: least squares on Chebyshev points, reweighted by Lawson's rule. The
 coefficients are then rounded one at a time, and those that remain are fitted again to absorb the rounding.
@@ -15,7 +15,7 @@ from typing import NamedTuple
 import mpmath as mp
 import numpy as np
 
-OUTPUT = Path(__file__).parent.parent / "src/graphweld/kernels/vector_math/coefficients.py"
+OUTPUT = Path(__file__).parent.parent / "src/graphweld/backends/cpu/kernels/vector_math/coefficients.py"
 TYPES = {"F32": np.float32, "F64": np.float64}
 POINTS_PER_UNKNOWN, ROUNDS = 8, 12
 TWO_OVER_PI_BITS = 1280  # enough for the largest float64, with four doubles of fraction left over

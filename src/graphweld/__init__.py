@@ -9,14 +9,14 @@ from graphweld.errors import Error, GraphError, InputError, ReadError, RunError,
 
 if TYPE_CHECKING:
     from graphweld.autodiff import grad, vjp
+    from graphweld.compiler.driver import compile
+    from graphweld.compiler.saving import load_model
     from graphweld.formats.loading import load, loads
     from graphweld.formats.saving import dumps, save
     from graphweld.interpreter import interpret
     from graphweld.ir import Graph
     from graphweld.passes.pipeline import optimize
-    from graphweld.runtime.compiler import compile
     from graphweld.runtime.model import Model
-    from graphweld.runtime.saving import load_model
     from graphweld.synthetic import stand_ins
     from graphweld.training.optimizers import SGD, Adam, AdamW
     from graphweld.training.step import train_step
@@ -30,12 +30,12 @@ _HOMES = {
     "Graph": "ir",
     "Model": "runtime.model",
     "SGD": "training.optimizers",
-    "compile": "runtime.compiler",
+    "compile": "compiler.driver",
     "dumps": "formats.saving",
     "grad": "autodiff",
     "interpret": "interpreter",
     "load": "formats.loading",
-    "load_model": "runtime.saving",
+    "load_model": "compiler.saving",
     "loads": "formats.loading",
     "optimize": "passes.pipeline",
     "save": "formats.saving",

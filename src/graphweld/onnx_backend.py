@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
+from graphweld.compiler.driver import compile
 from graphweld.errors import InputError, UnsupportedError
 from graphweld.formats.onnx import wire
 from graphweld.formats.onnx.reader import assemble
@@ -21,7 +22,6 @@ from graphweld.formats.tables import NotKnownError
 from graphweld.ir import Array
 from graphweld.ir.arguments import as_array
 from graphweld.ir.types import as_dtype
-from graphweld.runtime.compiler import compile
 from graphweld.runtime.model import Model
 
 _KEPT = 16  # compiled forms of one model, each for its own values of the fixed inputs

@@ -5,7 +5,7 @@ import numpy as np
 
 import graphweld as gw
 from tests.cli.test_commands import X, folder, graphweld  # noqa: F401
-from tests.runtime.test_saving import rewrite
+from tests.compiler.test_saving import rewrite
 
 EXPECTED = [[1, 3, 7], [4, 9, 16]]
 

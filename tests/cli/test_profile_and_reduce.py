@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 import graphweld as gw
 from graphweld import ops
-from graphweld.kernels import arithmetic
+from graphweld.backends.cpu.kernels import arithmetic
 from tests.cli.test_commands import graphweld
 from tests.graphs import normal, trace
 

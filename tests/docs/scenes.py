@@ -12,7 +12,7 @@ import pytest
 
 import graphweld as gw
 from benchmarks import silero_scan
-from graphweld.kernels import arithmetic
+from graphweld.backends.cpu.kernels import arithmetic
 from tests.c_programs import native
 from tests.docs import stand_ins
 from tests.docs.stand_ins import W, X, Y

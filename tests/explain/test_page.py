@@ -6,14 +6,14 @@ import pytest
 
 import graphweld as gw
 from graphweld import ops
+from graphweld.backends.cpu.peak import Peak
 from graphweld.backends.cpu.targets import find_target
+from graphweld.compiler.compilation import Compilation
 from graphweld.errors import Origin
 from graphweld.explain.page import write_page, write_profile_page
 from graphweld.explain.page.layout import Repeat, find_repeats
 from graphweld.explain.profiling import time_kernels
 from graphweld.ir import current
-from graphweld.runtime.compilation import Compilation
-from graphweld.runtime.peak import Peak
 from tests.graphs import normal, trace
 
 HOSTILE = "</script><img src=x onerror=\"document.title='broken'\"><!--"

@@ -11,15 +11,15 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from graphweld import loops as k
+from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu import system
 from graphweld.backends.cpu.host import pointer, word
+from graphweld.backends.cpu.kernels.frame import Status, Word
 from graphweld.errors import Origin
+from graphweld.fusion.faults import Fault
 from graphweld.ir import dims
 from graphweld.ir.types import BF16, DTYPES, F32, I64, U8, TensorType
-from graphweld.kernels.frame import Status, Word
 from graphweld.runtime.model import Model
-from graphweld.schedule.faults import Fault
 from tests.executables import executable, in_child, shapes, tensor, words
 
 N = dims.symbol("n")

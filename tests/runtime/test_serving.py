@@ -15,7 +15,8 @@ import pytest
 
 import graphweld as gw
 from graphweld import ops
-from graphweld.backends.cpu import machine_code, system
+from graphweld.backends.cpu import system
+from graphweld.backends.cpu.llvm import machine_code
 from graphweld.backends.cpu.targets import find_target
 from graphweld.ir import TensorType, symbol
 from graphweld.ir.types import F32, I64

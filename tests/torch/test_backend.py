@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import graphweld as gw
+from graphweld.compiler import driver as compiler
 from graphweld.formats.aten.live import array_of
-from graphweld.runtime import compiler
 from graphweld.torch import crossing
 from tests.torch.compiling import Function, assert_close, check_inference, compiled, nothing_in_eager
 

@@ -21,9 +21,9 @@ def bench(
     seconds: Annotated[float, Option(min=0, max=86400, metavar="S", help="How long to measure.")] = 1.0,
 ) -> int:
     """Compile a model and time its calls from Python."""
+    from graphweld.backends.cpu import peak
     from graphweld.cli.job import Job
     from graphweld.ir.arguments import match_arguments
-    from graphweld.runtime import peak
 
     job = Job(source, machine, destination)
     has_state, inputs = bool(job.graph.state), job.complete()

@@ -31,7 +31,8 @@ def build(source: Source, machine: Machine, destination: Destination, library: L
 def _save(job: Job, file: Path) -> str:
     """The code is never loaded, so it may be for another processor."""
     from graphweld.backends.cpu.targets import find_target
-    from graphweld.runtime import compiler, saving
+    from graphweld.compiler import driver as compiler
+    from graphweld.compiler import saving
 
     target = find_target(job.machine.target)
     with terminal.progress() as progress:

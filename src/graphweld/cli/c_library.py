@@ -38,7 +38,7 @@ class Library:
 
 
 def write_library(job: Job, library: Library) -> str:
-    from graphweld.runtime.c_library import build_library, library_name
+    from graphweld.compiler.c_library import build_library, library_name
 
     assert library.folder is not None
     machine = job.machine

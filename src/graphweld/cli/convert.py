@@ -56,7 +56,7 @@ def convert(
         for note in graph.notes[len(job.graph.notes) :]:
             job.warn(note)
     if fused:
-        from graphweld.runtime.fusion_groups import with_fusion_groups
+        from graphweld.compiler.fusion_groups import with_fusion_groups
 
         graph = with_fusion_groups(graph, lowered=not fp16)
     if graph.state and dialect not in (Dialect.torchscript, Dialect.fx):

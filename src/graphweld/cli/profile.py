@@ -17,8 +17,8 @@ from graphweld.errors import Origin
 from graphweld.explain.timing import format_seconds
 
 if TYPE_CHECKING:
+    from graphweld.backends.cpu.peak import Peak
     from graphweld.explain.profiling import KernelTime
-    from graphweld.runtime.peak import Peak
 
 _OPERATIONS_WIDTH, _NAME_WIDTH, _LEAST_LOOPS_WIDTH = 26, 30, 16  # characters
 _PIPED_WIDTH = 160
@@ -33,11 +33,11 @@ def profile(
 ) -> int:
     """Time each kernel of a model. -o FILE.html writes a page, and any other -o FILE a Chrome trace."""
     from graphweld.atomic import replacing
+    from graphweld.backends.cpu import peak
     from graphweld.backends.cpu.targets import runnable_target
     from graphweld.cli.job import Job
+    from graphweld.compiler.compilation import Compilation
     from graphweld.explain.profiling import time_kernels
-    from graphweld.runtime import peak
-    from graphweld.runtime.compilation import Compilation
 
     job = Job(source, machine, destination)
     inputs = job.complete()
@@ -73,8 +73,8 @@ def profile(
 
 
 def _facts(number: int, kernel: KernelTime) -> dict[str, Any]:
+    from graphweld.backends.cpu.schedule.printer import describe
     from graphweld.explain.profiling import sources
-    from graphweld.schedule.printer import describe
 
     per_nanosecond = 1e-9 / kernel.seconds if kernel.seconds else 0.0
     return {

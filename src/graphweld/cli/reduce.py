@@ -102,8 +102,8 @@ def _save(case: Case, file: Path, dialect: str | None) -> None:
 
 def _by_interpreter(machine: Machine) -> Callable[[Case], Outcome]:
     from graphweld.backends.cpu.targets import runnable_target
+    from graphweld.compiler.compilation import Compilation
     from graphweld.explain import checking
-    from graphweld.runtime.compilation import Compilation
 
     precision, target = machine.precision.value, runnable_target(machine.target)
 

@@ -38,7 +38,7 @@ def show(
     if is_portable:
         text = str(gw.optimize(job.graph) if stage is Stage.optimized else job.graph)
     else:
-        from graphweld.runtime import compilation
+        from graphweld.compiler import compilation
 
         text = compilation.show(job.graph, stage.value, machine.precision.value, machine.target)
     job.report |= {"stage": stage.value, "text": text}

@@ -13,18 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from graphweld import loops as k
+from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.host import nanoseconds
+from graphweld.backends.cpu.schedule.printer import describe, kernel_arithmetic
+from graphweld.compiler.compilation import Compilation
 from graphweld.errors import Origin
 from graphweld.explain.traffic import traffic
+from graphweld.fusion.kinds import is_view
+from graphweld.fusion.steps import Launch
 from graphweld.ir import Array, Node, dims
 from graphweld.ir.arguments import match_arguments
 from graphweld.ir.types import I64
-from graphweld.runtime.compilation import Compilation
 from graphweld.runtime.model import Model
-from graphweld.schedule.kinds import is_view
-from graphweld.schedule.printer import describe, kernel_arithmetic
-from graphweld.schedule.steps import Launch
 
 _LEAST_CALLS = 3
 

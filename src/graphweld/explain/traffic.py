@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from graphweld.backends.cpu.schedule.nests import Nest
+from graphweld.fusion.buffers import Address, Buffer
+from graphweld.fusion.formula import Formula
+from graphweld.fusion.steps import Chain, Kernel, Launch, Opaque
 from graphweld.ir import Dim, dims
-from graphweld.schedule.formula import Formula
-from graphweld.schedule.nests import Nest
-from graphweld.schedule.steps import Chain, Kernel, Launch, Opaque
-from graphweld.schedule.storage import Address, Buffer
 
 
 def traffic(launch: Launch, value: Callable[[Dim], int]) -> int:

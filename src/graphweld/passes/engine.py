@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from graphweld import ops
 from graphweld.ir import Builder, Node, Op, Region, TensorType, Value, current
 from graphweld.passes.constants import is_large
-from graphweld.passes.sharing import identity
+from graphweld.passes.cse import identity
 
 Rule: TypeAlias = Callable[[Node], Value | Sequence[Value] | None]
 Plan: TypeAlias = dict[Node, Rule]

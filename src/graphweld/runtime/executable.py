@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from graphweld.errors import Origin
+from graphweld.fusion.faults import Fault
 from graphweld.ir import dims
 from graphweld.ir.plain import from_plain, to_plain
 from graphweld.ir.types import Array, TensorType
-from graphweld.schedule.faults import Fault
 
 
 @dataclass(frozen=True)

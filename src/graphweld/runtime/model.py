@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphweld.backends.cpu import system
+from graphweld.backends.cpu.binding import Allocator, Binding
+from graphweld.compiler.originals import Recipe
 from graphweld.errors import InputError
+from graphweld.fusion.indices import typical
 from graphweld.ir.arguments import match_arguments
 from graphweld.ir.graph import Graph
 from graphweld.ir.types import Array, TensorType
-from graphweld.runtime.binding import Allocator, Binding
 from graphweld.runtime.executable import Executable, Stats
-from graphweld.runtime.originals import Recipe
 from graphweld.runtime.state import State
-from graphweld.schedule.indices import typical
 
 if TYPE_CHECKING:
     from graphweld.runtime.stream import Stream
@@ -89,12 +89,12 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.gwm` file, for `load_model`, with the state as it is now."""
-        from graphweld.runtime import saving
+        from graphweld.compiler import saving
 
         saving.save(self._executable, self._made_from, path, self.state)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from graphweld.runtime import saving
+        from graphweld.compiler import saving
 
         return saving.from_bytes, (saving.to_bytes(self._executable, self._made_from, self.state), self._asked_threads)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from graphweld.backends.cpu import system
+from graphweld.compiler.stream_programs import Pairs, Programs
 from graphweld.errors import InputError
 from graphweld.ir import dims
 from graphweld.ir.arguments import as_array, in_order, match_arguments
@@ -14,7 +15,6 @@ from graphweld.ir.nodes import with_sizes
 from graphweld.ir.types import Array, TensorType
 from graphweld.passes.streaming import check_state
 from graphweld.runtime.model import Model
-from graphweld.runtime.stream_programs import Pairs, Programs
 
 _FRAMES = "number of frames"
 

@@ -13,8 +13,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from graphweld.compiler import driver as compiler
 from graphweld.errors import InputError
-from graphweld.runtime import compiler
 from graphweld.torch import recurrence
 from graphweld.torch.partition import assemble, partition
 from graphweld.torch.reading import operation_name

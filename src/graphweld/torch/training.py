@@ -14,11 +14,11 @@ import torch
 from torch import nn
 from torch._C._dynamo.guards import TensorGuards
 
+from graphweld.compiler.driver import compile
 from graphweld.errors import InputError
 from graphweld.formats.aten import live
 from graphweld.ir import Array
 from graphweld.ir.types import F32, U64
-from graphweld.runtime.compiler import compile
 from graphweld.runtime.model import Model, thread_count
 from graphweld.torch import crossing, hooks
 from graphweld.torch.objective import Objective, Trace

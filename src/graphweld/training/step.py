@@ -14,7 +14,9 @@ import numpy as np
 
 from graphweld import atomic, ops
 from graphweld.autodiff.gradients import with_weights_as_inputs
+from graphweld.backends.arena import aligned
 from graphweld.backends.cpu import system
+from graphweld.compiler.driver import compile
 from graphweld.errors import InputError, Origin
 from graphweld.formats import stand_ins
 from graphweld.formats.weights import read_arrays
@@ -23,8 +25,6 @@ from graphweld.ir.arguments import as_array, match_arguments
 from graphweld.ir.copying import inline
 from graphweld.ir.graph import StandIn
 from graphweld.ir.types import FLOATS
-from graphweld.runtime.compiler import compile
-from graphweld.schedule.arena import aligned
 from graphweld.training.building import RANDOM_KEY, Group, step_graph, with_gradients
 from graphweld.training.choosing import choose_weights
 from graphweld.training.losses import LOSSES, objective, working_dtype

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from graphweld import loops as k
+from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu import pool
 from graphweld.backends.cpu.host import c_call, word
-from graphweld.backends.cpu.machine_code import object_code
+from graphweld.backends.cpu.kernels.frame import KERNEL_PARAMETERS, Word
+from graphweld.backends.cpu.llvm.machine_code import object_code
 from graphweld.backends.cpu.targets import TARGETS
 from graphweld.ir.types import F32, I64, TensorType
-from graphweld.kernels.frame import KERNEL_PARAMETERS, Word
 from graphweld.runtime.model import Model
 from tests.executables import executable, in_child, parallel, shapes, tensor, words
 

@@ -9,11 +9,11 @@ import pytest
 
 import graphweld as gw
 from graphweld import ops
+from graphweld.compiler import originals
 from graphweld.formats.gwm.archive import Archive
 from graphweld.formats.gwm.decoding import decode
 from graphweld.formats.gwm.operations import OPERATIONS
 from graphweld.ir import TensorType, symbol
-from graphweld.runtime import originals
 from tests.graphs import all_samples, assert_close, normal, sample_graph, trace
 from tests.random_graphs import random_graph
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import graphweld as gw
+from graphweld.compiler.fusion_groups import with_fusion_groups
 from graphweld.ir import TensorType
 from graphweld.passes.mixed_precision import to_half
-from graphweld.runtime.fusion_groups import with_fusion_groups
 from tests.formats.writing.peers import parsed, run_outside
 from tests.formats.writing.test_programs import PROGRAMS
 from tests.graphs import assert_close, trace

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import BinaryIO
 
-from graphweld.backends.cpu import machine_code
 from graphweld.backends.cpu.c_entry import Frame, define_entries, static_bytes
 from graphweld.backends.cpu.c_interface import Interface
-from graphweld.backends.cpu.emitter import emit_module
+from graphweld.backends.cpu.llvm import machine_code
+from graphweld.backends.cpu.llvm.emitter import emit_module
+from graphweld.backends.cpu.loops import Function
 from graphweld.backends.cpu.processor_check import X86_ROUTINES
 from graphweld.backends.cpu.system import OPAQUE_BYTES
 from graphweld.backends.cpu.targets import Target
 from graphweld.ir.graph import STAND_INS
 from graphweld.ir.types import Array
-from graphweld.loops import Function
 
 MOST_WEIGHT_BYTES = 2**31 - 2**27  # code reaches data by 32-bit offsets, and the rest of the program needs room too
 

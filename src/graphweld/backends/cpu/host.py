@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from graphweld import loops as k
+from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.targets import Target
 from graphweld.ir import DType
 from graphweld.ir.types import I32, I64

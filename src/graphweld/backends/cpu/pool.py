@@ -14,14 +14,14 @@ import functools
 from collections.abc import Callable
 from enum import IntEnum
 
-from graphweld import loops as k
+from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu import system
 from graphweld.backends.cpu.host import c_call, c_int, ieee_mode, immortal, nanoseconds, pointer, word
-from graphweld.backends.cpu.machine_code import Library, object_code
+from graphweld.backends.cpu.kernels.frame import Word
+from graphweld.backends.cpu.llvm.machine_code import Library, object_code
 from graphweld.backends.cpu.targets import Target, find_target
 from graphweld.ir import Dim
 from graphweld.ir.types import BOOL, I32, I64, U8, Array
-from graphweld.kernels.frame import Word
 
 _LINE = system.OPAQUE_BYTES // 8  # words; processors fetch cache lines in pairs
 _SPINS = 512  # pauses, some 10 us, between offers of the core to another thread

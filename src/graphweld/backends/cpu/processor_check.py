@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphweld import loops as k
+from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.host import c_call, c_int
 from graphweld.backends.cpu.targets import Target
 from graphweld.ir.types import I32, I64, U32

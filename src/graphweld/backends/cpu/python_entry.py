@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from graphweld import loops as k
+from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu import pool, system
 from graphweld.backends.cpu.host import c_call, c_int, ieee_mode, nanoseconds, pointer, random_bits, word
+from graphweld.backends.cpu.kernels.frame import Status, Word
 from graphweld.backends.cpu.python_objects import WRITABLE, NumpyArray, items_of, python_call, type_of
 from graphweld.backends.cpu.targets import Target
 from graphweld.ir import Dim
 from graphweld.ir.types import I32, I64
-from graphweld.kernels.frame import Status, Word
 
 _POLL_NS = 50_000_000  # Ctrl-C feels prompt, and waiting for the interpreter's lock (up to 5 ms) costs little
 

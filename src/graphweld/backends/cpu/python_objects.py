@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphweld import loops as k
+from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.host import c_call, immortal, pointer
 from graphweld.ir.types import I32, I64
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
+from graphweld.backends.cpu.machine import AVX2, AVX512, NEON, Machine
 from graphweld.errors import InputError, UnsupportedError
-from graphweld.schedule.machine import AVX2, AVX512, NEON, Machine
 
 
 @dataclass(frozen=True)

@@ -12,20 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from graphweld.atomic import replacing
+from graphweld.backends.cpu.loops import Function
+from graphweld.backends.cpu.loops.printer import format_function
+from graphweld.backends.cpu.loops.program import reachable
+from graphweld.backends.cpu.peak import Peak
+from graphweld.backends.cpu.schedule.printer import describe
 from graphweld.backends.cpu.targets import find_target
+from graphweld.compiler.compilation import Compilation
 from graphweld.errors import Error, Origin
 from graphweld.explain.page.layout import WIDTH, Repeat, find_repeats, lay_out
 from graphweld.explain.profiling import Profile, short_name, sources
 from graphweld.formats import pasted
+from graphweld.fusion.buffers import Buffer
+from graphweld.fusion.steps import Launch, buffers_of
 from graphweld.ir import Graph, Node
-from graphweld.loops import Function
-from graphweld.loops.printer import format_function
-from graphweld.loops.program import reachable
-from graphweld.runtime.compilation import Compilation
-from graphweld.runtime.peak import Peak
-from graphweld.schedule.printer import describe
-from graphweld.schedule.steps import Launch, buffers_of
-from graphweld.schedule.storage import Buffer
 
 _LISTED = 4  # operations in a box
 _HEAD_PIXELS, _LINE_PIXELS = 44, 15

@@ -1,0 +1,52 @@
+"""Algorithms across the lanes of vectors, made of shuffles. Widths are powers of two."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from graphweld.backends.cpu.loops.values import Reg, compute, shuffle
+from graphweld.ir.types import BOOL
+
+
+def extract(x: Reg, at: int) -> Reg:
+    return x if x.lanes == 1 else shuffle(x, x, [at])
+
+
+def any_lane(mask: Reg) -> Reg:
+    return mask if mask.lanes == 1 else compute("any", BOOL, 1, [mask])
+
+
+def fold_lanes(x: Reg, combine: Callable[[Reg, Reg], Reg]) -> Reg:
+    """All of a vector's lanes combined into a scalar."""
+    while x.lanes > 1:
+        half = x.lanes // 2
+        x = combine(shuffle(x, x, range(half)), shuffle(x, x, range(half, x.lanes)))
+    return x
+
+
+def sum_each(vectors: Sequence[Reg]) -> Reg:
+    """A vector whose lane i is the sum of `vectors[i]`. Folding them together shares the shuffles."""
+    count, run = len(vectors), vectors[0].lanes  # each sum is still spread over `run` adjacent lanes
+    assert count <= run
+    while run > 1:
+        width, half = vectors[0].lanes * min(len(vectors), 2), run // 2
+        low = [at for at in range(width) if at % run < half]
+        pairs = zip(vectors[::2], vectors[1::2] or vectors)
+        vectors, run = [shuffle(a, b, low) + shuffle(a, b, [at + half for at in low]) for a, b in pairs], half
+    return vectors[0]
+
+
+def transpose(rows: Sequence[Reg]) -> list[Reg]:
+    """The columns of a square of vectors."""
+    size, result = len(rows), list(rows)
+    span = 1
+    while span < size:
+        # Swap the off-diagonal span x span blocks of every 2*span square.
+        low = [at + size - span if at & span else at for at in range(size)]
+        high = [at + size if at & span else at + span for at in range(size)]
+        for at in range(size):
+            if not at & span:
+                a, b = result[at], result[at + span]
+                result[at], result[at + span] = shuffle(a, b, low), shuffle(a, b, high)
+        span *= 2
+    return result

@@ -1,0 +1,123 @@
+"""The most that this machine's cores can compute and read, measured with generated code on the thread pool."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+from graphweld.backends.cpu import loops as k
+from graphweld.backends.cpu import pool, system
+from graphweld.backends.cpu.kernels.frame import KERNEL_PARAMETERS, Word
+from graphweld.backends.cpu.llvm.machine_code import Library, object_code
+from graphweld.backends.cpu.machine import Machine
+from graphweld.backends.cpu.targets import find_target
+from graphweld.ir import Dim
+from graphweld.ir.types import F32, I64
+from graphweld.runtime.model import thread_count
+
+_SECONDS = 0.04  # of trials for one figure in one round
+_ROUNDS = 4  # the figures take turns, so that a busy moment cannot cover all the trials of one
+_STEPS = 1 << 18  # of each chain of multiply-adds: about a millisecond
+_CACHE_BYTES = 8 << 20  # more than a few cores' own caches hold, and less than the shared one
+_MEMORY_BYTES = 256 << 20
+_VECTORS = 8  # loaded in each step
+
+
+@dataclass(frozen=True)
+class Peak:
+    gflops: float  # in float32
+    cache_gbps: float
+    memory_gbps: float
+
+    def better(self, other: Peak) -> Peak:
+        """Other work on the machine can only lower a figure, so the higher is the truer."""
+        return Peak(*map(max, astuple(self), astuple(other)))
+
+
+def measure(threads: int | None = None) -> Peak:
+    threads, target = thread_count(threads), find_target(None)
+    machine = target.machine
+    library = Library(object_code([_multiply_add(machine), _sum_share(machine)], target), ["multiply_add", "sum_share"])
+    frame = np.zeros(Word.SIZES, I64)
+    pool.attach(frame, threads)
+    parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(int(frame[Word.PARALLEL]))
+    data = system.allocate(_MEMORY_BYTES)
+    data.fill(0)  # untouched pages would all be the same page
+
+    def best_time(kernel: str, steps: int) -> float:
+        operands = np.array([data.ctypes.data, steps], I64)
+        arguments = frame.ctypes.data, library.address(kernel), operands.ctypes.data, threads
+        return _best_time(lambda: parallel(*arguments))
+
+    def reading(nbytes: int) -> float:
+        step_bytes = threads * _VECTORS * machine.vector_bytes
+        steps = nbytes // step_bytes
+        return steps * step_bytes / best_time("sum_share", steps) / 1e9
+
+    flops = 2 * threads * _STEPS * _chains(machine) * machine.lanes(F32)
+    rounds = (
+        Peak(flops / best_time("multiply_add", _STEPS) / 1e9, reading(_CACHE_BYTES), reading(_MEMORY_BYTES))
+        for _ in range(_ROUNDS)
+    )
+    return functools.reduce(Peak.better, rounds)
+
+
+def _best_time(action: Callable[[], None]) -> float:
+    times: list[float] = []
+    while sum(times) < _SECONDS:
+        start = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _chains(machine: Machine) -> int:
+    """Enough to hide the latency on any core, and few enough to stay in registers."""
+    return machine.registers * 3 // 4
+
+
+def _multiply_add(machine: Machine) -> k.Function:
+    lanes = machine.lanes(F32)
+
+    @k.function("multiply_add", *KERNEL_PARAMETERS)
+    def multiply_add(operands: k.Pointer, task: Dim, scratch: k.Pointer, frame: k.Pointer) -> None:
+        data, steps = _unpack(operands)
+        x = data[k.lane(lanes)]
+        totals = [k.Var(data[chain * lanes + k.lane(lanes)]) for chain in range(_chains(machine))]
+        for _ in k.loop(steps):
+            for total in totals:
+                total.value = k.fma(x, x, total.value)
+        _keep(totals)
+
+    return multiply_add
+
+
+def _sum_share(machine: Machine) -> k.Function:
+    lanes = machine.lanes(F32)
+
+    @k.function("sum_share", *KERNEL_PARAMETERS)
+    def sum_share(operands: k.Pointer, task: Dim, scratch: k.Pointer, frame: k.Pointer) -> None:
+        data, steps = _unpack(operands)
+        totals = [k.Var(k.literal(0, F32, lanes)) for _ in range(_VECTORS)]
+        for step in k.loop(steps):
+            for at, total in enumerate(totals):
+                total.value += data[((task * steps + step) * _VECTORS + at) * lanes + k.lane(lanes)]
+        _keep(totals)
+
+    return sum_share
+
+
+def _unpack(operands: k.Pointer) -> tuple[k.Pointer, Dim]:
+    return k.Pointer(operands[0], F32), k.as_index(operands.view(I64)[1])
+
+
+def _keep(totals: list[k.Var]) -> None:
+    """Makes the results matter, so that the work is not removed."""
+    first, *others = (total.value for total in totals)
+    with k.when(k.any_lane(sum(others, first) < 0)):
+        k.pause()

@@ -1,0 +1,104 @@
+"""A plan as text: its kernels in order, and the source's operations in each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from graphweld.backends.cpu.schedule.nests import Nest
+from graphweld.backends.cpu.schedule.winograd import Winograd
+from graphweld.fusion.kinds import is_view
+from graphweld.fusion.steps import (
+    Branch,
+    Chain,
+    Define,
+    Depthwise,
+    Kernel,
+    Launch,
+    Loop,
+    Opaque,
+    Plan,
+    Product,
+    Step,
+    walk,
+)
+from graphweld.ir import Dim, dims
+
+
+def format_plan(plan: Plan) -> str:
+    numbers = {id(step): at for at, step in enumerate(s for s in walk(plan.steps) if isinstance(s, Launch))}
+    return "\n".join(_lines([*plan.requirements, *plan.steps], numbers, "")) + "\n"
+
+
+def _lines(steps: Sequence[Step], numbers: dict[int, int], margin: str) -> Iterator[str]:
+    for step in steps:
+        if isinstance(step, Launch):
+            yield f"{margin}kernel {numbers[id(step)]}: {describe(step.kernel)}"
+            for node in step.nodes:
+                if node.inputs and not is_view(node):
+                    yield f"{margin}    {node.op}: {node.outputs[0].type}" + f"  # {node.origin}" * any(node.origin)
+        elif isinstance(step, Branch):
+            for head, body in (("if:", step.then), ("else:", step.otherwise)):
+                yield margin + head
+                yield from _lines(body, numbers, margin + "    ")
+        elif isinstance(step, Loop):
+            yield margin + ("while a flag holds:" if step.flag else f"{step.limit} times:")
+            yield from _lines(step.body, numbers, margin + "    ")
+        else:
+            yield margin + (f"define {step.symbol}" if isinstance(step, Define) else f"unless {step.fault.problem}")
+
+
+def describe(kernel: Kernel) -> str:
+    if isinstance(kernel, Chain):
+        return f"by blocks of up to {kernel.blocks.most} rows: " + "; ".join(
+            describe(link.kernel) for link in kernel.links
+        )
+    if isinstance(kernel, Opaque):
+        return f"{kernel.op} of {', '.join(map(str, kernel.types))}"
+    if isinstance(kernel, Nest):
+        loops = [axis.extent for axis in kernel.formula.axes]
+        folds = "".join(f", {fold.kind} over {[axis.extent for axis in fold.axes]}" for fold in kernel.formula.folds)
+        return f"loops {loops}{folds}, {kernel.lanes} lanes" + ", transposing" * kernel.is_transposing
+    sizes = [kernel.row.extent, dims.product(tap.extent for tap in kernel.taps) * kernel.depth, kernel.columns]
+    batches = f"{kernel.batch.extent} times " * (kernel.batch.extent != 1)
+    tiling, right = kernel.tiling, kernel.right
+    if isinstance(method := kernel.method, Depthwise):
+        image, window = [kernel.row.extent, method.outputs, kernel.columns], [sizes[1] // method.group, method.taps]
+        return f"depthwise {image}, window {window}" + f", groups of {method.group}" * (method.group > 1)
+    if method:
+        stage = "" if method.transforms == method.multiplies else " transform" if method.transforms else " product"
+        return f"Winograd F({method.size}, 3){stage} {sizes}, tile {tiling.rows}x{tiling.width}"
+    return f"product {batches}{sizes}, tile {tiling.rows}x{tiling.width}, {right.dtype} {right.form}"
+
+
+def arithmetic(steps: Sequence[Step]) -> Dim:
+    """Floating-point operations. A branch counts as both arms, and a `while` as one step."""
+    total: Dim = 0
+    for step in steps:
+        if isinstance(step, Launch):
+            total += kernel_arithmetic(step.kernel)
+        elif isinstance(step, Branch):
+            total += arithmetic(step.then) + arithmetic(step.otherwise)
+        elif isinstance(step, Loop):
+            total += arithmetic(step.body) * (1 if step.flag or step.limit is None else step.limit)
+    return total
+
+
+def kernel_arithmetic(kernel: Kernel) -> Dim:
+    """Winograd's method counts as the direct one."""
+    if isinstance(kernel, Chain):
+        return sum((kernel_arithmetic(link.kernel) for link in kernel.links), start=0)
+    if isinstance(kernel, Product) and isinstance(kernel.method, Winograd):
+        return 18 * kernel.columns * kernel.depth * dims.product(kernel.method.image) * kernel.method.multiplies
+    if isinstance(kernel, Product):
+        axes = kernel.batch, kernel.row, *kernel.taps
+        along = kernel.method.outputs * kernel.method.taps if isinstance(kernel.method, Depthwise) else 1
+        return 2 * kernel.columns * kernel.depth * along * dims.product(axis.extent for axis in axes)
+    if isinstance(kernel, Opaque):
+        return 0
+    formula = kernel.formula
+    counts = (
+        dims.product(formula.extents[name] for name in need | set(dict(term.detail.axes) if term.op == "fold" else ()))
+        for term, need in zip(formula.terms, formula.needs)
+        if term.args and term.dtype.kind == "f" and term.op not in ("after", "cast", "select")
+    )
+    return sum(counts, start=0)

@@ -1,0 +1,108 @@
+"""Winograd's F(m, 3): a 3x3 convolution of an m x m patch takes (m + 2)² products, not 9m².
+
+Patches and filters are evaluated at a few points, multiplied there, and interpolated back. For each pair of points,
+the sum over channels is an ordinary matrix product. That spreads the rounding error of a patch's largest pixel over all
+of its results, so the kernel convolves a patch directly if one pixel dwarfs another or is not finite.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from graphweld.backends.cpu.machine import CACHE_LINE, Machine
+from graphweld.fusion.indices import typical
+from graphweld.ir import Array, Node, Shape, dims
+from graphweld.ir.types import F32
+
+# Each of these is used with both signs, beside 0 and infinity. Points whose squares are 1/2 and 2 keep all
+# coefficients near 1, which makes the error several times smaller than the customary 1 and 2 do.
+MAGNITUDES = {2: (1.0,), 4: (math.sqrt(0.5), math.sqrt(2))}
+
+PLAIN_FILTERS, GAINS, PATCHES = 3, 4, 5  # the kernel's operands after a product's usual ones
+# These keep energies, and their products with gains, out of the denormals, which are slow.
+LEAST_ENERGY, _LEAST_GAIN, _MOST_GAIN = 2.0**-124, 1.0, 2.0**60
+
+_MEMORY_BYTES_PER_CYCLE = 6  # for one core. A model's weights seldom stay in a cache from call to call
+_TRANSFORM_CYCLES = 5  # for one vector at one pair of points, its trip through the cache included
+_LEAST_CHANNELS = 16
+
+
+class Winograd(NamedTuple):
+    size: int
+    image: Shape  # the result's batch, height and width
+    transforms: bool = True  # the kernel transforms the patches
+    multiplies: bool = True  # if it does only one of the two, the transformed patches are an operand
+
+    @property
+    def points(self) -> int:
+        return (self.size + 2) ** 2
+
+    @property
+    def planes(self) -> int:
+        """A transformed patch has a row of channels for each point, and one more that says if it was left out."""
+        return self.points + 1
+
+    @property
+    def patches(self) -> Shape:
+        return self.image[0], *(dims.ceil_div(extent, self.size) for extent in self.image[1:])
+
+
+def apart(rows: int, length: int) -> int:
+    """The distance between the matrices of two points. An odd number of lines keeps them in different cache sets."""
+    line = CACHE_LINE // F32.itemsize
+    return (-(-rows * length // line) | 1) * line
+
+
+def choose_winograd(node: Node, weights: Array | None, machine: Machine) -> Winograd | None:
+    """The fastest patch size for a convolution with these constant weights, or None if the direct way wins."""
+    plain = {"groups": 1, "strides": (1, 1), "dilations": (1, 1)}
+    if (
+        weights is None
+        or weights.dtype != F32
+        or weights.shape[2:] != (3, 3)
+        or min(weights.shape[:2]) < _LEAST_CHANNELS
+    ):
+        return None
+    if any(node.attrs[key] != value for key, value in plain.items()) or not np.isfinite(weights.sum()):
+        return None
+    (outputs, inputs), lanes = weights.shape[:2], machine.lanes(F32)
+    image = (node.output.shape[0], *node.output.shape[2:])
+
+    def cycles(choice: Winograd | None) -> float:
+        rows, products = typical(dims.product(choice.patches if choice else image)), choice.points if choice else 9
+        arithmetic = products * max(rows, 2) * inputs * outputs / lanes / machine.fma_ports
+        arithmetic += bool(choice) * products * rows * (inputs + outputs) / lanes * _TRANSFORM_CYCLES
+        memory = products * inputs * outputs * F32.itemsize / _MEMORY_BYTES_PER_CYCLE
+        return max(arithmetic, memory) + min(arithmetic, memory) / 4  # the two overlap, but not wholly
+
+    return min([None, *(Winograd(size, image) for size in MAGNITUDES)], key=cycles)
+
+
+def points_of(size: int) -> list[float]:
+    """The finite ones, in the order of the transformed values."""
+    return [0.0, *(sign * magnitude for magnitude in MAGNITUDES[size] for sign in (1, -1))]
+
+
+@functools.cache
+def _filter_transform(size: int) -> Array:
+    points = points_of(size)
+    rows = [np.array([1, p, p * p]) / math.prod(p - q for q in points if q != p) for p in points]
+    return np.kron(*[np.array([*rows, [0, 0, 1]])] * 2).astype(F32)
+
+
+def channel_gains(weights: Array) -> Array:
+    """How much the energy of each input channel counts in the results, in proportion to its squared weights."""
+    with np.errstate(all="ignore"):  # gains that are NaN send every patch down the direct path
+        gains = np.einsum("ocyx,ocyx->c", weights, weights)
+        return np.maximum(gains / gains.max() * _MOST_GAIN, _LEAST_GAIN)
+
+
+def transform_filters(size: int, filters: Array, target: Array) -> None:
+    """From [1, 3, 3, channels, columns] to [1, points, channels, columns]."""
+    # A small product for each channel. One large one would wake BLAS's threads, which spin on the core that LLVM needs.
+    by_channel = np.moveaxis(filters, -2, 0).reshape(-1, 9, filters.shape[-1])
+    np.matmul(_filter_transform(size), np.ascontiguousarray(by_channel), out=target[0].swapaxes(0, 1))

@@ -1,0 +1,211 @@
+"""A graph as a C library: an object file, a header and, where a linker is at hand, a shared library."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+import re
+import shutil
+import subprocess
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from graphweld.atomic import making, replacing_all
+from graphweld.backends.cpu.c_entry import SLACK, Frame
+from graphweld.backends.cpu.c_header import header
+from graphweld.backends.cpu.c_interface import Interface, Role, Size, Tensor, as_identifier, identifiers
+from graphweld.backends.cpu.c_object import MOST_WEIGHT_BYTES, write_object
+from graphweld.backends.cpu.kernels.frame import Status, Word
+from graphweld.backends.cpu.llvm import machine_code
+from graphweld.backends.cpu.loops import Function
+from graphweld.backends.cpu.targets import TARGETS, find_target
+from graphweld.compiler.compilation import Compilation
+from graphweld.compiler.driver import Progress
+from graphweld.errors import InputError, Origin, UnsupportedError
+from graphweld.fusion.faults import Fault
+from graphweld.ir import Graph, dims
+from graphweld.ir.graph import STAND_INS
+from graphweld.ir.types import I64, TensorType
+from graphweld.passes.streaming import with_state
+from graphweld.runtime.model import thread_count
+
+_ENDLESS = 2**48  # the room for a count that takes no memory, such as the steps of a loop that keeps no history
+
+
+@dataclass(frozen=True)
+class Built:
+    interface: Interface
+    files: tuple[Path, ...]
+    weight_bytes: int
+    workspace_bytes: int | None  # unless it depends on the sizes
+    notes: tuple[str, ...]
+
+
+def library_name(source: str) -> str:
+    """A name for the library of the model at this path."""
+    name = as_identifier(Path(source).stem).lower()
+    return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
+
+
+def build_library(
+    graph: Graph,
+    folder: Path,
+    name: str,
+    *,
+    target: str | None = None,
+    threads: int = 1,
+    precision: str = "default",
+    state: Mapping[str, str] | None = None,
+    maximum: int | None = None,
+    is_shared: bool = True,
+    progress: Progress | None = None,
+) -> Built:
+    """Writes NAME.h, NAME.o and libNAME.so. `maximum` bounds state that grows, and sizes that nothing else bounds."""
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,99}", name):
+        raise InputError(f"{name!r} cannot name a C library", remedy="Use a letter, then letters, digits or _.")
+    threads, machine = thread_count(threads), find_target(target)
+    _check_folder(folder, name)
+    graph.require_complete()
+    given = [input for input in graph.inputs if input not in (state or {})]
+    if state or graph.state:
+        graph = with_state(graph, state or {}, maximum)
+    fields = {input: type for input, type in graph.inputs.items() if input not in given}
+    _check_state(fields)
+
+    work = Compilation(graph, precision, machine, progress)
+    measure, run = work.functions()
+    rooms, weights = _rooms(work, maximum), work.packed_weights()
+    if weights.nbytes > MOST_WEIGHT_BYTES:
+        raise UnsupportedError(
+            f"the weights take {weights.nbytes:,} bytes, and a C library holds at most {MOST_WEIGHT_BYTES:,}",
+            remedy="Convert them to 16 bits, or save the model with -o FILE.gwm.",
+        )
+    layout, is_parallel = work.driver.layout, any(routine.tasks != 1 for routine in work.driver.kernels.routines)
+    frame = Frame(Word.SIZES + len(layout.symbols), rooms)
+    faults = tuple(f"{fault.where}: {fault.problem}".removeprefix(": ") for fault in _without_folders(work))
+    tensors = _tensors(graph, fields, work.plan.late)
+    threads = threads if is_parallel else 1
+    interface = Interface(name, machine, threads, tensors, _sizes(graph), faults, STAND_INS in graph.notes)
+    workspace = None if interface.sizes else _fixed_workspace(interface, frame, measure)
+
+    work.progress("compiling", 0, 1)
+    paths = [folder / file for file in _file_names(name)]
+    with making(folder), replacing_all(paths[::-1]) as (library, code, text):
+        text.write_bytes(header(interface, workspace).encode())
+        with code.open("wb") as file:
+            write_object(file, interface, frame, [measure, run], weights)
+        note = _link(code, library, interface) if is_shared else None
+    return Built(interface, tuple(filter(Path.exists, paths)), weights.nbytes, workspace, (note,) if note else ())
+
+
+def _file_names(name: str) -> tuple[str, str, str]:
+    return f"{name}.h", f"{name}.o", f"lib{name}.so"
+
+
+def _check_folder(folder: Path, name: str) -> None:
+    if os.path.lexists(folder) and not os.path.isdir(folder):
+        raise InputError("this is not a folder", where=Origin(str(folder)), remedy="Give --c a folder.")
+    for file in _file_names(name):
+        if os.path.isdir(folder / file):
+            raise InputError("this is a folder", where=Origin(str(folder / file)), remedy="Give another --c or --name.")
+
+
+def _check_state(fields: Mapping[str, TensorType]) -> None:
+    for name, type in fields.items():
+        if not type.is_static:
+            raise InputError(
+                f"state {name!r} is {type}, but a C struct needs fixed sizes",
+                remedy="Fix every size but the one that grows, such as the batch, with --shape.",
+            )
+
+
+def _tensors(graph: Graph, fields: Collection[str], late: Collection[int]) -> tuple[Tensor, ...]:
+    inputs = identifiers("in", graph.inputs)
+    outputs = identifiers("out", graph.outputs)
+    roles = dict.fromkeys(graph.written, Role.WRITTEN) | dict.fromkeys(fields, Role.STATE)
+    return (
+        *(Tensor(name, inputs[name], type, roles.get(name, Role.INPUT)) for name, type in graph.inputs.items()),
+        *(
+            Tensor(name, outputs[name], type, Role.LATE if at in late else Role.OUTPUT)
+            for at, (name, type) in enumerate(graph.outputs.items())
+        ),
+    )
+
+
+def _sizes(graph: Graph) -> tuple[Size, ...]:
+    """The inputs' symbols, in the order in which they first appear."""
+    extents = [extent for type in graph.inputs.values() for extent in type.shape]
+    names = identifiers("n", dict.fromkeys(name for extent in extents for name in sorted(dims.symbols(extent))))
+    atoms = [atom for extent in extents for atoms in dims.terms(extent) for atom in atoms]
+    bounds = {atom.name: (atom.low, atom.high) for atom in atoms if isinstance(atom, dims.Symbol)}
+    sizes = []
+    for name, identifier in names.items():
+        low, high = bounds.get(name, (0, None))
+        sizes.append(Size(name, identifier, low or 0, high if isinstance(high, int) else None))
+    return tuple(sizes)
+
+
+def _without_folders(work: Compilation) -> list[Fault]:
+    """A library is shipped, so its messages name the model's file but not where that was."""
+    return [
+        replace(fault, where=fault.where._replace(file=fault.where.file and Path(fault.where.file).name))
+        for fault in work.driver.layout.faults
+    ]
+
+
+def _rooms(work: Compilation, maximum: int | None) -> dict[int, int]:
+    """The frame's words that give sizes with no bound their room, which a C call cannot add to."""
+    arena, layout = work.driver.arena, work.driver.layout
+    extents = [size for sizes in arena.slots.values() for size in sizes]
+    extents += [arena.most(routine.scratch_bytes) for routine in work.driver.kernels.routines]
+    costly = set(arena.rooms.values()) & {name for extent in extents for name in dims.symbols(extent)}
+    if costly and maximum is None:
+        raise InputError(
+            "a size or a loop's length depends on the data and has no bound, but a C call cannot allocate",
+            remedy="Declare the most that it may be: --maximum N.",
+        )
+    rooms = {}
+    for name, room in arena.rooms.items():
+        first = dims.substitute(arena.limits[name], {room: 0})
+        assert isinstance(first, int)
+        rooms[layout.word(room)] = max(min(maximum, _ENDLESS) - first, 0) if maximum and room in costly else _ENDLESS
+    return rooms
+
+
+def _fixed_workspace(interface: Interface, frame: Frame, measure: Function) -> int | None:
+    """Asks the model's own `measure`, compiled for this machine, whatever the library's is."""
+    if not any(target.runs_here for target in TARGETS.values()):
+        return None
+    tensors = interface.having(Role.INPUT, Role.WRITTEN, Role.STATE)
+    shapes, words = np.zeros(sum(tensor.type.rank for tensor in interface.tensors), I64), np.zeros(frame.words, I64)
+    extents = [extent for tensor in tensors for extent in tensor.type.shape]
+    shapes[: len(extents)] = extents
+    words[[Word.SHAPES, Word.THREADS, *frame.rooms]] = shapes.ctypes.data, interface.threads, *frame.rooms.values()
+    library = machine_code.Library(machine_code.object_code([measure], find_target(None)), ["measure"])
+    status = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(library.address("measure"))(words.ctypes.data)
+    if status == Status.TOO_LARGE:
+        raise InputError("the workspace would not fit in any memory", remedy="Use smaller shapes or --maximum.")
+    if status != Status.DONE:
+        problem = interface.faults[status - Status.FIRST_FAULT]
+        raise InputError(f"no call could succeed: {problem}", remedy="Give the model other shapes, with --shape.")
+    return int(words[Word.WORKSPACE_BYTES]) + SLACK
+
+
+def _link(code: Path, library: Path, interface: Interface) -> str | None:
+    """Makes the shared library, or says why not."""
+    architecture, name = interface.target.architecture, _file_names(interface.name)[-1]
+    compiler = "cc" if architecture == platform.machine() else f"{architecture}-linux-gnu-gcc"
+    if not shutil.which(compiler):
+        return f"there is no {name}, since {compiler} is not installed"
+    # The workers outlive dlclose, so their code must too.
+    threading = ["-pthread", "-Wl,-z,nodelete"] if interface.threads > 1 else []
+    command = [compiler, "-shared", *threading, f"-Wl,-soname,{name}", "-o", library.name, code.name]
+    result = subprocess.run(command, cwd=code.parent, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode:
+        library.unlink(missing_ok=True)
+        return f"there is no {name}, since {compiler} failed: {result.stderr.strip()}"
+    return None

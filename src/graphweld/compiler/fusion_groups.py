@@ -1,0 +1,55 @@
+"""A graph that shows which of its operations the compiler puts into one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from graphweld import ops
+from graphweld.backends.cpu.targets import find_target
+from graphweld.errors import Origin
+from graphweld.formats import recipes
+from graphweld.formats.writing.grouping import outline
+from graphweld.fusion.planner import schedule
+from graphweld.fusion.steps import Launch, walk
+from graphweld.ir import Graph, Node, Region, Value, current
+from graphweld.ir.copying import copy_node, rebuild
+from graphweld.passes.constants import known
+from graphweld.passes.pipeline import lower
+
+
+def with_fusion_groups(graph: Graph, target: str | None = None, *, lowered: bool = True) -> Graph:
+    """The graph as it is compiled, with a group for each kernel. Only a writer can take it.
+
+    Lowering leaves no 16-bit arithmetic. Without `lowered`, the graph keeps its own operations, and one that takes
+    several kernels is grouped with the last.
+    """
+    shown = lower(graph) if lowered else graph
+    # Lowering and the schedule restate nodes, but keep their origins.
+    nodes = dict(enumerate(shown.body.walk(), 1))
+    marked = shown.with_body(_marked(shown.body, {node: Origin(line=number) for number, node in nodes.items()}))
+    plan = schedule(marked if lowered else lower(marked), find_target(target).machine)
+    launches = (step for step in walk(plan.steps) if isinstance(step, Launch))
+    groups = [list(_sources(launch, nodes)) for launch in launches]
+    return outline(shown, groups if lowered else groups[::-1])
+
+
+def _sources(launch: Launch, nodes: Mapping[int, Node]) -> Iterator[Node]:
+    """The nodes that a kernel stands for. Unrelated ones share constants, so the origin of those tells nothing."""
+    for node in launch.nodes:
+        if (source := nodes.get(node.origin.line or 0)) and (source.op is node.op or known(node.outputs[0]) is None):
+            yield source
+
+
+def _marked(region: Region, marks: dict[Node, Origin]) -> Region:
+    """A copy with these origins. Zeros stand in for missing constants, whose values change no grouping."""
+
+    def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        with current().at(marks[node]):
+            if node.op is ops.missing:
+                shape = [recipes.fixed(size) for size in node.output.shape]
+                return [ops.constant(np.zeros(shape, node.output.dtype))]
+            return copy_node(node, inputs, **{key: _marked(inner, marks) for key, inner in node.regions.items()})
+
+    return rebuild(region, visit)

@@ -1,0 +1,108 @@
+"""Which values are sinks, computed once and given a place in memory. All others are computed where they are read.
+
+A value is a sink if its elements are read more than once each. Being a sink does not yet mean being stored: if all its
+readers join its kernel, it stays in registers.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from graphweld import ops
+from graphweld.fusion.indices import matching_runs, typical
+from graphweld.fusion.kinds import FOLDS, OPAQUE, is_product, is_view, viewed
+from graphweld.ir import Node, Region, Value, dims
+
+_MOST_GUARDED_PIECES = 4  # a longer concat is written piece by piece, not chosen from at every element
+# Limits on one inlined expression, which bound the compiler's recursion and a kernel's code.
+_DEEPEST, _LARGEST = 64, 256
+_MOST_DIVISIONS = 2  # each may double the length of an index
+
+_FREE = (ops.constant, ops.iota, ops.size_value)
+_INLINE = (ops.gather, ops.pad, ops.concat)
+
+
+def choose_sinks(region: Region, required: Iterable[Value] = ()) -> set[Value]:
+    sinks = set(required)
+    reads: dict[Value, float] = defaultdict(float)
+    for result in region.results:
+        reads[result] += _size(result)
+        if result.made_by(ops.concat):
+            sinks.add(result)
+    for node in reversed(region.nodes):
+        if node.op in _FREE:
+            sinks.discard(node.output)
+            continue
+        if _is_inlinable(node):
+            value = node.output
+            if not is_view(node) and reads[value] > _size(value) and value.type.size != 1:
+                sinks.add(value)
+            count = _size(value) if value in sinks else reads[value]
+        else:
+            sinks.update(node.outputs, map(viewed, _read_in_place(node)))
+            count = sum(map(_size, node.outputs))
+        for operand, times in _reads(node, count):
+            reads[operand] += times
+    _cut_long_expressions(region, sinks)
+    return sinks
+
+
+def _size(value: Value) -> int:
+    return typical(value.type.size)
+
+
+def _is_inlinable(node: Node) -> bool:
+    if node.op is ops.concat:
+        return len(node.inputs) <= _MOST_GUARDED_PIECES
+    return is_view(node) or node.op in _INLINE or isinstance(node.op, ops.Elementwise)
+
+
+def _read_in_place(node: Node) -> Iterable[Value]:
+    """The operands that a node reads straight from memory."""
+    if is_product(node) or node.op in OPAQUE:
+        return node.inputs
+    if node.op is ops.branch:
+        return node.inputs[1:]
+    return node.inputs[node.attrs["carried"] + (node.op is ops.while_loop) :] if node.regions else ()
+
+
+def _reads(node: Node, count: float) -> Iterator[tuple[Value, float]]:
+    """How many elements of each operand are read for `count` elements of the result."""
+    for at, operand in enumerate(node.inputs):
+        if node.op in FOLDS and node.op is not ops.reduce:
+            yield operand, count * typical(_window(node))
+        elif not _is_inlinable(node):
+            yield operand, _size(operand)
+        elif node.op in (ops.pad, ops.concat) or (node.op is ops.gather and at):
+            yield operand, count * _size(operand) / max(_size(node.output), 1)
+        else:
+            yield operand, count
+
+
+def _window(node: Node) -> dims.Dim:
+    if node.op is ops.matmul:
+        return node.inputs[0].shape[-1]
+    return dims.product(node.attrs["sizes"] if node.op is ops.pool else node.inputs[1].shape[1:])
+
+
+def _cut_long_expressions(region: Region, sinks: set[Value]) -> None:
+    limits = _DEEPEST, _LARGEST, _MOST_DIVISIONS
+    measures: dict[Value, tuple[int, ...]] = defaultdict(lambda: (0, 0, 0))
+    for node in region.nodes:
+        if _is_inlinable(node) and node.output not in sinks:
+            depths, terms, divisions = zip(*(measures[operand] for operand in node.inputs))
+            # A lone number is computed once, however often it appears.
+            own = 1 + max(depths), (node.output.type.size != 1) * (1 + sum(terms)), _divides(node) + max(divisions)
+            if any(measure > limit for measure, limit in zip(own, limits)):
+                sinks.add(node.output)
+            else:
+                measures[node.output] = own
+
+
+def _divides(node: Node) -> bool:
+    """Whether an index into the result must be divided to give one into the operand."""
+    if node.op is not ops.reshape:
+        return False
+    source = node.inputs[0].shape
+    return any(sum(size != 1 for size in source[run]) > 1 for run, _ in matching_runs(source, node.output.shape))

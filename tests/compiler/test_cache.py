@@ -1,0 +1,134 @@
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import graphweld as gw
+from graphweld import ops
+from graphweld.backends.cpu import binding
+from graphweld.compiler import compilation
+from graphweld.compiler.cache import _limit, folder
+from graphweld.ir import TensorType, symbol
+from tests.graphs import assert_close, normal, trace
+
+X, ROWS = normal(5, 40), np.array([3, 0])
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    binding._entry()  # or the first test to compile would also find the shared code in its cache
+    monkeypatch.setenv("GRAPHWELD_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    seen, original = [], compilation.schedule
+    monkeypatch.setattr(compilation, "schedule", lambda *arguments: seen.append(1) or original(*arguments))
+    return seen
+
+
+def layer(weight):
+    types = TensorType((symbol("n", 1, 9), 40)), TensorType((2,), np.int64)
+    return replace(trace(lambda x, rows: ops.take(x, rows, 0) @ ops.constant(weight), *types), provenance="files")
+
+
+def check(weight, **options):
+    model = gw.compile(layer(weight), **options)
+    assert_close(model(X, ROWS)[0], X[ROWS] @ weight)
+    return model
+
+
+def test_a_hit_is_the_same_model_without_compiling(cache, compilations):
+    first, second = check(normal(40, 30)), check(normal(40, 30))
+    assert len(compilations) == 1
+    assert (second.inputs, second.outputs, second.stats) == (first.inputs, first.outputs, first.stats)
+    with pytest.raises(gw.RunError, match="out of range"):
+        second(X, ROWS + 5)
+    with pytest.raises(gw.InputError, match="n <= 9"):
+        second(normal(10, 40), ROWS)
+
+
+def test_any_change_misses(cache, compilations):
+    weight = normal(40, 40)
+    changed = weight.copy()
+    changed[17, 3] += 1
+    for variant in (weight, changed, weight.T, weight[::-1]):
+        check(variant)
+    check(weight, precision="strict")
+    assert len(compilations) == 5
+
+
+@pytest.mark.parametrize("place", [0, 10, 40, 4200, -4000])
+@pytest.mark.parametrize("damage", ["flip", "cut"])
+def test_a_damaged_entry_is_rebuilt(cache, compilations, place, damage):
+    check(normal(40, 64))
+    (entry,) = cache.iterdir()
+    data = bytearray(entry.read_bytes())
+    data[place] ^= 1
+    entry.write_bytes(data if damage == "flip" else data[:place])
+    check(normal(40, 64)), check(normal(40, 64))
+    assert len(compilations) == 2
+
+
+def test_an_entry_that_others_can_write_is_not_run(cache, compilations):
+    check(normal(40, 30))
+    next(cache.iterdir()).chmod(0o666)
+    check(normal(40, 30))
+    assert len(compilations) == 2
+
+
+def test_the_entries_used_longest_ago_make_room(cache, compilations, monkeypatch):
+    monkeypatch.setenv("GRAPHWELD_CACHE_MB", "1")
+    cache.mkdir()
+    (cache / "notes.txt").write_text("not ours")
+    for seed in (0, 1, 0, 2, 0):
+        check(normal(40, 1250, seed=seed))
+    assert len(compilations) == 3
+    assert sum(path.stat().st_size for path in cache.iterdir()) < 10**6
+    assert (cache / "notes.txt").exists()
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(cache, compilations):
+    cache.write_text("a file in the way")
+    check(normal(40, 30)), check(normal(40, 30))
+    assert len(compilations) == 2
+
+
+def test_processes_may_race_for_one_entry(cache, compilations):
+    program = "from tests.compiler.test_cache import *; check(normal(40, 30))"
+    racers = [subprocess.Popen([sys.executable, "-c", program], env=os.environ) for _ in range(3)]
+    assert [racer.wait() for racer in racers] == [0, 0, 0]
+    check(normal(40, 30))
+    assert (len(compilations), len(list(cache.iterdir()))) == (0, 2)  # the model, and the code that all models share
+
+
+def test_a_second_process_generates_no_code_for_a_small_model(cache):
+    prelude = "from tests.compiler.test_cache import *; "
+    for sabotage in ("", "binding.object_code = compilation.schedule = None; "):
+        subprocess.run([sys.executable, "-c", prelude + sabotage + "check(normal(40, 30))"], check=True)
+
+
+@pytest.mark.parametrize("word", ["off", "OFF", "0", "false", "False", "no", "", " off "])
+def test_the_cache_can_be_switched_off(word, monkeypatch):
+    monkeypatch.setenv("GRAPHWELD_CACHE", word)
+    assert folder() is None
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("0.5", 500_000), ("2GB", 2 * 10**9), ("1.5 g", 1_500_000_000), ("3MiB", 3 << 20), ("0", 0), ("", 4 * 10**9)],
+)
+def test_the_limit_may_have_a_fraction_or_a_unit(text, size, monkeypatch):
+    monkeypatch.setenv("GRAPHWELD_CACHE_MB", text)
+    assert _limit() == size
+
+
+@pytest.mark.parametrize("text", ["lots", "-1", "nan", "1,5", "2 GB each"])
+def test_a_limit_that_is_no_size_is_refused(text, cache, monkeypatch):
+    monkeypatch.setenv("GRAPHWELD_CACHE_MB", text)
+    with pytest.raises(gw.InputError, match=f"GRAPHWELD_CACHE_MB is '{text}'"):
+        check(normal(40, 30))
