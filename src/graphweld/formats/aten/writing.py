@@ -8,30 +8,30 @@ from pathlib import Path
 
 from graphweld import ops
 from graphweld.formats import stand_ins
-from graphweld.formats.aten.spelling import Call, literal
-from graphweld.formats.writing import Names, Spelling, Written, legalise, weight_name, weights_beside
-from graphweld.formats.writing.emitting import Emitter
-from graphweld.formats.writing.legalising import with_large_constants_named
+from graphweld.formats.aten.emission import Call, literal
+from graphweld.formats.writing import Dialect, Names, Written, legalize, weight_name, weights_beside
+from graphweld.formats.writing.emitter import Emitter
+from graphweld.formats.writing.legalization import with_large_constants_named
 from graphweld.ir import Array, Graph, Node, TensorType, Value
 
 
 class AtenWriter(Emitter):
-    def __init__(self, graph: Graph, spelling: Spelling, names: Names, path: Path | None) -> None:
+    def __init__(self, graph: Graph, dialect: Dialect, names: Names, path: Path | None) -> None:
         # Unused weights are declared too, so that the source's file of weights fits what is written.
         self.constants = {name: TensorType(a.shape, a.dtype) for name, a in graph.weights.items()} | graph.missing
         self.arrays, self.path = graph.weights, path
-        graph = legalise(with_large_constants_named(graph) if path else graph, spelling)
+        graph = legalize(with_large_constants_named(graph) if path else graph, dialect)
         self.constants |= {name: TensorType(a.shape, a.dtype) for name, a in graph.weights.items()}
         self.arrays |= graph.weights
-        super().__init__(graph, spelling, names)
+        super().__init__(graph, dialect, names)
         self.lines: list[str] = []
 
     @abstractmethod
     def call(self, call: Call, results: Sequence[Value]) -> None:
         """Writes a call, naming its results with `define` once its arguments are written."""
 
-    def spell(self, node: Node) -> None:
-        if (call := self.spelling.spell(self, node, node.inputs)) is not None:
+    def emit(self, node: Node) -> None:
+        if (call := self.dialect.emit(self, node, node.inputs)) is not None:
             self.call(call, [*node.outputs, *map(Value, call.unused)])
 
     def literal(self, array: Array) -> str:

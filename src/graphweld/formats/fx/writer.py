@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from graphweld import ops
+from graphweld.formats.aten.emission import Call, aten_dialect
 from graphweld.formats.aten.scalars import ABBREVIATED_DTYPES
-from graphweld.formats.aten.spelling import Call, aten_spelling
 from graphweld.formats.aten.writing import AtenWriter
 from graphweld.formats.writing import Names, Written
 from graphweld.formats.writing.naming import identifier
 from graphweld.ir import Dim, Expr, Graph, Node, TensorType, Value, dims
 
-SPELLING = aten_spelling("fx")
+FX = aten_dialect("fx")
 
 _RESERVED = (*keyword.kwlist, "self", "torch", "getattr", "inf", "nan", "Ellipsis", "__debug__")
 _DEFAULTS = {"alpha": 1, "implicit": False, "requires_grad": False, "include_self": True}
@@ -26,10 +26,10 @@ _ABBREVIATIONS = {dtype: name for name, dtype in ABBREVIATED_DTYPES.items()}
 
 
 def write(graph: Graph, path: Path | None) -> Written:
-    return _Writer(graph, SPELLING, Names(_variable, _RESERVED), path).module()
+    return _Writer(graph, FX, Names(_variable, _RESERVED), path).module()
 
 
-@SPELLING.row(ops.define_size)
+@FX.row(ops.define_size)
 def _define_size(out: _Writer, node: Node, count: Value) -> None:
     out.name_size(node.attrs["symbol"], out.assign(f"torch.ops.aten._local_scalar_dense.default({out.use(count)})"))
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats.mil.composing import SIZE, Composer, Operand, held_as, literal
+from graphweld.formats.mil.builder import SIZE, FunctionBuilder, Operand, held_as, literal
 from graphweld.formats.mil.dtypes import element_named
-from graphweld.formats.mil.spelling import NUMBERS, row
+from graphweld.formats.mil.emission import NUMBERS, row
 from graphweld.formats.mil.syntax import Block, Variable
 from graphweld.ir import Dim, DType, Node, Region, TensorType, Value
 from graphweld.ir.types import BOOL, I32
@@ -18,7 +18,7 @@ _FLAG, _COUNTER = TensorType((), BOOL), TensorType((), I32)
 
 
 @row(ops.branch)
-def _branch(out: Composer, node: Node, flag: Operand, *shared: Operand) -> list[Operand]:
+def _branch(out: FunctionBuilder, node: Node, flag: Operand, *shared: Operand) -> list[Operand]:
     def arm(region: Region) -> Block:
         return out.block([], lambda: list(zip(out.run(region, shared), (x.type for x in node.outputs))))
 
@@ -31,7 +31,7 @@ def _branch(out: Composer, node: Node, flag: Operand, *shared: Operand) -> list[
 
 
 @row(ops.scan)
-def _scan(out: Composer, node: Node, *operands: Operand) -> list[Operand]:
+def _scan(out: FunctionBuilder, node: Node, *operands: Operand) -> list[Operand]:
     carried, end, length = node.attrs["carried"], node.attrs["carried"] + node.attrs["scanned"], node.attrs["length"]
     count, stacks = out.scalar(length), node.outputs[carried:]
     last = out.scalar(length - 1) if node.attrs["reverse"] else None
@@ -60,7 +60,7 @@ def _carries_its_flag(node: Node) -> bool:
 
 
 @row(ops.while_loop, when=_carries_its_flag)
-def _plain_loop(out: Composer, node: Node, flag: Operand, *operands: Operand) -> list[Operand]:
+def _plain_loop(out: FunctionBuilder, node: Node, flag: Operand, *operands: Operand) -> list[Operand]:
     def step(*variables: Operand) -> list[Operand]:
         return out.run(node.attrs["body"], [literal(0), *variables, *operands[len(variables) :]])[1:]
 
@@ -68,7 +68,7 @@ def _plain_loop(out: Composer, node: Node, flag: Operand, *operands: Operand) ->
 
 
 @row(ops.while_loop, when=lambda node: node.attrs["limit"] is not None or len(node.outputs) == node.attrs["carried"])
-def _counted_loop(out: Composer, node: Node, flag: Operand, *operands: Operand) -> list[Operand]:
+def _counted_loop(out: FunctionBuilder, node: Node, flag: Operand, *operands: Operand) -> list[Operand]:
     carried, limit = node.attrs["carried"], node.attrs["limit"]
     most, stacks = None if limit is None else out.scalar(limit), node.outputs[carried:]
 
@@ -94,7 +94,7 @@ def _counted_loop(out: Composer, node: Node, flag: Operand, *operands: Operand) 
 
 
 def _loop(
-    out: Composer,
+    out: FunctionBuilder,
     node: Node,
     initial: Sequence[Operand],
     results: Sequence[Value | TensorType],
@@ -118,16 +118,16 @@ def _room(stack: Value, length: Dim) -> TensorType:
     return TensorType((length, *stack.shape[1:]), _stacked_as(stack))
 
 
-def _cast(out: Composer, x: Operand, type: Value | TensorType, source: DType) -> Operand:
+def _cast(out: FunctionBuilder, x: Operand, type: Value | TensorType, source: DType) -> Operand:
     return x if source == type.dtype else out.step("cast", type, x=x, dtype=element_named(held_as(type.dtype)))
 
 
-def _blank(out: Composer, stack: Value, length: Dim) -> Operand:
+def _blank(out: FunctionBuilder, stack: Value, length: Dim) -> Operand:
     room = _room(stack, length)
     return out.step("fill", room, shape=out.vector(room.shape), value=np.zeros((), room.dtype))
 
 
-def _row(out: Composer, x: Operand, type: TensorType, at: Operand) -> Operand:
+def _row(out: FunctionBuilder, x: Operand, type: TensorType, at: Operand) -> Operand:
     dtype = _stacked_as(type)
     x = _cast(out, x, TensorType(type.shape, dtype), type.dtype)
     options = {"axis": 0, "batch_dims": 0, "validate_indices": False}
@@ -135,7 +135,7 @@ def _row(out: Composer, x: Operand, type: TensorType, at: Operand) -> Operand:
     return _cast(out, found, TensorType(type.shape[1:], type.dtype), dtype)
 
 
-def _put(out: Composer, rows: Operand, new: Operand, stack: Value, length: Dim, at: Operand) -> Operand:
+def _put(out: FunctionBuilder, rows: Operand, new: Operand, stack: Value, length: Dim, at: Operand) -> Operand:
     one, index = _room(stack, 1), out.step("expand_dims", SIZE, x=at, axes=[0])
     new = _cast(out, new, TensorType(one.shape[1:], one.dtype), stack.dtype)
     shaped = {"shape": out.vector(one.shape)} if one.rank > 1 else {"axes": [0]}

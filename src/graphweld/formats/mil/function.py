@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from graphweld import ops
 from graphweld.formats.mil import control, ranks  # noqa: F401  (they add to the table)
 from graphweld.formats.mil.blobs import BlobFile
-from graphweld.formats.mil.composing import Composer, Operand, literal, narrowed, type_of
+from graphweld.formats.mil.builder import FunctionBuilder, Operand, literal, narrowed, type_of
+from graphweld.formats.mil.emission import MIL, before_renamings, number_in
 from graphweld.formats.mil.integers import with_overflow_checked
 from graphweld.formats.mil.layers import average_pool, is_pool
-from graphweld.formats.mil.spelling import SPELLING, before_renamings, number_in
 from graphweld.formats.mil.syntax import Block, Declaration, Literal, Statement, Variable
-from graphweld.formats.writing import Names, legalise
+from graphweld.formats.writing import Names, legalize
 from graphweld.formats.writing.naming import identifier
 from graphweld.ir import Graph, Node, Region, TensorType, Value, current
 from graphweld.ir.copying import copy_node, rebuild
@@ -28,7 +28,7 @@ def function_of(graph: Graph, weights: BlobFile, missing: BlobFile, *, is_alone:
     """Adds the constants to the two files. A text that `is_alone` spells out all those that have no name."""
     for name, type in (*graph.inputs.items(), *graph.outputs.items(), *graph.missing.items()):
         type_of(type, repr(name))
-    graph = legalise(graph.with_body(with_overflow_checked(_with_averages(graph.body))), SPELLING)
+    graph = legalize(graph.with_body(with_overflow_checked(_with_averages(graph.body))), MIL)
     names = Names(_safe, _RESERVED)
     sources, outputs = names.interface(graph)
 
@@ -43,7 +43,7 @@ def function_of(graph: Graph, weights: BlobFile, missing: BlobFile, *, is_alone:
         weight = Variable(result.name)
         return out.define(node, "cast", x=weight, dtype="bool") if type.dtype == BOOL else weight
 
-    out = Composer(SPELLING, names, store)
+    out = FunctionBuilder(MIL, names, store)
     for name, value in reversed(list(zip(outputs.values(), graph.body.results))):
         out.wanted[before_renamings(value)] = name
     parameters, arguments = [], []

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats.mil.composing import MOST_AXES, Composer, Operand
-from graphweld.formats.mil.spelling import SPELLING, are_fixed, are_weights, is_number, is_real, pads_of, row
-from graphweld.formats.writing.spelling import crops, has_fixed_crops
+from graphweld.formats.mil.builder import MOST_AXES, FunctionBuilder, Operand
+from graphweld.formats.mil.emission import MIL, are_fixed, are_weights, is_number, is_real, pads_of, row
+from graphweld.formats.writing.dialect import crops, has_fixed_crops
 from graphweld.ir import Dim, Node, Op, TensorType, Value, dims
 from graphweld.ir.copying import copy_node
 from graphweld.ops.operands import axes_of
 
 
 @row(ops.matmul, when=is_number)
-def _matmul(out: Composer, node: Node, x: Operand, y: Operand) -> Operand:
+def _matmul(out: FunctionBuilder, node: Node, x: Operand, y: Operand) -> Operand:
     return out.define(node, "matmul", x=x, y=y, transpose_x=False, transpose_y=False)
 
 
@@ -29,7 +29,7 @@ def _is_linear(node: Node) -> bool:
 
 
 @row(ops.linear, when=_is_linear)
-def _linear(out: Composer, node: Node, x: Operand, weight: Operand, bias: Operand | None = None) -> Operand:
+def _linear(out: FunctionBuilder, node: Node, x: Operand, weight: Operand, bias: Operand | None = None) -> Operand:
     return out.define(node, "linear", x=x, weight=weight, bias=bias)
 
 
@@ -45,7 +45,7 @@ def _is_conv(node: Node) -> bool:
 
 
 @row(ops.conv, when=_is_conv)
-def _conv(out: Composer, node: Node, x: Operand, weight: Operand) -> Operand:
+def _conv(out: FunctionBuilder, node: Node, x: Operand, weight: Operand) -> Operand:
     dilations, groups = list(node.attrs["dilations"]), node.attrs["groups"]
     return out.define(node, "conv", x=x, weight=weight, dilations=dilations, groups=groups, **_window(node))
 
@@ -55,7 +55,7 @@ def _is_conv_transpose(node: Node) -> bool:
 
 
 @row(ops.conv_transpose, when=lambda node: _is_conv_transpose(node) and not any(_zeros_after(node)))
-def _conv_transpose(out: Composer, node: Node, x: Operand, weight: Operand) -> Operand:
+def _conv_transpose(out: FunctionBuilder, node: Node, x: Operand, weight: Operand) -> Operand:
     window = {key: list(node.attrs[key]) for key in ("strides", "dilations")}
     window |= {"pad": [amount for pair in crops(node) for amount in pair]}
     return out.define(
@@ -63,7 +63,7 @@ def _conv_transpose(out: Composer, node: Node, x: Operand, weight: Operand) -> O
     )
 
 
-@SPELLING.substitute(ops.conv_transpose)
+@MIL.substitute(ops.conv_transpose)
 def _spread_then_padded(node: Node, x: Value, weight: Value) -> Value | None:
     if not _is_conv_transpose(node):
         return None
@@ -95,7 +95,7 @@ def is_pool(node: Node) -> bool:
 
 
 @row(ops.pool, average_pool, when=is_pool)
-def _pool(out: Composer, node: Node, x: Operand) -> Operand:
+def _pool(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     window = {"x": x, "kernel_sizes": list(node.attrs["sizes"]), "ceil_mode": False, **_window(node)}
     if node.attrs["kind"] == "max":
         return out.define(node, "max_pool", **window)
@@ -106,12 +106,12 @@ def _pool(out: Composer, node: Node, x: Operand) -> Operand:
 
 
 @row(ops.softmax, when=lambda node: is_real(node) and node.output.rank > 0)
-def _softmax(out: Composer, node: Node, x: Operand) -> Operand:
+def _softmax(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     return out.define(node, "softmax", x=x, axis=node.attrs["axis"])
 
 
 @row(ops.gelu)
-def _gelu(out: Composer, node: Node, x: Operand) -> Operand:
+def _gelu(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     return out.define(node, "gelu", x=x, mode="TANH_APPROXIMATION" if node.attrs["approximate"] else "EXACT")
 
 
@@ -133,7 +133,7 @@ def _is_layer_norm(node: Node) -> bool:
 
 
 @row(ops.layer_norm, when=_is_layer_norm)
-def _layer_norm(out: Composer, node: Node, *operands: Operand) -> Operand:
+def _layer_norm(out: FunctionBuilder, node: Node, *operands: Operand) -> Operand:
     axes = list(axes_of(node.attrs["axes"], node.output.rank))
     return out.define(node, "layer_norm", axes=axes, **_norm(node, ("x", "gamma", "beta"), operands))
 
@@ -145,5 +145,5 @@ def _is_batch_norm(node: Node) -> bool:
 
 
 @row(ops.batch_norm, when=_is_batch_norm)
-def _batch_norm(out: Composer, node: Node, *operands: Operand) -> Operand:
+def _batch_norm(out: FunctionBuilder, node: Node, *operands: Operand) -> Operand:
     return out.define(node, "batch_norm", **_norm(node, ("x", "gamma", "beta", "mean", "variance"), operands))

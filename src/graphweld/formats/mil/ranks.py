@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from graphweld import ops
-from graphweld.formats.mil.composing import MOST_AXES
-from graphweld.formats.mil.spelling import SPELLING, has_too_many_axes
-from graphweld.formats.writing.spelling import Substitute
+from graphweld.formats.mil.builder import MOST_AXES
+from graphweld.formats.mil.emission import MIL, has_too_many_axes
+from graphweld.formats.writing.dialect import Substitute
 from graphweld.ir import Dim, Node, Op, Shape, Value, dims
 from graphweld.ir.copying import copy_node
 from graphweld.ops.elementwise import Elementwise
@@ -21,9 +21,7 @@ from graphweld.ops.elementwise import Elementwise
 
 def _narrower(*replaced: Op) -> Callable[[Substitute], Substitute]:
     def register(function: Substitute) -> Substitute:
-        return SPELLING.substitute(*replaced)(
-            lambda node, *xs: function(node, *xs) if has_too_many_axes(node) else None
-        )
+        return MIL.substitute(*replaced)(lambda node, *xs: function(node, *xs) if has_too_many_axes(node) else None)
 
     return register
 

@@ -1,4 +1,4 @@
-"""Writes an ONNX model: its boundary, subgraphs and weights here, and its operators in `spelling`."""
+"""Writes an ONNX model: its boundary, subgraphs and weights here, and its operators in `emission`."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from graphweld import ops
 from graphweld.formats import stand_ins
-from graphweld.formats.onnx.spelling import IR_VERSION, OPSET, SPELLING
+from graphweld.formats.onnx.emission import IR_VERSION, ONNX, OPSET
 from graphweld.formats.onnx.tensors import WEIGHT
-from graphweld.formats.writing import Names, Written, legalise, weight_name, writes_as_outputs
-from graphweld.formats.writing.emitting import Emitter, symbols_used
+from graphweld.formats.writing import Names, Written, legalize, weight_name, writes_as_outputs
+from graphweld.formats.writing.emitter import Emitter, symbols_used
 from graphweld.formats.writing.files import raw
-from graphweld.formats.writing.legalising import MOST_INLINE
+from graphweld.formats.writing.legalization import MOST_INLINE
 from graphweld.ir import Array, Dim, Graph, Node, TensorType, Value, dims
 from graphweld.ir.types import BOOL, I64
 
@@ -31,7 +31,7 @@ _FLAG, _COUNTER = TensorType((), BOOL), TensorType((), I64)
 def write(graph: Graph, path: Path | None) -> Written:
     assert path is not None
     graph.require_complete()
-    writer = Writer(legalise(writes_as_outputs(graph), SPELLING))
+    writer = Writer(legalize(writes_as_outputs(graph), ONNX))
     model = helper.make_model(
         writer.main(),
         opset_imports=[helper.make_opsetid("", OPSET)],
@@ -84,7 +84,7 @@ class Writer(Emitter):
     """A size is an int64 vector of one element."""
 
     def __init__(self, graph: Graph) -> None:
-        super().__init__(graph, SPELLING, Names(_safe))
+        super().__init__(graph, ONNX, Names(_safe))
         self.nodes: list[NodeProto] = []
         self.weights: dict[str, Array] = {}
 

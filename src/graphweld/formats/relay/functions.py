@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from graphweld import ops
-from graphweld.formats.relay.drafting import RELAY, SIZE, Draft, literal
+from graphweld.formats.relay.builder import RELAY, SIZE, TermBuilder, literal
 from graphweld.formats.relay.terms import Block, Term, listed, parameters_text, tuple_of, type_text
 from graphweld.formats.writing import group
 from graphweld.ir import Dim, Node, TensorType
@@ -18,7 +18,7 @@ def result_of(terms: Sequence[Term]) -> Term:
     return terms[0] if len(terms) == 1 else tuple_of(terms)
 
 
-def _results(out: Draft, node: Node, *parts: object) -> list[Term]:
+def _results(out: TermBuilder, node: Node, *parts: object) -> list[Term]:
     types = tuple(value.type for value in node.outputs)
     term = out.bound(Term(parts, types[0] if len(types) == 1 else types))
     return [term] if len(types) == 1 else out.fields(term)
@@ -29,7 +29,7 @@ def _is_inline(term: Term) -> bool:
 
 
 @RELAY.row(group)
-def primitive(out: Draft, node: Node, *operands: Term) -> list[Term]:
+def primitive(out: TermBuilder, node: Node, *operands: Term) -> list[Term]:
     with out.block() as body:
         parameters = {x: out.parameter(x.type) for x in operands if not _is_inline(x)}
         body.result = result_of(out.run(node.attrs["body"], [parameters.get(x, x) for x in operands]))
@@ -38,7 +38,7 @@ def primitive(out: Draft, node: Node, *operands: Term) -> list[Term]:
 
 
 @RELAY.row(ops.branch)
-def branch(out: Draft, node: Node, flag: Term, *shared: Term) -> list[Term]:
+def branch(out: TermBuilder, node: Node, flag: Term, *shared: Term) -> list[Term]:
     arms = []
     for key in ("then", "otherwise"):
         with out.block() as arm:
@@ -47,7 +47,9 @@ def branch(out: Draft, node: Node, flag: Term, *shared: Term) -> list[Term]:
     return _results(out, node, "if (", flag, ") ", arms[0], " else ", arms[1])
 
 
-def _recursion(out: Draft, initial: Sequence[Term], flag: int, step: Callable[[list[Term]], list[Term]]) -> list[Term]:
+def _recursion(
+    out: TermBuilder, initial: Sequence[Term], flag: int, step: Callable[[list[Term]], list[Term]]
+) -> list[Term]:
     """Applies `step` to the state for as long as the state's item `flag` holds."""
     name = f"%{out.names.fresh('loop')}"
     with out.block() as again:
@@ -60,20 +62,20 @@ def _recursion(out: Draft, initial: Sequence[Term], flag: int, step: Callable[[l
     return out.fields(out.bound(Term((function, "(", *listed(initial), ")"), done.result.type)))
 
 
-def _blank(out: Draft, length: Dim, stack: TensorType) -> Term:
+def _blank(out: TermBuilder, length: Dim, stack: TensorType) -> Term:
     return out.broadcast(literal(0, stack.dtype), (length, *stack.shape[1:]))
 
 
-def _stored(out: Draft, stacks: Sequence[Term], at: Term, rows: Sequence[Term]) -> list[Term]:
+def _stored(out: TermBuilder, stacks: Sequence[Term], at: Term, rows: Sequence[Term]) -> list[Term]:
     return [out.call("scatter_nd", x.type, x, out.stack([at]), row, mode="update") for x, row in zip(stacks, rows)]
 
 
-def _is_below(out: Draft, count: Term, limit: Dim) -> Term:
+def _is_below(out: TermBuilder, count: Term, limit: Dim) -> Term:
     return out.call("less", _FLAG, count, out.size(limit))
 
 
 @RELAY.row(ops.scan)
-def scan(out: Draft, node: Node, *operands: Term) -> list[Term]:
+def scan(out: TermBuilder, node: Node, *operands: Term) -> list[Term]:
     length, carried = node.attrs["length"], node.attrs["carried"]
     sequences, fixed = operands[carried:][: node.attrs["scanned"]], operands[carried + node.attrs["scanned"] :]
 
@@ -104,7 +106,7 @@ def _carried_flag(node: Node) -> int | None:
 
 
 @RELAY.row(ops.while_loop, when=lambda node: _carried_flag(node) is not None)
-def plain_loop(out: Draft, node: Node, _: Term, *operands: Term) -> list[Term]:
+def plain_loop(out: TermBuilder, node: Node, _: Term, *operands: Term) -> list[Term]:
     carried = node.attrs["carried"]
 
     def step(state: list[Term]) -> list[Term]:
@@ -116,7 +118,7 @@ def plain_loop(out: Draft, node: Node, _: Term, *operands: Term) -> list[Term]:
 @RELAY.row(
     ops.while_loop, when=lambda node: node.attrs["limit"] is not None or len(node.outputs) == node.attrs["carried"]
 )
-def counted_loop(out: Draft, node: Node, flag: Term, *operands: Term) -> list[Term]:
+def counted_loop(out: TermBuilder, node: Node, flag: Term, *operands: Term) -> list[Term]:
     carried, limit, steps = node.attrs["carried"], node.attrs["limit"], node.attrs["symbol"]
 
     def limited(flag: Term, count: Term) -> Term:

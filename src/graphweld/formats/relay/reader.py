@@ -12,7 +12,7 @@ from graphweld.errors import Error, InputError, ReadError, UnsupportedError
 from graphweld.formats.known import known
 from graphweld.formats.printed import Printed, contradiction, note_if_rounded
 from graphweld.formats.reading import Assembly, Request, needs_shapes, undefined_value
-from graphweld.formats.relay import syntax, tidying
+from graphweld.formats.relay import preprocessing, syntax
 from graphweld.formats.relay.constants import Constants
 from graphweld.formats.relay.metadata import Metadata
 from graphweld.formats.relay.omitted import Records
@@ -40,15 +40,15 @@ class Closure(NamedTuple):
 
 
 def read(text: str, request: Request) -> Graph:
-    is_marked = tidying.DEVICE_MARK.search(text)
-    text = tidying.as_function(tidying.without_objects(text))
+    is_marked = preprocessing.DEVICE_MARK.search(text)
+    text = preprocessing.as_function(preprocessing.without_objects(text))
     module = Module(text, request.origin())
     with Assembly(request) as assembly:
         entry = assembly.choose_function(list(module.spans))
         if is_marked:
             assembly.note("the dump assigns values to devices; that is ignored")
         metadata = Metadata(text, *module.extent(entry), request.origin())
-        is_late = bool(tidying.LATE_MARK.search(text))
+        is_late = bool(preprocessing.LATE_MARK.search(text))
         return _Program(module, metadata, Survey(module, entry, request), assembly, is_late).run(module.function(entry))
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from graphweld import ops
 from graphweld.formats import stand_ins
-from graphweld.formats.relay import spellings  # noqa: F401
-from graphweld.formats.relay.drafting import RELAY, Draft
+from graphweld.formats.relay import emission  # noqa: F401
+from graphweld.formats.relay.builder import RELAY, TermBuilder
 from graphweld.formats.relay.functions import result_of
 from graphweld.formats.relay.terms import Printer, attribute_text, parameters_text, type_text
-from graphweld.formats.writing import Names, Written, legalise, weight_name, weights_beside, writes_as_outputs
+from graphweld.formats.writing import Names, Written, legalize, weight_name, weights_beside, writes_as_outputs
 from graphweld.formats.writing.files import HEADER_KEY
 from graphweld.ir import Graph
 
@@ -22,8 +22,8 @@ _KEYWORDS = {
 
 
 def write(graph: Graph, path: Path | None) -> Written:
-    graph = legalise(writes_as_outputs(graph), RELAY)
-    out = Draft(Names(reserved={*_KEYWORDS, HEADER_KEY}))
+    graph = legalize(writes_as_outputs(graph), RELAY)
+    out = TermBuilder(Names(reserved={*_KEYWORDS, HEADER_KEY}))
     sources, outputs = out.names.interface(graph)
     weights = {name: node for node in graph.body.walk() if (name := weight_name(node)) is not None}
     with out.block() as main:

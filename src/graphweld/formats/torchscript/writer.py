@@ -13,18 +13,18 @@ from typing import Any
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats.aten.spelling import Call, Indices, aten_spelling
+from graphweld.formats.aten.emission import Call, Indices, aten_dialect
 from graphweld.formats.aten.writing import AtenWriter
 from graphweld.formats.writing import Names, Written, group
-from graphweld.formats.writing.emitting import symbols_used
+from graphweld.formats.writing.emitter import symbols_used
 from graphweld.formats.writing.files import HEADER_KEY
 from graphweld.formats.writing.naming import identifier
 from graphweld.formats.writing.substitutes.control import by_counting, is_counting
 from graphweld.ir import Dim, Expr, Graph, Node, TensorType, Value, dims
 from graphweld.ir.types import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64
 
-SPELLING = aten_spelling("torchscript")
-SPELLING.substitute(ops.scan)(by_counting)
+TORCHSCRIPT = aten_dialect("torchscript")
+TORCHSCRIPT.substitute(ops.scan)(by_counting)
 
 _KEYWORDS = {*keyword.kwlist, "NoneType", "Ellipsis"}
 # Each element type's printed name, and its number as an argument.
@@ -38,7 +38,7 @@ _ENDLESS = 2**63 - 1
 
 
 def write(graph: Graph, path: Path | None) -> Written:
-    return _Writer(graph, SPELLING, Names(_variable, [HEADER_KEY]), path).text()
+    return _Writer(graph, TORCHSCRIPT, Names(_variable, [HEADER_KEY]), path).text()
 
 
 def _variable(name: str) -> str:
@@ -186,12 +186,12 @@ def _constant(x: Any) -> tuple[str, str]:
     return type(x).__name__, f"[value={text}]"
 
 
-@SPELLING.row(ops.define_size)
+@TORCHSCRIPT.row(ops.define_size)
 def _define_size(out: _Writer, node: Node, count: Value) -> None:
     out.name_size(node.attrs["symbol"], out.assign("int", "aten::Int", [out.use(count)]))
 
 
-SPELLING.row(ops.branch)(_Writer.branch)
-SPELLING.row(ops.scan, when=lambda node: is_counting(node) and node.attrs["length"] != 0)(_Writer.loop)
-SPELLING.row(ops.while_loop)(_Writer.loop)
-SPELLING.row(group)(_Writer.fusion_group)
+TORCHSCRIPT.row(ops.branch)(_Writer.branch)
+TORCHSCRIPT.row(ops.scan, when=lambda node: is_counting(node) and node.attrs["length"] != 0)(_Writer.loop)
+TORCHSCRIPT.row(ops.while_loop)(_Writer.loop)
+TORCHSCRIPT.row(group)(_Writer.fusion_group)

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats.writing.spelling import filling
+from graphweld.formats.writing.dialect import filling
 from graphweld.formats.writing.substitutes.table import substitute
 from graphweld.ir import Node, Value
 from graphweld.ir.types import BOOL, F32, F64, FLOATS, I64, U64, UNSIGNED

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from graphweld import ops
-from graphweld.formats.writing.spelling import Substitute
+from graphweld.formats.writing.dialect import Substitute
 from graphweld.ir import DType, Node, Op, Value
 from graphweld.ir.copying import copy_node
 from graphweld.ir.types import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64

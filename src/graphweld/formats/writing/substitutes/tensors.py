@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats.writing.spelling import crops
+from graphweld.formats.writing.dialect import crops
 from graphweld.formats.writing.substitutes.table import substitute
 from graphweld.ir import Node, Value, dims
 from graphweld.ir.copying import copy_node

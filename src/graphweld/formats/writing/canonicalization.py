@@ -1,4 +1,4 @@
-"""Undoing the steps that spelling an operation and reading it back add, so that a second trip changes nothing."""
+"""Undoing the steps that writing an operation and reading it back add, so that a second trip changes nothing."""
 
 from __future__ import annotations
 
@@ -8,25 +8,25 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats.writing.spelling import filling
+from graphweld.formats.writing.dialect import filling
 from graphweld.ir import Node, Op, Region, Value, dims
 from graphweld.ir.copying import copy_node, rebuild
 from graphweld.ir.types import INTEGERS, NARROW_FLOATS
 from graphweld.ops.precision import widened
 
 
-def tidy(region: Region) -> Region:
+def canonicalize(region: Region) -> Region:
     """The region with every rule applied, before a substitute can hide one of the operations that a rule looks for."""
 
     def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        if (simpler := tidied(node, *inputs)) is not None:
+        if (simpler := canonical_form(node, *inputs)) is not None:
             return [simpler]
-        return copy_node(node, inputs, **{key: tidy(inner) for key, inner in node.regions.items()})
+        return copy_node(node, inputs, **{key: canonicalize(inner) for key, inner in node.regions.items()})
 
     return rebuild(region, visit).pruned()
 
 
-def tidied(node: Node, *operands: Value) -> Value | None:
+def canonical_form(node: Node, *operands: Value) -> Value | None:
     """A simpler way to the node's result, if there is one."""
     return _RULES[node.op](node, *operands) if node.op in _RULES else None
 
@@ -49,7 +49,7 @@ def _divide(node: Node, a: Value, b: Value) -> Value | None:
 
 
 def _multiply(node: Node, a: Value, b: Value) -> Value | None:
-    """A dialect that pools by averaging spells a sum as the average times the window's size."""
+    """A dialect that pools by averaging writes a sum as the average times the window's size."""
     if (quotient := a.made_by(ops.div)) and (pool := quotient.inputs[0].made_by(ops.pool)):
         taps = dims.product(pool.attrs["sizes"])
         if a.dtype not in INTEGERS and filling(b) == filling(quotient.inputs[1]) == taps:

@@ -1,4 +1,4 @@
-"""Walking a legalised graph for a dialect whose values and sizes are named, and whose blocks see what is outside."""
+"""Walking a legalized graph for a dialect whose values and sizes are named, and whose blocks see what is outside."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import UnsupportedError
+from graphweld.formats.writing.dialect import Dialect
 from graphweld.formats.writing.naming import Names
-from graphweld.formats.writing.spelling import Spelling
 from graphweld.ir import Array, Dim, Expr, Graph, Node, Region, Value, dims
 
 
@@ -22,8 +22,8 @@ class Emitter(ABC):
     A row's rule gets the node's inputs as they are, and asks `use` for their names.
     """
 
-    def __init__(self, graph: Graph, spelling: Spelling, names: Names) -> None:
-        self.graph, self.spelling, self.names = graph, spelling, names
+    def __init__(self, graph: Graph, dialect: Dialect, names: Names) -> None:
+        self.graph, self.dialect, self.names = graph, dialect, names
         self.bound: dict[Value, str | Value] = {}  # a value's name, or the outer value that it stands for
         self.wanted: dict[Value, str] = {}  # the names that the graph's outputs are to have
         self.symbols: dict[str, Callable[[], str]] = {}
@@ -42,14 +42,14 @@ class Emitter(ABC):
     def calculate(self, function: str, a: Dim, b: Dim) -> str:
         """Of two sizes, the "+", "*", "//", "min" or "max"."""
 
-    def spell(self, node: Node) -> None:
-        self.spelling.spell(self, node, node.inputs)
+    def emit(self, node: Node) -> None:
+        self.dialect.emit(self, node, node.inputs)
 
     def run(self, region: Region, arguments: Iterable[str | Value]) -> Sequence[Value]:
         self.bound.update(zip(region.params, arguments))
         for node in region.nodes:
             if node.op not in (ops.constant, ops.missing):
-                self.spell(node)
+                self.emit(node)
         return region.results
 
     def define(self, value: Value) -> str:

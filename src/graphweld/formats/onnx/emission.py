@@ -11,8 +11,8 @@ from onnx import helper
 from graphweld import ops
 from graphweld.formats.onnx.nans import may_skip_nan, with_nan_spread
 from graphweld.formats.onnx.sizes import SHAPE_SIZED
-from graphweld.formats.writing import Spelling, of_dtypes, unbroadcast
-from graphweld.formats.writing.spelling import (
+from graphweld.formats.writing import Dialect, of_dtypes, unbroadcast
+from graphweld.formats.writing.dialect import (
     Condition,
     crops,
     filling,
@@ -35,8 +35,8 @@ if TYPE_CHECKING:
 
 OPSET, IR_VERSION = 20, 9
 
-SPELLING = Spelling("onnx", folded=SHAPE_SIZED)
-row = SPELLING.row
+ONNX = Dialect("onnx", folded=SHAPE_SIZED)
+row = ONNX.row
 
 _SINGLE = {F16, F32}
 _REAL = {F16, F32, F64}
@@ -99,7 +99,7 @@ def _widened_norm(node: Node) -> tuple[Node, list[Value]] | None:
     return (norm, narrow) if len(narrow) == 3 else None
 
 
-@SPELLING.substitute(ops.cast)
+@ONNX.substitute(ops.cast)
 def _norm_in_half(node: Node, _: Value) -> Sequence[Value] | None:
     return copy_node(*found) if (found := _widened_norm(node)) else None
 
@@ -124,7 +124,7 @@ def _size_value(out: Writer, node: Node) -> None:
     out.node("Reshape", [out.size(node.attrs["size"]), out.sizes(())], node, allowzero=1)
 
 
-@SPELLING.substitute(ops.size_value)
+@ONNX.substitute(ops.size_value)
 def _converted_size(node: Node) -> Value:
     return ops.cast(ops.scalar(node.attrs["size"], I64), node.output.dtype)
 
@@ -207,12 +207,12 @@ def _mean(out: Writer, node: Node, x: Value) -> None:
     out.node("ReduceMean", [x, out.sizes(axes)], node)
 
 
-@SPELLING.substitute(ops.mean)
+@ONNX.substitute(ops.mean)
 def _mean_then_squeeze(node: Node, x: Value) -> Value:
     return ops.reshape(ops.mean(x, axes=axes_of(node.attrs["axes"], x.rank), keepdims=True), node.output.shape)
 
 
-SPELLING.substitute(ops.reduce, ops.arg_reduce)(with_nan_spread)
+ONNX.substitute(ops.reduce, ops.arg_reduce)(with_nan_spread)
 
 
 @row(ops.arg_reduce, when=lambda node: node.inputs[0].dtype in _NUMBERS and not may_skip_nan(node))
@@ -257,7 +257,7 @@ def _conv_transpose(out: Writer, node: Node, x: Value, weight: Value) -> None:
     out.node("ConvTranspose", [x, weight], node, group=node.attrs["groups"], **window)
 
 
-SPELLING.substitute(ops.conv_transpose)(cropped_afterwards)
+ONNX.substitute(ops.conv_transpose)(cropped_afterwards)
 
 
 def _is_pool_of_images(node: Node) -> bool:
@@ -334,4 +334,4 @@ def _loop(out: Writer, node: Node, *operands: Value) -> None:
     out.loop(node)
 
 
-SPELLING.substitute(ops.scan)(by_counting)
+ONNX.substitute(ops.scan)(by_counting)

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.formats.recipes import fixed
-from graphweld.formats.relay.drafting import RELAY, Draft, is_number, literal
+from graphweld.formats.relay.builder import RELAY, TermBuilder, is_number, literal
 from graphweld.formats.relay.terms import Term
 from graphweld.formats.writing import unbroadcast
 from graphweld.ir import Node, Op, TensorType, dims
@@ -34,23 +34,23 @@ def _is_fixed(sizes: Any) -> bool:
 
 
 @row(ops.constant, ops.missing)
-def constant(out: Draft, node: Node) -> Term:
+def constant(out: TermBuilder, node: Node) -> Term:
     return literal(node.attrs["value"]) if node.attrs["name"] is None else out.weights[node.attrs["name"]]
 
 
 @row(*_ELEMENTWISE, operands=unbroadcast)
-def elementwise(out: Draft, node: Node, *operands: Term) -> Term:
+def elementwise(out: TermBuilder, node: Node, *operands: Term) -> Term:
     return out.call(_ELEMENTWISE[node.op], node.output.type, *operands)
 
 
 @row(ops.bit_and, ops.bit_or, ops.bit_xor, ops.bit_not, operands=unbroadcast)
-def bits(out: Draft, node: Node, *operands: Term) -> Term:
+def bits(out: TermBuilder, node: Node, *operands: Term) -> Term:
     family = "logical" if node.output.dtype == BOOL else "bitwise"
     return out.call(node.op.name.replace("bit", family), node.output.type, *operands)
 
 
 @row(ops.div, operands=unbroadcast)
-def divide(out: Draft, node: Node, a: Term, b: Term) -> Term:
+def divide(out: TermBuilder, node: Node, a: Term, b: Term) -> Term:
     if a.operator == "multiply" and "avg_pool" in (a.operands[0].operator or "") and a.type == node.output.type:
         mean, count = a.operands
         if isinstance(b.parts[0], str) and count.parts[:1] == b.parts[:1] and not b.operator:
@@ -59,7 +59,7 @@ def divide(out: Draft, node: Node, a: Term, b: Term) -> Term:
 
 
 @row(ops.atan2, operands=unbroadcast)
-def atan2(out: Draft, node: Node, y: Term, x: Term) -> Term:
+def atan2(out: TermBuilder, node: Node, y: Term, x: Term) -> Term:
     type = node.output.type
     if is_number(x, 1):
         return out.call("atan", type, y)
@@ -79,55 +79,55 @@ def atan2(out: Draft, node: Node, y: Term, x: Term) -> Term:
 
 
 @row(ops.cast)
-def cast(out: Draft, node: Node, x: Term) -> Term:
+def cast(out: TermBuilder, node: Node, x: Term) -> Term:
     return out.cast(x, node.output.dtype)
 
 
 @row(ops.bitcast)
-def bitcast(out: Draft, node: Node, x: Term) -> Term:
+def bitcast(out: TermBuilder, node: Node, x: Term) -> Term:
     return out.call("reinterpret", node.output.type, x, dtype=node.output.dtype.name)
 
 
 @row(ops.size_value)
-def size_value(out: Draft, node: Node) -> Term:
+def size_value(out: TermBuilder, node: Node) -> Term:
     size = out.size(node.attrs["size"])
     return size if node.output.dtype == I64 else out.cast(size, node.output.dtype)
 
 
 @row(ops.define_size)
-def define_size(out: Draft, node: Node, count: Term) -> Sequence[Term]:
+def define_size(out: TermBuilder, node: Node, count: Term) -> Sequence[Term]:
     out.counts[node.attrs["symbol"]] = count
     return ()
 
 
 @row(ops.iota, when=lambda node: not node.output.type.is_static)
-def iota(out: Draft, node: Node) -> Term:
+def iota(out: TermBuilder, node: Node) -> Term:
     bounds = map(out.size, (0, node.attrs["size"], 1))
     return out.call("arange", node.output.type, *bounds, start=None, stop=None, step=None, dtype="int64")
 
 
 @row(ops.reshape)
-def reshape(out: Draft, node: Node, x: Term) -> Term:
+def reshape(out: TermBuilder, node: Node, x: Term) -> Term:
     return out.reshape(x, node.output.shape)
 
 
 @row(ops.broadcast)
-def broadcast(out: Draft, node: Node, x: Term) -> Term:
+def broadcast(out: TermBuilder, node: Node, x: Term) -> Term:
     return out.broadcast(x, node.output.shape)
 
 
-def _transposed(out: Draft, x: Term, axes: Sequence[int]) -> Term:
+def _transposed(out: TermBuilder, x: Term, axes: Sequence[int]) -> Term:
     type = TensorType([x.type.shape[axis] for axis in axes], x.type.dtype)
     return x if list(axes) == sorted(axes) else out.call("transpose", type, x, axes=axes)
 
 
 @row(ops.transpose)
-def transpose(out: Draft, node: Node, x: Term) -> Term:
+def transpose(out: TermBuilder, node: Node, x: Term) -> Term:
     return _transposed(out, x, node.attrs["axes"])
 
 
 @row(ops.slice)
-def slice_(out: Draft, node: Node, x: Term) -> Term:
+def slice_(out: TermBuilder, node: Node, x: Term) -> Term:
     for axis, (start, size, step) in enumerate(zip(*(node.attrs[key] for key in ("starts", "sizes", "steps")))):
         shape = list(x.type.shape)
         extent, shape[axis] = shape[axis], size
@@ -145,53 +145,53 @@ def slice_(out: Draft, node: Node, x: Term) -> Term:
 
 
 @row(ops.concat)
-def concat(out: Draft, node: Node, *parts: Term) -> Term:
+def concat(out: TermBuilder, node: Node, *parts: Term) -> Term:
     return out.call("concatenate", node.output.type, out.tuple(parts), axis=node.attrs["axis"])
 
 
 @row(ops.pad, when=lambda node: _is_fixed(node.attrs["pads"]))
-def pad(out: Draft, node: Node, x: Term, fill: Term) -> Term:
+def pad(out: TermBuilder, node: Node, x: Term, fill: Term) -> Term:
     return out.call("nn.pad", node.output.type, x, fill, pad_width=node.attrs["pads"])
 
 
 @row(ops.gather)
-def gather(out: Draft, node: Node, x: Term, *indices: Term) -> Term:
+def gather(out: TermBuilder, node: Node, x: Term, *indices: Term) -> Term:
     if len(indices) == 1:
         return out.call("take", node.output.type, x, *indices, axis=0, mode="fast")
     return out.call("gather_nd", node.output.type, x, out.stack(indices))
 
 
 @row(ops.scatter)
-def scatter(out: Draft, node: Node, x: Term, updates: Term, *indices: Term) -> Term:
+def scatter(out: TermBuilder, node: Node, x: Term, updates: Term, *indices: Term) -> Term:
     return out.call("scatter_nd", x.type, x, out.stack(indices), updates, mode=_SCATTERS[node.attrs["kind"]])
 
 
 @row(ops.reduce)
-def reduce(out: Draft, node: Node, x: Term) -> Term:
+def reduce(out: TermBuilder, node: Node, x: Term) -> Term:
     kind = node.attrs["kind"]
     operator = {"max": "any", "min": "all"}[kind] if x.type.dtype == BOOL else kind
     return out.call(operator, node.output.type, x, axis=node.attrs["axes"], keepdims=True)
 
 
 @row(ops.mean, when=lambda node: bool(axes_of(node.attrs["axes"], node.inputs[0].rank)))
-def mean(out: Draft, node: Node, x: Term) -> Term:
+def mean(out: TermBuilder, node: Node, x: Term) -> Term:
     axes = axes_of(node.attrs["axes"], x.type.rank)
     return out.call("mean", node.output.type, x, axis=axes, keepdims=bool(node.attrs["keepdims"]))
 
 
 @row(ops.arg_reduce)
-def arg_reduce(out: Draft, node: Node, x: Term) -> Term:
+def arg_reduce(out: TermBuilder, node: Node, x: Term) -> Term:
     type = TensorType(node.output.shape, I32)
     return out.cast(out.call(f"arg{node.attrs['kind']}", type, x, axis=[node.attrs["axis"]], keepdims=True), I64)
 
 
 @row(ops.cumulate, when=lambda node: node.attrs["kind"] in ("sum", "prod"))
-def cumulate(out: Draft, node: Node, x: Term) -> Term:
+def cumulate(out: TermBuilder, node: Node, x: Term) -> Term:
     return out.call(f"cum{node.attrs['kind']}", x.type, x, axis=node.attrs["axis"])
 
 
 @row(ops.top_k)
-def top_k(out: Draft, node: Node, x: Term) -> list[Term]:
+def top_k(out: TermBuilder, node: Node, x: Term) -> list[Term]:
     """In Relay, a `k` of 0 sorts the whole axis."""
     k = node.attrs["k"]
     if k == 0:
@@ -206,7 +206,7 @@ def top_k(out: Draft, node: Node, x: Term) -> list[Term]:
 
 
 @row(ops.matmul)
-def matmul(out: Draft, node: Node, a: Term, b: Term) -> Term:
+def matmul(out: TermBuilder, node: Node, a: Term, b: Term) -> Term:
     *batch, rows, depth = a.type.shape
     columns, count = b.type.shape[-1], dims.product(batch)
     if b.type.rank == 2:
@@ -220,7 +220,7 @@ def matmul(out: Draft, node: Node, a: Term, b: Term) -> Term:
 
 
 @row(ops.linear, when=lambda node: node.inputs[1].rank == 2 <= node.inputs[0].rank)
-def linear(out: Draft, node: Node, x: Term, weight: Term, bias: Term | None = None) -> Term:
+def linear(out: TermBuilder, node: Node, x: Term, weight: Term, bias: Term | None = None) -> Term:
     type = TensorType((*x.type.shape[:-1], weight.type.shape[0]), x.type.dtype)
     product = out.call("nn.dense", type, x, weight, units=None)
     return out.call("add", node.output.type, product, bias) if bias else product
@@ -236,7 +236,7 @@ def _is_image_window(node: Node) -> bool:
 
 
 @row(ops.conv, when=lambda node: _is_image_window(node) and node.inputs[1].type.is_static)
-def conv(out: Draft, node: Node, x: Term, weight: Term) -> Term:
+def conv(out: TermBuilder, node: Node, x: Term, weight: Term) -> Term:
     channels, _, *taps = weight.type.shape
     sizes = {"groups": node.attrs["groups"], "channels": channels, "kernel_size": taps}
     return out.call(f"nn.conv{len(taps)}d", node.output.type, x, weight, **_window(node), **sizes)
@@ -260,7 +260,7 @@ def _is_plain_transpose(node: Node) -> bool:
 
 
 @row(ops.conv_transpose, when=_is_plain_transpose)
-def conv_transpose(out: Draft, node: Node, x: Term, weight: Term) -> Term:
+def conv_transpose(out: TermBuilder, node: Node, x: Term, weight: Term) -> Term:
     (near, far), taps = _crops(node), weight.type.shape[2:]
     sides = {"padding": [*near, *(max(crop, 0) for crop in far)], "output_padding": [max(-crop, 0) for crop in far]}
     sizes = {"groups": node.attrs["groups"], "channels": node.output.shape[1], "kernel_size": taps}
@@ -274,7 +274,7 @@ def _is_pool(node: Node) -> bool:
 
 
 @row(ops.pool, when=_is_pool)
-def pool(out: Draft, node: Node, x: Term) -> Term:
+def pool(out: TermBuilder, node: Node, x: Term) -> Term:
     sizes, type = node.attrs["sizes"], node.output.type
     if node.attrs["kind"] == "max":
         return out.call(f"nn.max_pool{len(sizes)}d", type, x, pool_size=sizes, **_window(node))
@@ -283,12 +283,12 @@ def pool(out: Draft, node: Node, x: Term) -> Term:
 
 
 @row(ops.relu)
-def relu(out: Draft, node: Node, x: Term) -> Term:
+def relu(out: TermBuilder, node: Node, x: Term) -> Term:
     return out.call("nn.relu", x.type, x)
 
 
 @row(ops.softmax, ops.log_softmax)
-def softmax(out: Draft, node: Node, x: Term) -> Term:
+def softmax(out: TermBuilder, node: Node, x: Term) -> Term:
     return out.call(f"nn.{node.op}", x.type, x, axis=node.attrs["axis"])
 
 
@@ -298,7 +298,7 @@ def _has_vectors(node: Node, count: int, axis: int) -> bool:
 
 
 @row(ops.batch_norm, when=lambda node: _has_vectors(node, 4, node.attrs["axis"]))
-def batch_norm(out: Draft, node: Node, x: Term, *vectors: Term) -> Term:
+def batch_norm(out: TermBuilder, node: Node, x: Term, *vectors: Term) -> Term:
     types = x.type, *(vector.type for vector in vectors[2:])
     axis, epsilon = axis_of(node.attrs["axis"], x.type.rank), float(node.attrs["epsilon"])
     return out.fields(out.call("nn.batch_norm", types, x, *vectors, axis=axis, epsilon=epsilon))[0]
@@ -310,12 +310,12 @@ def _normalises_rows(node: Node) -> bool:
 
 
 @row(ops.layer_norm, when=_normalises_rows)
-def layer_norm(out: Draft, node: Node, x: Term, *vectors: Term) -> Term:
+def layer_norm(out: TermBuilder, node: Node, x: Term, *vectors: Term) -> Term:
     return out.call("nn.layer_norm", x.type, x, *vectors, epsilon=float(node.attrs["epsilon"]))
 
 
 @row(ops.group_norm, when=lambda node: node.inputs[0].rank > 2 and node.inputs[0].type.is_static)
-def group_norm(out: Draft, node: Node, x: Term) -> Term:
+def group_norm(out: TermBuilder, node: Node, x: Term) -> Term:
     unused = [literal([fill] * fixed(node.output.shape[1]), x.type.dtype) for fill in (1, 0)]
     sizes = {"num_groups": node.attrs["groups"], "epsilon": float(node.attrs["epsilon"])}
     return out.call("nn.group_norm", x.type, x, *unused, **sizes, center=False, scale=False)

@@ -1,4 +1,4 @@
-"""A dialect's table: which of our operations it has, and how it spells them."""
+"""A dialect's table: which of our operations it has, and how it emits them."""
 
 from __future__ import annotations
 
@@ -22,18 +22,18 @@ class Row(NamedTuple):
     operands: Operands | None
 
 
-class Spelling:
+class Dialect:
     """The operations of one dialect, and the element types that it has at all.
 
     Arithmetic on constants of up to `folded` elements is worked out instead of written.
     """
 
-    def __init__(self, dialect: str, dtypes: Collection[DType] = DTYPES, folded: int = 0) -> None:
-        self.dialect, self.dtypes, self.folded = dialect, dtypes, folded
+    def __init__(self, name: str, dtypes: Collection[DType] = DTYPES, folded: int = 0) -> None:
+        self.name, self.dtypes, self.folded = name, dtypes, folded
         self._rows: dict[Op, list[Row]] = {}
         self.substitutes: dict[Op, list[Substitute]] = {}
 
-    def row(self, *spelled: Op, when: Condition | None = None, operands: Operands | None = None) -> Callable[[_R], _R]:
+    def row(self, *emitted: Op, when: Condition | None = None, operands: Operands | None = None) -> Callable[[_R], _R]:
         """Registers `rule(out, node, *operands)` for the nodes that meet `when`. The first row that fits is taken.
 
         `operands` replaces a node's inputs by earlier values, where the dialect does the steps between by itself. The
@@ -41,7 +41,7 @@ class Spelling:
         """
 
         def register(rule: _R) -> _R:
-            for op in spelled:
+            for op in emitted:
                 self._rows.setdefault(op, []).append(Row(rule, when, operands))
             return rule
 
@@ -62,8 +62,8 @@ class Spelling:
             return next((row for row in self._rows.get(node.op, ()) if row.when is None or row.when(node)), None)
         return None
 
-    def spell(self, out: Any, node: Node, operands: Sequence[Any]) -> Any:
-        """Applies the row of a node of a legalised graph. `out` and `operands` are whatever the writer makes them."""
+    def emit(self, out: Any, node: Node, operands: Sequence[Any]) -> Any:
+        """Applies the row of a node of a legalized graph. `out` and `operands` are whatever the writer makes them."""
         row = self.find(node)
         assert row is not None, node
         return row.rule(out, node, *operands)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats.mil.composing import MOST_AXES, Composer, Operand, held_as
+from graphweld.formats.mil.builder import MOST_AXES, FunctionBuilder, Operand, held_as
 from graphweld.formats.mil.dtypes import element_named
 from graphweld.formats.mil.syntax import Variable
-from graphweld.formats.writing import Spelling, of_dtypes, unbroadcast, unwrapped
+from graphweld.formats.writing import Dialect, of_dtypes, unbroadcast, unwrapped
 from graphweld.formats.writing.checks import is_check
-from graphweld.formats.writing.spelling import Row
+from graphweld.formats.writing.dialect import Row
 from graphweld.formats.writing.substitutes.tensors import gather_rows, scatter_rows
 from graphweld.ir import Dim, Node, TensorType, Value, dims
 from graphweld.ir.types import BOOL, F16, F32, I8, I16, I32, I64, U8, U16
@@ -28,15 +28,15 @@ def has_too_many_axes(node: Node) -> bool:
     return any(value.rank > MOST_AXES for value in (*node.inputs, *node.outputs))
 
 
-class _RankedSpelling(Spelling):
+class _RankedDialect(Dialect):
     """Only a reshape may have too many axes, in the hope that it meets another. See `ranks.py`."""
 
     def find(self, node: Node) -> Row | None:
         return None if has_too_many_axes(node) and node.op is not ops.reshape else super().find(node)
 
 
-SPELLING = _RankedSpelling("MIL", NUMBERS | _SMALL | {BOOL})
-row = SPELLING.row
+MIL = _RankedDialect("MIL", NUMBERS | _SMALL | {BOOL})
+row = MIL.row
 
 is_real, is_number = of_dtypes(REALS), of_dtypes(NUMBERS)
 
@@ -78,12 +78,12 @@ def _unexpanded(node: Node) -> list[Value]:
 
 
 @row(ops.constant, ops.missing)
-def _constant(out: Composer, node: Node) -> Operand:
+def _constant(out: FunctionBuilder, node: Node) -> Operand:
     return out.store(node)
 
 
 @row(ops.cast)
-def _cast(out: Composer, node: Node, x: Operand) -> Operand:
+def _cast(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     dtype = held_as(node.output.dtype)
     return x if held_as(node.inputs[0].dtype) == dtype else out.define(node, "cast", x=x, dtype=element_named(dtype))
 
@@ -91,17 +91,17 @@ def _cast(out: Composer, node: Node, x: Operand) -> Operand:
 @row(ops.floor, ops.ceil, ops.round, ops.sqrt, ops.exp, ops.tanh, ops.sigmoid, ops.erf, ops.sin, ops.cos, when=is_real)
 @row(ops.relu, when=is_real)
 @row(ops.abs, when=is_number)
-def _unary(out: Composer, node: Node, x: Operand) -> Operand:
+def _unary(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     return out.define(node, node.op.name, x=x)
 
 
 @row(ops.log)
-def _log(out: Composer, node: Node, x: Operand) -> Operand:
+def _log(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     return out.define(node, "log", x=x, epsilon=np.zeros((), node.output.dtype))
 
 
 @row(ops.bit_not, when=of_dtypes({BOOL}))
-def _not(out: Composer, node: Node, x: Operand) -> Operand:
+def _not(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     return out.define(node, "logical_not", x=x)
 
 
@@ -112,12 +112,12 @@ _RENAMED = {"div": "real_div", "bit_and": "logical_and", "bit_or": "logical_or",
 @row(ops.equal, ops.not_equal, ops.less, ops.less_equal, when=is_number, operands=_unexpanded)
 @row(ops.div, when=is_real, operands=_unexpanded)
 @row(ops.bit_and, ops.bit_or, ops.bit_xor, when=of_dtypes({BOOL}), operands=_unexpanded)
-def _binary(out: Composer, node: Node, x: Operand, y: Operand) -> Operand:
+def _binary(out: FunctionBuilder, node: Node, x: Operand, y: Operand) -> Operand:
     return out.define(node, _RENAMED.get(node.op.name, node.op.name), x=x, y=y)
 
 
 @row(ops.div, ops.rem, when=is_number, operands=_unexpanded)
-def _truncating(out: Composer, node: Node, x: Operand, y: Operand) -> Operand:
+def _truncating(out: FunctionBuilder, node: Node, x: Operand, y: Operand) -> Operand:
     """MIL rounds a quotient down, which is toward zero only for magnitudes."""
     operation, type = "floor_div" if node.op is ops.div else "mod", node.output.type
     if all(value.made_by(ops.abs) for value in node.inputs):
@@ -133,7 +133,7 @@ def _truncating(out: Composer, node: Node, x: Operand, y: Operand) -> Operand:
 
 
 @row(ops.atan2, when=lambda node: number_in(node.inputs[1]) == 1, operands=_unexpanded)
-def _atan(out: Composer, node: Node, x: Operand, one: Operand) -> Operand:
+def _atan(out: FunctionBuilder, node: Node, x: Operand, one: Operand) -> Operand:
     return out.define(node, "atan", x=x)
 
 
@@ -144,23 +144,23 @@ def _choices(node: Node) -> list[Value]:
 
 
 @row(ops.select, when=of_dtypes(NUMBERS | {BOOL}, at=1), operands=_choices)
-def _select(out: Composer, node: Node, condition: Operand, a: Operand, b: Operand) -> Operand:
+def _select(out: FunctionBuilder, node: Node, condition: Operand, a: Operand, b: Operand) -> Operand:
     return out.define(node, "select", cond=condition, a=a, b=b)
 
 
 @row(ops.iota)
-def _iota(out: Composer, node: Node) -> Operand:
+def _iota(out: FunctionBuilder, node: Node) -> Operand:
     return out.define(node, "range_1d", start=0, end=out.scalar(node.attrs["size"]), step=1)
 
 
 @row(ops.size_value)
-def _size_value(out: Composer, node: Node) -> Operand:
+def _size_value(out: FunctionBuilder, node: Node) -> Operand:
     size, dtype = out.scalar(node.attrs["size"]), held_as(node.output.dtype)
     return size if dtype == I32 else out.define(node, "cast", x=size, dtype=element_named(dtype))
 
 
 @row(ops.define_size)
-def _define_size(out: Composer, node: Node, count: Operand) -> list[Operand]:
+def _define_size(out: FunctionBuilder, node: Node, count: Operand) -> list[Operand]:
     out.counts[node.attrs["symbol"]] = count
     return []
 
@@ -170,8 +170,8 @@ def _is_empty(node: Node) -> bool:
 
 
 @row(ops.reshape, ops.slice, ops.broadcast, when=_is_empty, operands=lambda node: [])
-def _empty(out: Composer, node: Node) -> Operand:
-    """In MIL's own spelling of these, a size of 0 has another meaning or none."""
+def _empty(out: FunctionBuilder, node: Node) -> Operand:
+    """In MIL's own form of these, a size of 0 has another meaning or none."""
     return out.define(node, "fill", shape=out.vector(node.output.shape), value=np.zeros((), node.output.dtype))
 
 
@@ -180,7 +180,7 @@ def _unshaped(node: Node) -> list[Value]:
 
 
 @row(ops.reshape, when=lambda node: 0 not in node.output.shape, operands=_unshaped)
-def _reshape(out: Composer, node: Node, x: Operand) -> Operand:
+def _reshape(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     if node.inputs[0].shape == node.output.shape:
         return x
     if not node.output.rank:
@@ -191,41 +191,41 @@ def _reshape(out: Composer, node: Node, x: Operand) -> Operand:
 
 
 @row(ops.transpose)
-def _transpose(out: Composer, node: Node, x: Operand) -> Operand:
+def _transpose(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     return out.define(node, "transpose", x=x, perm=list(node.attrs["axes"]))
 
 
 @row(ops.broadcast, when=lambda node: number_in(node.output) is not None and node.output.dtype not in _SMALL)
-def _fill(out: Composer, node: Node, x: Operand) -> Operand:
+def _fill(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     return out.define(node, "fill", shape=out.vector(node.output.shape), value=x)
 
 
 @row(ops.broadcast, when=lambda node: node.inputs[0].rank == node.output.rank and node.output.dtype not in _SMALL)
-def _tile(out: Composer, node: Node, x: Operand) -> Operand:
+def _tile(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     repeats = [1 if have == want else want for have, want in zip(node.inputs[0].shape, node.output.shape)]
     return out.define(node, "tile", x=x, reps=out.vector(repeats))
 
 
 @row(ops.broadcast, when=lambda node: not node.inputs[0].rank and set(node.output.shape) == {1})
-def _expand(out: Composer, node: Node, x: Operand) -> Operand:
+def _expand(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     return out.define(node, "expand_dims", x=x, axes=list(range(node.output.rank)))
 
 
 @row(ops.broadcast, when=lambda node: not node.inputs[0].rank and node.output.dtype not in _SMALL)
-def _repeat(out: Composer, node: Node, x: Operand) -> Operand:
+def _repeat(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     axes = list(range(node.output.rank))
     one = out.step("expand_dims", TensorType([1 for _ in axes], node.output.dtype), x=x, axes=axes)
     return out.define(node, "tile", x=one, reps=out.vector(node.output.shape))
 
 
-@SPELLING.substitute(ops.broadcast)
+@MIL.substitute(ops.broadcast)
 def _new_axes_first(node: Node, x: Value) -> Value | None:
     added = node.output.rank - x.rank
     return ops.broadcast(ops.unsqueeze(x, range(added)), node.output.shape) if added else None
 
 
 @row(ops.slice, when=lambda node: set(node.attrs["steps"]) == {1})
-def _slice(out: Composer, node: Node, x: Operand) -> Operand:
+def _slice(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     sizes = [-1 if not are_fixed(n) and n == whole else n for n, whole in zip(node.output.shape, node.inputs[0].shape)]
     return out.define(node, "slice_by_size", x=x, begin=out.vector(node.attrs["starts"]), size=out.vector(sizes))
 
@@ -239,7 +239,7 @@ def _needs_no_clamping(node: Node) -> bool:
 
 
 @row(ops.slice, when=_needs_no_clamping)
-def _strided_slice(out: Composer, node: Node, x: Operand) -> Operand:
+def _strided_slice(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     (axis,), axes = _cut_axes(node), range(node.output.rank)
     start, size, step = _cut(node, axis)
     is_open = not are_fixed(node.inputs[0].shape[axis])
@@ -257,7 +257,7 @@ def _strided_slice(out: Composer, node: Node, x: Operand) -> Operand:
     )
 
 
-@SPELLING.substitute(ops.slice)
+@MIL.substitute(ops.slice)
 def _cut_then_stride(node: Node, x: Value) -> Value | None:
     if node.output.type.is_static and x.type.is_static and are_fixed(*node.attrs["starts"]):
         return None
@@ -283,7 +283,7 @@ def _cut_axes(node: Node) -> list[int]:
 
 
 @row(ops.concat, when=of_dtypes(NUMBERS | {BOOL}))
-def _concat(out: Composer, node: Node, *parts: Operand) -> Operand:
+def _concat(out: FunctionBuilder, node: Node, *parts: Operand) -> Operand:
     return out.define(node, "concat", values=parts, axis=node.attrs["axis"], interleave=False)
 
 
@@ -292,7 +292,7 @@ def pads_of(node: Node) -> list[Dim]:
 
 
 @row(ops.pad, when=lambda node: is_real(node) and are_fixed(*pads_of(node)) and number_in(node.inputs[1]) is not None)
-def _pad(out: Composer, node: Node, x: Operand, fill: Operand) -> Operand:
+def _pad(out: FunctionBuilder, node: Node, x: Operand, fill: Operand) -> Operand:
     return out.define(node, "pad", x=x, pad=pads_of(node), mode="constant", constant_val=fill)
 
 
@@ -301,13 +301,13 @@ def _with_plain_index(node: Node) -> list[Value]:
 
 
 @row(ops.gather, when=lambda node: len(node.inputs) == 2 and node.output.dtype != BOOL, operands=_with_plain_index)
-def _gather(out: Composer, node: Node, x: Operand, index: Operand) -> Operand:
+def _gather(out: FunctionBuilder, node: Node, x: Operand, index: Operand) -> Operand:
     return out.define(node, "gather", x=x, indices=index, axis=0, batch_dims=0, validate_indices=is_check(node))
 
 
 # These come before the shared widening, which would cast a whole table to no purpose.
-SPELLING.substitute(ops.gather)(gather_rows)
-SPELLING.substitute(ops.scatter)(scatter_rows)
+MIL.substitute(ops.gather)(gather_rows)
+MIL.substitute(ops.scatter)(scatter_rows)
 
 _SCATTER_MODES = {"set": "update", "sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
@@ -317,7 +317,7 @@ def _scatters_rows(node: Node) -> bool:
 
 
 @row(ops.scatter, when=_scatters_rows, operands=_with_plain_index)
-def _scatter(out: Composer, node: Node, x: Operand, updates: Operand, index: Operand) -> Operand:
+def _scatter(out: FunctionBuilder, node: Node, x: Operand, updates: Operand, index: Operand) -> Operand:
     mode = _SCATTER_MODES[node.attrs["kind"]]
     return out.define(
         node, "scatter", data=x, indices=index, updates=updates, axis=0, mode=mode, validate_indices=False
@@ -328,7 +328,7 @@ def _sums_one_number(node: Node) -> bool:
     return node.attrs["kind"] == "sum" and number_in(node.inputs[0]) is not None and node.inputs[0].type.is_static
 
 
-@SPELLING.substitute(ops.reduce)
+@MIL.substitute(ops.reduce)
 def _multiple(node: Node, x: Value) -> Value | None:
     """The gradient of a sum starts so, and coremltools' loader fails when it works out a reduction by itself."""
     if not _sums_one_number(node):
@@ -338,29 +338,29 @@ def _multiple(node: Node, x: Value) -> Value | None:
 
 
 @row(ops.reduce, when=lambda node: is_number(node) and not _sums_one_number(node))
-def _reduce(out: Composer, node: Node, x: Operand) -> Operand:
+def _reduce(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     return out.define(node, f"reduce_{node.attrs['kind']}", x=x, axes=list(node.attrs["axes"]), keep_dims=True)
 
 
 @row(ops.mean, when=lambda node: is_real(node) and bool(axes_of(node.attrs["axes"], node.inputs[0].rank)))
-def _mean(out: Composer, node: Node, x: Operand) -> Operand:
+def _mean(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     axes = list(axes_of(node.attrs["axes"], node.inputs[0].rank))
     return out.define(node, "reduce_mean", x=x, axes=axes, keep_dims=bool(node.attrs["keepdims"]))
 
 
 @row(ops.arg_reduce, when=is_number)
-def _arg_reduce(out: Composer, node: Node, x: Operand) -> Operand:
+def _arg_reduce(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     operation = f"reduce_arg{node.attrs['kind']}"
     return out.define(node, operation, x=x, axis=node.attrs["axis"], keep_dims=True, output_dtype="int32")
 
 
 @row(ops.cumulate, when=lambda node: is_number(node) and node.attrs["kind"] == "sum")
-def _cumsum(out: Composer, node: Node, x: Operand) -> Operand:
+def _cumsum(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     return out.define(node, "cumsum", x=x, axis=node.attrs["axis"], exclusive=False, reverse=False)
 
 
 @row(ops.top_k, when=lambda node: is_number(node) and are_fixed(node.attrs["k"]))
-def _top_k(out: Composer, node: Node, x: Operand) -> list[Operand]:
+def _top_k(out: FunctionBuilder, node: Node, x: Operand) -> list[Operand]:
     results = out.declare(node, node.outputs)
     options = {"sort": True, "return_indices": True, "output_indices_dtype": "int32"}
     out.emit("topk", results, x=x, k=node.attrs["k"], axis=-1, ascending=not node.attrs["largest"], **options)

@@ -9,28 +9,28 @@ from functools import partial
 
 from graphweld import ops
 from graphweld.errors import UnsupportedError
+from graphweld.formats.writing.canonicalization import canonical_form, canonicalize
 from graphweld.formats.writing.checks import with_checks_as_lookups
+from graphweld.formats.writing.dialect import Dialect, Substitute
 from graphweld.formats.writing.folding import captured_constants, within_dtypes, worked_out
 from graphweld.formats.writing.grouping import group
 from graphweld.formats.writing.naming import Names
-from graphweld.formats.writing.spelling import Spelling, Substitute
 from graphweld.formats.writing.substitutes import substitutes
-from graphweld.formats.writing.tidying import tidied, tidy
 from graphweld.ir import Array, Builder, Graph, Node, Region, Value, current
 from graphweld.ir.copying import copy_node, inline, rebuild
 
 
-def legalise(graph: Graph, spelling: Spelling) -> Graph:
+def legalize(graph: Graph, dialect: Dialect) -> Graph:
     """An equivalent graph in which every node has a row, or a refusal that names the first that cannot have one.
 
     Composites are decomposed, and primitives replaced as `substitutes.py` says. Constants and missing constants need
     rows like any other node. The result is only for writing: its nodes have the operands that their rows asked for.
     """
     for name, type in (*graph.inputs.items(), *graph.outputs.items()):
-        if type.dtype not in spelling.dtypes:
-            raise UnsupportedError(f"{spelling.dialect} has no {type.dtype}, which {name!r} is", remedy=_REMEDY)
-    body = tidy(within_dtypes(with_checks_as_lookups(ops.without_slopes(graph.body)), spelling.dtypes))
-    return graph.with_body(_shortened(_legal(body, spelling), spelling))
+        if type.dtype not in dialect.dtypes:
+            raise UnsupportedError(f"{dialect.name} has no {type.dtype}, which {name!r} is", remedy=_REMEDY)
+    body = canonicalize(within_dtypes(with_checks_as_lookups(ops.without_slopes(graph.body)), dialect.dtypes))
+    return graph.with_body(_shortened(_legal(body, dialect), dialect))
 
 
 def writes_as_outputs(graph: Graph) -> Graph:
@@ -44,37 +44,37 @@ MOST_INLINE = 64  # elements, which is about what fits a line or two of text
 _REMEDY = "Choose another dialect, or cut the graph before this point with outputs= or --output."
 
 
-def _legal(region: Region, spelling: Spelling, known: Sequence[Array | None] = ()) -> Region:
+def _legal(region: Region, dialect: Dialect, known: Sequence[Array | None] = ()) -> Region:
     """`known` holds the values of the last parameters, where they are constant."""
     with Builder() as builder:
         params = [builder.parameter(param.type) for param in region.params]
         for at, array in enumerate(known, len(params) - len(known)):
             params[at] = params[at] if array is None else ops.constant(array)
-        return builder.finish(inline(region, params, partial(_visit, spelling, ()))).pruned()
+        return builder.finish(inline(region, params, partial(_visit, dialect, ()))).pruned()
 
 
-def _visit(spelling: Spelling, trail: tuple[Substitute, ...], old: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+def _visit(dialect: Dialect, trail: tuple[Substitute, ...], old: Node, inputs: Sequence[Value]) -> Sequence[Value]:
     """`trail` holds the substitutes that led to this node, none of which may be used again."""
     node = Node(old.op, inputs, old.attrs, [value.type for value in old.outputs], current().origin)
-    if simpler := _draft(tidied, node):
-        return inline(*simpler, partial(_visit, spelling, trail))
+    if simpler := _draft(canonical_form, node):
+        return inline(*simpler, partial(_visit, dialect, trail))
     # A broadcast waits until it is clear that a row needs it.
-    if node.op is not ops.broadcast and (arrays := worked_out(node, spelling.folded)):
+    if node.op is not ops.broadcast and (arrays := worked_out(node, dialect.folded)):
         return [ops.constant(array) for array in arrays]
-    if spelling.find(node):
-        known = captured_constants(node, spelling.folded) if node.regions else ()
-        return copy_node(node, inputs, **{key: _legal(inner, spelling, known) for key, inner in node.regions.items()})
-    for substitute in (*spelling.substitutes.get(node.op, ()), *substitutes(node.op)):
+    if dialect.find(node):
+        known = captured_constants(node, dialect.folded) if node.regions else ()
+        return copy_node(node, inputs, **{key: _legal(inner, dialect, known) for key, inner in node.regions.items()})
+    for substitute in (*dialect.substitutes.get(node.op, ()), *substitutes(node.op)):
         # What a region holds is smaller than the node, so using a substitute again there comes to an end.
         if (substitute not in trail or node.regions) and (draft := _draft(substitute, node)):
             with suppress(UnsupportedError):  # what it built until then is dead, and will be pruned
-                return inline(*draft, partial(_visit, spelling, (*trail, substitute)))
+                return inline(*draft, partial(_visit, dialect, (*trail, substitute)))
     if isinstance(node.op, ops.Composite) or node.op is group:
         body = node.attrs["body"] if node.op is group else _decomposition(node)
-        return inline(body, inputs, partial(_visit, spelling, trail))
+        return inline(body, inputs, partial(_visit, dialect, trail))
     kind = f"{node.attrs['kind']} " if "kind" in node.attrs else ""
     types = ", ".join(str(value.type) for value in node.inputs or node.outputs)
-    raise UnsupportedError(f"{spelling.dialect} cannot express {kind}{node.op}({types})", remedy=_REMEDY)
+    raise UnsupportedError(f"{dialect.name} cannot express {kind}{node.op}({types})", remedy=_REMEDY)
 
 
 def _decomposition(node: Node) -> Region:
@@ -90,18 +90,18 @@ def _draft(substitute: Substitute, node: Node) -> tuple[Region, list[Value]] | N
         return draft.finish([results] if isinstance(results, Value) else results).pruned(), list(draft.captured)
 
 
-def _shortened(region: Region, spelling: Spelling) -> Region:
+def _shortened(region: Region, dialect: Dialect) -> Region:
     """The region with the operands that the rows ask for, and without what only led to the others."""
     values = {param: param for param in region.params}
     nodes = []
     for old in region.nodes:
-        row = spelling.find(old)
+        row = dialect.find(old)
         if row is None and old.op is ops.require:  # the builder adds these by itself
             continue
         operands = row.operands(old) if row and row.operands else old.inputs
-        attrs = {**old.attrs, **{key: _shortened(inner, spelling) for key, inner in old.regions.items()}}
+        attrs = {**old.attrs, **{key: _shortened(inner, dialect) for key, inner in old.regions.items()}}
         op = old.op
-        if op is ops.broadcast and (arrays := worked_out(old, spelling.folded)):
+        if op is ops.broadcast and (arrays := worked_out(old, dialect.folded)):
             op, operands, attrs = ops.constant, (), {"value": arrays[0], "name": None}
         nodes.append(Node(op, [values[x] for x in operands], attrs, [x.type for x in old.outputs], old.origin))
         values.update(zip(old.outputs, nodes[-1].outputs))

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats.writing import Spelling, of_dtypes, unbroadcast
-from graphweld.formats.writing.spelling import (
+from graphweld.formats.writing import Dialect, of_dtypes, unbroadcast
+from graphweld.formats.writing.dialect import (
     crops,
     filling,
     has_fixed_crops,
@@ -44,22 +44,22 @@ def literal(array: Array) -> Call:
     return Call("scalar_tensor.default", numbers, dtype=array.dtype, **_PLACEMENT)
 
 
-def aten_spelling(dialect: str) -> Spelling:
+def aten_dialect(name: str) -> Dialect:
     """A table to which the dialect can add its own rows."""
-    spelling = Spelling(dialect)
-    for rule, spelled, options in _ROWS:
-        spelling.row(*spelled, **options)(rule)
-    spelling.substitute(ops.constant)(_from_literals)
-    spelling.substitute(ops.conv_transpose)(cropped_afterwards)
-    return spelling
+    dialect = Dialect(name)
+    for rule, emitted, options in _ROWS:
+        dialect.row(*emitted, **options)(rule)
+    dialect.substitute(ops.constant)(_from_literals)
+    dialect.substitute(ops.conv_transpose)(cropped_afterwards)
+    return dialect
 
 
 _ROWS: list[tuple[Callable[..., Any], tuple[Op, ...], dict[str, Any]]] = []
 
 
-def _row(*spelled: Op, **options: Any) -> Callable[[Callable[..., Any]], None]:
+def _row(*emitted: Op, **options: Any) -> Callable[[Callable[..., Any]], None]:
     """These rules need no writer, so they take only the node and its operands."""
-    return lambda rule: _ROWS.append((lambda _, *arguments: rule(*arguments), spelled, options))
+    return lambda rule: _ROWS.append((lambda _, *arguments: rule(*arguments), emitted, options))
 
 
 def _plain(op: Op, target: str, dtypes: Collection[DType], **kwargs: Any) -> None:

@@ -12,11 +12,11 @@ import numpy as np
 
 from graphweld.errors import UnsupportedError
 from graphweld.formats.relay.terms import Block, Term, attribute_text, listed, tuple_of
-from graphweld.formats.writing import Names, Spelling
+from graphweld.formats.writing import Dialect, Names
 from graphweld.ir import Dim, DType, Region, TensorType, dims
 from graphweld.ir.types import BOOL, F16, F32, F64, I32, I64
 
-RELAY = Spelling("relay")
+RELAY = Dialect("relay")
 
 SIZE = TensorType((), I64)
 _SUFFIXES = {F32: "f", F16: "f16", F64: "f64", I32: "", I64: "i64", BOOL: ""}  # all that TVM's parser reads
@@ -42,7 +42,7 @@ def is_number(term: Term, value: float) -> bool:
     )
 
 
-class Draft:
+class TermBuilder:
     def __init__(self, names: Names) -> None:
         self.names = names
         self.weights: dict[str, Term] = {}
@@ -61,7 +61,7 @@ class Draft:
         terms = dict(zip(region.params, arguments))
         for node in region.nodes:
             try:
-                results = RELAY.spell(self, node, [terms[value] for value in node.inputs])
+                results = RELAY.emit(self, node, [terms[value] for value in node.inputs])
             except UnsupportedError as error:
                 error.where = error.where or node.origin
                 raise

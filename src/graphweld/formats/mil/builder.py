@@ -1,4 +1,4 @@
-"""Collects the statements of a MIL function while a graph is being spelled."""
+"""Collects the statements of a MIL function while a graph is being emitted."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from graphweld.errors import Origin, UnsupportedError
 from graphweld.formats.mil.dtypes import element_named
 from graphweld.formats.mil.syntax import Block, Declaration, Literal, Statement, Type, Variable
-from graphweld.formats.writing import Names, Spelling
+from graphweld.formats.writing import Dialect, Names
 from graphweld.ir import Array, Dim, DType, Expr, Node, Region, TensorType, Value, dims
 from graphweld.ir.types import I32, I64, extremes
 
@@ -54,11 +54,11 @@ def literal(value: Any) -> Literal:
     return Literal(type_of(TensorType(array.shape, array.dtype)), array)
 
 
-class Composer:
+class FunctionBuilder:
     """What a row of the table writes to. `store` says how a constant node is written."""
 
-    def __init__(self, spelling: Spelling, names: Names, store: Callable[[Node], Operand]) -> None:
-        self.names, self.store, self._spelling = names, store, spelling
+    def __init__(self, dialect: Dialect, names: Names, store: Callable[[Node], Operand]) -> None:
+        self.names, self.store, self._dialect = names, store, dialect
         self.outermost = self._statements = list[Statement]()
         self.wanted: dict[Value, str] = {}  # the names that the graph's outputs must have
         self.sizes: ChainMap[Dim, Operand] = ChainMap()  # those computed so far; a map for each open block
@@ -69,7 +69,7 @@ class Composer:
         operands = dict(zip(region.params, arguments, strict=True))
         for node in region.nodes:
             try:
-                found = self._spelling.spell(self, node, [operands[value] for value in node.inputs])
+                found = self._dialect.emit(self, node, [operands[value] for value in node.inputs])
             except UnsupportedError as error:
                 error.where = error.where or Origin(*node.origin)
                 raise
