@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from graphweld.backends.allocation import first_fit
 from graphweld.backends.cpu.machine import CACHE_LINE
 from graphweld.fusion.buffers import Buffer
 from graphweld.fusion.indices import typical
@@ -79,22 +79,18 @@ def plan_arena(plan: Plan) -> Arena:
     products = _bounded_products(plan.steps, arena.defined)
     elastic = {buffer for buffer in lives if arena.is_elastic(buffer.nbytes)}
     sizes = {x: arena.most(_replaced(x.nbytes, products) if x in elastic else x.nbytes) for x in lives}
-    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)  # at each time, the stretches in use
-    busy: dict[bool, dict[str, set[int]]] = {False: {}, True: {}}  # when each slot is in use, by whether it is elastic
-    for buffer in sorted(lives, key=lambda buffer: -typical(sizes[buffer])):
-        size, life = sizes[buffer], lives[buffer]
-        if isinstance(size, int) and buffer not in elastic:
-            offset = _first_gap({stretch for time in life for stretch in taken[time]}, size)
-            for time in life:
-                taken[time].append((offset, offset + aligned(size)))
-            arena.offsets[buffer], arena.fixed_bytes = offset, max(arena.fixed_bytes, offset + aligned(size))
-        else:
-            alike = busy[buffer in elastic]
-            slot = next((slot for slot in alike if alike[slot].isdisjoint(life)), f"·slot{len(arena.slots)}")
-            alike.setdefault(slot, set()).update(life)
-            arena.slots[slot] = list(dict.fromkeys([*arena.slots.get(slot, ()), size]))
+    largest_first = sorted(lives, key=lambda buffer: -typical(sizes[buffer]))
+
+    fixed = {x: aligned(size) for x in largest_first if x not in elastic and isinstance(size := sizes[x], int)}
+    for (buffer, size), offset in zip(fixed.items(), first_fit([(size, lives[x]) for x, size in fixed.items()])):
+        arena.offsets[buffer], arena.fixed_bytes = offset, max(arena.fixed_bytes, offset + size)
+    for is_elastic in (False, True):
+        buffers, first = [x for x in largest_first if x not in fixed and (x in elastic) == is_elastic], len(arena.slots)
+        for buffer, number in zip(buffers, first_fit([(1, lives[buffer]) for buffer in buffers])):
+            slot = f"·slot{first + number}"
+            arena.slots[slot] = list(dict.fromkeys([*arena.slots.get(slot, ()), sizes[buffer]]))
             arena.offsets[buffer] = dims.symbol(slot)
-            if buffer in elastic:
+            if is_elastic:
                 arena.elastic[buffer] = slot
     return arena
 
@@ -113,15 +109,6 @@ def _bounded_products(steps: Sequence[Step], defined: set[str]) -> dict[dims.Mon
 
 def _replaced(size: Dim, products: dict[dims.Monomial, Dim]) -> Dim:
     return sum(n * products.get(atoms, dims.from_terms({atoms: 1})) for atoms, n in dims.terms(size).items())
-
-
-def _first_gap(stretches: set[tuple[int, int]], size: int) -> int:
-    offset = 0
-    for start, stop in sorted(stretches):
-        if start - offset >= size:
-            break
-        offset = max(offset, stop)
-    return offset
 
 
 def _note_lives(steps: Sequence[Step], time: int, lives: dict[Buffer, range]) -> int:
