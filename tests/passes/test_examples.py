@@ -8,11 +8,11 @@ import pytest
 
 from graphweld import ops, passes
 from graphweld.ir import types
-from graphweld.passes.engine import Rules, rewrite
+from graphweld.passes.rewriter import Rules, rewrite
 from tests.graphs import normal, trace
 from tests.passes.checking import assert_equivalent, expression, weight
 
-SUPPORT = {"constants", "engine", "failures", "names", "pipeline", "products"}
+SUPPORT = {"linear_layers", "pipeline", "rewriter", "speculation", "weight_names"}
 TRANSFORMS = {"batching", "mixed_precision", "scanning", "streaming"}  # they change a graph's meaning
 PASSES = sorted({module.name for module in pkgutil.iter_modules(passes.__path__)} - SUPPORT - TRANSFORMS)
 
@@ -20,10 +20,10 @@ PASSES = sorted({module.name for module in pkgutil.iter_modules(passes.__path__)
 def run_alone(module, region):
     if hasattr(module, "widen"):
         return rewrite(module.widen(region, strict=False), Rules())
-    if hasattr(module, "plan"):
-        return rewrite(region, Rules(), module.plan(region))
-    folding = importlib.import_module("graphweld.passes.folding")
-    needs_folding = module.__name__.endswith(("branches", "captures"))
+    if hasattr(module, "find_rewrites"):
+        return rewrite(region, Rules(), module.find_rewrites(region))
+    folding = importlib.import_module("graphweld.passes.constant_folding")
+    needs_folding = module.__name__.endswith(("dead_branch_elimination", "constant_sinking"))
     return rewrite(region, Rules(getattr(module, "RULES", Rules()), *[folding.RULES] * needs_folding))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.backends.cpu.targets import find_target
+from graphweld.constants import broadcast_literal
 from graphweld.errors import Origin
 from graphweld.formats import recipes
 from graphweld.formats.writing.grouping import outline
@@ -15,7 +16,6 @@ from graphweld.fusion.planner import schedule
 from graphweld.fusion.steps import Launch, walk
 from graphweld.ir import Graph, Node, Region, Value, current
 from graphweld.ir.copying import copy_node, rebuild
-from graphweld.passes.constants import known
 from graphweld.passes.pipeline import lower
 
 
@@ -38,7 +38,9 @@ def with_fusion_groups(graph: Graph, target: str | None = None, *, lowered: bool
 def _sources(launch: Launch, nodes: Mapping[int, Node]) -> Iterator[Node]:
     """The nodes that a kernel stands for. Unrelated ones share constants, so the origin of those tells nothing."""
     for node in launch.nodes:
-        if (source := nodes.get(node.origin.line or 0)) and (source.op is node.op or known(node.outputs[0]) is None):
+        if (source := nodes.get(node.origin.line or 0)) and (
+            source.op is node.op or broadcast_literal(node.outputs[0]) is None
+        ):
             yield source
 
 

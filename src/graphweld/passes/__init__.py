@@ -1,1 +1,1 @@
-"""Portable rewrites, one to a file, on one engine. `pipeline` puts them in order."""
+"""Portable graph-to-graph passes, one to a file. `pipeline` puts them in order."""

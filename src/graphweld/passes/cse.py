@@ -1,4 +1,4 @@
-"""Common subexpressions. The engine builds a node only if it has none with the same identity.
+"""Common subexpression elimination: the rewriter builds a node only if it has none with the same identity.
 
 >>> show(lambda x: ops.tanh(x + 1) * ops.tanh(1 + x))
 before: mul(tanh(add(x, 1)), tanh(add(1, x)))
@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from graphweld import ops
+from graphweld.constants import is_large
 from graphweld.ir import Node
-from graphweld.passes.constants import is_large
 
 _COMMUTATIVE = (ops.add, ops.mul, ops.equal, ops.not_equal, ops.bit_and, ops.bit_or, ops.bit_xor)
 

@@ -48,12 +48,12 @@ def to_half(graph: Graph, keep: Collection[str] = ()) -> Graph:
     kept = {*named, *(inner for node in named for region in node.regions.values() for inner in region.walk())}
     forced = [node for node in _out_of_range(graph.body) if node not in kept]
     writes = graph.body.results[len(graph.output_names) :]
-    plan = _Plan(graph.body, {*kept, *forced, *_index_arithmetic(graph.body)}, writes)
-    wanted = [F32 if at >= len(graph.output_names) else plan.dtype(x) for at, x in enumerate(graph.body.results)]
+    chosen = _TypeAssignment(graph.body, {*kept, *forced, *_index_arithmetic(graph.body)}, writes)
+    wanted = [F32 if at >= len(graph.output_names) else chosen.dtype(x) for at, x in enumerate(graph.body.results)]
     notes = graph.notes
     if places := list(dict.fromkeys(node.origin.name or node.op.name for node in forced)):
         notes += (f"float16 cannot hold the numbers in these, which stay float32: {', '.join(places)}",)
-    return replace(graph, body=_convert(graph.body, plan, wanted), notes=notes)
+    return replace(graph, body=_convert(graph.body, chosen, wanted), notes=notes)
 
 
 def read_keep_list(path: str | Path) -> list[str]:
@@ -153,7 +153,7 @@ def _passages(node: Node) -> Iterator[_Passage]:
         yield from (_Passage(inner, [y]) for y, inner in zip(node.outputs[carried:], results[carried:]))
 
 
-class _Plan:
+class _TypeAssignment:
     """Which float32 values stay float32."""
 
     def __init__(self, body: Region, kept: set[Node], writes: Sequence[Value]) -> None:
@@ -216,7 +216,7 @@ def _connected(passages: Sequence[_Passage]) -> Iterator[list[_Passage]]:
             yield group
 
 
-def _convert(region: Region, plan: _Plan, result_types: Iterable[DType]) -> Region:
+def _convert(region: Region, chosen: _TypeAssignment, result_types: Iterable[DType]) -> Region:
     forms: dict[tuple[Value, DType], Value] = {}
 
     def form(value: Value, dtype: DType) -> Value:
@@ -230,30 +230,30 @@ def _convert(region: Region, plan: _Plan, result_types: Iterable[DType]) -> Regi
             elif node and node.op is ops.cast:
                 forms[value, dtype] = ops.cast(form(node.inputs[0], dtype), dtype)
             else:
-                forms[value, dtype] = ops.cast(forms[value, plan.dtype(value)], dtype)
+                forms[value, dtype] = ops.cast(forms[value, chosen.dtype(value)], dtype)
         return forms[value, dtype]
 
     def convert(node: Node) -> Sequence[Value]:
-        dtype = F32 if node in plan.kept else F16
+        dtype = F32 if node in chosen.kept else F16
         if node.op is ops.cast:
-            return [ops.cast(form(node.inputs[0], plan.dtype(node.inputs[0])), plan.dtype(node.output))]
-        if node.op is ops.constant and plan.dtype(node.output) != node.output.dtype:
+            return [ops.cast(form(node.inputs[0], chosen.dtype(node.inputs[0])), chosen.dtype(node.output))]
+        if node.op is ops.constant and chosen.dtype(node.output) != node.output.dtype:
             return copy_node(node, [], value=_halved(node.attrs["value"]))
         if node.op is ops.missing:
-            return copy_node(node, [], type=TensorType(node.output.shape, plan.dtype(node.output)))
+            return copy_node(node, [], type=TensorType(node.output.shape, chosen.dtype(node.output)))
         if node.regions:
             params = next(iter(node.regions.values())).params[node.op is not ops.branch :]
-            operand_types = [dtype] * (node.op is not ops.scan) + [plan.dtype(param) for param in params]
-            results = [dtype] * (node.op is ops.while_loop) + [plan.dtype(output) for output in node.outputs]
-            regions = {key: _convert(inner, plan, results) for key, inner in node.regions.items()}
+            operand_types = [dtype] * (node.op is not ops.scan) + [chosen.dtype(param) for param in params]
+            results = [dtype] * (node.op is ops.while_loop) + [chosen.dtype(output) for output in node.outputs]
+            regions = {key: _convert(inner, chosen, results) for key, inner in node.regions.items()}
             return copy_node(node, list(map(form, node.inputs, operand_types)), **regions)
-        dtype = plan.dtype(node.output) if node.op in _MOVES else dtype
+        dtype = chosen.dtype(node.output) if node.op in _MOVES else dtype
         return copy_node(node, [form(value, dtype) for value in node.inputs])
 
     with Builder() as builder:
         builder.reserve_symbols(region)
         for param in region.params:
-            forms[param, plan.dtype(param)] = builder.parameter(TensorType(param.shape, plan.dtype(param)))
+            forms[param, chosen.dtype(param)] = builder.parameter(TensorType(param.shape, chosen.dtype(param)))
         for node in region.nodes:
             with builder.at(node.origin):
                 forms.update(((old, new.dtype), new) for old, new in zip(node.outputs, convert(node), strict=True))

@@ -1,43 +1,43 @@
-"""The order in which the rewrites run."""
+"""The order in which the passes run."""
 
 from __future__ import annotations
 
 from graphweld.errors import InputError
 from graphweld.ir import Graph, Region
 from graphweld.passes import (
-    algebra,
-    branches,
-    captures,
-    casts,
-    dead_code,
-    folding,
-    hoisting,
-    padding,
-    parallel,
-    scales,
-    unrolled,
-    views,
+    algebraic_simplification,
+    cast_elimination,
+    constant_folding,
+    constant_sinking,
+    dead_branch_elimination,
+    dead_code_elimination,
+    horizontal_fusion,
+    loop_invariant_code_motion,
+    matmul_batching,
+    pad_fusion,
+    scale_bias_fusion,
+    view_simplification,
 )
-from graphweld.passes.engine import Rules, rewrite
-from graphweld.passes.names import stale_names
-from graphweld.passes.widening import widen
+from graphweld.passes.float_normalization import widen
+from graphweld.passes.rewriter import Rules, rewrite
+from graphweld.passes.weight_names import stale_names
 
 PRECISIONS = ("default", "strict")
 
 # Views and casts come before folding, which would fill memory with what they can skip.
 _RULES = Rules(
-    views.RULES,
-    casts.RULES,
-    folding.RULES,
-    algebra.RULES,
-    padding.RULES,
-    branches.RULES,
-    captures.RULES,
-    hoisting.RULES,
+    view_simplification.RULES,
+    cast_elimination.RULES,
+    constant_folding.RULES,
+    algebraic_simplification.RULES,
+    pad_fusion.RULES,
+    dead_branch_elimination.RULES,
+    constant_sinking.RULES,
+    loop_invariant_code_motion.RULES,
 )
 
 # Trimming one loop can leave the one before it, or one inside it, with results that nothing needs.
-_TRIMMING_ROUNDS = 4
+_DEAD_CODE_ROUNDS = 4
 
 
 def optimize(graph: Graph) -> Graph:
@@ -45,7 +45,7 @@ def optimize(graph: Graph) -> Graph:
 
     Inputs, outputs and missing constants stay as they are. A weight that is folded into another loses its name.
     """
-    body = _improve(graph.body)
+    body = _simplify(graph.body)
     if stale := stale_names(graph.body, body):
         body = rewrite(body, Rules(), stale, consume=True)
     return graph.with_body(body)
@@ -55,14 +55,14 @@ def lower(graph: Graph, precision: str = "default") -> Graph:
     """The graph as the compiler wants it: optimised, made of primitives, and with no 16-bit arithmetic."""
     if precision not in PRECISIONS:
         raise InputError(f"there is no precision {precision!r}", remedy=f"Choose one of {', '.join(PRECISIONS)}.")
-    return graph.with_body(_improve(widen(graph.body, strict=precision == "strict")))
+    return graph.with_body(_simplify(widen(graph.body, strict=precision == "strict")))
 
 
-def _improve(original: Region) -> Region:
+def _simplify(original: Region) -> Region:
     body = rewrite(original, _RULES)
-    for planner, rounds in ((dead_code, _TRIMMING_ROUNDS), (unrolled, 1), (scales, 1), (parallel, 1)):
-        for _ in range(rounds):
-            if not (plan := planner.plan(body)):
+    for module in (dead_code_elimination, matmul_batching, scale_bias_fusion, horizontal_fusion):
+        for _ in range(_DEAD_CODE_ROUNDS if module is dead_code_elimination else 1):
+            if not (rewrites := module.find_rewrites(body)):
                 break
-            body = rewrite(body, _RULES, plan, consume=True)
+            body = rewrite(body, _RULES, rewrites, consume=True)
     return body

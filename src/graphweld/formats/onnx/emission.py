@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 OPSET, IR_VERSION = 20, 9
 
-ONNX = Dialect("onnx", folded=SHAPE_SIZED)
+ONNX = Dialect("onnx", fold_limit=SHAPE_SIZED)
 row = ONNX.row
 
 _SINGLE = {F16, F32}

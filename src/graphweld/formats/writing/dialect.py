@@ -25,11 +25,11 @@ class Row(NamedTuple):
 class Dialect:
     """The operations of one dialect, and the element types that it has at all.
 
-    Arithmetic on constants of up to `folded` elements is worked out instead of written.
+    Arithmetic on constants of up to `fold_limit` elements is folded instead of written.
     """
 
-    def __init__(self, name: str, dtypes: Collection[DType] = DTYPES, folded: int = 0) -> None:
-        self.name, self.dtypes, self.folded = name, dtypes, folded
+    def __init__(self, name: str, dtypes: Collection[DType] = DTYPES, fold_limit: int = 0) -> None:
+        self.name, self.dtypes, self.fold_limit = name, dtypes, fold_limit
         self._rows: dict[Op, list[Row]] = {}
         self.substitutes: dict[Op, list[Substitute]] = {}
 

@@ -1,34 +1,25 @@
-"""Arithmetic on constants that is worked out before writing: what a reader would work out, or a dialect cannot say."""
+"""Which constants are folded before writing: those that a reader would fold, and those that a dialect cannot hold."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-import numpy as np
-
 from graphweld import ops
+from graphweld.constants import evaluate, fold, unbroadcast
 from graphweld.errors import Error
-from graphweld.formats.known import known
-from graphweld.interpreter import Interpreter
-from graphweld.ir import Array, DType, Expr, Node, Region, Value
+from graphweld.ir import Array, DType, Node, Region, Value
 from graphweld.ir.copying import copy_node, rebuild
 
 
-def worked_out(node: Node, most: int) -> list[Array] | None:
+def folded(node: Node, most: int) -> list[Array] | None:
     """The node's results, if its operands are anonymous constants and no tensor has more than `most` elements."""
-    is_pure = node.is_repeatable and not node.has_effect and not node.regions
-    if not (most and is_pure and node.inputs and all(_is_small(x, most) for x in node.outputs)):
-        return None
-    if any(isinstance(start, Expr) for start in node.attrs.get("starts", ())):
+    if not (most and node.inputs and all(_is_small(x, most) for x in node.outputs)):
         return None
     arrays = [array for x in node.inputs if (array := _small_constant(x, most)) is not None]
-    if len(arrays) < len(node.inputs):
-        return None
-    try:
-        return [np.asarray(result) for result in Interpreter("strict").run_node(node, arrays)]
-    except Error:  # such as an index out of range, in a branch that may never be taken
-        return None
+    with suppress(Error):  # such as an index out of range, in a branch that may never be taken
+        return fold(node, arrays) if len(arrays) == len(node.inputs) else None
+    return None
 
 
 def captured_constants(node: Node, most: int) -> list[Array | None]:
@@ -38,13 +29,13 @@ def captured_constants(node: Node, most: int) -> list[Array | None]:
 
 
 def within_dtypes(region: Region, dtypes: Collection[DType]) -> Region:
-    """Works out what constants compute by way of other types, such as a resize's indices in float64."""
+    """Folds what constants compute by way of other types, such as a resize's indices in float64."""
 
     def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         results = copy_node(node, inputs, **{key: within_dtypes(r, dtypes) for key, r in node.regions.items()})
         if len(results) == 1 and results[0].dtype in dtypes and any(x.dtype not in dtypes for x in inputs):
             with suppress(Error):
-                if (array := known(results[0])) is not None and array.dtype != object:
+                if (array := evaluate(results[0])) is not None and array.dtype != object:
                     return [ops.constant(array)]
         return results
 
@@ -57,8 +48,5 @@ def _is_small(x: Value, most: int) -> bool:
 
 
 def _small_constant(x: Value, most: int) -> Array | None:
-    repeated = x.made_by(ops.broadcast)
-    source = (repeated.inputs[0] if repeated else x).made_by(ops.constant)
-    if source is None or source.attrs["name"] is not None or not _is_small(x, most):
-        return None
-    return np.broadcast_to(source.attrs["value"], [size for size in x.shape if isinstance(size, int)])
+    source = unbroadcast(x).made_by(ops.constant)
+    return evaluate(x) if source and source.attrs["name"] is None and _is_small(x, most) else None

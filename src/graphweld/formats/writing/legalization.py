@@ -12,7 +12,7 @@ from graphweld.errors import UnsupportedError
 from graphweld.formats.writing.canonicalization import canonical_form, canonicalize
 from graphweld.formats.writing.checks import with_checks_as_lookups
 from graphweld.formats.writing.dialect import Dialect, Substitute
-from graphweld.formats.writing.folding import captured_constants, within_dtypes, worked_out
+from graphweld.formats.writing.folding import captured_constants, folded, within_dtypes
 from graphweld.formats.writing.grouping import group
 from graphweld.formats.writing.naming import Names
 from graphweld.formats.writing.substitutes import substitutes
@@ -23,14 +23,14 @@ from graphweld.ir.copying import copy_node, inline, rebuild
 def legalize(graph: Graph, dialect: Dialect) -> Graph:
     """An equivalent graph in which every node has a row, or a refusal that names the first that cannot have one.
 
-    Composites are decomposed, and primitives replaced as `substitutes.py` says. Constants and missing constants need
+    Composites are decomposed, and primitives replaced as `substitutes/` says. Constants and missing constants need
     rows like any other node. The result is only for writing: its nodes have the operands that their rows asked for.
     """
     for name, type in (*graph.inputs.items(), *graph.outputs.items()):
         if type.dtype not in dialect.dtypes:
             raise UnsupportedError(f"{dialect.name} has no {type.dtype}, which {name!r} is", remedy=_REMEDY)
     body = canonicalize(within_dtypes(with_checks_as_lookups(ops.without_slopes(graph.body)), dialect.dtypes))
-    return graph.with_body(_shortened(_legal(body, dialect), dialect))
+    return graph.with_body(_with_row_operands(_legal(body, dialect), dialect))
 
 
 def writes_as_outputs(graph: Graph) -> Graph:
@@ -56,19 +56,19 @@ def _legal(region: Region, dialect: Dialect, known: Sequence[Array | None] = ())
 def _visit(dialect: Dialect, trail: tuple[Substitute, ...], old: Node, inputs: Sequence[Value]) -> Sequence[Value]:
     """`trail` holds the substitutes that led to this node, none of which may be used again."""
     node = Node(old.op, inputs, old.attrs, [value.type for value in old.outputs], current().origin)
-    if simpler := _draft(canonical_form, node):
+    if simpler := _replacement(canonical_form, node):
         return inline(*simpler, partial(_visit, dialect, trail))
     # A broadcast waits until it is clear that a row needs it.
-    if node.op is not ops.broadcast and (arrays := worked_out(node, dialect.folded)):
+    if node.op is not ops.broadcast and (arrays := folded(node, dialect.fold_limit)):
         return [ops.constant(array) for array in arrays]
     if dialect.find(node):
-        known = captured_constants(node, dialect.folded) if node.regions else ()
+        known = captured_constants(node, dialect.fold_limit) if node.regions else ()
         return copy_node(node, inputs, **{key: _legal(inner, dialect, known) for key, inner in node.regions.items()})
     for substitute in (*dialect.substitutes.get(node.op, ()), *substitutes(node.op)):
         # What a region holds is smaller than the node, so using a substitute again there comes to an end.
-        if (substitute not in trail or node.regions) and (draft := _draft(substitute, node)):
+        if (substitute not in trail or node.regions) and (replacement := _replacement(substitute, node)):
             with suppress(UnsupportedError):  # what it built until then is dead, and will be pruned
-                return inline(*draft, partial(_visit, dialect, (*trail, substitute)))
+                return inline(*replacement, partial(_visit, dialect, (*trail, substitute)))
     if isinstance(node.op, ops.Composite) or node.op is group:
         body = node.attrs["body"] if node.op is group else _decomposition(node)
         return inline(body, inputs, partial(_visit, dialect, trail))
@@ -82,15 +82,15 @@ def _decomposition(node: Node) -> Region:
     return node.op.decomposition(*(value.type for value in node.inputs), **node.attrs)
 
 
-def _draft(substitute: Substitute, node: Node) -> tuple[Region, list[Value]] | None:
+def _replacement(substitute: Substitute, node: Node) -> tuple[Region, list[Value]] | None:
     """What a substitute puts in the node's place, if it applies, and the values that this takes."""
-    with Builder(current()) as draft:
+    with Builder(current()) as builder:
         if (results := substitute(node, *node.inputs)) is None:
             return None
-        return draft.finish([results] if isinstance(results, Value) else results).pruned(), list(draft.captured)
+        return builder.finish([results] if isinstance(results, Value) else results).pruned(), list(builder.captured)
 
 
-def _shortened(region: Region, dialect: Dialect) -> Region:
+def _with_row_operands(region: Region, dialect: Dialect) -> Region:
     """The region with the operands that the rows ask for, and without what only led to the others."""
     values = {param: param for param in region.params}
     nodes = []
@@ -99,9 +99,9 @@ def _shortened(region: Region, dialect: Dialect) -> Region:
         if row is None and old.op is ops.require:  # the builder adds these by itself
             continue
         operands = row.operands(old) if row and row.operands else old.inputs
-        attrs = {**old.attrs, **{key: _shortened(inner, dialect) for key, inner in old.regions.items()}}
+        attrs = {**old.attrs, **{key: _with_row_operands(inner, dialect) for key, inner in old.regions.items()}}
         op = old.op
-        if op is ops.broadcast and (arrays := worked_out(old, dialect.folded)):
+        if op is ops.broadcast and (arrays := folded(old, dialect.fold_limit)):
             op, operands, attrs = ops.constant, (), {"value": arrays[0], "name": None}
         nodes.append(Node(op, [values[x] for x in operands], attrs, [x.type for x in old.outputs], old.origin))
         values.update(zip(old.outputs, nodes[-1].outputs))

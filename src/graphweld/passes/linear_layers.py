@@ -9,19 +9,19 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from graphweld import ops
+from graphweld.constants import literal, narrow_source
 from graphweld.ir import Array, Node, Region, Value
 from graphweld.ir.copying import copy_node
-from graphweld.passes.constants import literal, narrow_source
 
 
 @dataclass(frozen=True)
-class Product:
+class LinearLayer:
     node: Node
     weight_axis: int  # where the output channels are in the weight
     axis: int  # and in the result
 
     @classmethod
-    def of(cls, node: Node) -> Product | None:
+    def of(cls, node: Node) -> LinearLayer | None:
         if node.op is ops.conv:
             return cls(node, 0, 1)
         if node.op is ops.matmul:
@@ -60,7 +60,7 @@ def regions_of(root: Region) -> Iterator[Region]:
 _OVERLAP_WORK = 1000
 
 
-class Weights:
+class WeightUses:
     """Knows which weights have one use. Changing any other would leave the model with two copies of it."""
 
     def __init__(self, root: Region) -> None:
@@ -68,8 +68,8 @@ class Weights:
         self._arrays = [node.attrs["value"] for node in root.walk() if node.op is ops.constant]
         self._starts, self._ends = np.array([byte_bounds(a) for a in self._arrays], np.uint64).reshape(-1, 2).T
 
-    def is_private(self, product: Product) -> bool:
-        operand, weight = product.node.inputs[1], product.weight
+    def has_one_use(self, layer: LinearLayer) -> bool:
+        operand, weight = layer.node.inputs[1], layer.weight
         if weight is None or self._uses[operand] > 1 or self._uses[narrow_source(operand) or operand] > 1:
             return False
         start, end = byte_bounds(weight)

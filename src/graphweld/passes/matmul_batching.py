@@ -1,4 +1,4 @@
-"""Slices of one tensor that are each multiplied by the same matrix are multiplied at once, and sliced afterwards.
+"""Matmul batching: slices of one tensor, each multiplied by the same matrix, become slices of a single matmul.
 
 >>> show(lambda x: (lambda w: [ops.narrow(x, 0, step, 1) @ w for step in range(2)])(weight(3, 4)))
 before: matmul(slice(x), [3x4]), matmul(slice(x), [3x4])
@@ -13,12 +13,12 @@ from collections import defaultdict
 
 from graphweld import ops
 from graphweld.ir import Node, Region, Value, dims
-from graphweld.passes.engine import Plan
+from graphweld.passes.rewriter import Rewrites
 
 _FEW_ROWS = 32  # a product with more already runs at full speed
 
 
-def plan(root: Region) -> Plan:
+def find_rewrites(root: Region) -> Rewrites:
     groups: dict[tuple[Value, Value], list[Node]] = defaultdict(list)
     for node in root.walk():
         if node.op is ops.matmul and (part := _rows_taken(node)):

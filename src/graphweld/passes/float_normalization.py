@@ -1,4 +1,4 @@
-"""Makes a precision explicit, and leaves only primitives.
+"""Float normalization: makes every rounding of a 16-bit float explicit, and decomposes composites.
 
 >>> show(lambda x: ops.relu(ops.cast(x, F16) * ops.cast(x, F16)))
 before: relu(mul(cast(x), cast(x)))

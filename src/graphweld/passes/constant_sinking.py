@@ -1,4 +1,4 @@
-"""Constants that a branch or a loop takes as operands move inside it, where they can fold and be packed.
+"""Constant sinking: the constant operands of a branch or a loop move inside it, to be folded and packed there.
 
 >>> show(lambda x: (lambda w: ops.scan(lambda _, h, rows: ([h[0] @ ops.swap_axes(w)], []), 5, [x])[0])(weight(3, 3)))
 before: scan(x, [3x3], {matmul(p1, transpose(p2))})
@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphweld import ops
+from graphweld.constants import broadcast_literal, narrow_source, unbroadcast
 from graphweld.ir import Node, Region, Value
 from graphweld.ir.copying import copy_node, inline
-from graphweld.passes.constants import known, narrow_source, unbroadcast
-from graphweld.passes.engine import Rules, nested
+from graphweld.passes.rewriter import Rules, nested
 
 RULES = Rules()
 
@@ -28,7 +28,9 @@ def captured(node: Node) -> tuple[Value, ...]:
 def move_constants_inside(node: Node) -> Sequence[Value] | None:
     """Also merges operands that are the same value."""
     outer = captured(node)
-    passed = list(dict.fromkeys(v for v in outer if known(v) is None and narrow_source(unbroadcast(v)) is None))
+    passed = list(
+        dict.fromkeys(v for v in outer if broadcast_literal(v) is None and narrow_source(unbroadcast(v)) is None)
+    )
     if len(passed) == len(outer):
         return None
 

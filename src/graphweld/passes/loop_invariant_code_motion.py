@@ -1,4 +1,4 @@
-"""What a loop computes alike in every step is computed once, before it.
+"""Loop-invariant code motion: what is the same in every step of a loop is computed once, before it.
 
 >>> show(lambda x: ops.scan(lambda _, h, rows: ([h[0] * ops.tanh(x)], []), 5, [x])[0])
 before: scan(x, x, {mul(p1, tanh(p2))})
@@ -13,12 +13,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from graphweld import ops
+from graphweld.constants import narrow_source
 from graphweld.ir import Expr, Node, Region, Value
 from graphweld.ir.copying import copy_node, inline
-from graphweld.passes.captures import captured
-from graphweld.passes.constants import narrow_source
-from graphweld.passes.engine import Rules, nested
-from graphweld.passes.failures import can_fail
+from graphweld.passes.constant_sinking import captured
+from graphweld.passes.rewriter import Rules, nested
+from graphweld.passes.speculation import can_fail
 
 RULES = Rules()
 

@@ -1,8 +1,8 @@
-"""The rewrite engine: it copies a region, and offers each new node to the rules for its operation.
+"""The pattern rewriter: it copies a region, and offers each new node to the rules for its operation.
 
 A rule gets a node whose operands are already rewritten. It builds something else with the usual operations and
 returns that, or returns None. What it builds meets the rules in turn, so one copy does nearly all there is to do.
-A rewrite that must know a value's users is planned beforehand, as one rule for each node that it changes.
+A rewrite that must know a value's users is found beforehand, as one rule for each node that it changes.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 from graphweld import ops
+from graphweld.constants import is_large
 from graphweld.ir import Builder, Node, Op, Region, TensorType, Value, current
-from graphweld.passes.constants import is_large
 from graphweld.passes.cse import identity
 
 Rule: TypeAlias = Callable[[Node], Value | Sequence[Value] | None]
-Plan: TypeAlias = dict[Node, Rule]
+Rewrites: TypeAlias = dict[Node, Rule]
 
 # How deeply rules may set off further rules. Without a limit, a rule that walks up a chain would recurse on its length.
 _NESTING = 24
@@ -44,12 +44,12 @@ class Rules:
         return self._by_op[op]
 
 
-def rewrite(region: Region, rules: Rules, plan: Plan | None = None, *, consume: bool = False) -> Region:
+def rewrite(region: Region, rules: Rules, rewrites: Rewrites | None = None, *, consume: bool = False) -> Region:
     """A copy of `region` and its nested regions, rewritten, with equal nodes merged and dead ones gone.
 
     With `consume`, the original gives up its large constants as they are copied, and must not be used again.
     """
-    with _Rewriter(rules, plan or {}, consume) as rewriter:
+    with _Rewriter(rules, rewrites or {}, consume) as rewriter:
         return rewriter.finish(rewriter.copy(region, [rewriter.parameter(param.type) for param in region.params]))
 
 
@@ -63,9 +63,9 @@ def nested(types: Sequence[TensorType], build: Callable[[list[Value]], Sequence[
 
 
 class _Rewriter(Builder):
-    def __init__(self, rules: Rules, plan: Plan, consume: bool) -> None:
+    def __init__(self, rules: Rules, rewrites: Rewrites, consume: bool) -> None:
         super().__init__()
-        self.rules, self._plan, self._consume = rules, plan, consume
+        self.rules, self._rewrites, self._consume = rules, rewrites, consume
         self._seen: dict[Hashable, tuple[Value, ...]] = {}
         self._used: set[Value] = set()
         self._depth = 0
@@ -110,11 +110,11 @@ class _Rewriter(Builder):
             return ()
         attrs = old.attrs
         if regions := old.regions:
-            inner = {key: rewrite(r, self.rules, self._plan, consume=self._consume) for key, r in regions.items()}
+            inner = {key: rewrite(r, self.rules, self._rewrites, consume=self._consume) for key, r in regions.items()}
             attrs = {**attrs, **inner}
         node = Node(old.op, inputs, attrs, [value.type for value in old.outputs], old.origin)
         self._own.update(node.outputs)
-        results = _as_tuple(self._plan.pop(old)(node)) if old in self._plan else None
+        results = _as_tuple(self._rewrites.pop(old)(node)) if old in self._rewrites else None
         return self._offer(node) if results is None else results
 
     def _offer(self, node: Node) -> tuple[Value, ...]:

@@ -1,4 +1,4 @@
-"""Algebraic identities.
+"""Algebraic simplification: identities such as `x * 1 = x`.
 
 >>> show(lambda x: ops.pow(ops.neg(-x * 1), 2) / 4 + x * 0)
 before: add(div(pow(neg(mul(neg(x), 1)), 2), 4), mul(x, 0))
@@ -15,10 +15,10 @@ import math
 import ml_dtypes
 
 from graphweld import ops
+from graphweld.constants import splat_value
 from graphweld.ir import Node, Op, Value
 from graphweld.ir.types import BOOL, FLOATS, NARROW_FLOATS
-from graphweld.passes.constants import uniform
-from graphweld.passes.engine import Rules
+from graphweld.passes.rewriter import Rules
 
 RULES = Rules()
 
@@ -36,7 +36,7 @@ def drop_neutral_operand(node: Node) -> Value | None:
 
 def _is_neutral(op: Op, operand: Value, other: Value) -> bool:
     """Adding 0.0 turns -0.0 into 0.0. That is harmless after a product, whose zeros have no set sign."""
-    if (number := uniform(operand)) != _NEUTRAL[op]:
+    if (number := splat_value(operand)) != _NEUTRAL[op]:
         return False
     if number or operand.dtype not in FLOATS or other.made_by(ops.matmul, ops.conv):
         return True
@@ -47,13 +47,13 @@ def _is_neutral(op: Op, operand: Value, other: Value) -> bool:
 def absorb_into_zero(node: Node) -> Value | None:
     if node.output.dtype in FLOATS:
         return None
-    return next((value for value in node.inputs if uniform(value) == 0), None)
+    return next((value for value in node.inputs if splat_value(value) == 0), None)
 
 
 @RULES.on(ops.bit_and)
 def drop_true_condition(node: Node) -> Value | None:
     a, b = node.inputs
-    return None if a.dtype != BOOL else a if uniform(b) else b if uniform(a) else None
+    return None if a.dtype != BOOL else a if splat_value(b) else b if splat_value(a) else None
 
 
 @RULES.on(ops.neg, ops.bit_not)
@@ -63,7 +63,7 @@ def cancel_twice(node: Node) -> Value | None:
 
 @RULES.on(ops.div)
 def multiply_by_exact_reciprocal(node: Node) -> Value | None:
-    x, divisor = node.inputs[0], uniform(node.inputs[1])
+    x, divisor = node.inputs[0], splat_value(node.inputs[1])
     if x.dtype not in FLOATS or divisor is None or abs(math.frexp(divisor)[0]) != 0.5:
         return None
     limits = ml_dtypes.finfo(x.dtype)
@@ -72,7 +72,7 @@ def multiply_by_exact_reciprocal(node: Node) -> Value | None:
 
 @RULES.on(ops.pow)
 def expand_small_power(node: Node) -> Value | None:
-    x, exponent = node.inputs[0], uniform(node.inputs[1])
+    x, exponent = node.inputs[0], splat_value(node.inputs[1])
     if exponent == 2:
         return x * x
     if exponent == 3 and x.dtype not in NARROW_FLOATS:
@@ -83,5 +83,5 @@ def expand_small_power(node: Node) -> Value | None:
 @RULES.on(ops.select)
 def decide_select(node: Node) -> Value | None:
     condition, a, b = node.inputs
-    decided = True if a is b else uniform(condition)
+    decided = True if a is b else splat_value(condition)
     return None if decided is None else a if decided else b

@@ -1,4 +1,4 @@
-"""Which nodes can stop a run. A rewrite must not make one of them run where it would not have."""
+"""Which nodes are unsafe to speculate. A pass must not make one that can fail run where it would not have."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Branches and loops lose the results and operands that nothing needs. The engine drops dead nodes by itself.
+"""Dead code elimination for the results and operands of branches and loops. The rewriter drops dead nodes itself.
 
 >>> show(lambda x: ops.scan(lambda _, h, rows: ([-h[0], h[1] + h[0]], [h[1]]), 5, [x, ops.exp(x)])[0][0])
 before: scan(x, exp(x), {neg(p1), add(p2, p1), p2})
@@ -13,15 +13,15 @@ from functools import partial
 from graphweld import ops
 from graphweld.ir import Node, Region, Value
 from graphweld.ir.copying import copy_node
-from graphweld.passes.engine import Plan
+from graphweld.passes.rewriter import Rewrites
 
 
-def plan(region: Region) -> Plan:
-    found: Plan = {}
+def find_rewrites(region: Region) -> Rewrites:
+    found: Rewrites = {}
     uses = region.use_counts()
     for node in region.nodes:
         for inner in node.regions.values():
-            found |= plan(inner)
+            found |= find_rewrites(inner)
         if node.regions:
             wanted = {at for at, value in enumerate(node.outputs) if uses[value]}
             operands, outputs = _needed(node, wanted)

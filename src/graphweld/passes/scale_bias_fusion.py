@@ -1,4 +1,4 @@
-"""Per-channel arithmetic after a convolution or a matmul becomes scaled weights and one bias.
+"""Scale and bias fusion: a batch norm or the like after a convolution or a matmul becomes new weights and one bias.
 
 >>> show(lambda x: ((x @ weight(3, 4) + weight(4)) * 3 - 1) / 7)
 before: div(sub(mul(add(matmul(x, [3x4]), [4]), 3), 1), 7)
@@ -23,12 +23,12 @@ from itertools import pairwise
 import numpy as np
 
 from graphweld import ops
+from graphweld.constants import broadcast_literal
 from graphweld.ir import Array, Node, Region, Value, dims
 from graphweld.ir.copying import copy_node
 from graphweld.ir.types import F32, F64
-from graphweld.passes.constants import known
-from graphweld.passes.engine import Plan
-from graphweld.passes.products import Product, Weights, regions_of
+from graphweld.passes.linear_layers import LinearLayer, WeightUses, regions_of
+from graphweld.passes.rewriter import Rewrites
 
 # A scale stays a normal float32, and far enough from the largest that no ordinary activation overflows by it.
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**40
@@ -49,36 +49,36 @@ class _Chain:
     steps: dict[Node, int] = field(default_factory=dict)  # and the operand by which the chain enters each
 
 
-def plan(root: Region) -> Plan:
-    found: Plan = {}
-    weights = Weights(root)
+def find_rewrites(root: Region) -> Rewrites:
+    found: Rewrites = {}
+    weights = WeightUses(root)
     for region in regions_of(root):
         users: dict[Value, list[Node | None]] = defaultdict(list, {value: [None] for value in region.results})
         for node in region.nodes:
             for value in node.inputs:
                 users[value].append(node)
-        for product in filter(None, map(Product.of, region.nodes)):
-            result = product.node.output
-            if result.dtype in (F32, F64) and isinstance(result.shape[product.axis], int) and not _is_whole(product):
-                chains = [_follow(head, channels, product.axis, users) for head, channels in _heads(product, users)]
-                found |= _collapse(product, chains, weights)
+        for layer in filter(None, map(LinearLayer.of, region.nodes)):
+            result = layer.node.output
+            if result.dtype in (F32, F64) and isinstance(result.shape[layer.axis], int) and not _is_whole(layer):
+                chains = [_follow(head, channels, layer.axis, users) for head, channels in _heads(layer, users)]
+                found |= _collapse(layer, chains, weights)
     return found
 
 
-def _is_whole(product: Product) -> bool:
+def _is_whole(layer: LinearLayer) -> bool:
     """Whether the weights are whole numbers. Trained ones fail on the first few."""
-    weight = known(product.node.inputs[1])
+    weight = broadcast_literal(layer.node.inputs[1])
     return weight is not None and all((np.rint(part) == part).all() for part in (weight.flat[:64], weight))
 
 
-def _heads(product: Product, users: Users) -> list[tuple[Node, slice]]:
+def _heads(layer: LinearLayer, users: Users) -> list[tuple[Node, slice]]:
     """The slices that share out the product's channels, if nothing else reads it; otherwise the product itself."""
-    whole = [(product.node, slice(0, product.node.output.shape[product.axis]))]
+    whole = [(layer.node, slice(0, layer.node.output.shape[layer.axis]))]
     parts = []
-    for user in users[product.node.output]:
+    for user in users[layer.node.output]:
         if user is None or user.op is not ops.slice:
             return whole
-        start, size, step = (user.attrs[key][product.axis] for key in ("starts", "sizes", "steps"))
+        start, size, step = (user.attrs[key][layer.axis] for key in ("starts", "sizes", "steps"))
         if not isinstance(start, int) or not isinstance(size, int) or step != 1:
             return whole
         parts.append((user, slice(start, start + size)))
@@ -120,7 +120,7 @@ def _as_affine(node: Node, x: Value, axis: int) -> tuple[Array, Array] | None:
     if node.op not in (ops.add, ops.sub, ops.mul, ops.div):
         return None
     is_first = node.inputs[0] is x
-    array = known(node.inputs[is_first])
+    array = broadcast_literal(node.inputs[is_first])
     if array is None or any(size != 1 and at != axis for at, size in enumerate(array.shape, x.rank - array.ndim)):
         return None
     c = array.astype(F64).ravel()
@@ -132,7 +132,7 @@ def _as_affine(node: Node, x: Value, axis: int) -> tuple[Array, Array] | None:
 
 
 def _batch_norm_as_affine(node: Node, x: Value, axis: int) -> tuple[Array, Array] | None:
-    arrays = [known(value) if value.shape == (x.shape[axis],) else None for value in node.inputs[1:]]
+    arrays = [broadcast_literal(value) if value.shape == (x.shape[axis],) else None for value in node.inputs[1:]]
     if node.inputs[0] is not x or node.attrs["axis"] % x.rank != axis or any(array is None for array in arrays):
         return None
     operands: list[Array] = [np.asarray(array, F64) for array in arrays]
@@ -149,22 +149,22 @@ def _is_moderate(scale: Array, shift: Array) -> bool:
     return bool(in_range.all() and (np.abs(shift) <= _LARGEST_SHIFT).all())
 
 
-def _collapse(product: Product, chains: Sequence[_Chain], weights: Weights) -> Plan:
-    found: Plan = {}
-    result, weight = product.node.output, product.weight
-    scale = np.ones(result.shape[product.axis])  # type: ignore[arg-type]
+def _collapse(layer: LinearLayer, chains: Sequence[_Chain], weights: WeightUses) -> Rewrites:
+    found: Rewrites = {}
+    result, weight = layer.node.output, layer.weight
+    scale = np.ones(result.shape[layer.axis])  # type: ignore[arg-type]
     for chain in chains:
         scale[chain.channels] = chain.scale
     in_weight = weight is not None and weight.dtype == result.dtype and (scale != 1).any()
-    in_weight = in_weight and weights.is_private(product)
+    in_weight = in_weight and weights.has_one_use(layer)
     if in_weight:
-        found[product.node] = partial(_finish, axis=product.axis, weight_scale=scale)
+        found[layer.node] = partial(_finish, axis=layer.axis, weight_scale=scale)
     for chain in chains:
         left = None if in_weight or (chain.scale == 1).all() else chain.scale
         if in_weight or len(chain.steps) > (left is not None) + chain.shift.any():
             found |= {step: partial(_operand, at=at) for step, at in chain.steps.items()}
-            before = scale if in_weight and chain.head is product.node else None
-            found[chain.head] = partial(_finish, axis=product.axis, weight_scale=before, scale=left, shift=chain.shift)
+            before = scale if in_weight and chain.head is layer.node else None
+            found[chain.head] = partial(_finish, axis=layer.axis, weight_scale=before, scale=left, shift=chain.shift)
     return found
 
 
@@ -179,24 +179,24 @@ def _finish(node: Node, axis: int, weight_scale: Array = None, scale: Array = No
     def per_channel(vector: Array) -> Value:
         return ops.constant(vector.reshape(-1, *[1] * (result.rank - 1 - axis)), result.dtype)
 
-    product = Product.of(node)
-    weight = _scaled(product, weight_scale) if product and weight_scale is not None else None
-    if product is None or weight is None:
+    layer = LinearLayer.of(node)
+    weight = _scaled(layer, weight_scale) if layer and weight_scale is not None else None
+    if layer is None or weight is None:
         (y,) = copy_node(node, node.inputs)
         scale = scale if weight_scale is None else weight_scale
-    elif product.bias is None:
-        y = product.with_weight(weight)
+    elif layer.bias is None:
+        y = layer.with_weight(weight)
     else:
-        bias = product.bias * per_channel(weight_scale)
-        return product.with_weight(weight, bias if shift is None else bias + per_channel(shift))
+        bias = layer.bias * per_channel(weight_scale)
+        return layer.with_weight(weight, bias if shift is None else bias + per_channel(shift))
     y = y if scale is None else y * per_channel(scale)
     return y + per_channel(shift) if shift is not None and shift.any() else y
 
 
-def _scaled(product: Product, scale: Array) -> Array | None:
+def _scaled(layer: LinearLayer, scale: Array) -> Array | None:
     """The scaled weight, or None if it would overflow."""
-    weight: Array = product.weight
-    factors = scale.astype(weight.dtype).reshape(-1, *[1] * (weight.ndim - 1 - product.weight_axis))
+    weight: Array = layer.weight
+    factors = scale.astype(weight.dtype).reshape(-1, *[1] * (weight.ndim - 1 - layer.weight_axis))
     try:
         with np.errstate(all="ignore", over="raise"):
             return weight * factors

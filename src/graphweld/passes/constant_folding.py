@@ -15,14 +15,13 @@ from typing import Any
 import numpy as np
 
 from graphweld import ops
+from graphweld.constants import broadcast_literal, fold, is_foldable, is_large, narrow_source, splat_value, unbroadcast
 from graphweld.errors import Error
-from graphweld.interpreter import Interpreter
-from graphweld.ir import Array, DType, Expr, Node, Op, Value
+from graphweld.ir import Array, DType, Node, Op, Value
 from graphweld.ir.copying import copy_node
 from graphweld.ir.types import I64, NARROW_FLOATS
-from graphweld.passes.constants import is_large, known, narrow_source, unbroadcast, uniform
-from graphweld.passes.engine import Rules
-from graphweld.passes.failures import can_fail
+from graphweld.passes.rewriter import Rules
+from graphweld.passes.speculation import can_fail
 
 RULES = Rules()
 
@@ -50,7 +49,7 @@ def compute_before_repeating(node: Node) -> Value | None:
 def move_narrow_data(node: Node) -> Value | None:
     """A fixed rearrangement of a widened 16-bit weight is made of the weight itself."""
     source = next(filter(None, map(narrow_source, node.inputs)), None)
-    if source is None or not _is_static(node) or not all(_fits(value, source.dtype) for value in node.inputs):
+    if source is None or not is_foldable(node) or not all(_fits(value, source.dtype) for value in node.inputs):
         return None
     operands = [ops.cast(value, source.dtype) if value.dtype == node.output.dtype else value for value in node.inputs]
     return ops.cast(copy_node(node, operands)[0], node.output.dtype)
@@ -60,26 +59,26 @@ def _fits(value: Value, narrow: DType) -> bool:
     """Whether `value` is a constant index, or constant data that the narrow type holds exactly."""
     if source := narrow_source(value):
         return source.dtype == narrow
-    array = known(value)
+    array = broadcast_literal(value)
     with np.errstate(all="ignore"):
         return array is not None and (array.dtype == I64 or np.array_equal(array.astype(narrow), array))
 
 
 @RULES.on(ops.check)
 def drop_passing_check(node: Node) -> Sequence[Value] | None:
-    return () if uniform(node.inputs[0]) else None
+    return () if splat_value(node.inputs[0]) else None
 
 
 @RULES.on(Op)
-def evaluate(node: Node) -> Sequence[Value] | None:
+def fold_constants(node: Node) -> Sequence[Value] | None:
     if node.op in (ops.constant, ops.broadcast):
         return None
     arrays: list[Array] = []
     for value in node.inputs:
-        arrays.append(known(value))
+        arrays.append(broadcast_literal(value))
         if arrays[-1] is None:
             return None
-    if node.op.has_effect or not node.op.is_repeatable or node.regions or not _is_static(node):
+    if not is_foldable(node):
         return None
     if node.op not in _MOVES and any(array.dtype in NARROW_FLOATS and is_large(array) for array in arrays):
         return None
@@ -89,7 +88,7 @@ def evaluate(node: Node) -> Sequence[Value] | None:
     shapes: list[Any] = [value.shape for value in node.inputs]
     operands = [array if array.shape == s else np.broadcast_to(array, s) for array, s in zip(arrays, shapes)]
     try:
-        results = Interpreter("default").run_node(node, operands)
+        results = fold(node, operands, "default") or ()
     except Error:
         return None  # it may never run; if it does, it fails then
     with np.errstate(all="ignore"):
@@ -98,10 +97,3 @@ def evaluate(node: Node) -> Sequence[Value] | None:
     if any(a is not b and not np.array_equal(a, b.astype(a.dtype), equal_nan=True) for a, b in zip(results, stored)):
         return None
     return [ops.constant(array) for array in stored]
-
-
-def _is_static(node: Node) -> bool:
-    def is_fixed(attr: Any) -> bool:
-        return all(map(is_fixed, attr)) if isinstance(attr, tuple) else not isinstance(attr, Expr)
-
-    return all(v.type.is_static for v in (*node.inputs, *node.outputs)) and is_fixed(tuple(node.attrs.values()))

@@ -1,4 +1,4 @@
-"""Chains of casts lose each step that changes no value. A step that rounds, overflows or wraps stays.
+"""Cast elimination: a chain of casts loses each step that changes no value. One that rounds or wraps stays.
 
 >>> show(lambda x: ops.cast(ops.cast(ops.cast(ops.cast(x, F64), F32), F16), F32))
 before: cast(cast(cast(cast(x))))
@@ -12,7 +12,7 @@ import ml_dtypes
 from graphweld import ops
 from graphweld.ir import DType, Node, Value
 from graphweld.ir.types import BOOL, FLOATS, INTEGERS, NARROW_FLOATS, extremes
-from graphweld.passes.engine import Rules
+from graphweld.passes.rewriter import Rules
 
 RULES = Rules()
 

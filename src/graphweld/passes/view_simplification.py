@@ -1,4 +1,4 @@
-"""Chains of views become one view, of the nearest tensor that holds the elements.
+"""View simplification: a chain of views becomes one view, of the nearest tensor that holds the elements.
 
 >>> show(lambda x: ops.narrow(ops.concat([ops.swap_axes(ops.swap_axes(x)), ops.exp(x)], 0), 0, 1, 1))
 before: slice(concat(transpose(transpose(x)), exp(x)))
@@ -14,9 +14,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphweld import ops
+from graphweld.constants import literal, unbroadcast
 from graphweld.ir import Dim, Node, Value, dims
-from graphweld.passes.constants import literal, unbroadcast
-from graphweld.passes.engine import Rules
+from graphweld.passes.rewriter import Rules
 
 RULES = Rules()
 

@@ -6,10 +6,10 @@ from collections import Counter
 
 from graphweld import ops
 from graphweld.ir import Region, Value
-from graphweld.passes.engine import Plan
+from graphweld.passes.rewriter import Rewrites
 
 
-def stale_names(before: Region, after: Region) -> Plan:
+def stale_names(before: Region, after: Region) -> Rewrites:
     """Takes the name from each constant of `after` of which some use has been folded into something else."""
     old, new = _uses_by_name(before), _uses_by_name(after)
     return {
