@@ -9,12 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from graphweld.backends.cpu.c_interface import Role
+from graphweld.backends.cpu.c.interface import Role
 from graphweld.backends.cpu.targets import TARGETS, find_target
-from graphweld.compiler.c_library import build_library
+from graphweld.backends.interface import LibraryOptions, find_backend
+from graphweld.compiler import pipeline
 from graphweld.ir import dims
 
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+
+
+def build_library(graph, folder, name, *, target=None, precision="default", **options):
+    return pipeline.build_library(graph, precision, find_backend(target), LibraryOptions(folder, name, **options))
 
 
 def tool(name):

@@ -11,8 +11,11 @@ from graphweld.backends.cpu.host import pointer
 from graphweld.backends.cpu.kernels.frame import Status, Word
 from graphweld.backends.cpu.llvm.machine_code import object_code
 from graphweld.backends.cpu.targets import find_target
+from graphweld.backends.interface import find_backend
+from graphweld.compiler.driver import CompiledGraph
 from graphweld.ir.types import I64, TensorType
 from graphweld.runtime.executable import Executable, Stats
+from graphweld.runtime.model import Model
 
 
 def executable(inputs, outputs, run, measure=None, **fields):
@@ -29,6 +32,10 @@ def executable(inputs, outputs, run, measure=None, **fields):
     plain = {"written": (), "late": (), "symbols": (), "faults": (), "is_parallel": False, "is_brief": False}
     fields = {"weights": np.zeros(0, np.uint8), **plain, **fields}
     return Executable(code=code, inputs=inputs, outputs=outputs, stats=Stats(1, 0, 0, len(code), 0), **fields)
+
+
+def loaded(executable, threads=None):
+    return Model(CompiledGraph(executable, find_backend(None)), threads)
 
 
 def words(count):

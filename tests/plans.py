@@ -1,14 +1,14 @@
 """Looking at the schedule of a graph."""
 
 import graphweld as gw
-from graphweld.backends.cpu.targets import find_target
-from graphweld.compiler.compilation import Compilation
+from graphweld.backends.interface import find_backend
+from graphweld.compiler.pipeline import to_program
 from graphweld.fusion.kinds import is_view
 from tests.graphs import shared
 
 
 def scheduled(graph, target="x86-64-v4"):
-    return Compilation(graph, "default", find_target(target))
+    return to_program(graph, "default", find_backend(target))
 
 
 def operations(graph):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from graphweld.errors import Error, GraphError, InputError, ReadError, RunError, StandInWarning, UnsupportedError
 
 if TYPE_CHECKING:
     from graphweld.autodiff import grad, vjp
-    from graphweld.compiler.driver import compile
-    from graphweld.compiler.saving import load_model
+    from graphweld.compiler.driver import compile, load_model
     from graphweld.formats.loading import load, loads
     from graphweld.formats.saving import dumps, save
     from graphweld.interpreter import interpret
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Imported on first use, so that `import graphweld` costs nothing and reading a model needs no LLVM.
-_HOMES = {
+_MODULES = {
     "Adam": "training.optimizers",
     "AdamW": "training.optimizers",
     "Graph": "ir",
@@ -32,10 +32,11 @@ _HOMES = {
     "SGD": "training.optimizers",
     "compile": "compiler.driver",
     "dumps": "formats.saving",
+    "from_bytes": "compiler.driver",
     "grad": "autodiff",
     "interpret": "interpreter",
     "load": "formats.loading",
-    "load_model": "compiler.saving",
+    "load_model": "compiler.driver",
     "loads": "formats.loading",
     "optimize": "passes.pipeline",
     "save": "formats.saving",
@@ -43,6 +44,9 @@ _HOMES = {
     "train_step": "training.step",
     "vjp": "autodiff",
 }
+
+# Models that release 0.1.0 pickled name `graphweld.runtime.saving.from_bytes`. The table above serves that name.
+sys.modules["graphweld.runtime.saving"] = sys.modules[__name__]
 
 __all__ = [
     "SGD",
@@ -75,9 +79,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "torch":
         return importlib.import_module("graphweld.torch")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'graphweld' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"graphweld.{_HOMES[name]}"), name)
+    globals()[name] = getattr(importlib.import_module(f"graphweld.{_MODULES[name]}"), name)
     return globals()[name]
 
 

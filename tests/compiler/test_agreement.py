@@ -36,6 +36,6 @@ def test_strict_half_precision(seed):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_random_graphs_compile_for_neon(seed):
-    from graphweld.compiler.compilation import show
+    from graphweld.compiler.pipeline import show
 
     assert "run:" in show(random_graph(seed)[0], "asm", target="aarch64")

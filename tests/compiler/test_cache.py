@@ -8,8 +8,7 @@ import pytest
 
 import graphweld as gw
 from graphweld import ops
-from graphweld.backends.cpu import binding
-from graphweld.compiler import compilation
+from graphweld.compiler import pipeline
 from graphweld.compiler.cache import _limit, folder
 from graphweld.ir import TensorType, symbol
 from tests.graphs import assert_close, normal, trace
@@ -19,15 +18,15 @@ X, ROWS = normal(5, 40), np.array([3, 0])
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    binding._entry()  # or the first test to compile would also find the shared code in its cache
+    gw.compile(trace(ops.exp, X))  # or the first test to compile would also find the shared code in its cache
     monkeypatch.setenv("GRAPHWELD_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
 
 
 @pytest.fixture
 def compilations(monkeypatch):
-    seen, original = [], compilation.schedule
-    monkeypatch.setattr(compilation, "schedule", lambda *arguments: seen.append(1) or original(*arguments))
+    seen, original = [], pipeline.schedule
+    monkeypatch.setattr(pipeline, "schedule", lambda *arguments: seen.append(1) or original(*arguments))
     return seen
 
 
@@ -108,7 +107,7 @@ def test_processes_may_race_for_one_entry(cache, compilations):
 
 def test_a_second_process_generates_no_code_for_a_small_model(cache):
     prelude = "from tests.compiler.test_cache import *; "
-    for sabotage in ("", "binding.object_code = compilation.schedule = None; "):
+    for sabotage in ("", "from graphweld.backends.cpu import loader; loader.object_code = pipeline.schedule = None; "):
         subprocess.run([sys.executable, "-c", prelude + sabotage + "check(normal(40, 30))"], check=True)
 
 

@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from graphweld import ops
-from graphweld.backends.cpu import binding, system
+from graphweld import ops, system
+from graphweld.backends.cpu import loader
 from graphweld.backends.cpu.targets import TARGETS
-from graphweld.compiler import cache, compilation, saving, signing
+from graphweld.backends.interface import find_backend
+from graphweld.compiler import cache, pipeline, signing
 from graphweld.compiler import driver as compiler
 from graphweld.errors import Origin
 from graphweld.formats.gwm import container
@@ -53,8 +54,8 @@ def path(model, tmp_path):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    calls, executable = [], compilation.Compilation.executable
-    monkeypatch.setattr(compilation.Compilation, "executable", lambda self: calls.append(1) or executable(self))
+    calls, schedule = [], pipeline.schedule
+    monkeypatch.setattr(pipeline, "schedule", lambda *arguments: calls.append(1) or schedule(*arguments))
     return calls
 
 
@@ -149,7 +150,7 @@ def test_saving_needs_no_key(model, monkeypatch, tmp_path):
 
 
 def test_another_release_recompiles(path, compilations, monkeypatch):
-    monkeypatch.setattr(cache, "compiler_version", lambda: "9.0.0")
+    monkeypatch.setattr(cache, "compiler_version", lambda toolchain: "9.0.0")
     rewrite(path, code=b"not code")
     check(gw.load_model(path))
     assert len(compilations) == 1
@@ -157,7 +158,7 @@ def test_another_release_recompiles(path, compilations, monkeypatch):
 
 def test_another_processor_recompiles(tmp_path, compilations):
     foreign = next(target for target in TARGETS.values() if not target.runs_here)
-    saving.save(*compiler.prepare(layer(WEIGHT), "default", foreign), tmp_path / "m.gwm")
+    compiler.build(layer(WEIGHT), "default", find_backend(foreign.name)).save(tmp_path / "m.gwm", state={})
     check(gw.load_model(tmp_path / "m.gwm"))
     assert len(compilations) == 2
 
@@ -170,7 +171,7 @@ def test_recompiling_keeps_the_precision(tmp_path):
 
 
 def test_damage_anywhere_is_refused_before_any_code_is_loaded(path, monkeypatch):
-    monkeypatch.setattr(binding, "Library", None)
+    monkeypatch.setattr(loader, "Library", None)
     whole = path.read_bytes()
     for place in [*range(24), *range(24, len(whole), 397), len(whole) - 1]:
         path.write_bytes(whole[:place])
@@ -220,7 +221,7 @@ def test_an_open_model_outlives_its_file(path):
     gw.compile(layer(-WEIGHT)).save(path)
     for opened in (copied, mapped):
         check(opened)
-        np.testing.assert_array_equal(opened._graph().weights["weight"], WEIGHT)
+        np.testing.assert_array_equal(opened._artifact.graph().weights["weight"], WEIGHT)
 
 
 @pytest.mark.parametrize("columns", [30, LARGE])
@@ -258,7 +259,7 @@ def test_only_the_packed_weights_stay_resident(tmp_path, monkeypatch):
 def test_memory_serves_where_no_file_can_be_made(tmp_path, monkeypatch):
     monkeypatch.setattr(system, "nameless_file", lambda: (tmp_path / "absent" / "aside").open("w+b"))
     weight = normal(40, LARGE)
-    np.testing.assert_array_equal(gw.compile(layer(weight))._graph().weights["weight"], weight)
+    np.testing.assert_array_equal(gw.compile(layer(weight))._artifact.graph().weights["weight"], weight)
 
 
 def test_damage_to_the_weights_in_a_cache_entry_is_never_saved(tmp_path, monkeypatch):
@@ -291,7 +292,7 @@ def test_another_process_runs_a_file_and_a_pickle_without_the_compiler(model, pa
     program = (
         "import pickle, sys, graphweld as gw; model, *inputs = pickle.load(sys.stdin.buffer); "
         "pickle.dump([model(*inputs), gw.load_model(sys.argv[1])(*inputs)], sys.stdout.buffer); "
-        "assert 'graphweld.compiler.compilation' not in sys.modules"
+        "assert 'graphweld.compiler.pipeline' not in sys.modules"
     )
     given = pickle.dumps((model, X, ROWS))
     printed = subprocess.run([sys.executable, "-c", program, path], input=given, stdout=subprocess.PIPE, check=True)

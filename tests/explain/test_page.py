@@ -6,9 +6,8 @@ import pytest
 
 import graphweld as gw
 from graphweld import ops
-from graphweld.backends.cpu.peak import Peak
-from graphweld.backends.cpu.targets import find_target
-from graphweld.compiler.compilation import Compilation
+from graphweld.backends.interface import Peak, find_backend
+from graphweld.compiler.pipeline import to_program
 from graphweld.errors import Origin
 from graphweld.explain.page import write_page, write_profile_page
 from graphweld.explain.page.layout import Repeat, find_repeats
@@ -68,9 +67,9 @@ def test_repeats():
 
 def test_a_profile_shows_source_lines_loops_and_a_roofline(visit, tmp_path):
     (tmp_path / "model.txt").write_text(DUMP)
-    work = Compilation(gw.load(tmp_path / "model.txt"), "default", find_target(None))
-    profile = time_kernels(work, {"x": normal(64, 64), "w": normal(64, 64)}, 1, 0)
-    write_profile_page(tmp_path / "page.html", work, "a model", profile, Peak(400, 180, 40))
+    program = to_program(gw.load(tmp_path / "model.txt"), "default", find_backend(None))
+    profile = time_kernels(program, find_backend(None), {"x": normal(64, 64), "w": normal(64, 64)}, 1, 0)
+    write_profile_page(tmp_path / "page.html", program, "a model", profile, Peak(400, 180, 40))
     tab = visit(tmp_path / "page.html")
     tab.locator(".box", has_text="1 = tanh").click()
     assert "line 3" in tab.inner_text("#source")

@@ -11,16 +11,15 @@ import numpy as np
 import pytest
 
 import graphweld as gw
+from graphweld import system
 from graphweld.backends.cpu import loops as k
-from graphweld.backends.cpu import system
 from graphweld.backends.cpu.host import pointer, word
 from graphweld.backends.cpu.kernels.frame import Status, Word
 from graphweld.errors import Origin
 from graphweld.fusion.faults import Fault
 from graphweld.ir import dims
 from graphweld.ir.types import BF16, DTYPES, F32, I64, U8, TensorType
-from graphweld.runtime.model import Model
-from tests.executables import executable, in_child, shapes, tensor, words
+from tests.executables import executable, in_child, loaded, shapes, tensor, words
 
 N = dims.symbol("n")
 
@@ -57,7 +56,7 @@ def accumulate():
 
 @pytest.fixture(params=[False, True], ids=["long", "brief"])
 def model(request, accumulate):
-    return Model(dataclasses.replace(accumulate, is_brief=request.param))
+    return loaded(dataclasses.replace(accumulate, is_brief=request.param))
 
 
 def ramp(n):
@@ -131,7 +130,7 @@ def test_every_dtype_passes_through(dtype):
             tensor(frame, 1, U8)[at] = tensor(frame, 0, U8)[at]
 
     x = np.arange(6).astype(dtype).reshape(2, 3)
-    model = Model(executable({"x": TensorType([2, 3], dtype)}, {"x": TensorType([2, 3], dtype)}, run))
+    model = loaded(executable({"x": TensorType([2, 3], dtype)}, {"x": TensorType([2, 3], dtype)}, run))
     for given in (x, np.asfortranarray(x)):
         (y,) = model(given)
         assert y.dtype == dtype and y.tolist() == x.tolist()
@@ -205,7 +204,7 @@ def count_to():
 
     scalar = TensorType([], I64)
     outputs = {"range": words(N), "n": scalar}
-    return Model(executable({"n": scalar}, outputs, run, measure, late=("range",), symbols=("room",)))
+    return loaded(executable({"n": scalar}, outputs, run, measure, late=("range",), symbols=("room",)))
 
 
 def test_late_outputs_grow_and_outlive_the_workspace(count_to):
@@ -224,12 +223,12 @@ def test_a_workspace_that_cannot_be_had_is_an_error_and_not_the_end(count_to):
 @pytest.mark.parametrize("size", [2**55, 2**62])
 def test_an_output_that_cannot_be_had_is_an_error(size):
     with pytest.raises(gw.RunError, match="not enough memory for this call's outputs"):
-        Model(executable({}, {"small": words(1), "huge": words(size)}, lambda frame: None))()
+        loaded(executable({}, {"small": words(1), "huge": words(size)}, lambda frame: None))()
 
 
 def test_a_size_that_overflows_is_an_error():
     with pytest.raises(gw.RunError, match="not enough memory for this call's workspace"):
-        Model(executable({}, {}, lambda frame: None, lambda frame: Status.TOO_LARGE))()
+        loaded(executable({}, {}, lambda frame: None, lambda frame: Status.TOO_LARGE))()
 
 
 def test_many_threads_call_one_model(model):
@@ -246,7 +245,7 @@ def test_calls_at_the_same_time_have_their_own_workspaces():
             k.pause()
         tensor(frame, 0)[0] = word(pointer(frame[Word.WORKSPACE]))
 
-    model = Model(executable({}, {"workspace": words(1)}, run, weights=system.allocate(8)))
+    model = loaded(executable({}, {"workspace": words(1)}, run, weights=system.allocate(8)))
     with ThreadPoolExecutor(2) as callers:
         first, second = (int(call.result()[0][0]) for call in [callers.submit(model), callers.submit(model)])
     assert first != second and first % 64 == second % 64 == 0
@@ -259,7 +258,7 @@ def test_a_signal_ends_an_endless_loop(is_brief):
             cancelled = k.call(pointer(frame[Word.POLL]).address, frame.address, returns=I64)
             finish_if(k.not_equal(cancelled, 0), Status.CANCELLED)
 
-    model = Model(executable({}, {"never": words(1)}, run, is_brief=is_brief))
+    model = loaded(executable({}, {"never": words(1)}, run, is_brief=is_brief))
     former = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     try:
         for _ in range(2):
@@ -274,7 +273,7 @@ def test_entropy_differs_between_calls_and_after_a_fork():
     def run(frame):
         tensor(frame, 0)[0] = frame[Word.ENTROPY]
 
-    model = Model(executable({}, {"bits": words(1)}, run))
+    model = loaded(executable({}, {"bits": words(1)}, run))
     draws = [in_child(lambda: int(model()[0][0])) for _ in range(2)] + [int(model()[0][0]) for _ in range(1000)]
     assert len(set(draws)) == len(draws)
     ones = np.unpackbits(np.array(draws).view(U8)).reshape(-1, 64).mean(axis=0)
@@ -311,7 +310,7 @@ def test_dropping_a_model_frees_all_at_once(accumulate, monkeypatch):
         return memory
 
     monkeypatch.setattr(system, "allocate", tracked)
-    model = Model(dataclasses.replace(accumulate, weights=tracked(4)))
+    model = loaded(dataclasses.replace(accumulate, weights=tracked(4)))
     model(ramp(3), ramp(3))
     assert len(blocks) == 3 and all(block() is not None for block in blocks)
     del model
@@ -319,13 +318,13 @@ def test_dropping_a_model_frees_all_at_once(accumulate, monkeypatch):
 
 
 def test_what_a_model_says_of_itself(accumulate):
-    model = Model(accumulate, np.int64(3))
+    model = loaded(accumulate, np.int64(3))
     assert (model.inputs, model.outputs, model.stats) == (accumulate.inputs, accumulate.outputs, accumulate.stats)
     assert repr(model) == "<Model (x: float32[n], total: float32[n]) -> (former: float32[n]), kernels=1, threads=3>"
-    assert Model(accumulate).threads == system.usable_cores()
+    assert loaded(accumulate).threads == system.usable_cores()
 
 
 @pytest.mark.parametrize("threads", [0, -1, 1.5, "2", True, 10**6])
 def test_bad_thread_counts_are_refused(accumulate, threads):
     with pytest.raises(gw.InputError, match="threads cannot be"):
-        Model(accumulate, threads)
+        loaded(accumulate, threads)

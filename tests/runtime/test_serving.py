@@ -14,8 +14,7 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from graphweld import ops
-from graphweld.backends.cpu import system
+from graphweld import ops, system
 from graphweld.backends.cpu.llvm import machine_code
 from graphweld.backends.cpu.targets import find_target
 from graphweld.ir import TensorType, symbol

@@ -70,7 +70,7 @@ def test_reset_starts_from_zeros_and_frees_the_batch(model):
 def test_streams_share_code_but_not_state(model, monkeypatch):
     first, frames = model.stream({"x1": "y1"}), normal(2, 2, 5)
     first.step(frames[1])
-    monkeypatch.delattr("graphweld.compiler.stream_programs.compile")
+    monkeypatch.delattr("graphweld.compiler.driver.build")
     assert_close(stepped(model.stream({"x1": "y1"}), frames)[0], recurrent_by_hand(frames))
 
 

@@ -21,7 +21,7 @@ def bench(
     seconds: Annotated[float, Option(min=0, max=86400, metavar="S", help="How long to measure.")] = 1.0,
 ) -> int:
     """Compile a model and time its calls from Python."""
-    from graphweld.backends.cpu import peak
+    from graphweld.backends.interface import find_backend
     from graphweld.cli.job import Job
     from graphweld.ir.arguments import match_arguments
 
@@ -41,7 +41,7 @@ def bench(
     samples = time_calls(call_or_start_again if has_state else call, seconds)
     median, (low, *_, high) = statistics.median(samples), statistics.quantiles(samples, n=10, method="inclusive")
     _, sizes = match_arguments(model.inputs, (), [inputs])
-    gflops, most = model.stats.at(sizes).flops / median / 1e9, peak.measure(model.threads).gflops
+    gflops, most = model.stats.at(sizes).flops / median / 1e9, find_backend(machine.target).peak(model.threads).gflops
     job.report["call_seconds"] = {"median": median, "min": min(samples), "p10": low, "p90": high}
     job.report |= {"samples": len(samples), "gflops": gflops, "peak_gflops": most}
 

@@ -30,14 +30,13 @@ def build(source: Source, machine: Machine, destination: Destination, library: L
 
 def _save(job: Job, file: Path) -> str:
     """The code is never loaded, so it may be for another processor."""
-    from graphweld.backends.cpu.targets import find_target
-    from graphweld.compiler import driver as compiler
-    from graphweld.compiler import saving
+    from graphweld.backends.interface import find_backend
+    from graphweld.compiler import driver
 
-    target = find_target(job.machine.target)
+    backend, precision = find_backend(job.machine.target), job.machine.precision.value
     with terminal.progress() as progress:
-        executable, recipe = compiler.prepare(job.graph, job.machine.precision.value, target, progress)
-    saving.save(executable, recipe, file)
+        compiled = driver.build(job.graph, precision, backend, progress)
+    compiled.save(file, state={})
     size = file.stat().st_size
-    job.report["built"] = {"file": str(file), "bytes": size, "target": target.name, "precision": recipe.precision}
-    return f"{file}: {size:,} bytes, with code for {target.name}"
+    job.report["built"] = {"file": str(file), "bytes": size, "target": backend.name, "precision": precision}
+    return f"{file}: {size:,} bytes, with code for {backend.name}"

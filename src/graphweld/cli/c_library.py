@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from graphweld.errors import InputError
 
 if TYPE_CHECKING:
     from graphweld.cli.job import Job
+
+_LONGEST_NAME = 48
 
 
 @dataclass(frozen=True)
@@ -38,36 +41,35 @@ class Library:
 
 
 def write_library(job: Job, library: Library) -> str:
-    from graphweld.compiler.c_library import build_library, library_name
+    from graphweld.backends.interface import LibraryOptions, find_backend
+    from graphweld.compiler.pipeline import build_library
 
     assert library.folder is not None
-    machine = job.machine
+    machine, backend = job.machine, find_backend(job.machine.target)
+    name = library_name(job.source.model) if library.name is None else library.name
+    state = _parse_state(library.state or (), job.graph.input_names)
+    options = LibraryOptions(library.folder, name, machine.threads or 1, state, library.maximum)
     with terminal.progress() as progress:
-        built = build_library(
-            job.graph,
-            library.folder,
-            library_name(job.source.model) if library.name is None else library.name,
-            target=machine.target,
-            threads=machine.threads or 1,
-            precision=machine.precision.value,
-            state=_parse_state(library.state or (), job.graph.input_names),
-            maximum=library.maximum,
-            progress=progress,
-        )
+        built = build_library(job.graph, machine.precision.value, backend, options, progress)
     for note in built.notes:
         job.warn(note)
-    interface = built.interface
     job.report["library"] = {
-        "name": interface.name,
+        "name": name,
         "files": list(map(str, built.files)),
-        "target": interface.target.name,
-        "threads": interface.threads,
+        "target": backend.name,
+        "threads": built.threads,
         "precision": machine.precision.value,
         "weight_bytes": built.weight_bytes,
         "workspace_bytes": built.workspace_bytes,
     }
     files = ", ".join(map(str, built.files))
-    return f"{files}: {built.weight_bytes:,} bytes of weights, with code for {interface.target.name}"
+    return f"{files}: {built.weight_bytes:,} bytes of weights, with code for {backend.name}"
+
+
+def library_name(source: str) -> str:
+    """A name for the library of the model at this path."""
+    name = "_".join(re.findall(r"[A-Za-z0-9]+", Path(source).stem))[:_LONGEST_NAME].rstrip("_").lower()
+    return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
 
 
 def _parse_state(options: Sequence[str], inputs: Sequence[str]) -> dict[str, str]:

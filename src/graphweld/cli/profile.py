@@ -17,7 +17,7 @@ from graphweld.errors import Origin
 from graphweld.explain.timing import format_seconds
 
 if TYPE_CHECKING:
-    from graphweld.backends.cpu.peak import Peak
+    from graphweld.backends.interface import Peak
     from graphweld.explain.profiling import KernelTime
 
 _OPERATIONS_WIDTH, _NAME_WIDTH, _LEAST_LOOPS_WIDTH = 26, 30, 16  # characters
@@ -33,19 +33,18 @@ def profile(
 ) -> int:
     """Time each kernel of a model. -o FILE.html writes a page, and any other -o FILE a Chrome trace."""
     from graphweld.atomic import replacing
-    from graphweld.backends.cpu import peak
-    from graphweld.backends.cpu.targets import runnable_target
+    from graphweld.backends.interface import runnable_backend
     from graphweld.cli.job import Job
-    from graphweld.compiler.compilation import Compilation
+    from graphweld.compiler.pipeline import to_program
     from graphweld.explain.profiling import time_kernels
 
     job = Job(source, machine, destination)
-    inputs = job.complete()
-    limits = peak.measure(machine.threads)  # and again afterwards, in case the machine is busy now
+    inputs, backend = job.complete(), runnable_backend(machine.target)
+    limits = backend.peak(machine.threads)  # and again afterwards, in case the machine is busy now
     with terminal.progress() as progress:
-        work = Compilation(job.graph, machine.precision.value, runnable_target(machine.target), progress)
-        times = time_kernels(work, inputs, machine.threads, seconds)
-    limits = limits.better(peak.measure(times.threads))
+        program = to_program(job.graph, machine.precision.value, backend, progress)
+        times = time_kernels(program, backend, inputs, machine.threads, seconds)
+    limits = limits.better(backend.peak(times.threads))
     kernels = [_facts(at, kernel) for at, kernel in enumerate(times.kernels)]
     job.report |= {"threads": times.threads, "kernel_seconds": times.seconds, "arena_bytes": times.arena_bytes}
     job.report |= {"peak": {name: getattr(limits, name) for name in ("gflops", "cache_gbps", "memory_gbps")}}
@@ -54,7 +53,7 @@ def profile(
     if destination.file and destination.file.suffix.lower() in (".html", ".htm"):
         from graphweld.explain.page import write_profile_page
 
-        write_profile_page(destination.file, work, f"Profile of {Path(source.model).name}", times, limits)
+        write_profile_page(destination.file, program, f"Profile of {Path(source.model).name}", times, limits)
     elif destination.file:
         with replacing(destination.file) as file:
             file.write(terminal.to_json(times.chrome_trace()).encode())
@@ -73,13 +72,12 @@ def profile(
 
 
 def _facts(number: int, kernel: KernelTime) -> dict[str, Any]:
-    from graphweld.backends.cpu.schedule.printer import describe
     from graphweld.explain.profiling import sources
 
     per_nanosecond = 1e-9 / kernel.seconds if kernel.seconds else 0.0
     return {
         "number": number,
-        "loops": describe(kernel.launch.kernel),
+        "loops": kernel.description,
         "launches": kernel.launches,
         "seconds": kernel.seconds,
         "flops": kernel.flops,

@@ -101,14 +101,15 @@ def _save(case: Case, file: Path, dialect: str | None) -> None:
 
 
 def _by_interpreter(machine: Machine) -> Callable[[Case], Outcome]:
-    from graphweld.backends.cpu.targets import runnable_target
-    from graphweld.compiler.compilation import Compilation
+    from graphweld.backends.interface import runnable_backend
+    from graphweld.compiler.driver import CompiledGraph
+    from graphweld.compiler.pipeline import to_program
     from graphweld.explain import checking
 
-    precision, target = machine.precision.value, runnable_target(machine.target)
+    precision, backend = machine.precision.value, runnable_backend(machine.target)
 
     def build(graph: gw.Graph) -> gw.Model:  # past the disk cache, which these would only fill
-        return gw.Model(Compilation(graph, precision, target).executable(), machine.threads)
+        return gw.Model(CompiledGraph(to_program(graph, precision, backend).executable(), backend), machine.threads)
 
     def judge(case: Case) -> Outcome:
         try:

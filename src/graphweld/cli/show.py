@@ -38,9 +38,9 @@ def show(
     if is_portable:
         text = str(gw.optimize(job.graph) if stage is Stage.optimized else job.graph)
     else:
-        from graphweld.compiler import compilation
+        from graphweld.compiler import pipeline
 
-        text = compilation.show(job.graph, stage.value, machine.precision.value, machine.target)
+        text = pipeline.show(job.graph, stage.value, machine.precision.value, machine.target)
     job.report |= {"stage": stage.value, "text": text}
     job.finish(text.rstrip("\n"))
     return 0

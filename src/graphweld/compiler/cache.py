@@ -18,10 +18,10 @@ import numpy as np
 import platformdirs
 
 import graphweld
+from graphweld import system
 from graphweld.atomic import replacing
-from graphweld.backends.cpu import system
-from graphweld.backends.cpu.targets import Target, generator_version
-from graphweld.compiler.originals import SMALL_BYTES, Original, Stored
+from graphweld.backends.interface import Backend
+from graphweld.compiler.snapshots import SMALL_BYTES, SerializedGraph, Snapshot
 from graphweld.errors import Error, InputError, Origin, ReadError
 from graphweld.formats.gwm import container
 from graphweld.ir import Array, Graph, Region
@@ -36,6 +36,8 @@ _OFF = ("", "0", "off", "false", "no", "none")
 _ON = ("1", "on", "true", "yes")
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+) ?(?:([kmgt])(i?)b?)?")
 _LARGE_BYTES = 32 << 20
+# These make graphs or use models. A cache key covers the graph itself, however it was made.
+_NOT_COMPILER = ("cli", "explain", "formats", "synthetic", "torch", "training")
 
 
 def folder() -> Path | None:
@@ -46,7 +48,7 @@ def folder() -> Path | None:
     return platformdirs.user_cache_path("graphweld") if chosen.lower() in _ON else Path(os.path.expanduser(chosen))
 
 
-def entry_for(graph: Graph, precision: str, target: Target) -> Path | None:
+def entry_for(graph: Graph, precision: str, backend: Backend) -> Path | None:
     """Where the compiled form of this graph is, or would be."""
     if (root := folder()) is None or not graph.may_be_stored:
         return None
@@ -58,41 +60,41 @@ def entry_for(graph: Graph, precision: str, target: Target) -> Path | None:
     arrays += (np.asarray(array, order="C") for array in graph.state.values() if array is not None)
     with helpers(system.usable_cores()) as pool:
         digests = list((pool.map if sum(array.nbytes for array in arrays) > 1 << 20 else map)(_digest, arrays))
-    return _entry(root, target, precision, content, list(graph.state), digests)
+    return _entry(root, backend, precision, content, list(graph.state), digests)
 
 
-def fetch(entry: Path) -> tuple[Executable, Original] | None:
+def fetch(entry: Path) -> tuple[Executable, Snapshot] | None:
     with contextlib.suppress(OSError, container.Damaged):
         reader = _open(entry)
         executable = Executable.from_plain(reader.header, reader.read("code").tobytes(), reader.read("weights"))
         # Most models are never saved, so large original weights are left unread.
         if reader.header["sections"]["constants"]["length"] > SMALL_BYTES:
-            return executable, functools.partial(_late_original, reader, entry)
-        stored = Stored(*map(reader.read, Stored._fields))
-        return executable, lambda: stored
+            return executable, functools.partial(_read_snapshot, reader, entry)
+        serialized = SerializedGraph(*map(reader.read, SerializedGraph._fields))
+        return executable, lambda: serialized
     return None
 
 
-def _late_original(reader: container.Reader, entry: Path) -> Stored:
+def _read_snapshot(reader: container.Reader, entry: Path) -> SerializedGraph:
     try:
-        stored = Stored(*map(reader.read, Stored._fields))
+        serialized = SerializedGraph(*map(reader.read, SerializedGraph._fields))
     except container.Damaged as damage:
         with contextlib.suppress(OSError):
             entry.unlink()
         problem = f"the model's cache entry is damaged: {damage}"
         raise ReadError(problem, where=Origin(str(entry)), remedy="Compile the graph again.") from None
-    system.page_out(stored.constants)
-    return stored
+    system.page_out(serialized.constants)
+    return serialized
 
 
-def store(entry: Path, executable: Executable, original: Original) -> None:
+def store(entry: Path, executable: Executable, snapshot: Snapshot) -> None:
     """A large entry is written while the model already runs. Python waits for that before it exits."""
 
     def write() -> None:
         with contextlib.suppress(Error):
-            stored, code = original(), np.frombuffer(executable.code, np.uint8)
-            _write(entry, executable.to_plain(), {"code": code, "weights": executable.weights, **stored._asdict()})
-            system.page_out(stored.constants)
+            serialized, code = snapshot(), np.frombuffer(executable.code, np.uint8)
+            _write(entry, executable.to_plain(), {"code": code, "weights": executable.weights, **serialized._asdict()})
+            system.page_out(serialized.constants)
 
     def write_in_idle_time() -> None:
         system.lower_priority()
@@ -104,11 +106,11 @@ def store(entry: Path, executable: Executable, original: Original) -> None:
         write()
 
 
-def support_code(name: str, target: Target, generate: Callable[[], bytes]) -> bytes:
-    """An object file that all models share. It may depend on how this build of Python lays out its objects."""
+def support_code(name: str, backend: Backend, generate: Callable[[], bytes]) -> bytes:
+    """Code that all models share. It may depend on how this build of Python lays out its objects."""
     if (root := folder()) is None:
         return generate()
-    entry = _entry(root, target, name, sys.version, object.__basicsize__)
+    entry = _entry(root, backend, name, sys.version, object.__basicsize__)
     with contextlib.suppress(OSError, container.Damaged):
         return _open(entry).read("code").tobytes()
     code = generate()
@@ -116,8 +118,8 @@ def support_code(name: str, target: Target, generate: Callable[[], bytes]) -> by
     return code
 
 
-def _entry(root: Path, target: Target, *content: Any) -> Path:
-    text = json.dumps([compiler_version(), target.name, target.triple, *content])
+def _entry(root: Path, backend: Backend, *content: Any) -> Path:
+    text = json.dumps([compiler_version(backend.toolchain), backend.name, backend.triple, *content])
     return root / (hashlib.sha256(text.encode()).hexdigest() + _SUFFIX)
 
 
@@ -168,14 +170,19 @@ def _evict(root: Path, room: int) -> None:
 
 
 @functools.cache
-def compiler_version() -> str:
+def compiler_version(toolchain: str) -> str:
     """Changes with any line of the compiler, so that even a working copy never runs stale code."""
-    package = Path(graphweld.__file__).parent
-    digest = hashlib.sha256(generator_version().encode())
-    for part in ("ir", "ops", "passes", "fusion", "backends", "compiler", "runtime", "formats/gwm"):
-        for path in sorted((package / part).rglob("*.py")):
-            digest.update(path.read_bytes())
+    digest = hashlib.sha256(toolchain.encode())
+    for path in compiler_sources():
+        digest.update(path.read_bytes())
     return f"{graphweld.__version__}+{digest.hexdigest()[:16]}"
+
+
+def compiler_sources() -> list[Path]:
+    """Every file that can affect generated code. A new folder counts until it is listed in `_NOT_COMPILER`."""
+    package = Path(graphweld.__file__).parent
+    parts = [package / "formats/gwm", *(part for part in package.iterdir() if part.name not in _NOT_COMPILER)]
+    return sorted([*package.glob("*.py"), *(path for part in parts for path in part.rglob("*.py"))])
 
 
 def _describe(region: Region, arrays: list[Array]) -> Iterator[Any]:

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from graphweld import ops
-from graphweld.backends.cpu.targets import find_target
+from graphweld.backends.interface import find_backend
+from graphweld.compiler.pipeline import schedule
 from graphweld.constants import broadcast_literal
 from graphweld.errors import Origin
 from graphweld.formats import recipes
 from graphweld.formats.writing.grouping import outline
-from graphweld.fusion.planner import schedule
-from graphweld.fusion.steps import Launch, walk
+from graphweld.fusion.steps import Launch
 from graphweld.ir import Graph, Node, Region, Value, current
 from graphweld.ir.copying import copy_node, rebuild
 from graphweld.passes.pipeline import lower
@@ -29,9 +29,8 @@ def with_fusion_groups(graph: Graph, target: str | None = None, *, lowered: bool
     # Lowering and the schedule restate nodes, but keep their origins.
     nodes = dict(enumerate(shown.body.walk(), 1))
     marked = shown.with_body(_marked(shown.body, {node: Origin(line=number) for number, node in nodes.items()}))
-    plan = schedule(marked if lowered else lower(marked), find_target(target).machine)
-    launches = (step for step in walk(plan.steps) if isinstance(step, Launch))
-    groups = [list(_sources(launch, nodes)) for launch in launches]
+    program = schedule(marked if lowered else lower(marked), marked, find_backend(target))
+    groups = [list(_sources(launch, nodes)) for launch in program.launches]
     return outline(shown, groups if lowered else groups[::-1])
 
 

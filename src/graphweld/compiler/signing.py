@@ -12,8 +12,8 @@ from pathlib import Path
 
 import platformdirs
 
+from graphweld import system
 from graphweld.atomic import replacing
-from graphweld.backends.cpu import system
 from graphweld.errors import Error
 from graphweld.formats.gwm.archive import Archive
 from graphweld.threads import helpers

@@ -28,7 +28,7 @@ from graphweld.ir.types import F16, F32, FLOATS
 from graphweld.passes.mixed_precision import to_half
 
 if TYPE_CHECKING:
-    from graphweld.compiler.driver import Progress
+    from graphweld.backends.interface import Progress
 
 TRIALS = 64  # runs of the model that thinning the list may take
 _INHERITED = 0.25  # of a consumer's rank: digits that cancel there were lost by whatever made its operands

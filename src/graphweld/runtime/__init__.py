@@ -1,1 +1,1 @@
-"""Compiling a graph, and calling the result."""
+"""Calling a compiled graph. Nothing here knows the compiler, a back end or a format."""

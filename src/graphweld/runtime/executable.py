@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,11 @@ from graphweld.fusion.faults import Fault
 from graphweld.ir import dims
 from graphweld.ir.plain import from_plain, to_plain
 from graphweld.ir.types import Array, TensorType
+
+Allocator = Callable[[tuple[int, ...]], tuple[Any, int]]  # from a shape to an output and its dense elements' address
+# A loaded executable. Given a fallback, it returns the function that runs the model. That function serves the
+# arguments that the code can use as they are, and passes any others to the fallback.
+Entry = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 @dataclass(frozen=True)
@@ -30,18 +35,23 @@ class Stats:
 
 @dataclass(frozen=True)
 class Executable:
-    code: bytes  # an object file that exports `measure` and `run`
+    code: bytes  # in the back end's own form, such as an object file
     weights: Array  # bytes, aligned to a cache line
     inputs: Mapping[str, TensorType]
     outputs: Mapping[str, TensorType]
     written: tuple[str, ...]  # the inputs that a call updates
-    late: tuple[str, ...]  # the outputs whose size depends on the data, which `run` leaves in the workspace
-    symbols: tuple[str, ...]  # the frame's words from SIZES on
+    late: tuple[str, ...]  # the outputs whose size depends on the data
+    symbols: tuple[str, ...]  # the variable sizes, in the order in which the code numbers them
     faults: tuple[Fault, ...]
-    is_parallel: bool  # whether it ever calls PARALLEL
+    is_parallel: bool  # whether any kernel is split among threads
     is_brief: bool  # a few microseconds of work, not worth releasing the interpreter's lock for
     stats: Stats
     state: tuple[str, ...] = ()  # the last of the inputs, which the model keeps
+
+    @property
+    def arguments(self) -> dict[str, TensorType]:
+        """The inputs that the caller passes."""
+        return {name: type for name, type in self.inputs.items() if name not in self.state}
 
     def to_plain(self) -> dict[str, Any]:
         """All but the code and the weights, for JSON."""

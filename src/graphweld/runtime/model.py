@@ -5,27 +5,39 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from graphweld.backends.cpu import system
-from graphweld.backends.cpu.binding import Allocator, Binding
-from graphweld.compiler.originals import Recipe
+from graphweld import system
 from graphweld.errors import InputError
-from graphweld.fusion.indices import typical
 from graphweld.ir.arguments import match_arguments
 from graphweld.ir.graph import Graph
 from graphweld.ir.types import Array, TensorType
-from graphweld.runtime.executable import Executable, Stats
+from graphweld.runtime.executable import Allocator, Entry, Executable, Stats
 from graphweld.runtime.state import State
+from graphweld.runtime.stream import Stream, StreamPrograms
+from graphweld.threads import thread_count
 
-if TYPE_CHECKING:
-    from graphweld.runtime.stream import Stream
 
-_MOST_THREADS = 1024  # more is a mistake, and a pool's threads are never ended
+class Artifact(Protocol):
+    """What the compiler hands to a model: its executable, and all that needs a back end, a pass or a format."""
+
+    @property
+    def executable(self) -> Executable: ...
+
+    def load(self, threads: int, allocators: Sequence[Allocator]) -> Entry: ...
+
+    def graph(self) -> Graph:
+        """The portable graph that was compiled, with the weights as they were then."""
+
+    def save(self, path: str | os.PathLike[str], state: Mapping[str, Array]) -> None: ...
+
+    def reduce(self, state: Mapping[str, Array], threads: int | None) -> tuple[Any, ...]:
+        """The model's `__reduce__`, for pickle."""
+
+    def stream_programs(self, state: Mapping[str, str], maximum: int | None, threads: int) -> StreamPrograms: ...
 
 
 class Model:
@@ -35,26 +47,34 @@ class Model:
     """
 
     # `__call__` is a slot that holds a built-in function, so that a call runs no Python at all.
-    __slots__ = ("__call__", "__weakref__", "_asked_threads", "_executable", "_inputs", "_recipe", "_state", "_threads")
+    __slots__ = (
+        "__call__",
+        "__weakref__",
+        "_artifact",
+        "_asked_threads",
+        "_executable",
+        "_inputs",
+        "_state",
+        "_threads",
+    )
     __call__: Callable[..., tuple[Array, ...]]
 
-    def __init__(self, executable: Executable, threads: int | None = None, recipe: Recipe | None = None) -> None:
-        self._executable, self._threads = executable, thread_count(threads)
-        self._recipe, self._asked_threads = recipe, threads
-        system.expect_churn(2 * sum(typical(type.size) * type.dtype.itemsize for type in executable.outputs.values()))
-        self._inputs = {name: type for name, type in executable.inputs.items() if name not in executable.state}
-        initial = self._graph().weights if executable.state else {}
+    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+        self._artifact, self._asked_threads, self._threads = artifact, threads, thread_count(threads)
+        self._executable = executable = artifact.executable
+        self._inputs = executable.arguments
+        initial = artifact.graph().weights if executable.state else {}
         self._state = State({name: initial[name] for name in executable.state})
         self.__call__ = self._function()
 
     def _function(self, allocators: Sequence[Allocator] = ()) -> Callable[..., Any]:
         """What runs the model. With `allocators`, its outputs are theirs instead of arrays."""
         executable = self._executable
-        binding = Binding(executable, self._threads, allocators)
-        attempt = binding.function(fallback=lambda *arguments: None)
+        entry = self._artifact.load(self._threads, allocators)
+        attempt = entry(lambda *arguments: None)
         attempt = self._state.passed_to(attempt) if executable.state else attempt
         convert = functools.partial(_convert_and_call, self._inputs, executable.written, attempt)
-        return functools.partial(_call, attempt, convert) if executable.state else binding.function(convert)
+        return functools.partial(_call, attempt, convert) if executable.state else entry(convert)
 
     @property
     def inputs(self) -> Mapping[str, TensorType]:
@@ -83,59 +103,30 @@ class Model:
 
     def stream(self, state: Mapping[str, str], maximum: int | None = None) -> Stream:
         """Feeds outputs back to inputs, as `{input: output}`. State that grows may reach `maximum` along its axis."""
-        from graphweld.runtime.stream import Stream
-
-        return Stream(self, state, maximum)
+        return Stream(self._artifact.stream_programs(state, maximum, self._threads))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.gwm` file, for `load_model`, with the state as it is now."""
-        from graphweld.compiler import saving
-
-        saving.save(self._executable, self._made_from, path, self.state)
+        self._artifact.save(path, self.state)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from graphweld.compiler import saving
-
-        return saving.from_bytes, (saving.to_bytes(self._executable, self._made_from, self.state), self._asked_threads)
+        return self._artifact.reduce(self.state, self._asked_threads)
 
     def __copy__(self) -> Model:
         if not self._executable.state:
             return self  # nothing about it can change
-        twin = Model(self._executable, self._asked_threads, self._recipe)
+        twin = Model(self._artifact, self._asked_threads)
         twin.reset(self.state)
         return twin
 
     def __deepcopy__(self, memo: object) -> Model:
         return self.__copy__()
 
-    @property
-    def _made_from(self) -> Recipe:
-        assert self._recipe, "this model was not made from a graph"
-        return self._recipe
-
-    @property
-    def _precision(self) -> str:
-        return self._made_from.precision
-
-    def _graph(self) -> Graph:
-        """The portable graph that was compiled, with the weights as they were then."""
-        return self._made_from.original().decode(self._made_from.is_from_files)
-
     def __repr__(self) -> str:
         inputs, outputs = (
             ", ".join(f"{name}: {type}" for name, type in side.items()) for side in (self.inputs, self.outputs)
         )
         return f"<Model ({inputs}) -> ({outputs}), kernels={self.stats.kernels}, threads={self.threads}>"
-
-
-def thread_count(threads: Any) -> int:
-    """The `threads` option, checked, or by default every core that the process may use."""
-    if threads is None:
-        return min(system.usable_cores(), _MOST_THREADS)
-    if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= int(threads) <= _MOST_THREADS:
-        remedy = f"Pass a whole number from 1 to {_MOST_THREADS}, or leave it out to use every core."
-        raise InputError(f"threads cannot be {threads!r}", remedy=remedy)
-    return int(threads)
 
 
 def _call(attempt: Callable[..., Any], convert: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:

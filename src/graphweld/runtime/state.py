@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphweld.backends.cpu import system
+from graphweld import system
 from graphweld.errors import InputError
 from graphweld.ir.arguments import match_arguments
 from graphweld.ir.types import Array, TensorType

@@ -2,39 +2,63 @@
 
 from __future__ import annotations
 
-import weakref
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from graphweld.backends.cpu import system
-from graphweld.compiler.stream_programs import Pairs, Programs
+from graphweld import system
 from graphweld.errors import InputError
 from graphweld.ir import dims
 from graphweld.ir.arguments import as_array, in_order, match_arguments
 from graphweld.ir.nodes import with_sizes
 from graphweld.ir.types import Array, TensorType
-from graphweld.passes.streaming import check_state
-from graphweld.runtime.model import Model
 
 _FRAMES = "number of frames"
 
-_shared: weakref.WeakKeyDictionary[Model, dict[Any, Programs]] = weakref.WeakKeyDictionary()
+Pairs = tuple[tuple[str, Any], ...]  # a mapping that can be hashed
+Call = Callable[..., tuple[Array, ...]]
+
+
+@dataclass
+class StreamPrograms:
+    """The code behind a stream. All streams of one model with the same state share it."""
+
+    inputs: Mapping[str, TensorType]  # those that are not state
+    state: Mapping[str, TensorType]
+    written: Sequence[str]
+    switches: set[str]  # the inputs that choose a branch
+    state_sizes: Sequence[str]  # the symbols in the state's shapes
+    grows: bool
+    step: Callable[[Pairs], Call]  # compiles for these sizes
+    scan: Callable[[Pairs, Pairs, tuple[str, ...]], Call]  # for these sizes, switches' values and inputs with time
+    first_sizes: Pairs | None = None
+
+    def sizes_of_state(self, sizes: Mapping[str, int]) -> Pairs:
+        return tuple((name, sizes[name]) for name in self.state_sizes)
+
+    def step_for(self, sizes: Mapping[str, int]) -> Call:
+        """Most frames are like the first, so its sizes get code of their own. Not so a decoder's first, its prompt."""
+        given = tuple(sorted(sizes.items()))
+        if not self.grows and self.first_sizes in (None, given):
+            with contextlib.suppress(InputError):  # they may not suit a branch that is not taken
+                model, self.first_sizes = self.step(given), given
+                return model
+        return self.step(self.sizes_of_state(sizes))
 
 
 class Stream:
     """Made by `model.stream`. It serves one caller at a time, and a call that fails leaves its state as it was."""
 
-    def __init__(self, model: Model, state: Mapping[str, str], maximum: int | None = None) -> None:
-        check_state(model.inputs, model.outputs, model._executable.written, state, maximum)
-        known, key = _shared.setdefault(model, {}), (tuple(state.items()), maximum)
-        self._programs = known.get(key) or known.setdefault(key, Programs(model, state, maximum))
+    def __init__(self, programs: StreamPrograms) -> None:
+        self._programs = programs
         self.reset()
 
     def reset(self) -> None:
         """Starts again from zeros. Sizes that the model leaves variable, such as the batch, may then change."""
         self._sizes: Pairs | None = None
         self._state: Sequence[Array] = ()
-        self._step: Callable[..., tuple[Array, ...]] | None = None
+        self._step: Call | None = None
 
     def step(self, *inputs: Any) -> tuple[Array, ...]:
         """Runs one frame. It takes the inputs that are not state, as a model does, and returns such outputs."""
@@ -48,7 +72,7 @@ class Stream:
                 pass  # other sizes than it was compiled for, or a mistake that is better named below
         arrays, found = match_arguments(programs.inputs, programs.written, inputs)
         sizes, state = self._state_for(found)
-        step = programs.step_for(found).__call__
+        step = programs.step_for(found).__call__  # type: ignore[operator]  # a model's built-in function
         outputs = step(*arrays, *state)
         self._sizes, self._state, self._step = sizes, state, step
         return outputs

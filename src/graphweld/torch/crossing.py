@@ -15,10 +15,10 @@ import torch
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from graphweld.backends.cpu.binding import Allocator
 from graphweld.formats.aten import live
 from graphweld.ir import Array, DType
 from graphweld.ir.types import BF16, U64
+from graphweld.runtime.executable import Allocator
 
 
 def memory_order(example: torch.Tensor) -> list[int]:

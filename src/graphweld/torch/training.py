@@ -19,7 +19,8 @@ from graphweld.errors import InputError
 from graphweld.formats.aten import live
 from graphweld.ir import Array
 from graphweld.ir.types import F32, U64
-from graphweld.runtime.model import Model, thread_count
+from graphweld.runtime.model import Model
+from graphweld.threads import thread_count
 from graphweld.torch import crossing, hooks
 from graphweld.torch.objective import Objective, Trace
 from graphweld.torch.optimizers import check_optimizer, holders_of, refuse, rule_of, state_of

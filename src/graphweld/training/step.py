@@ -12,10 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from graphweld import atomic, ops
+from graphweld import atomic, ops, system
 from graphweld.autodiff.gradients import with_weights_as_inputs
-from graphweld.backends.arena import aligned
-from graphweld.backends.cpu import system
 from graphweld.compiler.driver import compile
 from graphweld.errors import InputError, Origin
 from graphweld.formats import stand_ins
@@ -123,7 +121,7 @@ class Step:
     def graph(self, *, whole_step: bool = False) -> Graph:
         """The model with a copy of its present weights and state, or else the step, which takes them as inputs."""
         if whole_step:
-            return self._model._graph()
+            return self._model._artifact.graph()
         made_up = () if self.steps else self._graph.stand_ins  # stand-ins that were trained are a random start
         arrays = {name: self._state[name] for name in (*self.trained, *self._graph.state)}
         return self._graph.bind({name: x.view(StandIn) if name in made_up else x for name, x in arrays.items()})
@@ -186,7 +184,7 @@ def _with_wide_weights(goal: Graph, names: Sequence[str]) -> Graph:
 def _zeros(types: Mapping[str, TensorType]) -> dict[str, Array]:
     """Arrays in one block, each on a cache line of its own."""
     sizes: list[Any] = [type.size * type.dtype.itemsize for type in types.values()]
-    starts = [0, *itertools.accumulate(map(aligned, sizes))]
+    starts = [0, *itertools.accumulate(map(system.aligned, sizes))]
     block = system.allocate(starts[-1])
     return {
         name: block[start : start + size].view(type.dtype).reshape(type.shape)

@@ -7,7 +7,7 @@ import torch
 import graphweld as gw
 from graphweld import ops
 from graphweld.backends.cpu.schedule.layouts import choose_layouts
-from graphweld.compiler.compilation import show
+from graphweld.compiler.pipeline import show
 from graphweld.ir import TensorType, symbol
 from tests.graphs import assert_close, normal, trace
 from tests.native import every_target

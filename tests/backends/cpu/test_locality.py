@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import graphweld as gw
 from graphweld import ops
-from graphweld.compiler.compilation import show
+from graphweld.compiler.pipeline import show
 from graphweld.ir import TensorType, symbol
 from tests.fences import compiled
 from tests.graphs import normal, trace

@@ -16,8 +16,7 @@ from graphweld.backends.cpu.kernels.frame import KERNEL_PARAMETERS, Word
 from graphweld.backends.cpu.llvm.machine_code import object_code
 from graphweld.backends.cpu.targets import TARGETS
 from graphweld.ir.types import F32, I64, TensorType
-from graphweld.runtime.model import Model
-from tests.executables import executable, in_child, parallel, shapes, tensor, words
+from tests.executables import executable, in_child, loaded, parallel, shapes, tensor, words
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 MOST, ROUNDS = 40, 200
@@ -83,7 +82,7 @@ def meeting():
         parallel(frame, meet, 3)
 
     outputs = {"scratch": words(4), "halves": TensorType([3])}
-    return Model(executable({"x": TensorType([])}, outputs, run, measure, is_parallel=True), threads=3)
+    return loaded(executable({"x": TensorType([])}, outputs, run, measure, is_parallel=True), threads=3)
 
 
 def all_meet(meeting):
@@ -93,13 +92,13 @@ def all_meet(meeting):
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 9])
 def test_every_task_runs_once_and_before_the_next_job(counting, threads):
-    model, expected = Model(counting, threads), counts(5)
+    model, expected = loaded(counting, threads), counts(5)
     for _ in range(30):
         np.testing.assert_array_equal(model(np.array([5]))[0], expected)
 
 
 def test_callers_share_a_pool(counting):
-    models = [Model(counting, 2), Model(counting, 2)]
+    models = [loaded(counting, 2), loaded(counting, 2)]
 
     def call(base):
         expected = counts(base)
@@ -139,7 +138,7 @@ def workers():
 @on_linux
 def test_workers_start_at_the_first_parallel_job_and_are_shared(counting):
     def started():
-        first, second = Model(counting, 4), Model(counting, 4)
+        first, second = loaded(counting, 4), loaded(counting, 4)
         assert not workers()
         first(np.array([0])), second(np.array([0]))
         return len(workers())

@@ -9,7 +9,7 @@ import pytest
 
 import graphweld as gw
 from graphweld import ops
-from graphweld.compiler import originals
+from graphweld.compiler import snapshots
 from graphweld.formats.gwm.archive import Archive
 from graphweld.formats.gwm.decoding import decode
 from graphweld.formats.gwm.operations import OPERATIONS
@@ -21,7 +21,7 @@ HERE = Path(__file__).parent
 
 
 def stored(graph, precision="default"):
-    return originals.keep(graph, precision)()
+    return snapshots.take(graph, precision)()
 
 
 def assert_survives(graph, arrays):
@@ -68,7 +68,7 @@ def test_a_composite_that_the_format_lacks_is_still_one_operation_to_strict_prec
     x, weight = normal(1, 4, 9).astype(np.float16), normal(4, 3, 3).astype(np.float16)
     window = {"strides": (2,), "starts": (0,), "extents": (19,), "dilations": (1,)}
     graph = trace(lambda x, weight: ops.group_norm(ops.conv_transpose(x, weight, **window), groups=3), x, weight)
-    twin = gw.compile(graph, precision="strict")._graph()
+    twin = gw.compile(graph, precision="strict")._artifact.graph()
     ours, theirs = (gw.interpret(g, x, weight, precision="strict")[0] for g in (twin, graph))
     np.testing.assert_array_equal(ours, theirs)
 

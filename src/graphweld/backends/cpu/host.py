@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import signal
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -13,6 +16,12 @@ from graphweld.ir import DType
 from graphweld.ir.types import I32, I64
 
 T = TypeVar("T")
+
+# For generated code that calls the C library.
+CLOCK = time.CLOCK_MONOTONIC
+COARSE_CLOCK = 6 if sys.platform == "linux" else CLOCK  # good to a few milliseconds, and several times cheaper
+SET_SIGNAL_MASK = int(signal.SIG_SETMASK)
+OPAQUE_BYTES = 128  # room for a mutex, a condition or a set of signals
 
 _MXCSR_DEFAULT, _MXCSR_CONTROLS = 0x1F80, 0xFFC0  # the other bits only record exceptions
 
@@ -36,9 +45,9 @@ def c_int(value: int) -> k.Reg:
 
 
 def nanoseconds(clock: int) -> k.Reg:
-    time = k.stack(I64, 2)
-    c_call("clock_gettime", c_int(clock), time.address)
-    return time[0] * 1_000_000_000 + time[1]
+    now = k.stack(I64, 2)
+    c_call("clock_gettime", c_int(clock), now.address)
+    return now[0] * 1_000_000_000 + now[1]
 
 
 def random_bits(seed: k.Pointer, salt: k.Reg | int = 0) -> k.Reg:

@@ -6,19 +6,20 @@ import ctypes
 import functools
 import time
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from graphweld import system
 from graphweld.backends.cpu import loops as k
-from graphweld.backends.cpu import pool, system
+from graphweld.backends.cpu import pool
 from graphweld.backends.cpu.kernels.frame import KERNEL_PARAMETERS, Word
 from graphweld.backends.cpu.llvm.machine_code import Library, object_code
 from graphweld.backends.cpu.machine import Machine
 from graphweld.backends.cpu.targets import find_target
+from graphweld.backends.interface import Peak
 from graphweld.ir import Dim
 from graphweld.ir.types import F32, I64
-from graphweld.runtime.model import thread_count
+from graphweld.threads import thread_count
 
 _SECONDS = 0.04  # of trials for one figure in one round
 _ROUNDS = 4  # the figures take turns, so that a busy moment cannot cover all the trials of one
@@ -26,17 +27,6 @@ _STEPS = 1 << 18  # of each chain of multiply-adds: about a millisecond
 _CACHE_BYTES = 8 << 20  # more than a few cores' own caches hold, and less than the shared one
 _MEMORY_BYTES = 256 << 20
 _VECTORS = 8  # loaded in each step
-
-
-@dataclass(frozen=True)
-class Peak:
-    gflops: float  # in float32
-    cache_gbps: float
-    memory_gbps: float
-
-    def better(self, other: Peak) -> Peak:
-        """Other work on the machine can only lower a figure, so the higher is the truer."""
-        return Peak(*map(max, astuple(self), astuple(other)))
 
 
 def measure(threads: int | None = None) -> Peak:

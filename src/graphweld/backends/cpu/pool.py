@@ -10,12 +10,15 @@ done, so a worker that arrives late never mixes up two jobs.
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 from collections.abc import Callable
 from enum import IntEnum
 
+from graphweld import system
+from graphweld.backends.cpu import host
 from graphweld.backends.cpu import loops as k
-from graphweld.backends.cpu import system
 from graphweld.backends.cpu.host import c_call, c_int, ieee_mode, immortal, nanoseconds, pointer, word
 from graphweld.backends.cpu.kernels.frame import Word
 from graphweld.backends.cpu.llvm.machine_code import Library, object_code
@@ -23,7 +26,7 @@ from graphweld.backends.cpu.targets import Target, find_target
 from graphweld.ir import Dim
 from graphweld.ir.types import BOOL, I32, I64, U8, Array
 
-_LINE = system.OPAQUE_BYTES // 8  # words; processors fetch cache lines in pairs
+_LINE = host.OPAQUE_BYTES // 8  # words; processors fetch cache lines in pairs
 _SPINS = 512  # pauses, some 10 us, between offers of the core to another thread
 _LINGER_NS = 100_000  # after a call, for the next one to find the workers awake
 _LINGER_IN_CALL_NS = 5_000_000  # past this much serial work, waking the workers again costs next to nothing
@@ -61,7 +64,22 @@ def attach(frame: Array, threads: int) -> None:
     frame[Word.THREADS] = threads
     frame[Word.PARALLEL] = _library().address("parallel")
     frame[Word.POOL] = _pool(threads).ctypes.data
-    _pool(threads)[_Pool.ATTRIBUTES] = system.worker_attributes()
+    _pool(threads)[_Pool.ATTRIBUTES] = _worker_attributes()
+
+
+def _worker_attributes() -> int:
+    """The address of a `pthread_attr_t` that spares workers their starter's pinning by OpenMP, or else 0."""
+    return ctypes.addressof(_attributes_for(frozenset(system.allowed_cores()))) if system.may_be_pinned() else 0
+
+
+@functools.cache
+def _attributes_for(cores: frozenset[int]) -> ctypes.Array[ctypes.c_char]:
+    mask = sum(1 << core for core in cores).to_bytes(max(cores) // 64 * 8 + 8, "little")
+    libc, attributes = ctypes.CDLL(None), immortal(ctypes.create_string_buffer(host.OPAQUE_BYTES))
+    libc.pthread_attr_init(attributes)
+    with contextlib.suppress(AttributeError):  # musl lacks it
+        libc.pthread_attr_setaffinity_np(attributes, ctypes.c_size_t(len(mask)), mask)
+    return attributes
 
 
 @functools.cache
@@ -128,13 +146,13 @@ def _start(pool: k.Pointer, worker: k.Function) -> None:
     c_call("pthread_mutex_init", (pool + _Pool.MUTEX).address, k.NULL)
     c_call("pthread_cond_init", (pool + _Pool.CONDITION).address, k.NULL)
     # Workers inherit a mask of every signal, so that signals reach the threads that wait for them.
-    every, former = (k.stack(U8, system.OPAQUE_BYTES).address for _ in range(2))
+    every, former = (k.stack(U8, host.OPAQUE_BYTES).address for _ in range(2))
     c_call("sigfillset", every)
-    c_call("pthread_sigmask", c_int(system.SET_SIGNAL_MASK), every, former)
+    c_call("pthread_sigmask", c_int(host.SET_SIGNAL_MASK), every, former)
     attributes = pointer(pool[_Pool.ATTRIBUTES]).address
     for _ in k.loop(1, k.as_index(pool[_Pool.THREADS])):
         c_call("pthread_create", k.stack(I64, 1).address, attributes, k.address_of(worker), pool.address, returns=I32)
-    c_call("pthread_sigmask", c_int(system.SET_SIGNAL_MASK), former, k.NULL)
+    c_call("pthread_sigmask", c_int(host.SET_SIGNAL_MASK), former, k.NULL)
 
 
 def _deal(pool: k.Pointer, frame: k.Pointer, kernel: k.Reg, operands: k.Reg, tasks: k.Reg) -> None:
@@ -226,11 +244,11 @@ def _define_worker(work: k.Function, target: Target) -> k.Function:
 
 def _await_tasks(pool: k.Pointer, queue: k.Pointer) -> None:
     """Spins, then sleeps. It may return with no task there."""
-    idle_since = nanoseconds(system.CLOCK)
+    idle_since = nanoseconds(host.CLOCK)
     last_call = k.Var(idle_since)
     with k.repeat():
         k.leave_if(_spin(lambda: _has_tasks(queue)))
-        now = nanoseconds(system.CLOCK)
+        now = nanoseconds(host.CLOCK)
         last_call.value = k.select(k.atomic("load", pool + _Pool.CALLS) > 0, now, last_call.value)
         with k.when((now - last_call.value > _LINGER_NS) | (now - idle_since > _LINGER_IN_CALL_NS)):
             _sleep(pool, queue)

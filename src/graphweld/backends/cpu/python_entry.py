@@ -2,7 +2,7 @@
 
 It knows nothing of any one model: its `self` is a tuple of a table that describes one, and a fallback. It serves
 arguments that generated code can use as they are, and passes all others to the fallback. What is rare (a new frame, a
-larger workspace, an error) it leaves to Python too. See `binding` for that side.
+larger workspace, an error) it leaves to Python too. See `loader` for that side.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
+from graphweld.backends.cpu import host, pool
 from graphweld.backends.cpu import loops as k
-from graphweld.backends.cpu import pool, system
 from graphweld.backends.cpu.host import c_call, c_int, ieee_mode, nanoseconds, pointer, random_bits, word
 from graphweld.backends.cpu.kernels.frame import Status, Word
 from graphweld.backends.cpu.python_objects import WRITABLE, NumpyArray, items_of, python_call, type_of
@@ -48,8 +48,8 @@ class Table(IntEnum):
     IS_BRIEF = auto()
     WRITES = auto()  # whether any input is written
     HAS_LATE = auto()
-    FIRST_SEAT = auto()
-    ADD_SEAT = auto()  # Python's () -> the address of a seat, already taken
+    FIRST_CONTEXT = auto()
+    ADD_CONTEXT = auto()  # Python's () -> the address of a context, already taken
     ALLOCATORS = auto()  # null for NumPy's, or a tuple with Python's (shape) -> (output, address) for each output
     ROWS = auto()  # from here on: a `Row` for each input, then for each output
 
@@ -63,8 +63,8 @@ class Row(IntEnum):
     IS_LATE = auto()
 
 
-class Seat(IntEnum):
-    """What one call at a time needs. A model's seats form a list that only grows."""
+class Context(IntEnum):
+    """A call context: what one call in progress needs. A model's contexts form a list that only grows."""
 
     NEXT = 0
     TAKEN = auto()
@@ -84,11 +84,11 @@ class Seat(IntEnum):
 @dataclass(frozen=True)
 class _Call:
     table: k.Pointer
-    seat: k.Pointer
+    context: k.Pointer
 
     @property
     def frame(self) -> k.Pointer:
-        return self.seat + Seat.FRAME
+        return self.context + Context.FRAME
 
     @property
     def process(self) -> k.Pointer:
@@ -126,14 +126,14 @@ def define_entry(target: Target) -> k.Function:
     def entry(owner: k.Reg, arguments: k.Pointer, count: k.Reg, keywords: k.Reg) -> k.Reg:
         table = pointer(NumpyArray(items_of(owner)[0]).data)
         with k.when(k.equal(count, table[Table.INPUTS]) & k.equal(keywords, 0)):
-            call, outputs = _Call(table, _take_seat(table)), k.stack(I64, 1)
+            call, outputs = _Call(table, _take_context(table)), k.stack(I64, 1)
             outputs[0] = 0
-            status = k.call(serve, table, call.seat, arguments, outputs)
+            status = k.call(serve, table, call.context, arguments, outputs)
             with k.when(k.not_equal(status, Status.DONE)):
                 c_call("Py_DecRef", outputs[0])
                 outputs[0] = 0
                 _fail(call, status)
-            k.atomic("xchg", call.seat + Seat.TAKEN, 0)
+            k.atomic("xchg", call.context + Context.TAKEN, 0)
             with k.when(k.not_equal(status, Status.MISMATCH)):
                 k.finish(outputs[0])
         return python_call("PyObject_Vectorcall", items_of(owner)[1], word(arguments), count, keywords)
@@ -141,28 +141,29 @@ def define_entry(target: Target) -> k.Function:
     return entry
 
 
-def _take_seat(table: k.Pointer) -> k.Pointer:
-    seat = k.Var(table[Table.FIRST_SEAT])
+def _take_context(table: k.Pointer) -> k.Pointer:
+    context = k.Var(table[Table.FIRST_CONTEXT])
     with k.repeat():
-        k.leave_if(k.equal(seat.value, 0))
-        k.leave_if(k.equal(k.atomic("xchg", pointer(seat.value) + Seat.TAKEN, 1), 0))
-        seat.value = pointer(seat.value)[Seat.NEXT]
-    with k.when(k.equal(seat.value, 0)):
-        address = python_call("PyObject_CallNoArgs", table[Table.ADD_SEAT])
+        k.leave_if(k.equal(context.value, 0))
+        k.leave_if(k.equal(k.atomic("xchg", pointer(context.value) + Context.TAKEN, 1), 0))
+        context.value = pointer(context.value)[Context.NEXT]
+    with k.when(k.equal(context.value, 0)):
+        address = python_call("PyObject_CallNoArgs", table[Table.ADD_CONTEXT])
         _finish_if(k.equal(address, 0), 0)
-        seat.value = python_call("PyLong_AsSsize_t", address)
+        context.value = python_call("PyLong_AsSsize_t", address)
         c_call("Py_DecRef", address)
-    return pointer(seat.value)
+    return pointer(context.value)
 
 
 def _fail(call: _Call, status: k.Reg) -> None:
     """Raises the error unless that is done or the fallback's to do, and makes the frame as new."""
     with k.when((status >= Status.FIRST_FAULT) | k.equal(status, Status.TOO_LARGE) | (status < RAISED)):
         c_call("PyErr_Clear")
-        call.seat[Seat.STATUS] = status
-        python_call("PyObject_CallNoArgs", call.seat[Seat.FAIL])
-    call.seat[Seat.IS_MEASURED] = 0
-    for at in k.loop(k.as_index(call.seat[Seat.OWN_WORDS])):  # or room that grew too far would fail every later call
+        call.context[Context.STATUS] = status
+        python_call("PyObject_CallNoArgs", call.context[Context.FAIL])
+    call.context[Context.IS_MEASURED] = 0
+    # Otherwise room that grew too far would fail every later call.
+    for at in k.loop(k.as_index(call.context[Context.OWN_WORDS])):
         call.frame[Word.FAULT + at] = 0
 
 
@@ -175,14 +176,14 @@ def _define_serve(target: Target) -> k.Function:
     new_output = _define_new_output()
 
     @k.function("serve", [I64], [I64], [I64], [I64], returns=I64)
-    def serve(table: k.Pointer, seat: k.Pointer, arguments: k.Pointer, outputs: k.Pointer) -> k.Reg:
-        call, status = _Call(table, seat), k.Var(0)
+    def serve(table: k.Pointer, context: k.Pointer, arguments: k.Pointer, outputs: k.Pointer) -> k.Reg:
+        call, status = _Call(table, context), k.Var(0)
         _read_inputs(call, arguments)
         with k.when(k.not_equal(table[Table.WRITES], 0)):
             _refuse_overlaps(call)
         call.frame[Word.ENTROPY] = random_bits(call.process + Process.SEED)
         with k.repeat():
-            with k.when(k.equal(seat[Seat.IS_MEASURED], 0)):
+            with k.when(k.equal(context[Context.IS_MEASURED], 0)):
                 _measure(call)
             with k.when(k.equal(outputs[0], 0)):
                 outputs[0] = python_call("PyTuple_New", table[Table.OUTPUTS])
@@ -190,7 +191,7 @@ def _define_serve(target: Target) -> k.Function:
                 _make_outputs(call, outputs[0], new_output, late=False)
             status.value = _run(call, target)
             k.leave_if(k.not_equal(status.value, Status.GROW))
-            seat[Seat.IS_MEASURED] = 0
+            context[Context.IS_MEASURED] = 0
         with k.when(k.equal(status.value, Status.DONE) & k.not_equal(table[Table.HAS_LATE], 0)):
             _make_outputs(call, outputs[0], new_output, late=True)
         return status.value
@@ -215,11 +216,11 @@ def _read_inputs(call: _Call, arguments: k.Pointer) -> None:
             shape[axis] = size
         tensors[at] = array.data
     with k.when(k.not_equal(changes.value, 0)):
-        call.seat[Seat.IS_MEASURED] = 0
+        call.context[Context.IS_MEASURED] = 0
 
 
 def _refuse_overlaps(call: _Call) -> None:
-    starts, ends = call.tensors, pointer(call.seat[Seat.ENDS])
+    starts, ends = call.tensors, pointer(call.context[Context.ENDS])
     for at in call.inputs():
         ends[at] = starts[at] + call.nbytes(at)
     for at in call.inputs():
@@ -233,18 +234,18 @@ def _refuse_overlaps(call: _Call) -> None:
 def _measure(call: _Call) -> None:
     status = k.call(pointer(call.table[Table.MEASURE]).address, call.frame.address, returns=I64)
     _finish_if(k.not_equal(status, Status.DONE), status)
-    with k.when(call.frame[Word.WORKSPACE_BYTES] > call.seat[Seat.CAPACITY]):
-        result = python_call("PyObject_CallNoArgs", call.seat[Seat.RESERVE])
+    with k.when(call.frame[Word.WORKSPACE_BYTES] > call.context[Context.CAPACITY]):
+        result = python_call("PyObject_CallNoArgs", call.context[Context.RESERVE])
         _finish_if(k.equal(result, 0), RAISED)
         c_call("Py_DecRef", result)
-    call.seat[Seat.IS_MEASURED] = 1
+    call.context[Context.IS_MEASURED] = 1
 
 
 def _define_new_output() -> k.Function:
     @k.function("new_output", [I64], [I64], k.INDEX, [I64], returns=I64)
-    def new_output(table: k.Pointer, seat: k.Pointer, tensor: Dim, data: k.Pointer) -> k.Reg:
+    def new_output(table: k.Pointer, context: k.Pointer, tensor: Dim, data: k.Pointer) -> k.Reg:
         """The new object, or null. `data` gets the address of its elements."""
-        call = _Call(table, seat)
+        call = _Call(table, context)
         with k.when(k.not_equal(table[Table.ALLOCATORS], 0)):
             k.finish(_from_allocator(call, tensor, data))
         row, new = call.row(tensor), pointer(call.process[Process.NEW_ARRAY]).address
@@ -279,7 +280,7 @@ def _make_outputs(call: _Call, outputs: k.Reg, new_output: k.Function, *, late: 
     data = k.stack(I64, 1)
     for at, tensor in call.outputs():
         with k.when(k.equal(call.row(tensor)[Row.IS_LATE], int(late))):
-            items_of(outputs)[at] = output = k.call(new_output, call.table, call.seat, tensor, data)
+            items_of(outputs)[at] = output = k.call(new_output, call.table, call.context, tensor, data)
             with k.when(k.equal(output, 0)):
                 _finish_if(k.equal(call.table[Table.ALLOCATORS], 0), NO_ROOM_FOR_OUTPUT)
                 k.finish(RAISED)
@@ -291,32 +292,32 @@ def _make_outputs(call: _Call, outputs: k.Reg, new_output: k.Function, *, late: 
 
 
 def _run(call: _Call, target: Target) -> k.Reg:
-    seat, is_long = call.seat, k.equal(call.table[Table.IS_BRIEF], 0)
-    seat[Seat.NEXT_POLL] = 0
+    context, is_long = call.context, k.equal(call.table[Table.IS_BRIEF], 0)
+    context[Context.NEXT_POLL] = 0
     with k.when(is_long):
-        seat[Seat.THREAD_STATE] = python_call("PyEval_SaveThread")
+        context[Context.THREAD_STATE] = python_call("PyEval_SaveThread")
     pool.count_call(call.frame, 1)
     with ieee_mode(target):
         status = k.call(pointer(call.table[Table.RUN]).address, call.frame.address, returns=I64)
     pool.count_call(call.frame, -1)
     with k.when(is_long):
-        c_call("PyEval_RestoreThread", seat[Seat.THREAD_STATE])
+        c_call("PyEval_RestoreThread", context[Context.THREAD_STATE])
     return status
 
 
 def define_poll() -> k.Function:
     @k.function("check_signals", [I64], returns=I64)
     def check_signals(frame: k.Pointer) -> k.Reg:
-        seat = pointer(frame[Word.HOST])
-        now, due = nanoseconds(system.COARSE_CLOCK), seat[Seat.NEXT_POLL]
+        context = pointer(frame[Word.HOST])
+        now, due = nanoseconds(host.COARSE_CLOCK), context[Context.NEXT_POLL]
         _finish_if(now < due, 0)
-        seat[Seat.NEXT_POLL] = now + _POLL_NS
+        context[Context.NEXT_POLL] = now + _POLL_NS
         # A call's first poll only starts the clock, and Python handles signals on its main thread alone.
-        main_thread = pointer(seat[Seat.PROCESS])[Process.MAIN_THREAD]
+        main_thread = pointer(context[Context.PROCESS])[Process.MAIN_THREAD]
         _finish_if(k.equal(due, 0) | k.not_equal(python_call("PyThread_get_thread_ident"), main_thread), 0)
-        is_unlocked = k.not_equal(seat[Seat.THREAD_STATE], 0)
+        is_unlocked = k.not_equal(context[Context.THREAD_STATE], 0)
         with k.when(is_unlocked):
-            c_call("PyEval_RestoreThread", seat[Seat.THREAD_STATE])
+            c_call("PyEval_RestoreThread", context[Context.THREAD_STATE])
         raised = c_call("PyErr_CheckSignals", returns=I32)
         with k.when(is_unlocked):
             python_call("PyEval_SaveThread")

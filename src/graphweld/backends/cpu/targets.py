@@ -11,6 +11,8 @@ import llvmlite.binding as llvm
 from graphweld.backends.cpu.machine import AVX2, AVX512, NEON, Machine
 from graphweld.errors import InputError, UnsupportedError
 
+LLVM_VERSION = f"LLVM {llvm.llvm_version_info}"
+
 
 @dataclass(frozen=True)
 class Target:
@@ -57,23 +59,9 @@ def find_target(name: str | None) -> Target:
             f"this {platform.machine()} processor has neither AVX2 with FMA nor NEON",
             remedy="Use gw.interpret here, or compile on a newer machine.",
         )
-    if not isinstance(name, str) or name not in TARGETS:
+    if name not in TARGETS:
         raise InputError(f"there is no target {name!r}", remedy=f"Choose one of {', '.join(TARGETS)}.")
     return TARGETS[name]
-
-
-def runnable_target(name: str | None) -> Target:
-    target = find_target(name)
-    if not target.runs_here:
-        raise InputError(
-            f"this processor cannot run code for {target.name}",
-            remedy="Leave `target` out, or look at the code with `graphweld show --stage asm`.",
-        )
-    return target
-
-
-def generator_version() -> str:
-    return f"LLVM {llvm.llvm_version_info}"
 
 
 def _host_architecture() -> str:

@@ -12,13 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from graphweld.atomic import replacing
-from graphweld.backends.cpu.loops import Function
-from graphweld.backends.cpu.loops.printer import format_function
-from graphweld.backends.cpu.loops.program import reachable
-from graphweld.backends.cpu.peak import Peak
-from graphweld.backends.cpu.schedule.printer import describe
-from graphweld.backends.cpu.targets import find_target
-from graphweld.compiler.compilation import Compilation
+from graphweld.backends.interface import Peak, Program, find_backend
+from graphweld.compiler.pipeline import to_program
 from graphweld.errors import Error, Origin
 from graphweld.explain.page.layout import WIDTH, Repeat, find_repeats, lay_out
 from graphweld.explain.profiling import Profile, short_name, sources
@@ -35,7 +30,7 @@ _LONGEST_LINE = 400  # characters of a source line
 
 def write_page(path: Path, graph: Graph, title: str, errors: Mapping[Origin, float]) -> None:
     """Colours each kernel by the largest relative error among its operations."""
-    work = Compilation(graph, "default", find_target(None))
+    program = to_program(graph, "default", find_backend(None))
 
     def worst(nodes: Iterable[Node]) -> float | str | None:
         found = [errors[node.origin] for node in nodes if node.origin in errors]
@@ -43,12 +38,12 @@ def write_page(path: Path, graph: Graph, title: str, errors: Mapping[Origin, flo
 
     figures = [
         {"value": worst(launch.nodes), "errors": [worst([node]) for node in sources(launch).values()]}
-        for launch in work.launches
+        for launch in program.launches
     ]
-    _write(path, work, {"title": title, "measure": "error"}, figures)
+    _write(path, program, {"title": title, "measure": "error"}, figures)
 
 
-def write_profile_page(path: Path, work: Compilation, title: str, profile: Profile, peak: Peak) -> None:
+def write_profile_page(path: Path, program: Program, title: str, profile: Profile, peak: Peak) -> None:
     limits = {"gflops": peak.gflops, "cache": peak.cache_gbps, "memory": peak.memory_gbps}
     page = {
         "title": title,
@@ -60,11 +55,11 @@ def write_profile_page(path: Path, work: Compilation, title: str, profile: Profi
     figures = [
         {"value": x.seconds, "flops": x.flops, "bytes": x.bytes, "launches": x.launches} for x in profile.kernels
     ]
-    _write(path, work, page, figures)
+    _write(path, program, page, figures)
 
 
-def _write(path: Path, work: Compilation, page: dict[str, Any], figures: Sequence[dict[str, Any]]) -> None:
-    functions: dict[Function, int] = {}
+def _write(path: Path, program: Program, page: dict[str, Any], figures: Sequence[dict[str, Any]]) -> None:
+    functions: dict[str, int] = {}
     lines = functools.cache(_source_lines)
 
     def operation(origin: Origin, node: Node) -> dict[str, Any]:
@@ -76,20 +71,20 @@ def _write(path: Path, work: Compilation, page: dict[str, Any], figures: Sequenc
 
     kernels: list[dict[str, Any]] = [
         {
-            "kernel": describe(launch.kernel),
+            "kernel": program.describe(launch),
             "operations": [operation(*item) for item in sources(launch).items()],
-            "functions": [functions.setdefault(f, len(functions)) for f in reachable(work.driver.kernel_of(launch)[0])],
+            "functions": [functions.setdefault(text, len(functions)) for text in program.listing(launch)],
             **figure,
         }
-        for launch, figure in zip(work.launches, figures)
+        for launch, figure in zip(program.launches, figures)
     ]
     heights = [_HEAD_PIXELS + _LINE_PIXELS * min(len(kernel["operations"]), _LISTED) for kernel in kernels]
     repeats = find_repeats([(x["kernel"], *(item["operation"] for item in x["operations"])) for x in kernels])
-    inputs = _inputs(work.launches)
+    inputs = _inputs(program.launches)
     views = {"all": lay_out([Repeat(at, 1, 1) for at in range(len(kernels))], heights, inputs)}
     if any(repeat.times > 1 for repeat in repeats):
         views["folded"] = lay_out(repeats, heights, inputs)
-    page |= {"kernels": kernels, "views": views, "functions": list(map(format_function, functions))}
+    page |= {"kernels": kernels, "views": views, "functions": list(functions)}
     with replacing(path) as file:
         file.write(_html(page | {"boxWidth": WIDTH, "listed": _LISTED}).encode())
 

@@ -10,7 +10,7 @@ import torch
 import graphweld as gw
 from graphweld import ops
 from graphweld.backends.cpu.targets import TARGETS
-from graphweld.compiler.compilation import show
+from graphweld.compiler.pipeline import show
 from graphweld.ir import TensorType, symbol
 from tests.fences import assert_results, compiled
 from tests.graphs import normal, trace

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from graphweld import ops
-from graphweld.backends.cpu import system
+from graphweld import ops, system
 from graphweld.ir import TensorType, symbol
 from tests.fences import compiled
 from tests.formats.onnx.peer import assert_agrees, model_of, read

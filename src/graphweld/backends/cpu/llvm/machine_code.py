@@ -10,7 +10,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from graphweld.backends.cpu import system
+from graphweld import system
 from graphweld.backends.cpu.llvm.emitter import emit_module
 from graphweld.backends.cpu.loops import Function
 from graphweld.backends.cpu.targets import Target

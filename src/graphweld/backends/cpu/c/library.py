@@ -8,66 +8,45 @@ import platform
 import re
 import shutil
 import subprocess
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from graphweld.atomic import making, replacing_all
-from graphweld.backends.cpu.c_entry import SLACK, Frame
-from graphweld.backends.cpu.c_header import header
-from graphweld.backends.cpu.c_interface import Interface, Role, Size, Tensor, as_identifier, identifiers
-from graphweld.backends.cpu.c_object import MOST_WEIGHT_BYTES, write_object
+from graphweld.backends.cpu.c.entry import SLACK, Frame
+from graphweld.backends.cpu.c.header import header
+from graphweld.backends.cpu.c.interface import Interface, Role, Size, Tensor, identifiers
+from graphweld.backends.cpu.c.object_file import MOST_WEIGHT_BYTES, write_object
 from graphweld.backends.cpu.kernels.frame import Status, Word
 from graphweld.backends.cpu.llvm import machine_code
 from graphweld.backends.cpu.loops import Function
+from graphweld.backends.cpu.program import CpuProgram
 from graphweld.backends.cpu.targets import TARGETS, find_target
-from graphweld.compiler.compilation import Compilation
-from graphweld.compiler.driver import Progress
+from graphweld.backends.interface import BuiltLibrary, LibraryOptions
 from graphweld.errors import InputError, Origin, UnsupportedError
 from graphweld.fusion.faults import Fault
 from graphweld.ir import Graph, dims
 from graphweld.ir.graph import STAND_INS
 from graphweld.ir.types import I64, TensorType
 from graphweld.passes.streaming import with_state
-from graphweld.runtime.model import thread_count
+from graphweld.threads import thread_count
 
 _ENDLESS = 2**48  # the room for a count that takes no memory, such as the steps of a loop that keeps no history
 
 
 @dataclass(frozen=True)
-class Built:
+class Built(BuiltLibrary):
     interface: Interface
-    files: tuple[Path, ...]
-    weight_bytes: int
-    workspace_bytes: int | None  # unless it depends on the sizes
-    notes: tuple[str, ...]
 
 
-def library_name(source: str) -> str:
-    """A name for the library of the model at this path."""
-    name = as_identifier(Path(source).stem).lower()
-    return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
-
-
-def build_library(
-    graph: Graph,
-    folder: Path,
-    name: str,
-    *,
-    target: str | None = None,
-    threads: int = 1,
-    precision: str = "default",
-    state: Mapping[str, str] | None = None,
-    maximum: int | None = None,
-    is_shared: bool = True,
-    progress: Progress | None = None,
-) -> Built:
-    """Writes NAME.h, NAME.o and libNAME.so. `maximum` bounds state that grows, and sizes that nothing else bounds."""
+def build(graph: Graph, lower: Callable[[Graph], CpuProgram], options: LibraryOptions) -> Built:
+    """Writes NAME.h, NAME.o and libNAME.so."""
+    folder, name, state, maximum = options.folder, options.name, options.state, options.maximum
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,99}", name):
         raise InputError(f"{name!r} cannot name a C library", remedy="Use a letter, then letters, digits or _.")
-    threads, machine = thread_count(threads), find_target(target)
+    threads = thread_count(options.threads)
     _check_folder(folder, name)
     graph.require_complete()
     given = [input for input in graph.inputs if input not in (state or {})]
@@ -76,30 +55,30 @@ def build_library(
     fields = {input: type for input, type in graph.inputs.items() if input not in given}
     _check_state(fields)
 
-    work = Compilation(graph, precision, machine, progress)
-    measure, run = work.functions()
-    rooms, weights = _rooms(work, maximum), work.packed_weights()
+    program = lower(graph)
+    measure, run = program.functions()
+    rooms, weights = _rooms(program, maximum), program.packed_weights()
     if weights.nbytes > MOST_WEIGHT_BYTES:
         raise UnsupportedError(
             f"the weights take {weights.nbytes:,} bytes, and a C library holds at most {MOST_WEIGHT_BYTES:,}",
             remedy="Convert them to 16 bits, or save the model with -o FILE.gwm.",
         )
-    layout, is_parallel = work.driver.layout, any(routine.tasks != 1 for routine in work.driver.kernels.routines)
-    frame = Frame(Word.SIZES + len(layout.symbols), rooms)
-    faults = tuple(f"{fault.where}: {fault.problem}".removeprefix(": ") for fault in _without_folders(work))
-    tensors = _tensors(graph, fields, work.plan.late)
-    threads = threads if is_parallel else 1
-    interface = Interface(name, machine, threads, tensors, _sizes(graph), faults, STAND_INS in graph.notes)
+    frame = Frame(Word.SIZES + len(program.driver.layout.symbols), rooms)
+    faults = tuple(f"{fault.where}: {fault.problem}".removeprefix(": ") for fault in _without_folders(program))
+    tensors = _tensors(graph, fields, program.plan.late)
+    threads = threads if program.is_parallel else 1
+    interface = Interface(name, program.target, threads, tensors, _sizes(graph), faults, STAND_INS in graph.notes)
     workspace = None if interface.sizes else _fixed_workspace(interface, frame, measure)
 
-    work.progress("compiling", 0, 1)
+    program.progress("compiling", 0, 1)
     paths = [folder / file for file in _file_names(name)]
     with making(folder), replacing_all(paths[::-1]) as (library, code, text):
         text.write_bytes(header(interface, workspace).encode())
         with code.open("wb") as file:
             write_object(file, interface, frame, [measure, run], weights)
-        note = _link(code, library, interface) if is_shared else None
-    return Built(interface, tuple(filter(Path.exists, paths)), weights.nbytes, workspace, (note,) if note else ())
+        note = _link(code, library, interface) if options.is_shared else None
+    files = tuple(filter(Path.exists, paths))
+    return Built(files, threads, weights.nbytes, workspace, (note,) if note else (), interface)
 
 
 def _file_names(name: str) -> tuple[str, str, str]:
@@ -149,19 +128,19 @@ def _sizes(graph: Graph) -> tuple[Size, ...]:
     return tuple(sizes)
 
 
-def _without_folders(work: Compilation) -> list[Fault]:
+def _without_folders(program: CpuProgram) -> list[Fault]:
     """A library is shipped, so its messages name the model's file but not where that was."""
     return [
         replace(fault, where=fault.where._replace(file=fault.where.file and Path(fault.where.file).name))
-        for fault in work.driver.layout.faults
+        for fault in program.driver.layout.faults
     ]
 
 
-def _rooms(work: Compilation, maximum: int | None) -> dict[int, int]:
+def _rooms(program: CpuProgram, maximum: int | None) -> dict[int, int]:
     """The frame's words that give sizes with no bound their room, which a C call cannot add to."""
-    arena, layout = work.driver.arena, work.driver.layout
+    arena, layout = program.driver.arena, program.driver.layout
     extents = [size for sizes in arena.slots.values() for size in sizes]
-    extents += [arena.most(routine.scratch_bytes) for routine in work.driver.kernels.routines]
+    extents += [arena.most(routine.scratch_bytes) for routine in program.driver.kernels.routines]
     costly = set(arena.rooms.values()) & {name for extent in extents for name in dims.symbols(extent)}
     if costly and maximum is None:
         raise InputError(

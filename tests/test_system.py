@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import graphweld as gw
-from graphweld.backends.cpu import system
+from graphweld import system
 
 V2 = "/ /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 
@@ -54,7 +54,7 @@ import numpy as np, graphweld as gw
 ctypes.CDLL(sys.argv[1])
 assert len(os.sched_getaffinity(0)) == 1
 before = set(os.listdir("/proc/self/task"))
-from graphweld.backends.cpu import system
+from graphweld import system
 assert system.allowed_cores() == cores
 model = gw.compile(gw.loads("fn (%x: Tensor[(512, 512), float32]) { tanh(%x) }"), threads=2)
 model(np.ones((512, 512), np.float32))

@@ -10,10 +10,9 @@ import pytest
 from typer.testing import CliRunner
 
 import graphweld as gw
-from graphweld import onnx_backend, ops
-from graphweld.backends.cpu import binding, system
+from graphweld import onnx_backend, ops, system
 from graphweld.cli.main import app
-from graphweld.compiler import compilation
+from graphweld.compiler import pipeline
 from tests.graphs import normal, trace
 
 X = normal(5, 40)
@@ -21,15 +20,15 @@ X = normal(5, 40)
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    binding._entry()  # or the first test to compile would also find the shared code in its cache
+    gw.compile(trace(ops.exp, X))  # or the first test to compile would also find the shared code in its cache
     monkeypatch.setenv("GRAPHWELD_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
 
 
 @pytest.fixture
 def compilations(monkeypatch):
-    seen, original = [], compilation.schedule
-    monkeypatch.setattr(compilation, "schedule", lambda *arguments: seen.append(1) or original(*arguments))
+    seen, original = [], pipeline.schedule
+    monkeypatch.setattr(pipeline, "schedule", lambda *arguments: seen.append(1) or original(*arguments))
     return seen
 
 

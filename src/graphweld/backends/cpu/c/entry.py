@@ -13,13 +13,13 @@ from enum import IntEnum
 
 import numpy as np
 
+from graphweld.backends.cpu import host, pool
 from graphweld.backends.cpu import loops as k
-from graphweld.backends.cpu import pool, system
-from graphweld.backends.cpu.c_interface import Code, Interface, Role, Tensor
+from graphweld.backends.cpu.c.interface import Code, Interface, Role, Tensor
+from graphweld.backends.cpu.c.processor_check import define_is_supported
 from graphweld.backends.cpu.host import c_call, c_int, ieee_mode, nanoseconds, pointer, random_bits, word
 from graphweld.backends.cpu.kernels.frame import Status, Word
 from graphweld.backends.cpu.machine import CACHE_LINE
-from graphweld.backends.cpu.processor_check import define_is_supported
 from graphweld.ir import Dim
 from graphweld.ir.types import I32, I64, U8
 
@@ -34,7 +34,7 @@ class _Static(IntEnum):
     PROCESSOR = 0
     SEED = 1
     ONCE = 2  # a pthread_once_t
-    POOL = system.OPAQUE_BYTES // 8
+    POOL = host.OPAQUE_BYTES // 8
 
 
 @dataclass(frozen=True)
@@ -226,7 +226,7 @@ class _Entries:
         frame[Word.WEIGHTS] = word(c_call("library.weights", returns=k.ADDRESS))
         frame[Word.PARALLEL] = word(k.address_of(self.parallel))
         # The clock tells runs and forked processes apart, without a system call.
-        frame[Word.ENTROPY] = random_bits(_statics() + _Static.SEED, nanoseconds(system.CLOCK))
+        frame[Word.ENTROPY] = random_bits(_statics() + _Static.SEED, nanoseconds(host.CLOCK))
         if self.is_threaded:
             frame[Word.POOL] = word(_statics() + _Static.POOL)
             pool.count_call(frame, 1)

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from graphweld import ops
-from graphweld.compiler import c_library
-from graphweld.compiler.c_library import build_library, library_name
+from graphweld.backends.cpu.c import library as c_library
+from graphweld.cli.c_library import library_name
 from graphweld.errors import InputError, UnsupportedError
 from graphweld.ir import TensorType, symbol
 from graphweld.ir.types import F16, F32, I8, I64
-from tests.c_programs import emulated, foreign, native, tool, valgrind
+from tests.c_programs import build_library, emulated, foreign, native, tool, valgrind
 from tests.graphs import normal, trace, writing
 from tests.runtime.test_state import total
 

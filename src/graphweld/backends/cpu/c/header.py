@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from graphweld.backends.cpu.c_interface import Code, Interface, Role, Size, Tensor
+from graphweld.backends.cpu.c.interface import Code, Interface, Role, Size, Tensor
 from graphweld.ir import Dim, DType, dims
 from graphweld.ir.graph import STAND_INS
 from graphweld.ir.types import BF16, BOOL, F16, F32, F64

@@ -1,36 +1,27 @@
-"""All that depends on the operating system: cores, memory, clocks and forks. Only Linux is tested."""
+"""All that depends on the operating system: cores, memory and forks. Only Linux is tested."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import mmap
 import os
 import re
-import signal
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from graphweld.backends.cpu.host import immortal
 from graphweld.errors import RunError
 from graphweld.ir.types import U8, Array
 
+CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
 _LARGEST_KEPT = 31 << 20  # glibc learns nothing from a larger block
 _PINNING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _CGROUP_MOUNT = re.compile(r"(?m)^\S+ \S+ \S+ (\S+) (\S+) .* - cgroup(2?) \S* (\S+)$")
-
-# For generated code that calls the C library.
-CLOCK = time.CLOCK_MONOTONIC
-COARSE_CLOCK = 6 if sys.platform == "linux" else CLOCK  # good to a few milliseconds, and several times cheaper
-SET_SIGNAL_MASK = int(signal.SIG_SETMASK)
-OPAQUE_BYTES = 128  # room for a mutex, a condition or a set of signals
 
 
 def usable_cores() -> int:
@@ -43,14 +34,14 @@ def usable_cores() -> int:
 def allowed_cores() -> set[int]:
     """This thread's affinity. If OpenMP has pinned it to one place, as importing PyTorch may, that of all places."""
     own = os.sched_getaffinity(0)
-    if not _may_be_pinned():
+    if not may_be_pinned():
         return own
     places = list(_openmp_places())
     os.sched_setaffinity(0, own)  # LLVM's runtime pins a thread that asks
     return own.union(*places) if own in places else own
 
 
-def _may_be_pinned() -> bool:
+def may_be_pinned() -> bool:
     settings = {os.environ.get(name, "").lower() for name in _PINNING_VARIABLES}
     return sys.platform == "linux" and bool(settings - {"", "false", "none", "disabled"})
 
@@ -64,21 +55,6 @@ def _openmp_places() -> Iterator[set[int]]:
                 cores = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
                 runtime.omp_get_place_proc_ids(place, cores)
                 yield set(cores)
-
-
-def worker_attributes() -> int:
-    """The address of a `pthread_attr_t` that spares workers their starter's pinning by OpenMP, or else 0."""
-    return ctypes.addressof(_attributes_for(frozenset(allowed_cores()))) if _may_be_pinned() else 0
-
-
-@functools.cache
-def _attributes_for(cores: frozenset[int]) -> ctypes.Array[ctypes.c_char]:
-    mask = sum(1 << core for core in cores).to_bytes(max(cores) // 64 * 8 + 8, "little")
-    libc, attributes = ctypes.CDLL(None), immortal(ctypes.create_string_buffer(OPAQUE_BYTES))
-    libc.pthread_attr_init(attributes)
-    with contextlib.suppress(AttributeError):  # musl lacks it
-        libc.pthread_attr_setaffinity_np(attributes, ctypes.c_size_t(len(mask)), mask)
-    return attributes
 
 
 def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
@@ -113,6 +89,11 @@ def lower_priority() -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             os.nice(5)  # no lower, or on a busy machine it would hold up the exit
+
+
+def aligned(nbytes: int) -> int:
+    """Rounded up to whole cache lines."""
+    return nbytes + -nbytes % CACHE_LINE
 
 
 def allocate(nbytes: int) -> Array:

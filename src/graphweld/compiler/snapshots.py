@@ -1,4 +1,4 @@
-"""The portable graph of a compiled model, kept where it takes no memory if that is allowed.
+"""A snapshot of the graph that a model was compiled from, kept on disk if that is allowed.
 
 Folding and packing cannot be undone, yet saving, pickling and streams need the weights as they were. The caller's
 arrays will not do: they would stay resident, and they or the file that they map may change. So the model has a copy
@@ -16,8 +16,7 @@ from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 import numpy as np
 
-from graphweld.backends.cpu import system
-from graphweld.backends.cpu.targets import Target
+from graphweld import system
 from graphweld.errors import Error
 from graphweld.formats.gwm.decoding import decode
 from graphweld.formats.gwm.encoding import Encoding
@@ -26,7 +25,7 @@ from graphweld.ir import Array, Graph
 SMALL_BYTES = 4 << 20  # constants of less stay in memory, and spare a file descriptor
 
 
-class Stored(NamedTuple):
+class SerializedGraph(NamedTuple):
     """The two portable sections of a `.gwm`."""
 
     graph: Array
@@ -37,36 +36,32 @@ class Stored(NamedTuple):
 
 
 # Called only when the graph is needed, so that checking it, or failing, can wait until then.
-Original = Callable[[], Stored]
+Snapshot = Callable[[], SerializedGraph]
 
 
-class Recipe(NamedTuple):
-    """All that an executable was made from."""
-
-    original: Original
-    precision: str
-    target: Target
-    is_from_files: bool = False
-
-
-def keep(graph: Graph, precision: str) -> Original:
+def take(graph: Graph, precision: str) -> Snapshot:
     """A copy of the graph as it is now."""
     try:
         encoding = Encoding(graph, precision)
     except Error as error:
         return _failing(type(error), error.problem, where=error.where, remedy=error.remedy)
-    constants = _set_aside(encoding.nbytes, encoding.write_constants, graph.is_from_files)
-    stored = Stored(np.frombuffer(encoding.text, np.uint8), constants)
-    return lambda: stored
+    constants = _spill(encoding.nbytes, encoding.write_constants, graph.is_from_files)
+    serialized = SerializedGraph(np.frombuffer(encoding.text, np.uint8), constants)
+    return lambda: serialized
 
 
-def copy(stored: Stored) -> Stored:
-    """Of one that was read from a file, and no longer in the memory that it was read into."""
-    constants = _set_aside(stored.constants.size, lambda file: file.write(stored.constants.data), True)
-    return Stored(stored.graph.copy(), constants)
+def absent() -> NoReturn:
+    """The snapshot of a model that is only measured or checked, and never saved."""
+    raise AssertionError("this model has no snapshot")
 
 
-def _set_aside(nbytes: int, write: Callable[[BinaryIO], object], is_from_files: bool) -> Array:
+def copy(serialized: SerializedGraph) -> SerializedGraph:
+    """Moves a graph that was read from a file out of the memory that it was read into."""
+    constants = _spill(serialized.constants.size, lambda file: file.write(serialized.constants.data), True)
+    return SerializedGraph(serialized.graph.copy(), constants)
+
+
+def _spill(nbytes: int, write: Callable[[BinaryIO], object], is_from_files: bool) -> Array:
     if is_from_files and nbytes > SMALL_BYTES:
         with contextlib.suppress(OSError), system.nameless_file() as file:  # with no room on disk, memory must do
             write(file)
@@ -79,7 +74,7 @@ def _set_aside(nbytes: int, write: Callable[[BinaryIO], object], is_from_files: 
         raise system.out_of_memory("a copy of the weights") from None
 
 
-def _failing(kind: type[Error], problem: str, **details: Any) -> Original:
+def _failing(kind: type[Error], problem: str, **details: Any) -> Snapshot:
     """Holds the error's parts, since its traceback would hold the graph."""
 
     def fail() -> NoReturn:

@@ -1,8 +1,7 @@
-"""An executable, loaded and described to the native entry. No reference here is circular, so all is freed at once."""
+"""Loads an executable and describes it to the native entry. No reference is circular, so all is freed at once."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 import threading
@@ -11,26 +10,27 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from graphweld.backends.cpu import pool, system
+from graphweld import system
+from graphweld.backends.cpu import pool
 from graphweld.backends.cpu.host import immortal
 from graphweld.backends.cpu.kernels.frame import Status, Word
 from graphweld.backends.cpu.llvm.machine_code import Library, object_code
-from graphweld.backends.cpu.python_entry import Process, Row, Seat, Table, define_entry, define_poll
+from graphweld.backends.cpu.python_entry import Context, Process, Row, Table, define_entry, define_poll
 from graphweld.backends.cpu.python_objects import DENSE, WRITABLE, builtin_maker, numpy_function
 from graphweld.backends.cpu.targets import find_target
-from graphweld.compiler import cache
+from graphweld.fusion.indices import typical
 from graphweld.ir.types import I64, Array
-from graphweld.runtime.executable import Executable
+from graphweld.runtime.executable import Allocator, Executable
 
-Allocator = Callable[[tuple[int, ...]], tuple[Any, int]]  # from a shape to an output and its dense elements' address
+CachedCode = Callable[[Callable[[], bytes]], bytes]  # what the function generates, from disk if it is there
 
 
-class _Entry:
+class NativeEntry:
     """The native entry, and the words that all models share."""
 
-    def __init__(self) -> None:
+    def __init__(self, cached: CachedCode) -> None:
         target = find_target(None)
-        code = cache.support_code("entry", target, lambda: object_code([define_entry(target), define_poll()], target))
+        code = cached(lambda: object_code([define_entry(target), define_poll()], target))
         names = ["entry", "check_signals"]
         self._library = Library(code, names)
         entry, self.poll = map(self._library.address, names)
@@ -47,28 +47,36 @@ class _Entry:
         self.process[Process.SEED] = int.from_bytes(os.urandom(8), signed=True)
 
 
-@functools.cache
-def _entry() -> _Entry:
-    return immortal(_Entry())
+_entry: NativeEntry | None = None
 
 
-class Binding:
-    def __init__(self, executable: Executable, threads: int, allocators: Sequence[Allocator] = ()) -> None:
+def native_entry(cached: CachedCode) -> NativeEntry:
+    """The process has one, which is made on first use."""
+    global _entry
+    _entry = _entry or immortal(NativeEntry(cached))
+    return _entry
+
+
+class LoadedExecutable:
+    def __init__(
+        self, executable: Executable, entry: NativeEntry, threads: int, allocators: Sequence[Allocator]
+    ) -> None:
+        system.expect_churn(2 * sum(typical(type.size) * type.dtype.itemsize for type in executable.outputs.values()))
         self._library = Library(executable.code, ["measure", "run"])
-        self._executable, self._allocators = executable, tuple(allocators)
+        self._executable, self._entry, self._allocators = executable, entry, tuple(allocators)
         self._table = table = np.concatenate([np.zeros(Table.ROWS, I64), _rows(executable).ravel()])
-        self._add_seat = _Seats(executable, threads, table).add
-        table[Table.PROCESS] = _entry().process.ctypes.data
+        self._add_context = _ContextPool(executable, entry, threads, table).add
+        table[Table.PROCESS] = entry.process.ctypes.data
         table[Table.INPUTS], table[Table.OUTPUTS] = len(executable.inputs), len(executable.outputs)
         table[Table.MEASURE], table[Table.RUN] = self._library.address("measure"), self._library.address("run")
         table[Table.IS_BRIEF] = executable.is_brief
         table[Table.WRITES], table[Table.HAS_LATE] = bool(executable.written), bool(executable.late)
-        table[Table.ADD_SEAT] = id(self._add_seat)
+        table[Table.ADD_CONTEXT] = id(self._add_context)
         table[Table.ALLOCATORS] = id(self._allocators) if allocators else 0
 
     def function(self, fallback: Callable[..., Any]) -> Callable[..., Any]:
         """A built-in function that runs the model on dense arrays that fit, and passes other arguments on."""
-        return _entry().bind((self._table, fallback, self))
+        return self._entry.bind((self._table, fallback, self))
 
 
 def _rows(executable: Executable) -> Array:
@@ -85,58 +93,64 @@ def _rows(executable: Executable) -> Array:
     return rows
 
 
-class _Seats:
-    """One seat for each of the most calls that were ever in progress at once."""
+class _ContextPool:
+    """Adds a call context whenever all the others are in use. None is removed while the model lives."""
 
-    def __init__(self, executable: Executable, threads: int, table: Array) -> None:
+    def __init__(self, executable: Executable, entry: NativeEntry, threads: int, table: Array) -> None:
         self._executable, self._table = executable, table
         self._borrowed: list[object] = []
         self._frame = frame = np.zeros(Word.SIZES + len(executable.symbols), I64)
         frame[Word.THREADS] = 1
         frame[Word.WEIGHTS] = executable.weights.ctypes.data
-        frame[Word.POLL] = _entry().poll
+        frame[Word.POLL] = entry.poll
         if executable.is_parallel:
             pool.attach(frame, threads)
 
     def add(self) -> int:
-        seat = _Seat(self._executable, self._frame)
-        reserve, fail, address = seat.reserve, seat.fail, seat.words.ctypes.data
+        context = _CallContext(self._executable, self._frame)
+        reserve, fail, address = context.reserve, context.fail, context.words.ctypes.data
         self._borrowed += [reserve, fail]
-        seat.words[Seat.RESERVE], seat.words[Seat.FAIL] = id(reserve), id(fail)
-        # Should two threads race here, one seat drops off the list and serves only this call.
-        seat.words[Seat.NEXT], self._table[Table.FIRST_SEAT] = self._table[Table.FIRST_SEAT], address
+        context.words[Context.RESERVE], context.words[Context.FAIL] = id(reserve), id(fail)
+        context.words[Context.PROCESS] = self._table[Table.PROCESS]
+        # Should two threads race here, one context drops off the list and serves only this call.
+        context.words[Context.NEXT], self._table[Table.FIRST_CONTEXT] = self._table[Table.FIRST_CONTEXT], address
         return address
 
 
-class _Seat:
+class _CallContext:
     def __init__(self, executable: Executable, blank_frame: Array) -> None:
         self._executable = executable
         self._workspace: Array = None
         types = [*executable.inputs.values(), *executable.outputs.values()]
-        lengths = [Seat.FRAME, len(blank_frame), sum(type.rank for type in types), len(types), len(executable.inputs)]
+        lengths = [
+            Context.FRAME,
+            len(blank_frame),
+            sum(type.rank for type in types),
+            len(types),
+            len(executable.inputs),
+        ]
         _, shapes, tensors, ends, total = itertools.accumulate(lengths)
         self.words = words = system.allocate(8 * total).view(I64)
-        self._frame = frame = words[Seat.FRAME : shapes]
+        self._frame = frame = words[Context.FRAME : shapes]
         base = words.ctypes.data
         frame[:] = blank_frame
         frame[Word.HOST], frame[Word.SHAPES], frame[Word.TENSORS] = base, base + 8 * shapes, base + 8 * tensors
-        words[Seat.TAKEN] = True
-        words[Seat.CAPACITY] = -1  # so that even an empty workspace gets an address
-        words[Seat.ENDS] = base + 8 * ends
-        words[Seat.OWN_WORDS] = len(frame) - Word.FAULT
-        words[Seat.PROCESS] = _entry().process.ctypes.data
+        words[Context.TAKEN] = True
+        words[Context.CAPACITY] = -1  # so that even an empty workspace gets an address
+        words[Context.ENDS] = base + 8 * ends
+        words[Context.OWN_WORDS] = len(frame) - Word.FAULT
 
     def reserve(self) -> None:
-        needed, former = int(self._frame[Word.WORKSPACE_BYTES]), int(self.words[Seat.CAPACITY])
+        needed, former = int(self._frame[Word.WORKSPACE_BYTES]), int(self.words[Context.CAPACITY])
         # Room to spare keeps an input that grows a little at each call from mapping fresh pages every time.
         size = max(needed, former + former // 4)
-        self.words[Seat.CAPACITY], self._workspace = -1, None  # never hold both
+        self.words[Context.CAPACITY], self._workspace = -1, None  # never hold both
         self._workspace = system.allocate(size)
         self._frame[Word.WORKSPACE] = self._workspace.ctypes.data
-        self.words[Seat.CAPACITY] = size
+        self.words[Context.CAPACITY] = size
 
     def fail(self) -> NoReturn:
-        status = int(self.words[Seat.STATUS])
+        status = int(self.words[Context.STATUS])
         if status == Status.TOO_LARGE:
             raise system.out_of_memory("this call's workspace, or one of its sizes overflows 64 bits")
         if status < Status.FIRST_FAULT:

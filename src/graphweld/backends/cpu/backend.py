@@ -1,0 +1,56 @@
+"""The CPU's side of the back-end interface. The modules that generate code are imported only when they are needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from graphweld.backends.cpu import loader
+from graphweld.backends.cpu.targets import LLVM_VERSION, Target, find_target
+from graphweld.backends.interface import Backend, BuiltLibrary, CodeCache, LibraryOptions, Peak, Program, Progress
+from graphweld.errors import InputError
+from graphweld.ir import Graph
+from graphweld.runtime.executable import Allocator, Entry, Executable
+
+
+def for_target(name: str | None) -> Backend:
+    return CpuBackend(find_target(name))
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    target: Target
+    toolchain: str = LLVM_VERSION
+
+    @property
+    def name(self) -> str:
+        return self.target.name
+
+    @property
+    def triple(self) -> str:
+        return self.target.triple
+
+    def require_runnable(self) -> None:
+        if not self.target.runs_here:
+            remedy = "Leave `target` out, or look at the code with `graphweld show --stage asm`."
+            raise InputError(f"this processor cannot run code for {self.name}", remedy=remedy)
+
+    def schedule(self, fused: Graph, source: Graph, progress: Progress) -> Program:
+        from graphweld.backends.cpu.program import CpuProgram
+
+        return CpuProgram(fused, source, self.target, progress)
+
+    def load(self, executable: Executable, threads: int, allocators: Sequence[Allocator], cache: CodeCache) -> Entry:
+        entry = loader.native_entry(lambda generate: cache("entry", for_target(None), generate))
+        return loader.LoadedExecutable(executable, entry, threads, allocators).function
+
+    def peak(self, threads: int | None) -> Peak:
+        from graphweld.backends.cpu.peak import measure
+
+        return measure(threads)
+
+    def build_library(self, graph: Graph, lower: Callable[[Graph], Any], options: LibraryOptions) -> BuiltLibrary:
+        from graphweld.backends.cpu.c.library import build
+
+        return build(graph, lower, options)

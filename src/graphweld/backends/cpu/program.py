@@ -1,0 +1,133 @@
+"""From a fused graph to an executable: schedule, generate, compile, and pack the weights."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+
+from graphweld import system
+from graphweld.backends.arena import plan_arena
+from graphweld.backends.cpu import loops as k
+from graphweld.backends.cpu.host import CLOCK, nanoseconds
+from graphweld.backends.cpu.kernels.driver import Driver
+from graphweld.backends.cpu.kernels.sizes import FrameLayout, measure
+from graphweld.backends.cpu.llvm import machine_code
+from graphweld.backends.cpu.llvm.emitter import emit_module
+from graphweld.backends.cpu.loops.printer import format_function, format_functions
+from graphweld.backends.cpu.loops.program import reachable
+from graphweld.backends.cpu.schedule.printer import arithmetic, describe, format_plan, kernel_arithmetic
+from graphweld.backends.cpu.schedule.traffic import traffic
+from graphweld.backends.cpu.targets import Target
+from graphweld.backends.interface import Progress
+from graphweld.fusion.buffers import Buffer
+from graphweld.fusion.planner import schedule
+from graphweld.fusion.steps import Launch, Loop, Plan, buffers_of, walk
+from graphweld.ir import Array, Graph, dims
+from graphweld.ir.types import I64
+from graphweld.runtime.executable import Executable, Stats
+from graphweld.threads import helpers
+
+_BRIEF_FLOPS = 200_000  # a few microseconds
+
+
+class CpuProgram:
+    def __init__(self, fused: Graph, source: Graph, target: Target, progress: Progress) -> None:
+        self.source, self.target, self.progress = source, target, progress
+        self.plan = plan = schedule(fused, target.machine)
+        self.launches = launches = [step for step in walk(plan.steps) if isinstance(step, Launch)]
+        self.driver = Driver(plan, plan_arena(plan), _weight_offsets(plan), FrameLayout(plan), target.machine)
+        done = itertools.count()
+        self.driver.around_launch = lambda *_: nullcontext(progress("generating", next(done), len(launches)))
+        self._format_function = functools.cache(format_function)
+
+    def functions(self) -> list[k.Function]:
+        """`measure` and `run`."""
+        driver = self.driver
+        run = driver.run()
+        scratch = [routine.scratch_bytes for routine in driver.kernels.routines]
+        return [measure(driver.arena, scratch, driver.layout), run]
+
+    @property
+    def is_parallel(self) -> bool:
+        """Known once the functions have been generated."""
+        return any(routine.tasks != 1 for routine in self.driver.kernels.routines)
+
+    def packed_weights(self) -> Array:
+        offsets = self.driver.weights
+        memory = system.allocate(max((offset + _nbytes(buffer) for buffer, offset in offsets.items()), default=0))
+        for done, (buffer, offset) in enumerate(offsets.items()):
+            self.progress("packing", done, len(offsets))
+            assert buffer.fill
+            buffer.fill(memory[offset : offset + _nbytes(buffer)].view(buffer.dtype))
+        return memory
+
+    @system.needing_memory("compiling this graph")
+    def executable(self, timings: Array | None = None) -> Executable:
+        graph, plan, driver = self.source, self.plan, self.driver
+        if timings is not None:
+            rows = {id(launch): row.ctypes.data for launch, row in zip(self.launches, timings)}
+            driver.around_launch = lambda launch, _: _timed(rows[id(launch)])
+        functions = self.functions()
+        with helpers() as beside:  # LLVM and NumPy both work without the interpreter's lock
+            compiling = beside.submit(machine_code.object_code, functions, self.target)
+            weights, flops = self.packed_weights(), arithmetic(plan.steps)
+            self.progress("compiling", 0, 1)
+            code = compiling.result()
+        has_loops = any(isinstance(step, Loop) for step in walk(plan.steps))
+        return Executable(
+            code,
+            weights,
+            graph.inputs,
+            graph.outputs,
+            tuple(graph.written),
+            late=tuple(graph.output_names[at] for at in plan.late),
+            symbols=tuple(driver.layout.symbols),
+            faults=tuple(driver.layout.faults),
+            is_parallel=self.is_parallel,
+            is_brief=isinstance(flops, int) and flops < _BRIEF_FLOPS and not (self.is_parallel or has_loops),
+            stats=Stats(len(self.launches), driver.arena.nbytes, weights.nbytes, len(code), flops),
+        )
+
+    def text(self, stage: str) -> str:
+        if stage == "fused":
+            return format_plan(self.plan)
+        if stage == "loops":
+            return format_functions(*self.functions())
+        return (emit_module if stage == "llvm" else machine_code.assembly)(self.functions(), self.target)
+
+    def describe(self, launch: Launch) -> str:
+        return describe(launch.kernel)
+
+    def listing(self, launch: Launch) -> list[str]:
+        return list(map(self._format_function, reachable(self.driver.kernel_of(launch)[0])))
+
+    def cost(self, launch: Launch, sizes: Mapping[str, int]) -> tuple[int, int]:
+        value = functools.partial(dims.evaluate, values=sizes)
+        return value(kernel_arithmetic(launch.kernel)), traffic(launch, value)
+
+
+@contextmanager
+def _timed(address: int) -> Iterator[None]:
+    """Adds the block's nanoseconds and 1 to the two words at `address`. Such code is never saved."""
+    start = nanoseconds(CLOCK)
+    yield
+    word = k.stack(I64, 1)
+    word[0] = address
+    total = k.Pointer(word.view(k.ADDRESS)[0], I64)
+    total[0] += nanoseconds(CLOCK) - start
+    total[1] += 1
+
+
+def _weight_offsets(plan: Plan) -> dict[Buffer, int]:
+    """Weights lie in the order of their use, so that prefetching runs on from one kernel's into the next's."""
+    offsets, end = {}, 0
+    for buffer in dict.fromkeys(buffer for step in walk(plan.steps) for buffer in buffers_of(step) if buffer.fill):
+        offsets[buffer], end = end, end + system.aligned(_nbytes(buffer))
+    return offsets
+
+
+def _nbytes(weight: Buffer) -> int:
+    assert isinstance(weight.nbytes, int)
+    return weight.nbytes

@@ -1,0 +1,136 @@
+"""What a back end provides, and how to find the one for a target.
+
+To add one, give it a folder with a module `backend` whose `for_target(name)` returns a `Backend`, and a row in
+`_TARGETS`. That module is imported on a cache hit too, so it should import its code generator only when asked to.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
+
+from graphweld.errors import InputError
+
+if TYPE_CHECKING:
+    from graphweld.fusion.steps import Launch
+    from graphweld.ir import Array, Graph
+    from graphweld.runtime.executable import Allocator, Entry, Executable
+
+# Each back end's folder and its targets. A name may end in a device's number, as in "cuda:1".
+_TARGETS = {
+    "cpu": ("x86-64-v4", "x86-64-v3", "aarch64"),
+}
+_DEFAULT = "cpu"
+
+Progress = Callable[[str, int, int], object]  # stage, done, total
+CodeCache = Callable[[str, "Backend", Callable[[], bytes]], bytes]  # the code of that name, from disk or generated
+
+
+class Backend(Protocol):
+    """A back end that is set up for one target."""
+
+    @property
+    def name(self) -> str:
+        """The target's, as `find_backend` takes it."""
+
+    @property
+    def triple(self) -> str:
+        """The platform that the code is for."""
+
+    @property
+    def toolchain(self) -> str:
+        """The version of the code generator. Stored code from another version is not used."""
+
+    def require_runnable(self) -> None:
+        """Raises an `Error` with a remedy if this machine cannot run the target's code."""
+
+    def schedule(self, fused: Graph, source: Graph, progress: Progress) -> Program:
+        """Chooses each kernel's loops and tiles. `source` names the inputs and outputs."""
+
+    def load(self, executable: Executable, threads: int, allocators: Sequence[Allocator], cache: CodeCache) -> Entry:
+        """Puts the code and the weights where they run. `cache` keeps code that all models share."""
+
+    def peak(self, threads: int | None) -> Peak:
+        """Measures the most that the hardware can do."""
+
+
+class Program(Protocol):
+    """A graph that a back end has scheduled."""
+
+    @property
+    def launches(self) -> Sequence[Launch]:
+        """Its kernels in order, with those inside branches and loops."""
+
+    def executable(self, timings: Array | None = None) -> Executable:
+        """Generates the code and packs the weights.
+
+        With `timings`, an int64 array with a row for each launch, every launch adds its nanoseconds and 1 to its row.
+        """
+
+    def text(self, stage: str) -> str:
+        """What `graphweld show` prints for "fused", "loops", "llvm" or "asm"."""
+
+    def describe(self, launch: Launch) -> str:
+        """One line, such as a product's sizes and tile."""
+
+    def listing(self, launch: Launch) -> list[str]:
+        """The text of the kernel's function, and then of each function that it calls."""
+
+    def cost(self, launch: Launch, sizes: Mapping[str, int]) -> tuple[int, int]:
+        """Its floating-point operations, and the bytes that it must move. A size that is not given counts as 0."""
+
+
+@dataclass(frozen=True)
+class Peak:
+    gflops: float  # in float32
+    cache_gbps: float
+    memory_gbps: float
+
+    def better(self, other: Peak) -> Peak:
+        """Other work on the machine can only lower a figure, so the higher is the truer."""
+        return Peak(*map(max, astuple(self), astuple(other)))
+
+
+@dataclass(frozen=True)
+class LibraryOptions:
+    folder: Path
+    name: str
+    threads: int = 1
+    state: Mapping[str, str] | None = None  # input -> the output that feeds it at the next call
+    maximum: int | None = None  # bounds state that grows, and sizes that nothing else bounds
+    is_shared: bool = True  # whether to link a shared library too
+
+
+@dataclass(frozen=True)
+class BuiltLibrary:
+    files: tuple[Path, ...]
+    threads: int
+    weight_bytes: int
+    workspace_bytes: int | None  # unless it depends on the sizes
+    notes: tuple[str, ...]
+
+
+@runtime_checkable
+class CLibraryBackend(Protocol):
+    """The optional part of `Backend` that `graphweld build --c` needs."""
+
+    def build_library(self, graph: Graph, lower: Callable[[Graph], Program], options: LibraryOptions) -> BuiltLibrary:
+        """Writes the files. `lower` takes a graph through the earlier stages and this back end's `schedule`."""
+
+
+def find_backend(target: str | None) -> Backend:
+    """The back end for the named target, or for this machine's processor."""
+    folders = {name: folder for folder, names in _TARGETS.items() for name in names}
+    folder = _DEFAULT if target is None else isinstance(target, str) and folders.get(target.partition(":")[0])
+    if not folder:
+        raise InputError(f"there is no target {target!r}", remedy=f"Choose one of {', '.join(folders)}.")
+    return importlib.import_module(f"graphweld.backends.{folder}.backend").for_target(target)
+
+
+def runnable_backend(target: str | None) -> Backend:
+    backend = find_backend(target)
+    backend.require_runnable()
+    return backend
