@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.metadata
-from pathlib import Path
-
 import torch
 import transformers as hf
 from torch import Tensor, nn
+
+from benchmarks.silero import package_file
 
 Example = tuple[nn.Module, dict[str, Tensor]]
 
@@ -52,14 +51,10 @@ class VoiceFrame(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.network = torch.jit.load(silero_file("silero_vad.jit"))._model
+        self.network = torch.jit.load(package_file("silero_vad.jit"))._model
 
     def forward(self, sound: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         return self.network(sound, state)
-
-
-def silero_file(name: str) -> Path:
-    return Path(str(importlib.metadata.distribution("silero-vad").locate_file(f"silero_vad/data/{name}")))
 
 
 def resnet50(batch: int) -> Example:

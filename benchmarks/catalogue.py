@@ -30,5 +30,7 @@ def find_case(name: str, dumps: Path, folder: Path, target: str | None) -> Case:
 
 def runners_for(case: Case, wanted: Sequence[str]) -> list[str]:
     extras = getattr(case.workload, "extras", ())
+    if getattr(case.workload, "transformer", None):
+        extras += ("onnxruntime_fused",)
     able = [name for name in wanted if RUNNERS[name].trains or not case.workload.trains]
     return [name for name in able if name in extras or not RUNNERS[name].is_extra]

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import graphweld as gw
+from benchmarks import silero
 from benchmarks.case import Case
 from benchmarks.models import Model
 
@@ -26,16 +27,23 @@ class ModelCase(Case):
     def int8(self) -> Path:
         return self.folder / "int8.onnx"
 
-    def settings(self) -> dict[str, np.ndarray]:
-        return {name: np.array(value) for name, value in self.workload.settings.items()}
+    @property
+    def fused(self) -> Path:
+        return self.folder / "fused.onnx"
 
     @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Those that a published file leaves open, and a deployer would fix."""
-        return {name: array.shape for name, array in self.arrays("inputs").items()} if self.workload.published else {}
+    def fixed(self) -> Path:
+        return self.folder / "fixed.onnx"
+
+    @property
+    def converted(self) -> Path:
+        return self.folder / "converted.onnx"
+
+    def settings(self) -> dict[str, np.ndarray]:
+        return {"sr": np.array(silero.RATE)} if self.workload.published else {}
 
     def graph(self) -> gw.Graph:
-        return gw.load(self.onnx, weights=self.settings(), shapes=self.shapes)
+        return silero.load(self.onnx) if self.workload.published else gw.load(self.onnx)
 
     def prepare(self, runners: Collection[str]) -> None:
         import importlib.metadata  # slow, and no part of a runner's start
@@ -50,7 +58,16 @@ class ModelCase(Case):
             with warnings.catch_warnings(action="ignore"):
                 self._export_with_answers()
             stamp.touch()
-        for user, export in (("openvino", self._export_openvino), ("onnxruntime_int8", self._export_int8)):
+        if model.published:  # at every run, since the conversion changes with graphweld
+            silero.write_converted(self.converted)
+        if "onnxruntime_fixed" in runners:
+            silero.write_fixed(self.fixed)
+        exports = {
+            "openvino": self._export_openvino,
+            "onnxruntime_fused": self._export_fused,
+            "onnxruntime_int8": self._export_int8,
+        }
+        for user, export in exports.items():
             done = self.folder / f"{export.__name__}.done"
             if any(runner.startswith(user) for runner in runners) and not done.exists():
                 export()
@@ -60,8 +77,6 @@ class ModelCase(Case):
         """The right answer is PyTorch's in float64, except for a published model, which casts to float32 inside."""
         import torch
 
-        from benchmarks.architectures import silero_file
-
         module, inputs = self.workload.example()
         np.savez(self.folder / "constants.npz")
         np.savez(self.folder / "inputs.npz", **{name: tensor.numpy() for name, tensor in inputs.items()})
@@ -69,7 +84,7 @@ class ModelCase(Case):
             inner.set_attn_implementation("eager")  # the default exports guards against NaN, which the peers run
         with torch.no_grad():
             if self.workload.published:
-                shutil.copyfile(silero_file(self.workload.published), self.onnx)
+                shutil.copyfile(silero.package_file(self.workload.published), self.onnx)
             else:
                 axes = {name: dict(enumerate(self.workload.variable_axes)) for name in inputs}
                 options = {"input_names": list(inputs), "dynamic_axes": axes, "opset_version": _OPSET}
@@ -82,10 +97,14 @@ class ModelCase(Case):
     def _export_openvino(self) -> None:
         import openvino
 
-        source = self.onnx
-        if self.workload.published:  # OpenVINO cannot read its branches, which the shapes and settings decide
-            gw.save(self.graph(), source := self.folder / "decided.onnx")
+        source = self.converted if self.workload.published else self.onnx  # OpenVINO cannot read Silero's branches
         openvino.save_model(openvino.Core().read_model(source), self.openvino, compress_to_fp16=False)
+
+    def _export_fused(self) -> None:
+        """Only the fusions that are done offline. The session applies the rest."""
+        from onnxruntime.transformers.optimizer import optimize_model
+
+        optimize_model(str(self.onnx), *self.workload.transformer, opt_level=0).save_model_to_file(str(self.fused))
 
     def _export_int8(self) -> None:
         from onnxruntime.quantization import quantize_dynamic

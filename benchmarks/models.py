@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.workloads import Arrays, largest_error
@@ -17,7 +16,7 @@ class Model:
     arguments: tuple[Any, ...] = ()
     variable_axes: tuple[str, ...] = ()  # the leading axes of every input that no runner may fix
     published: str | None = None  # a file of the silero-vad package, which stands in for an export
-    settings: Mapping[str, int] = field(default_factory=dict)  # that file's further inputs, which never change
+    transformer: tuple[str, int, int] | None = None  # for ONNX Runtime's offline optimiser: family, heads and width
     threads: int | None = None  # whatever the command line says
     extras: tuple[str, ...] = ()  # the runners on request that take it
 
@@ -40,22 +39,25 @@ class Model:
         return self.example()[0]
 
 
+_MINILM = "bert", 12, 384
+_FOR_STREAMS = ("onnxruntime_fixed", "onnxruntime_converted")
+
 MODELS = {
     model.name: model
     for model in (
         Model("resnet50", "resnet50", (1,), extras=("graphweld_torch",)),
-        Model("minilm", "minilm", (1, 128), extras=("graphweld_torch", "onnxruntime_int8")),
-        Model("minilm_variable", "minilm", (1, 128), variable_axes=("batch", "length")),
+        Model("minilm", "minilm", (1, 128), transformer=_MINILM, extras=("graphweld_torch", "onnxruntime_int8")),
+        Model("minilm_variable", "minilm", (1, 128), variable_axes=("batch", "length"), transformer=_MINILM),
         Model("lstm_sequence", "recurrent", ("LSTM", 512, 100, 64)),
-        Model("silero", "silero", published="silero_vad.onnx", settings={"sr": 16000}, threads=1),
-        Model("distilgpt2", "distilgpt2", (64,)),
+        Model("silero", "silero", published="silero_vad.onnx", threads=1, extras=_FOR_STREAMS),
+        Model("distilgpt2", "distilgpt2", (64,), transformer=("gpt2", 12, 768)),
         Model("mobilenet_v2", "mobilenet_v2"),
         Model("efficientnet_b0", "efficientnet_b0"),
         Model("convnext_tiny", "convnext_tiny"),
-        Model("vit_base", "vit_base"),
-        Model("whisper_encoder", "whisper_encoder"),
-        Model("minilm_77", "minilm", (1, 77)),
-        Model("minilm_batch8", "minilm", (8, 128)),
+        Model("vit_base", "vit_base", transformer=("vit", 12, 768)),
+        Model("whisper_encoder", "whisper_encoder", transformer=("bart", 6, 384)),
+        Model("minilm_77", "minilm", (1, 77), transformer=_MINILM),
+        Model("minilm_batch8", "minilm", (8, 128), transformer=_MINILM),
         Model("resnet50_batch8", "resnet50", (8,)),
         Model("lstm_batch1", "recurrent", ("LSTM", 256, 100, 1)),
         Model("gru_batch1", "recurrent", ("GRU", 256, 100, 1)),

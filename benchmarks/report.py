@@ -1,9 +1,10 @@
-"""Writes saved results of `benchmarks` and `benchmarks.scaling` into the performance page, and draws its chart."""
+"""Writes saved results of `benchmarks` and `benchmarks.scaling` into the performance page, its chart and the README."""
 
 from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 import platform
 import re
@@ -16,7 +17,18 @@ from benchmarks.runners import RUNNERS, best_peer
 from graphweld.atomic import replacing
 from graphweld.explain.timing import format_seconds
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
+README = Path(__file__).resolve().parents[1] / "README.md"
+PAGE = README.parent / "docs" / "performance.md"
+
+# The workloads in the README, and in the page's tables of start-up time and memory.
+HEADLINES = {
+    "resnet50": "ResNet-50",
+    "minilm": "MiniLM",
+    "ssd512": "SSD-512",
+    "whisper_encoder": "Whisper's encoder",
+    "lstm_sequence": "LSTM, 100 steps",
+    "silero": "Silero VAD, one frame",
+}
 
 Run = Mapping[str, Any]  # as `--json` prints it
 Table = list[list[str]]
@@ -42,6 +54,23 @@ def ratios(run: Run) -> dict[str, tuple[float, str]]:
         if seconds.get("graphweld") and (peer := best_peer(seconds, run["target"])):
             found[name] = seconds[peer] / seconds["graphweld"], peer
     return found
+
+
+def with_fastest_forms(run: Run) -> Run:
+    """The run with one fp32 result for ONNX Runtime on each workload: that of its fastest form."""
+    forms = [name for name, runner in RUNNERS.items() if runner.is_peer and name.startswith("onnxruntime")]
+    results = {}
+    for name, row in run["results"].items():
+        results[name] = {runner: result for runner, result in row.items() if runner not in forms}
+        if tried := [row[form] for form in forms if form in row]:
+            results[name]["onnxruntime"] = min(tried, key=lambda result: result["seconds"] or math.inf)
+    return {**run, "results": results}
+
+
+def headline_table(run: Run) -> Table:
+    leads = ratios(run)
+    names = [name for name in HEADLINES if name in leads]
+    return [[HEADLINES[name] for name in names], [f"{leads[name][0]:.2f}x" for name in names]]
 
 
 def speed_table(run: Run) -> Table:
@@ -147,8 +176,9 @@ def sections(runs: Sequence[Run], chart: str) -> Iterator[tuple[str, list[str]]]
     yield "speed", [f"![The best peer's time over graphweld's]({chart})", markdown(speed_table(main))]
     yield "losses", [markdown(loss_table(runs))]
     yield "settings", [f"### {_setting(r['threads'], r['target'])}\n\n{markdown(speed_table(r))}" for r in others]
-    for marker, make in (("start", start_table), ("memory", memory_table), ("error", error_table)):
-        yield marker, [markdown(make(main))]
+    few = {**main, "results": {name: row for name, row in main["results"].items() if name in HEADLINES}}
+    yield "start", [markdown(start_table(few))]
+    yield "memory", [markdown(memory_table(few))]
 
 
 def fill(page: str, marker: str, paragraphs: Sequence[str]) -> str:
@@ -171,11 +201,13 @@ def main() -> None:
         saved, page = [json.loads(file.read_text()) for file in options.files], options.page.read_text()
         for run in (run for run in saved if "unrolled" in run):
             page = fill(page, "scaling", list(map(markdown, scaling_tables(run))))
-        if runs := merge(run for run in saved if "unrolled" not in run):
+        if runs := merge(with_fastest_forms(run) for run in saved if "unrolled" not in run):
             for marker, paragraphs in sections(runs, chart.name):
                 page = fill(page, marker, paragraphs)
             title = f"The best peer's time over graphweld's: fp32, {_setting(runs[0]['threads'], runs[0]['target'])}"
             outputs[chart] = ratio_chart(title, ratios(runs[0]))
+            if options.page == PAGE:
+                outputs[README] = fill(README.read_text(), "speed", [markdown(headline_table(runs[0]))])
     except (OSError, ValueError) as error:
         parser.error(str(error))
     except (KeyError, TypeError) as error:

@@ -1,13 +1,17 @@
-"""Each runtime in its best form. A runner returns a call without arguments, which gives fresh outputs each time."""
+"""Each runtime in its best form. A runner returns a call without arguments, which gives its outputs."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from benchmarks.case import Case
+from benchmarks.workloads import Arrays
 
 
 class Ready(NamedTuple):
@@ -49,16 +53,42 @@ def graphweld_torch(case: Case, threads: int) -> Ready:
     return pytorch(case, threads, partial(torch.compile, backend="graphweld", options={"freeze": True}))
 
 
-def onnxruntime(case: Case, threads: int, file: str = "onnx") -> Ready:
+def open_session(path: Path, threads: int) -> Any:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(getattr(case, file), options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def bind(session: Any, inputs: Arrays, outputs: Arrays) -> Any:
+    """An IOBinding, with which ONNX Runtime reads and writes these arrays in place. The caller keeps them alive."""
+    binding = session.io_binding()
+    for attach, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, array in arrays.items():
+            attach(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+    return binding
+
+
+def onnxruntime(case: Case, threads: int, file: str = "onnx") -> Ready:
+    session = open_session(getattr(case, file), threads)
     values = case.arrays("inputs") | case.settings()
     feeds = dict(zip((input.name for input in session.get_inputs()), values.values(), strict=True))
     return Ready(partial(session.run, [output.name for output in session.get_outputs()], feeds))
+
+
+def onnxruntime_bound(case: Case, threads: int, file: str) -> Ready:
+    """As a stream would call it, with its inputs and outputs kept in place."""
+    session, inputs = open_session(getattr(case, file), threads), case.arrays("inputs")
+    outputs = tuple(map(np.zeros_like, case.arrays("module_answer").values()))
+    binding = bind(session, inputs, dict(zip((output.name for output in session.get_outputs()), outputs)))
+
+    def call(kept_alive: Arrays = inputs) -> tuple[np.ndarray, ...]:
+        session.run_with_iobinding(binding)
+        return outputs
+
+    return Ready(call)
 
 
 def openvino(case: Case, threads: int, *, exact: bool = True) -> Ready:
@@ -92,8 +122,12 @@ RUNNERS = {
     "onnxruntime": Runner(onnxruntime, ("onnxruntime", "onnxscript"), trains=False, takes_target=False),
     "openvino": Runner(openvino, ("openvino", "onnxscript"), trains=False),
 }
+_EXTRA = partial(dataclasses.replace, RUNNERS["onnxruntime"], is_extra=True)
 _INEXACT = partial(dataclasses.replace, is_peer=False, is_exact=False)
 RUNNERS |= {
+    "onnxruntime_fused": _EXTRA(start=partial(onnxruntime, file="fused")),
+    "onnxruntime_fixed": _EXTRA(start=partial(onnxruntime_bound, file="fixed")),
+    "onnxruntime_converted": _EXTRA(start=partial(onnxruntime_bound, file="converted")),
     "onnxruntime_int8": _INEXACT(RUNNERS["onnxruntime"], start=partial(onnxruntime, file="int8"), is_extra=True),
     "openvino_default": _INEXACT(RUNNERS["openvino"], start=partial(openvino, exact=False)),
 }

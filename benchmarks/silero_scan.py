@@ -3,45 +3,40 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
 import os
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
 import graphweld as gw
+from benchmarks import silero
 from benchmarks.report import hardware
+from benchmarks.runners import bind, open_session
 from benchmarks.workloads import largest_error
 from graphweld.cli.terminal import to_json
 
-_RATE, _HOP, _CONTEXT = 16_000, 512, 64
+_HOP, _CONTEXT = 512, 64
 _WIDTH = 128  # of the recurrent state
 _TOLERANCE = 1e-4
 
 
-def model_file() -> str:
-    return str(importlib.metadata.distribution("silero-vad").locate_file("silero_vad/data/silero_vad.onnx"))
-
-
 def audio_frames(seconds: int) -> np.ndarray:
     """Bursts of a buzz whose pitch wanders, over noise, cut into the model's overlapping frames."""
-    at = np.arange(seconds * _RATE + _CONTEXT) / _RATE
-    phase = 2 * np.pi * np.cumsum(140 + 40 * np.sin(5 * at)) / _RATE
+    at = np.arange(seconds * silero.RATE + _CONTEXT) / silero.RATE
+    phase = 2 * np.pi * np.cumsum(140 + 40 * np.sin(5 * at)) / silero.RATE
     buzz = sum(np.sin(n * phase) / n for n in range(1, 20)) * np.maximum(np.sin(9 * at), 0)
     audio = (0.2 * buzz + 0.003 * np.random.default_rng(0).standard_normal(at.size)).astype(np.float32)
     return np.lib.stride_tricks.sliding_window_view(audio, _CONTEXT + _HOP)[::_HOP, None].copy()
 
 
-def frame_loop(frames: np.ndarray, rate: int = _RATE) -> Callable[[], np.ndarray]:
+def frame_loop(frames: np.ndarray, rate: int = silero.RATE) -> Callable[[], np.ndarray]:
     """ONNX Runtime, called as Silero's own package calls it."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    session, sr = onnxruntime.InferenceSession(model_file(), options), np.array(rate)
+    session, sr = open_session(silero.package_file(), 1), np.array(rate)
 
     def run() -> np.ndarray:
         state, speech = np.zeros((2, frames.shape[1], _WIDTH), np.float32), []
@@ -53,9 +48,32 @@ def frame_loop(frames: np.ndarray, rate: int = _RATE) -> Callable[[], np.ndarray
     return run
 
 
+def bound_loop(frames: np.ndarray, write: Callable[[Path], None]) -> Callable[[], np.ndarray]:
+    """ONNX Runtime at its fastest: on the file that `write` makes, with the state in two buffers that swap roles."""
+    with tempfile.TemporaryDirectory() as folder:
+        write(path := Path(folder, "model.onnx"))
+        session = open_session(path, 1)
+    frame, output = np.empty_like(frames[0]), np.empty((1, 1), np.float32)
+    states = np.empty((2, *silero.SHAPES["state"]), np.float32)
+    bindings = [
+        bind(session, {"input": frame, "state": old}, {"output": output, "stateN": new})
+        for old, new in (states, states[::-1])
+    ]
+
+    def run() -> np.ndarray:
+        states.fill(0)
+        speech = np.empty((len(frames), 1, 1), np.float32)
+        for at, samples in enumerate(frames):
+            frame[:] = samples
+            session.run_with_iobinding(bindings[at % 2])
+            speech[at] = output
+        return speech
+
+    return run
+
+
 def runners(frames: np.ndarray) -> dict[str, Callable[[], np.ndarray]]:
-    graph = gw.load(model_file(), weights={"sr": _RATE}, shapes={"input": frames.shape[1:], "state": (2, 1, _WIDTH)})
-    stream = gw.compile(graph, threads=1).stream(state={"state": "stateN"})
+    stream = gw.compile(silero.load(silero.package_file()), threads=1).stream(state={"state": "stateN"})
 
     def step() -> np.ndarray:
         stream.reset()
@@ -65,11 +83,17 @@ def runners(frames: np.ndarray) -> dict[str, Callable[[], np.ndarray]]:
         stream.reset()
         return stream.scan(frames)[0]
 
-    return {"onnxruntime": frame_loop(frames), "step": step, "scan": scan}
+    return {
+        "onnxruntime_published": frame_loop(frames),
+        "onnxruntime_fixed": bound_loop(frames, silero.write_fixed),
+        "onnxruntime_converted": bound_loop(frames, silero.write_converted),
+        "step": step,
+        "scan": scan,
+    }
 
 
 def measure(rounds: int) -> dict[str, dict[str, float]]:
-    """The runners take turns, so that all meet the same disturbances."""
+    """The runners take turns, so that all meet the same disturbances. A speedup is over ONNX Runtime's best form."""
     runs = runners(audio_frames(60))
     answers = {name: run() for name, run in runs.items()}
     times: dict[str, list[float]] = {name: [] for name in runs}
@@ -79,11 +103,12 @@ def measure(rounds: int) -> dict[str, dict[str, float]]:
             run()
             times[name].append(time.perf_counter() - start)
     medians = {name: statistics.median(seconds) for name, seconds in times.items()}
+    best = min(seconds for name, seconds in medians.items() if name.startswith("onnxruntime"))
     return {
         name: {
             "seconds": seconds,
-            "speedup": medians["onnxruntime"] / seconds,
-            "error": largest_error([answers[name]], [answers["onnxruntime"]]),
+            "speedup": best / seconds,
+            "error": largest_error([answers[name]], [answers["onnxruntime_published"]]),
         }
         for name, seconds in medians.items()
     }
@@ -99,7 +124,7 @@ def main() -> int:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     results = measure(options.rounds)
     lines = [
-        f"{name:12} {row['seconds'] * 1e3:7.1f} ms {row['speedup']:5.1f}x  error {row['error']:.1e}"
+        f"{name:22} {row['seconds'] * 1e3:7.1f} ms {row['speedup']:5.1f}x  error {row['error']:.1e}"
         for name, row in results.items()
     ]
     print(to_json({"hardware": hardware(), "results": results}) if options.json else "\n".join(lines))

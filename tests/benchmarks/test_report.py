@@ -29,6 +29,14 @@ def test_only_peers_on_equal_terms_make_the_ratio():
     assert [row[2] for row in report.loss_table([run(**times)])[1:]] == ["openvino_default"]
 
 
+def test_onnx_runtime_is_shown_in_its_fastest_exact_form():
+    forms = {"onnxruntime": 8, "onnxruntime_fixed": 6, "onnxruntime_converted": None, "onnxruntime_int8": 1}
+    shown = report.with_fastest_forms(run(name="silero", graphweld=2, **forms))
+    assert report.speed_table(shown)[1][:5] == ["silero", "2 s", "6 s", "1 s", "3.00x"]
+    readme = report.fill(report.README.read_text(), "speed", [report.markdown(report.headline_table(shown))])
+    assert "| Silero VAD, one frame |\n| --- |\n| 3.00x |" in readme
+
+
 def test_a_ratio_is_never_made_from_two_runs():
     runs = run(graphweld=1, openvino=2), run(graphweld=4), run(name="other", graphweld=1, openvino=3)
     (merged,) = report.merge(runs)

@@ -5,6 +5,7 @@ import pytest
 
 import graphweld as gw
 from benchmarks import silero_scan
+from benchmarks.silero import package_file
 from benchmarks.workloads import WORKLOADS
 from tests.graphs import assert_close, shared
 
@@ -12,7 +13,7 @@ from tests.graphs import assert_close, shared
 @pytest.fixture(scope="module")
 def silero():
     try:
-        return silero_scan.model_file()
+        return package_file()
     except ModuleNotFoundError:
         pytest.skip("silero-vad is not installed")
 
