@@ -1,13 +1,9 @@
-"""The ZIP file: its JSON documents, and its tensors as views of the file."""
+"""A .pt2 archive's JSON documents, and its tensors as views of the file."""
 
 from __future__ import annotations
 
-import io
 import json
 import re
-import struct
-import zipfile
-import zlib
 from typing import Any
 
 import numpy as np
@@ -15,6 +11,7 @@ import numpy as np
 from graphweld.contents import Buffer
 from graphweld.errors import ReadError, UnsupportedError
 from graphweld.formats.aten.scalars import element_type
+from graphweld.formats.zip_archive import ZIP_ERRORS, ZipArchive
 from graphweld.ir import Array, DType
 
 REMEDY = "Copy the file again, or save it again with torch.export.save."
@@ -26,7 +23,6 @@ _DTYPES = {
     **{28: "uint16", 29: "float8_e4m3fn", 30: "float8_e5m2", 34: "uint32", 35: "uint64"},
 }
 _STRIDED = 7
-_HEADER = struct.Struct("<4s22xHH")  # of a member: the signature, and the lengths of the two fields before its data
 _MOST_INFLATED = 200  # times the file's size. Even JSON packs only about fifty to one
 
 
@@ -40,35 +36,13 @@ def dtype_of(meta: dict[str, Any]) -> DType:
     return element_type(dtype_name(meta["dtype"]))
 
 
-class _File(io.RawIOBase):
-    """A buffer as the file that `zipfile` wants, without the copy that `BytesIO` would make."""
-
-    def __init__(self, data: memoryview) -> None:
-        self._data, self._at = data, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        if (at := offset + (0, self._at, len(self._data))[whence]) < 0:
-            raise OSError("an offset lies outside the file")
-        self._at = at
-        return at
-
-    def read(self, size: int = -1) -> bytes:
-        piece = self._data[self._at :][: None if size < 0 else size]
-        self._at += len(piece)
-        return bytes(piece)
-
-
 class Archive:
     def __init__(self, data: Buffer) -> None:
-        self._data = memoryview(data).toreadonly()
         try:
-            self._zip = zipfile.ZipFile(_File(self._data))
-        except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
+            self._zip, self._size = ZipArchive(data), len(data)
+        except ZIP_ERRORS as error:
             raise ReadError(f"the archive is cut off or corrupt: {error}", remedy=REMEDY) from None
-        self._members = {member.filename.partition("/")[2]: member for member in self._zip.infolist()}
+        self._members = {member.filename.partition("/")[2]: member for member in self._zip.members}
         self._checked: dict[str, memoryview] = {}
         if "byteorder" in self._members and self._content("byteorder") != b"little":
             raise UnsupportedError("the archive is big-endian", remedy="Save it on a little-endian machine.")
@@ -113,20 +87,9 @@ class Archive:
             raise ReadError(f"the archive has no member {name}", remedy=REMEDY)
         if name not in self._checked:
             try:
-                self._checked[name] = self._read(self._members[name])
-            except (zipfile.BadZipFile, zlib.error, struct.error, OSError, EOFError, RuntimeError) as error:
+                if (size := self._members[name].file_size) > _MOST_INFLATED * self._size:
+                    raise ValueError(f"it claims to hold {size} bytes")
+                self._checked[name] = self._zip.read(self._members[name])
+            except ZIP_ERRORS as error:
                 raise ReadError(f"the archive's {name} is corrupt: {error}", remedy=REMEDY) from None
         return self._checked[name]
-
-    def _read(self, member: zipfile.ZipInfo) -> memoryview:
-        if member.file_size > _MOST_INFLATED * len(self._data):
-            raise zipfile.BadZipFile(f"it claims to hold {member.file_size} bytes")
-        if member.compress_type != zipfile.ZIP_STORED:
-            return memoryview(self._zip.read(member))
-        signature, *lengths = _HEADER.unpack_from(self._data, member.header_offset)
-        content = self._data[member.header_offset + _HEADER.size + sum(lengths) :][: member.file_size]
-        if signature != b"PK\3\4" or len(content) != member.file_size:
-            raise zipfile.BadZipFile("it lies outside the file")
-        if member.CRC and zlib.crc32(content) != member.CRC:  # PyTorch can be told to leave the checksums at 0
-            raise zipfile.BadZipFile("its checksum is wrong")
-        return content

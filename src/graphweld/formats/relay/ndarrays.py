@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from graphweld.contents import Buffer
 from graphweld.ir import Array, DType
 from graphweld.ir.types import DTYPES
 
@@ -19,19 +20,19 @@ _CPU = 1
 _CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4}
 
 
-def _spelling(dtype: DType) -> tuple[int, int] | None:
+def _code_and_bits(dtype: DType) -> tuple[int, int] | None:
     """DLPack's type code and width. TVM's bool is a one-bit unsigned integer that takes a byte."""
     family = re.fullmatch(r"([a-z]+)(\d+)", "uint1" if dtype.name == "bool" else dtype.name)
     return (_CODES[family[1]], int(family[2])) if family and family[1] in _CODES else None
 
 
-_DTYPES = {_spelling(dtype): dtype for dtype in DTYPES} | {(6, 8): np.dtype(bool)}
+_DTYPES = {_code_and_bits(dtype): dtype for dtype in DTYPES} | {(6, 8): np.dtype(bool)}
 
 
-class _Stream:
+class _Cursor:
     """Reads fields in order. Anything amiss is a `ValueError`, raised before memory is taken for it."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: Buffer) -> None:
         self._rest = memoryview(data)
 
     def take(self, size: int) -> memoryview:
@@ -59,20 +60,20 @@ class _Stream:
         return np.frombuffer(data, dtype).reshape(shape).copy()  # the copy is aligned
 
 
-def read_tensor(data: bytes) -> Array:
-    return _Stream(data).tensor()
+def read_tensor(data: Buffer) -> Array:
+    return _Cursor(data).tensor()
 
 
-def read_params(data: bytes) -> dict[str, Array]:
-    stream = _Stream(data)
-    stream.take(len(PARAMS_MAGIC) + 8)
-    names = [str(stream.take(stream.count()), "utf-8") for _ in range(stream.count())]
-    if stream.count() != len(names):
+def read_params(data: Buffer) -> dict[str, Array]:
+    cursor = _Cursor(data)
+    cursor.take(len(PARAMS_MAGIC) + 8)
+    names = [str(cursor.take(cursor.count()), "utf-8") for _ in range(cursor.count())]
+    if cursor.count() != len(names):
         raise ValueError("its names and tensors differ in number")
-    return {name: stream.tensor() for name in names}
+    return {name: cursor.tensor() for name in names}
 
 
 def tensor_bytes(array: Array) -> bytes:
-    code_and_bits: Any = _spelling(array.dtype)
+    code_and_bits: Any = _code_and_bits(array.dtype)
     header = _TENSOR_MAGIC, 0, _CPU, 0, array.ndim, *code_and_bits, 1
     return struct.pack(f"<{_HEADER}{array.ndim}qq", *header, *array.shape, array.nbytes) + array.tobytes()
