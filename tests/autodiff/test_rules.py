@@ -4,7 +4,7 @@ import pytest
 
 from graphweld import ops
 from graphweld.ir.types import F16, FLOATS
-from graphweld.ops.elementwise import Arithmetic
+from graphweld.ops.arithmetic import Arithmetic
 from graphweld.ops.samples import Sample, floats, ints
 from tests.autodiff.differences import check_compiled, check_derivatives
 from tests.graphs import all_samples, sample_graph

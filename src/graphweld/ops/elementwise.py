@@ -1,9 +1,13 @@
-"""Primitives that work element by element. A call broadcasts its operands and accepts Python numbers and sizes."""
+"""Primitives that work element by element. A call broadcasts its operands and accepts Python numbers and sizes.
+
+A definition holds the NumPy function, the element types, the derivative for each operand (PyTorch's, at a tie or a
+pole) and the cost. Every back end needs a kernel for each. An operation that needs none is a `composite`.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -27,81 +31,19 @@ from graphweld.ir.types import (
     U8,
     U32,
     U64,
+    UNSIGNED,
     as_dtype,
     extremes,
 )
+from graphweld.ops.arithmetic import Arithmetic, Elementwise, arithmetic, as_values, broadcast_together
 from graphweld.ops.operands import common_dtype
 from graphweld.ops.samples import Sample, bools, floats, ints
 from graphweld.ops.sources import scalar
-from graphweld.ops.views import broadcast, broadcast_shape
 
 _BITS = INTEGERS | {BOOL}
 
 DIVISION_PROBLEM = "integer division by zero"
 DIVISION_REMEDY = "Check the values that reach this divisor."
-
-
-class Elementwise(Op):
-    """An operation whose operands and result have one shape."""
-
-    def result_type(self, types: Sequence[TensorType], dtype: DType) -> TensorType:
-        if any(type.shape != types[0].shape for type in types):
-            raise GraphError(f"{self} needs operands of one shape, not {list(types)}")
-        return types[0] if types[0].dtype == dtype else TensorType(types[0].shape, dtype)
-
-
-def as_values(operands: Sequence[Any]) -> list[Value]:
-    """Turns numbers and sizes into tensors of the dtype that the tensors among `operands` have."""
-    dtype = next((operand.dtype for operand in operands if isinstance(operand, Value)), F32)
-    return [operand if isinstance(operand, Value) else scalar(operand, dtype) for operand in operands]
-
-
-def broadcast_together(values: Sequence[Value]) -> list[Value]:
-    if len({value.shape for value in values}) == 1:
-        return list(values)
-    shape = broadcast_shape(*(value.shape for value in values))
-    return [broadcast(value, shape) for value in values]
-
-
-class Arithmetic(Elementwise):
-    """Operands of one dtype; a result of that dtype, or bool for a comparison."""
-
-    def __init__(
-        self,
-        name: str,
-        arity: int,
-        function: Callable[..., Any],
-        dtypes: Collection[DType],
-        *,
-        compares: bool = False,
-        domain: tuple[int, int] = (-4, 4),
-    ) -> None:
-        super().__init__(name)
-        self.arity, self.function, self.dtypes, self.compares, self.domain = arity, function, dtypes, compares, domain
-
-    def __call__(self, *operands: Any) -> Value:
-        return current().emit(self, broadcast_together(as_values(operands)))[0]
-
-    def infer(self, *types: TensorType) -> TensorType:
-        if len(types) != self.arity:
-            raise GraphError(f"{self} takes {self.arity} operands, not {len(types)}")
-        dtype = common_dtype(self, types, self.dtypes)
-        return self.result_type(types, BOOL if self.compares else dtype)
-
-    def evaluate(self, *arrays: Array) -> Array:
-        return self.function(*arrays)
-
-    def samples(self) -> Iterable[Sample]:
-        low, high = self.domain
-        shapes = [(3, 37), (37,)][: self.arity]
-        for dtype in (F32, F64, F16):
-            if dtype in self.dtypes:
-                yield Sample(*(floats(*shape, low=low, high=high, dtype=dtype) for shape in shapes))
-        for dtype, least in ((I64, low), (I8, low), (U8, max(low, 0))):
-            if dtype in self.dtypes:
-                yield Sample(*(ints(*shape, low=least, high=high * 2, dtype=dtype) for shape in shapes))
-        if BOOL in self.dtypes:
-            yield Sample(*(bools(*shape) for shape in shapes))
 
 
 def _nonzero(divisor: Array) -> Array:
@@ -134,50 +76,163 @@ def _from_math(function: Callable[[float], float]) -> Callable[[Array], Array]:
     return lambda x: np.fromiter(map(function, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
 
 
-add = Arithmetic("add", 2, np.add, NUMBERS)
-sub = Arithmetic("sub", 2, np.subtract, NUMBERS)
-mul = Arithmetic("mul", 2, np.multiply, NUMBERS)
-div = Arithmetic("div", 2, _divide, NUMBERS, domain=(1, 9))  # integers round toward zero
-rem = Arithmetic("rem", 2, _remainder, NUMBERS, domain=(1, 9))  # the sign of the dividend, as C's fmod
-pow = Arithmetic("pow", 2, _power, NUMBERS, domain=(0, 3))
-maximum = Arithmetic("maximum", 2, np.maximum, DTYPES)  # NaN wins
-minimum = Arithmetic("minimum", 2, np.minimum, DTYPES)
-atan2 = Arithmetic("atan2", 2, np.arctan2, FLOATS)
+def _share(g: Value, wins: Value, loses: Value) -> Value:
+    """All of `g`, none of it, or half in a tie."""
+    return select(wins, g, select(loses, 0, 0.5 * g))
 
-neg = Arithmetic("neg", 1, np.negative, NUMBERS)
-abs = Arithmetic("abs", 1, np.abs, NUMBERS)
+
+def _first_if(is_first: Value, a: Value, b: Value) -> Value:
+    """NaN wins."""
+    return select(is_first | not_equal(a, a) if a.dtype in FLOATS else is_first, a, b)
+
+
+def _squared_radius(a: Value, b: Value) -> Value:
+    """Infinite at the origin, where the angle has no slope."""
+    total = a * a + b * b
+    return select(equal(total, 0), math.inf, total)
+
+
+def _bell(x: Value) -> Value:
+    return 2 / math.sqrt(math.pi) * exp(-(x * x))
+
+
+add = Arithmetic("add", 2, np.add, NUMBERS, lambda g, y, a, b: g, lambda g, y, a, b: g)
+sub = Arithmetic("sub", 2, np.subtract, NUMBERS, lambda g, y, a, b: g, lambda g, y, a, b: -g)
+mul = Arithmetic("mul", 2, np.multiply, NUMBERS, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
+# Integers round toward zero.
+div = Arithmetic(
+    "div", 2, _divide, NUMBERS, lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (y / b), domain=(1, 9), cost=6
+)
+pow: Arithmetic = Arithmetic(
+    "pow",
+    2,
+    _power,
+    NUMBERS,
+    lambda g, y, a, b: select(equal(b, 0), 0, g * (b * pow(a, select(equal(b, 0), 1, b - 1)))),
+    lambda g, y, a, b: g * (y * log(select(equal(a, 0) & (b >= 0), 1, a))),
+    domain=(0, 3),
+    cost=40,
+)
+neg = Arithmetic("neg", 1, np.negative, NUMBERS, lambda g, y, x: -g, expansion=lambda x: x * -1)
 floor = Arithmetic("floor", 1, np.floor, FLOATS)
-ceil = Arithmetic("ceil", 1, np.ceil, FLOATS)
-trunc = Arithmetic("trunc", 1, np.trunc, FLOATS)
-round = Arithmetic("round", 1, np.rint, FLOATS)  # ties go to even
-sqrt = Arithmetic("sqrt", 1, np.sqrt, FLOATS, domain=(0, 9))
-exp = Arithmetic("exp", 1, np.exp, FLOATS)
-expm1 = Arithmetic("expm1", 1, np.expm1, FLOATS)
-log = Arithmetic("log", 1, np.log, FLOATS, domain=(0, 9))
-log1p = Arithmetic("log1p", 1, np.log1p, FLOATS, domain=(0, 9))
-tanh = Arithmetic("tanh", 1, np.tanh, FLOATS)
-sigmoid = Arithmetic("sigmoid", 1, _sigmoid, FLOATS)
-erf = Arithmetic("erf", 1, _from_math(math.erf), FLOATS)
-erfc = Arithmetic("erfc", 1, _from_math(math.erfc), FLOATS)
-sin = Arithmetic("sin", 1, np.sin, FLOATS)
-cos = Arithmetic("cos", 1, np.cos, FLOATS)
+ceil = Arithmetic("ceil", 1, np.ceil, FLOATS, expansion=lambda x: -floor(-x))
+trunc = Arithmetic("trunc", 1, np.trunc, FLOATS, expansion=lambda x: select(x < 0, ceil(x), floor(x)))
+sqrt = Arithmetic("sqrt", 1, np.sqrt, FLOATS, lambda g, y, x: g / (2 * y), domain=(0, 9), cost=6)
+exp = Arithmetic("exp", 1, np.exp, FLOATS, lambda g, y, x: g * y, cost=16)
+log = Arithmetic("log", 1, np.log, FLOATS, lambda g, y, x: g / x, domain=(0, 9), cost=16)
+tanh = Arithmetic("tanh", 1, np.tanh, FLOATS, lambda g, y, x: g * (1 - y * y), cost=16)
+sin: Arithmetic = Arithmetic("sin", 1, np.sin, FLOATS, lambda g, y, x: g * cos(x), cost=40)
+cos: Arithmetic = Arithmetic("cos", 1, np.cos, FLOATS, lambda g, y, x: -g * sin(x), cost=40)
 
 equal = Arithmetic("equal", 2, np.equal, DTYPES, compares=True)
-not_equal = Arithmetic("not_equal", 2, np.not_equal, DTYPES, compares=True)
+not_equal = Arithmetic("not_equal", 2, np.not_equal, DTYPES, compares=True, expansion=lambda a, b: ~equal(a, b))
 less = Arithmetic("less", 2, np.less, DTYPES, compares=True)
-less_equal = Arithmetic("less_equal", 2, np.less_equal, DTYPES, compares=True)
+less_equal = Arithmetic(
+    "less_equal", 2, np.less_equal, DTYPES, compares=True, expansion=lambda a, b: (a < b) | equal(a, b)
+)
 
 bit_and = Arithmetic("bit_and", 2, np.bitwise_and, _BITS)
 bit_or = Arithmetic("bit_or", 2, np.bitwise_or, _BITS)
-bit_xor = Arithmetic("bit_xor", 2, np.bitwise_xor, _BITS)
-bit_not = Arithmetic("bit_not", 1, np.invert, _BITS)
+bit_xor = Arithmetic("bit_xor", 2, np.bitwise_xor, _BITS, expansion=lambda a, b: (a | b) & ~(a & b))
+bit_not = Arithmetic("bit_not", 1, np.invert, _BITS, expansion=lambda x: equal(x, False) if x.dtype == BOOL else -1 - x)
 # A shift by a negative amount, or by the width or more, shifts everything out.
 shift_left = Arithmetic("shift_left", 2, np.left_shift, INTEGERS, domain=(-1, 5))
 shift_right = Arithmetic("shift_right", 2, np.right_shift, INTEGERS, domain=(-1, 5))
 
 
+@arithmetic(
+    _remainder, NUMBERS, lambda g, y, a, b: g, lambda g, y, a, b: -g * round((a - y) / b), domain=(1, 9), cost=40
+)
+def rem(a: Value, b: Value) -> Value | None:
+    """Has the sign of the dividend, as C's fmod."""
+    return None if a.dtype in FLOATS else a - a / b * b
+
+
+@arithmetic(np.maximum, DTYPES, lambda g, y, a, b: _share(g, a > b, a < b), lambda g, y, a, b: _share(g, b > a, b < a))
+def maximum(a: Value, b: Value) -> Value:
+    return _first_if(a > b, a, b)
+
+
+@arithmetic(np.minimum, DTYPES, lambda g, y, a, b: _share(g, a < b, a > b), lambda g, y, a, b: _share(g, b < a, b > a))
+def minimum(a: Value, b: Value) -> Value:
+    return _first_if(a < b, a, b)
+
+
+@arithmetic(np.abs, NUMBERS, lambda g, y, x: select(x > 0, g, select(x < 0, -g, 0)))
+def abs(x: Value) -> Value:
+    return x if x.dtype in UNSIGNED else maximum(x, -x)
+
+
+@arithmetic(np.rint, FLOATS)
+def round(x: Value) -> Value:
+    """Ties go to even."""
+    below = floor(x)
+    is_odd = floor(below * 0.5) * 2 < below
+    return select(select(is_odd, x - below >= 0.5, x - below > 0.5), below + 1, below)
+
+
+@arithmetic(np.expm1, FLOATS, lambda g, y, x: g * exp(x), cost=16)
+def expm1(x: Value) -> Value:
+    """tanh keeps the digits of a small result, which `exp(x) - 1` would lose."""
+    grown = exp(x)
+    return select(abs(x) < 1, tanh(x * 0.5) * (grown + 1), grown - 1)
+
+
+@arithmetic(np.log1p, FLOATS, lambda g, y, x: g / (1 + x), domain=(0, 9), cost=16)
+def log1p(x: Value) -> Value:
+    """The quotient makes up for the rounding of `1 + x`."""
+    rounded = x + 1
+    corrected = select(equal(rounded, 1), x, log(rounded) * (x / (rounded - 1)))
+    return select(x < 1, corrected, log(rounded))
+
+
+@arithmetic(_sigmoid, FLOATS, lambda g, y, x: g * (y * (1 - y)), cost=16)
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + exp(-x))
+
+
+@arithmetic(_from_math(math.erf), FLOATS, lambda g, y, x: g * _bell(x), cost=16)
+def erf(x: Value) -> Value:
+    """A series with no cancellation, and enough terms for float64 up to 6, from where the result is 1."""
+    near = minimum(maximum(x, -6), 6)
+    square = near * near
+    total = scalar(1, x.dtype)
+    for term in range(110, 0, -1):
+        total = total * square / (term + 0.5) + 1
+    return total * near * exp(-square) * (2 / math.sqrt(math.pi))
+
+
+@arithmetic(_from_math(math.erfc), FLOATS, lambda g, y, x: -g * _bell(x), cost=16)
+def erfc(x: Value) -> Value:
+    """Far out, where `1 - erf(x)` has no digits left, Laplace's continued fraction converges fast."""
+    far = maximum(x, 2)
+    fraction = far
+    for term in range(48 if x.dtype == F64 else 14, 0, -1):
+        fraction = far + term / 2 / fraction
+    return select(x > 2, exp(-(far * far)) / (fraction * math.sqrt(math.pi)), 1 - erf(x))
+
+
+@arithmetic(
+    np.arctan2,
+    FLOATS,
+    lambda g, y, a, b: g * b / _squared_radius(a, b),
+    lambda g, y, a, b: -g * a / _squared_radius(a, b),
+    cost=40,
+)
+def atan2(y: Value, x: Value) -> Value:
+    """Leaves only `atan2(ratio, 1)`, the arc tangent. A reciprocal shows the sign of a zero."""
+    is_left, is_below = ((side < 0) | (1 / side < 0) for side in (x, y))
+    ratio = select(equal(y, 0) & equal(x, 0), 0, abs(y / x))
+    is_diagonal = equal(abs(y), abs(x)) & not_equal(x, 0)
+    acute = atan2(select(is_diagonal, 1, ratio), 1)
+    angle = select(is_left, math.pi - acute, acute)
+    return select(is_below, -angle, angle)
+
+
 class Select(Elementwise):
     """`a` where the condition holds, else `b`."""
+
+    vjps = (None, lambda g, y, c, a, b: select(c, g, 0), lambda g, y, c, a, b: select(c, 0, g))
 
     def __call__(self, condition: Value, a: Any, b: Any) -> Value:
         return current().emit(self, broadcast_together([condition, *as_values([a, b])]))[0]
@@ -198,6 +253,8 @@ class Cast(Elementwise):
 
     A float becomes an integer by truncation, saturating at 32 or 64 bits and then wrapping; NaN becomes 0.
     """
+
+    vjps = (lambda g, y, x: cast(g, x.dtype),)
 
     def __call__(self, x: Value, dtype: Any) -> Value:
         return x if x.dtype == as_dtype(dtype) else current().emit(self, [x], dtype=as_dtype(dtype))[0]
@@ -250,3 +307,5 @@ class Bitcast(Elementwise):
 select = Select("select")
 cast = Cast("cast")
 bitcast = Bitcast("bitcast")
+
+ARITHMETIC = tuple(op for op in Op.by_name.values() if isinstance(op, Arithmetic))

@@ -9,7 +9,8 @@ import numpy as np
 from graphweld.errors import GraphError, RunError
 from graphweld.ir import Array, Dim, Op, Shape, TensorType, Value, current
 from graphweld.ir.types import DTYPES, F64, FLOATS, I32, I64, INTEGERS, NUMBERS, SIGNED
-from graphweld.ops.elementwise import broadcast_together, cast, select
+from graphweld.ops.arithmetic import broadcast_together
+from graphweld.ops.elementwise import cast, select
 from graphweld.ops.operands import axis_of, common_dtype
 from graphweld.ops.samples import Sample, floats, ints
 from graphweld.ops.sources import iota

@@ -10,6 +10,7 @@ import numpy as np
 from graphweld import ops
 from graphweld.ir.nodes import with_sizes
 from graphweld.ir.types import BOOL, FLOATS, INTEGERS
+from graphweld.ops.arithmetic import Arithmetic
 from graphweld.synthetic.flow import VIEWS, Flow, Step, Tensor
 
 _CARRY_SIGN = (*VIEWS, ops.concat, ops.add, ops.mul, ops.div, ops.minimum, ops.reduce, ops.pool, ops.cumulate)
@@ -110,10 +111,10 @@ def positives(flow: Flow) -> set[Tensor]:
     """The tensors whose sign reaches a root, a logarithm or a divisor."""
     found: set[Tensor] = set()
     for step in reversed(flow.steps):
-        if step.op in (ops.sqrt, ops.log, ops.log1p) or (step.op is ops.pow and not _is_whole(step.inputs[1])):
-            found.add(step.inputs[0])
-        if step.op in (ops.div, ops.rem):
-            found.add(step.inputs[1])
+        if step.op is ops.pow:
+            found.update(() if _is_whole(step.inputs[1]) else step.inputs[:1])
+        elif isinstance(step.op, Arithmetic) and step.op.domain[0] >= 0:
+            found.add(step.inputs[-1])
         if not found.isdisjoint(step.outputs):
             if step.op in _CARRY_SIGN and not _is_square(step):
                 found.update(step.inputs)

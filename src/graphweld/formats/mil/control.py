@@ -9,7 +9,8 @@ import numpy as np
 from graphweld import ops
 from graphweld.formats.mil.builder import SIZE, FunctionBuilder, Operand, held_as, literal
 from graphweld.formats.mil.dtypes import element_named
-from graphweld.formats.mil.emission import NUMBERS, row
+from graphweld.formats.mil.elementwise import NUMBERS
+from graphweld.formats.mil.emission import row
 from graphweld.formats.mil.syntax import Block, Variable
 from graphweld.ir import Dim, DType, Node, Region, TensorType, Value
 from graphweld.ir.types import BOOL, I32

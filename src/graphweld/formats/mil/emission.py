@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,16 @@ import numpy as np
 from graphweld import ops
 from graphweld.formats.mil.builder import MOST_AXES, FunctionBuilder, Operand, held_as
 from graphweld.formats.mil.dtypes import element_named
+from graphweld.formats.mil.elementwise import BINARY, NUMBERS, REALS, UNARY
 from graphweld.formats.mil.syntax import Variable
 from graphweld.formats.writing import Dialect, of_dtypes, unbroadcast, unwrapped
 from graphweld.formats.writing.checks import is_check
 from graphweld.formats.writing.dialect import Row
 from graphweld.formats.writing.substitutes.tensors import gather_rows, scatter_rows
 from graphweld.ir import Dim, Node, TensorType, Value, dims
-from graphweld.ir.types import BOOL, F16, F32, I8, I16, I32, I64, U8, U16
+from graphweld.ir.types import BOOL, I8, I16, I32, U8, U16
 from graphweld.ops.operands import axes_of
 
-REALS = frozenset((F16, F32))
-NUMBERS = REALS | {I32, I64}
 _SMALL = frozenset((I8, I16, U8, U16))  # these can only be moved and cast
 
 
@@ -88,32 +88,17 @@ def _cast(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     return x if held_as(node.inputs[0].dtype) == dtype else out.define(node, "cast", x=x, dtype=element_named(dtype))
 
 
-@row(ops.floor, ops.ceil, ops.round, ops.sqrt, ops.exp, ops.tanh, ops.sigmoid, ops.erf, ops.sin, ops.cos, when=is_real)
-@row(ops.relu, when=is_real)
-@row(ops.abs, when=is_number)
-def _unary(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
-    return out.define(node, node.op.name, x=x)
+def _plain(out: FunctionBuilder, node: Node, *operands: Operand, name: str) -> Operand:
+    return out.define(node, name, **dict(zip("xy", operands)))
+
+
+for _name, (_op, _dtypes) in (UNARY | BINARY).items():
+    row(_op, when=of_dtypes(_dtypes), operands=_unexpanded if _name in BINARY else None)(partial(_plain, name=_name))
 
 
 @row(ops.log)
 def _log(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     return out.define(node, "log", x=x, epsilon=np.zeros((), node.output.dtype))
-
-
-@row(ops.bit_not, when=of_dtypes({BOOL}))
-def _not(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
-    return out.define(node, "logical_not", x=x)
-
-
-_RENAMED = {"div": "real_div", "bit_and": "logical_and", "bit_or": "logical_or", "bit_xor": "logical_xor"}
-
-
-@row(ops.add, ops.sub, ops.mul, ops.pow, ops.maximum, ops.minimum, when=is_number, operands=_unexpanded)
-@row(ops.equal, ops.not_equal, ops.less, ops.less_equal, when=is_number, operands=_unexpanded)
-@row(ops.div, when=is_real, operands=_unexpanded)
-@row(ops.bit_and, ops.bit_or, ops.bit_xor, when=of_dtypes({BOOL}), operands=_unexpanded)
-def _binary(out: FunctionBuilder, node: Node, x: Operand, y: Operand) -> Operand:
-    return out.define(node, _RENAMED.get(node.op.name, node.op.name), x=x, y=y)
 
 
 @row(ops.div, ops.rem, when=is_number, operands=_unexpanded)

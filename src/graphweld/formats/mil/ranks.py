@@ -16,7 +16,7 @@ from graphweld.formats.mil.emission import MIL, has_too_many_axes
 from graphweld.formats.writing.dialect import Substitute
 from graphweld.ir import Dim, Node, Op, Shape, Value, dims
 from graphweld.ir.copying import copy_node
-from graphweld.ops.elementwise import Elementwise
+from graphweld.ops.arithmetic import Elementwise
 
 
 def _narrower(*replaced: Op) -> Callable[[Substitute], Substitute]:

@@ -9,6 +9,7 @@ import numpy as np
 from onnx import helper
 
 from graphweld import ops
+from graphweld.formats.onnx.elementwise import BINARY, NUMBERS, REAL, SINGLE, UNARY
 from graphweld.formats.onnx.nans import may_skip_nan, with_nan_spread
 from graphweld.formats.onnx.sizes import SHAPE_SIZED
 from graphweld.formats.writing import Dialect, of_dtypes, unbroadcast
@@ -27,7 +28,7 @@ from graphweld.formats.writing.substitutes.control import by_counting, is_counti
 from graphweld.formats.writing.substitutes.tensors import cropped_afterwards
 from graphweld.ir import Node, Op, Value, dims
 from graphweld.ir.copying import copy_node
-from graphweld.ir.types import BF16, BOOL, DTYPES, F16, F32, F64, I8, I32, I64, INTEGERS, U8, U32, U64
+from graphweld.ir.types import BF16, DTYPES, F16, F32, F64, I8, I32, I64, U8, U32, U64
 from graphweld.ops.operands import axes_of
 
 if TYPE_CHECKING:
@@ -38,9 +39,6 @@ OPSET, IR_VERSION = 20, 9
 ONNX = Dialect("onnx", fold_limit=SHAPE_SIZED)
 row = ONNX.row
 
-_SINGLE = {F16, F32}
-_REAL = {F16, F32, F64}
-_NUMBERS = _REAL | {I32, I64}
 _STORED = DTYPES - {BF16}
 _FIRST = -(2**63)  # as the end of a backward slice, this is before the first element
 
@@ -51,23 +49,14 @@ def _plain(op: Op, name: str, dtypes: Any, **attributes: Any) -> None:
         out.node(name, operands, node, **attributes)
 
 
-for _dtypes, _names in (
-    (_NUMBERS, {ops.add: "Add", ops.sub: "Sub", ops.mul: "Mul", ops.div: "Div", ops.neg: "Neg"}),
-    (_NUMBERS | {U32, U64}, {ops.maximum: "Max", ops.minimum: "Min", ops.abs: "Abs", ops.matmul: "MatMul"}),
-    (_NUMBERS, {ops.less: "Less", ops.less_equal: "LessOrEqual", ops.select: "Where"}),
-    (_NUMBERS | {BOOL}, {ops.equal: "Equal"}),
-    (_REAL, {ops.floor: "Floor", ops.ceil: "Ceil", ops.round: "Round", ops.sqrt: "Sqrt", ops.exp: "Exp"}),
-    (_REAL, {ops.log: "Log", ops.tanh: "Tanh", ops.sigmoid: "Sigmoid", ops.sin: "Sin", ops.cos: "Cos"}),
-    (_REAL, {ops.relu: "Relu"}),
-    (_REAL | {I32}, {ops.pow: "Pow"}),  # it works in float64
-    (_SINGLE, {ops.erf: "Erf"}),
-    ({BOOL}, {ops.bit_and: "And", ops.bit_or: "Or", ops.bit_xor: "Xor", ops.bit_not: "Not"}),
-    (INTEGERS, {ops.bit_and: "BitwiseAnd", ops.bit_or: "BitwiseOr"}),
-    (INTEGERS, {ops.bit_xor: "BitwiseXor", ops.bit_not: "BitwiseNot"}),
-):
-    for _op, _name in _names.items():
-        _plain(_op, _name, _dtypes)
-_plain(ops.rem, "Mod", _REAL, fmod=1)
+for _name, (_op, _dtypes) in (UNARY | BINARY).items():
+    _plain(_op, _name, _dtypes)
+_plain(ops.maximum, "Max", NUMBERS | {U32, U64})
+_plain(ops.minimum, "Min", NUMBERS | {U32, U64})
+_plain(ops.matmul, "MatMul", NUMBERS | {U32, U64})
+_plain(ops.select, "Where", NUMBERS)
+_plain(ops.pow, "Pow", REAL | {I32})  # it works in float64
+_plain(ops.rem, "Mod", REAL, fmod=1)
 
 
 def _is_short_shift(node: Node) -> bool:
@@ -82,7 +71,7 @@ def _shift(out: Writer, node: Node, x: Value, amount: Value) -> None:
 
 
 def _is_arc_tangent(node: Node) -> bool:
-    return node.output.dtype in _SINGLE and filling(node.inputs[1]) == 1
+    return node.output.dtype in SINGLE and filling(node.inputs[1]) == 1
 
 
 @row(ops.atan2, when=_is_arc_tangent, operands=unbroadcast)
@@ -162,7 +151,7 @@ def _concat(out: Writer, node: Node, *xs: Value) -> None:
     out.node("Concat", xs, node, axis=node.attrs["axis"])
 
 
-@row(ops.pad, when=lambda node: node.output.dtype in _NUMBERS | {I8, U8} and node.inputs[0].type.size != 0)
+@row(ops.pad, when=lambda node: node.output.dtype in NUMBERS | {I8, U8} and node.inputs[0].type.size != 0)
 def _pad(out: Writer, node: Node, x: Value, fill: Value) -> None:
     out.node("Pad", [x, out.sizes(_sides(node)), fill], node)
 
@@ -191,9 +180,7 @@ def _scatter(out: Writer, node: Node, x: Value, updates: Value, index: Value) ->
 
 def _can_reduce(node: Node) -> bool:
     """ONNX Runtime's integer sums and products pass through float64 and saturate, where ours are exact and wrap."""
-    return node.output.dtype in (_REAL if node.attrs["kind"] in ("sum", "prod") else _NUMBERS) and not may_skip_nan(
-        node
-    )
+    return node.output.dtype in (REAL if node.attrs["kind"] in ("sum", "prod") else NUMBERS) and not may_skip_nan(node)
 
 
 @row(ops.reduce, when=_can_reduce)
@@ -201,7 +188,7 @@ def _reduce(out: Writer, node: Node, x: Value) -> None:
     out.node(f"Reduce{node.attrs['kind'].title()}", [x, out.sizes(node.attrs["axes"])], node)
 
 
-@row(ops.mean, when=lambda node: node.output.dtype in _REAL and node.attrs["keepdims"] and node.attrs["axes"])
+@row(ops.mean, when=lambda node: node.output.dtype in REAL and node.attrs["keepdims"] and node.attrs["axes"])
 def _mean(out: Writer, node: Node, x: Value) -> None:
     axes = sorted(axis % x.rank for axis in node.attrs["axes"])
     out.node("ReduceMean", [x, out.sizes(axes)], node)
@@ -215,17 +202,17 @@ def _mean_then_squeeze(node: Node, x: Value) -> Value:
 ONNX.substitute(ops.reduce, ops.arg_reduce)(with_nan_spread)
 
 
-@row(ops.arg_reduce, when=lambda node: node.inputs[0].dtype in _NUMBERS and not may_skip_nan(node))
+@row(ops.arg_reduce, when=lambda node: node.inputs[0].dtype in NUMBERS and not may_skip_nan(node))
 def _arg_reduce(out: Writer, node: Node, x: Value) -> None:
     out.node(f"Arg{node.attrs['kind'].title()}", [x], node, axis=node.attrs["axis"])
 
 
-@row(ops.cumulate, when=lambda node: node.attrs["kind"] == "sum" and node.output.dtype in _NUMBERS)
+@row(ops.cumulate, when=lambda node: node.attrs["kind"] == "sum" and node.output.dtype in NUMBERS)
 def _cumulate(out: Writer, node: Node, x: Value) -> None:
     out.node("CumSum", [x, out.scalar(node.attrs["axis"])], node)
 
 
-@row(ops.top_k, when=lambda node: node.inputs[0].dtype in _NUMBERS and node.attrs["k"] != 0)
+@row(ops.top_k, when=lambda node: node.inputs[0].dtype in NUMBERS and node.attrs["k"] != 0)
 def _top_k(out: Writer, node: Node, x: Value) -> None:
     out.node("TopK", [x, out.size(node.attrs["k"])], node, largest=int(node.attrs["largest"]))
 
@@ -235,7 +222,7 @@ def _window(node: Node) -> dict[str, Any]:
 
 
 def _has_fixed_pads(node: Node) -> bool:
-    return node.output.dtype in _SINGLE and all(isinstance(amount, int) for amount in _sides(node))
+    return node.output.dtype in SINGLE and all(isinstance(amount, int) for amount in _sides(node))
 
 
 @row(ops.conv, when=_has_fixed_pads)
@@ -244,7 +231,7 @@ def _conv(out: Writer, node: Node, x: Value, weight: Value) -> None:
 
 
 def _can_spread(node: Node) -> bool:
-    if node.output.dtype not in _SINGLE or not has_fixed_crops(node):
+    if node.output.dtype not in SINGLE or not has_fixed_crops(node):
         return False
     return all(dims.proves(after + stride - 1) for (_, after), stride in zip(crops(node), node.attrs["strides"]))
 
@@ -278,18 +265,18 @@ def _pool(out: Writer, node: Node, x: Value) -> None:
         out.node("Mul", [average, out.constant(np.array(dims.product(node.attrs["sizes"]), x.dtype))], node)
 
 
-@row(ops.softmax, ops.log_softmax, when=lambda node: node.output.dtype in _REAL and node.output.rank > 0)
+@row(ops.softmax, ops.log_softmax, when=lambda node: node.output.dtype in REAL and node.output.rank > 0)
 def _softmax(out: Writer, node: Node, x: Value) -> None:
     out.node("Softmax" if node.op is ops.softmax else "LogSoftmax", [x], node, axis=node.attrs["axis"] % x.rank)
 
 
-@row(ops.gelu, when=of_dtypes(_SINGLE))
+@row(ops.gelu, when=of_dtypes(SINGLE))
 def _gelu(out: Writer, node: Node, x: Value) -> None:
     out.node("Gelu", [x], node, approximate="tanh" if node.attrs["approximate"] else "none")
 
 
 def _has_all_operands(check: Condition) -> Condition:
-    return lambda node: node.output.dtype in _SINGLE and node.attrs["absent"] is None and check(node)
+    return lambda node: node.output.dtype in SINGLE and node.attrs["absent"] is None and check(node)
 
 
 @row(ops.layer_norm, when=_has_all_operands(normalises_last_axes))

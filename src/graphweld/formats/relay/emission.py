@@ -9,6 +9,7 @@ from typing import Any
 from graphweld import ops
 from graphweld.formats.recipes import fixed
 from graphweld.formats.relay.builder import RELAY, TermBuilder, is_number, literal
+from graphweld.formats.relay.elementwise import BINARY, UNARY
 from graphweld.formats.relay.terms import Term
 from graphweld.formats.writing import unbroadcast
 from graphweld.ir import Node, Op, TensorType, dims
@@ -17,15 +18,7 @@ from graphweld.ops.operands import axes_of, axis_of
 
 row = RELAY.row
 
-_SAME_NAME = (
-    *(ops.add, ops.maximum, ops.minimum, ops.equal, ops.not_equal, ops.less, ops.less_equal, ops.abs, ops.floor),
-    *(ops.ceil, ops.trunc, ops.sqrt, ops.exp, ops.log, ops.tanh, ops.sigmoid, ops.erf, ops.sin, ops.cos),
-)
-_ELEMENTWISE: dict[Op, str] = {
-    **{op: op.name for op in _SAME_NAME},
-    **{ops.sub: "subtract", ops.mul: "multiply", ops.rem: "mod", ops.pow: "power", ops.neg: "negative"},
-    **{ops.shift_left: "left_shift", ops.shift_right: "right_shift", ops.select: "where"},
-}
+_ELEMENTWISE: dict[Op, str] = {op: name for name, op in (UNARY | BINARY | {"where": ops.select}).items()}
 _SCATTERS = {"set": "update", "sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 

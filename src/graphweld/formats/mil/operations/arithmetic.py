@@ -8,6 +8,7 @@ from collections.abc import Callable
 from graphweld import ops
 from graphweld.formats import elementary, kinks, recipes
 from graphweld.formats.mil.dtypes import dtype_named
+from graphweld.formats.mil.elementwise import BINARY, UNARY
 from graphweld.formats.mil.operations.table import rule
 from graphweld.formats.mil.sizes import exact_on_sizes, sizes_in
 from graphweld.formats.tables import only
@@ -18,11 +19,9 @@ from graphweld.ops.precision import rounded_once
 Axes = list[int] | None
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
-    **{op.name: op for op in (ops.abs, ops.ceil, ops.cos, ops.erf, ops.exp, ops.floor, ops.relu, ops.round)},
-    **{op.name: op for op in (ops.sigmoid, ops.sin, ops.sqrt, ops.tanh)},
+    **{name: op for name, (op, _) in UNARY.items()},
     **{name: elementary.FUNCTIONS[name] for name in ("acos", "asin", "atan", "atanh", "cosh", "exp2", "sinh", "tan")},
     "identity": lambda x: x,
-    "logical_not": ops.bit_not,
     "sign": recipes.sign,
     "softplus": recipes.softplus,
     "relu6": lambda x: kinks.saturate(x, 6),
@@ -46,16 +45,11 @@ def _floor_mod(x: Value, y: Value) -> Value:
 
 
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
-    **{op.name: op for op in (ops.add, ops.sub, ops.mul, ops.pow, ops.maximum, ops.minimum)},
-    **{op.name: op for op in (ops.equal, ops.not_equal, ops.less, ops.less_equal)},
+    **{name: op for name, (op, _) in BINARY.items()},
     "greater": operator.gt,
     "greater_equal": operator.ge,
-    "real_div": ops.div,
     "floor_div": exact_on_sizes(_floor_divide, operator.floordiv),
     "mod": exact_on_sizes(_floor_mod, operator.mod),
-    "logical_and": ops.bit_and,
-    "logical_or": ops.bit_or,
-    "logical_xor": ops.bit_xor,
 }
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.formats import elementary, kinks, recipes
+from graphweld.formats.onnx.elementwise import BINARY, UNARY
 from graphweld.formats.onnx.operations.table import rule, rule_each
 from graphweld.formats.onnx.tensors import dtype_of
 from graphweld.formats.tables import choose
@@ -30,50 +31,24 @@ def _log(x: Value) -> Value:
 
 _ELEMENTARY = ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh", "Tan")
 _UNARY: dict[str, Callable[[Value], Value]] = {
+    **{name: op for name, (op, _) in UNARY.items()},
     **{name: elementary.FUNCTIONS[name.lower()] for name in _ELEMENTARY},
-    "Abs": ops.abs,
-    "BitwiseNot": ops.bit_not,
-    "Ceil": ops.ceil,
-    "Cos": ops.cos,
-    "Erf": ops.erf,
-    "Exp": ops.exp,
     "Expm1": ops.expm1,
-    "Floor": ops.floor,
     "HardSwish": rounded_once(lambda x: x * kinks.saturate(x * (1 / 6) + 0.5, 1)),
     "IsNaN": lambda x: ops.not_equal(x, x),
     "Log": _log,
     "Log1p": ops.log1p,
     "Mish": lambda x: x * ops.tanh(recipes.softplus(x)),
-    "Neg": ops.neg,
-    "Not": ops.bit_not,
     "Reciprocal": lambda x: 1 / x,
-    "Relu": ops.relu,
-    "Round": ops.round,
-    "Sigmoid": ops.sigmoid,
     "Sign": recipes.sign,
-    "Sin": ops.sin,
     "Softplus": recipes.softplus,
     "Softsign": lambda x: x / (1 + ops.abs(x)),
-    "Sqrt": ops.sqrt,
-    "Tanh": ops.tanh,
 }
 
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
-    "Add": ops.add,
-    "And": ops.bit_and,
-    "BitwiseAnd": ops.bit_and,
-    "BitwiseOr": ops.bit_or,
-    "BitwiseXor": ops.bit_xor,
-    "Div": ops.div,
-    "Equal": ops.equal,
+    **{name: op for name, (op, _) in BINARY.items()},
     "Greater": lambda a, b: a > b,
     "GreaterOrEqual": lambda a, b: a >= b,
-    "Less": ops.less,
-    "LessOrEqual": ops.less_equal,
-    "Mul": ops.mul,
-    "Or": ops.bit_or,
-    "Sub": ops.sub,
-    "Xor": ops.bit_xor,
 }
 
 _VARIADIC = {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add}

@@ -10,6 +10,7 @@ from typing import Any
 from graphweld import ops
 from graphweld.formats import elementary, kinks, recipes
 from graphweld.formats.einsum import einsum as contract
+from graphweld.formats.relay.elementwise import BINARY, UNARY
 from graphweld.formats.relay.operations.table import rule
 from graphweld.formats.tables import Raw, choose
 from graphweld.ir import Value, dims
@@ -26,11 +27,9 @@ def round_away(x: Value) -> Value:
 
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
-    **{op.name: op for op in (ops.abs, ops.ceil, ops.cos, ops.erf, ops.exp, ops.floor, ops.log, ops.sigmoid)},
-    **{op.name: op for op in (ops.sin, ops.sqrt, ops.tanh, ops.trunc)},
+    **UNARY,
     **dict.fromkeys(("copy", "stop_fusion", "annotation.stop_fusion"), lambda x: x),
     **dict.fromkeys(("force_cast", "annotation.force_cast"), lambda x: x),  # a hint to the quantiser
-    "negative": ops.neg,
     "nn.relu": ops.relu,
     "logical_not": ops.bit_not,
     "bitwise_not": ops.bit_not,
@@ -47,23 +46,17 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
 }
 
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
-    **{op.name: op for op in (ops.add, ops.maximum, ops.minimum, ops.equal, ops.not_equal, ops.less, ops.less_equal)},
+    **BINARY,
     **{
         f"{kind}_{name}": getattr(ops, f"bit_{name}")
         for kind in ("logical", "bitwise")
         for name in ("and", "or", "xor")
     },
-    "subtract": ops.sub,
-    "multiply": ops.mul,
     "divide": ops.div,
-    "mod": ops.rem,
-    "power": ops.pow,
     "floor_divide": recipes.floor_divide,
     "floor_mod": recipes.floor_mod,
     "greater": operator.gt,
     "greater_equal": operator.ge,
-    "left_shift": ops.shift_left,
-    "right_shift": ops.shift_right,
     "cast_like": lambda x, like: ops.cast(x, like.dtype),
     "trunc_divide": lambda a, b: ops.trunc(a / b) if a.dtype in FLOATS else a / b,
     "trunc_mod": ops.rem,

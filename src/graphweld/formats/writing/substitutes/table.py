@@ -9,13 +9,14 @@ from graphweld.formats.writing.dialect import Substitute
 from graphweld.ir import DType, Node, Op, Value
 from graphweld.ir.copying import copy_node
 from graphweld.ir.types import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64
+from graphweld.ops.elementwise import ARITHMETIC
 
 _SUBSTITUTES: dict[Op, list[Substitute]] = {}
 
 
 def substitutes(op: Op) -> list[Substitute]:
     """A wider element type comes first, since it keeps the operation whole."""
-    return [*_WIDENINGS.get(op, ()), *_SUBSTITUTES.get(op, ())]
+    return [*_WIDENINGS.get(op, ()), *_SUBSTITUTES.get(op, ()), *_EXPANSIONS.get(op, ())]
 
 
 def substitute(*replaced: Op) -> Callable[[Substitute], Substitute]:
@@ -25,6 +26,10 @@ def substitute(*replaced: Op) -> Callable[[Substitute], Substitute]:
         return function
 
     return register
+
+
+def _expansion(expand: Callable[..., Value | None]) -> Substitute:
+    return lambda node, *operands: expand(*operands)
 
 
 def _widening(wider: dict[DType, DType]) -> Substitute:
@@ -41,6 +46,7 @@ def _widening(wider: dict[DType, DType]) -> Substitute:
     return widened
 
 
+_EXPANSIONS: dict[Op, list[Substitute]] = {op: [_expansion(op.expansion)] for op in ARITHMETIC if op.expansion}
 # Each of these holds every value of the narrow type, and casting back wraps or rounds as the operation would.
 _WIDER: tuple[dict[DType, DType], ...] = (
     {F16: F32, BF16: F32} | dict.fromkeys((BOOL, I8, I16, U8, U16), I32) | {U32: I64},
@@ -58,7 +64,7 @@ _WIDENINGS = {
         for wider in (*_WIDER, *[_AS_FLOATS] * (op in _PICKING), *[{U64: I64}] * (op in (*_SIGNLESS, *_MOVING)))
     ]
     for op in (
-        *(op for op in Op.by_name.values() if isinstance(op, ops.Elementwise) and op not in (ops.cast, ops.bitcast)),
+        *ARITHMETIC,
         *(ops.reduce, ops.arg_reduce, ops.cumulate, ops.pool, ops.matmul, ops.conv, ops.top_k),
         *(*_MOVING, ops.scatter),
     )
