@@ -2,14 +2,16 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
+import grimp
 import numpy as np
 import pytest
 
 import graphweld as gw
 from graphweld import ops
 from graphweld.compiler import pipeline
-from graphweld.compiler.cache import _limit, folder
+from graphweld.compiler.cache import _limit, compiler_sources, folder
 from graphweld.ir import TensorType, symbol
 from tests.graphs import assert_close, normal, trace
 
@@ -131,3 +133,14 @@ def test_a_limit_that_is_no_size_is_refused(text, cache, monkeypatch):
     monkeypatch.setenv("GRAPHWELD_CACHE_MB", text)
     with pytest.raises(gw.InputError, match=f"GRAPHWELD_CACHE_MB is '{text}'"):
         check(normal(40, 30))
+
+
+def test_the_key_covers_every_module_that_the_stages_import():
+    graph = grimp.build_graph("graphweld", exclude_type_checking_imports=True, cache_dir=None)
+    roots = {"graphweld.compiler.driver", *graph.find_descendants("graphweld.backends")}
+    # `stand_ins` only gives a warning when a file is opened.
+    modules = roots.union(*map(graph.find_upstream_modules, roots)) - {"graphweld.formats.stand_ins"}
+    source = Path(gw.__file__).parent.parent
+    hashed = {".".join(path.relative_to(source).with_suffix("").parts) for path in compiler_sources()}
+    assert "graphweld.interpreter" in modules
+    assert modules <= {name.removesuffix(".__init__") for name in hashed}

@@ -3,6 +3,9 @@
 They were made by running this file as a script under that release, commit 1cfebf2.
 """
 
+import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +45,16 @@ def test_a_saved_model_gives_pytorchs_answers(options):
         np.testing.assert_allclose(model(x)[0], network()(x).detach(), atol=1e-5)
 
 
+def test_a_pickled_model_gives_pytorchs_answers():
+    model = pickle.loads((HERE / "network.pickle").read_bytes())
+    np.testing.assert_allclose(model(X)[0], network()(X).detach(), atol=1e-5)
+
+
+def test_a_pickled_model_opens_before_graphweld_is_imported():
+    program = "import pickle, sys; assert pickle.load(sys.stdin.buffer).threads == 1"
+    subprocess.run([sys.executable, "-c", program], input=(HERE / "network.pickle").read_bytes(), check=True)
+
+
 def test_a_saved_model_is_a_source_with_its_weights():
     weights = gw.load(HERE / "network.gwm").weights
     for name, weight in network().state_dict().items():
@@ -64,6 +77,7 @@ def test_training_goes_on_from_a_checkpoint_as_pytorch_does():
 
 if __name__ == "__main__":
     gw.compile(exported()).save(HERE / "network.gwm")
+    (HERE / "network.pickle").write_bytes(pickle.dumps(gw.load_model(HERE / "network.gwm", threads=1)))
     step = gw.train_step(exported(), "cross_entropy", gw.AdamW(**OPTIONS))
     for _ in range(3):
         step(X, LABELS)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from graphweld.backends.allocation import first_fit
-from graphweld.backends.cpu.machine import CACHE_LINE
 from graphweld.fusion.buffers import Buffer
 from graphweld.fusion.indices import typical
 from graphweld.fusion.steps import Define, Loop, Plan, Require, Step, bodies, buffers_of, walk
 from graphweld.ir import Dim, dims
+from graphweld.system import CACHE_LINE
 
 _FIRST_STEPS = 64  # the room for the rows of a loop with no fixed length, until a call needs more
 _AMPLE = (

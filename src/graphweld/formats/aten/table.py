@@ -7,12 +7,11 @@ rows, its overloads; the first whose annotations accept the arguments runs. Rows
 
 from __future__ import annotations
 
-import importlib.util
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from graphweld.errors import Error, GraphError, ReadError, UnsupportedError
+from graphweld.errors import GraphError, ReadError, UnsupportedError
 from graphweld.formats.aten import layout
 from graphweld.formats.aten.scalars import category
 from graphweld.formats.aten.signatures import Mismatch, bind, positional_names
@@ -60,22 +59,6 @@ def row_name(namespace: str, name: str, overload: str) -> str:
     if (name, overload) in (("view", "dtype"), ("view_copy", "dtype")):  # their arguments look like a shape
         return name.replace("view", "view_dtype")
     return name if namespace == "aten" else f"{namespace}.{name}"
-
-
-def call_or_decompose(name: str, overload: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Like `call`, but what the table refuses is left to PyTorch's decompositions, if PyTorch is installed."""
-    try:
-        return call(row_name("aten", name, overload), args, kwargs)
-    except Error as refusal:
-        if importlib.util.find_spec("torch") is None:
-            refusal.remedy = f"{refusal.remedy or ''} With PyTorch installed, more operations are read.".strip()
-            raise
-        from graphweld.formats.aten.decomposing import decompose
-
-        try:
-            return decompose(name, overload, args, kwargs)
-        except Error as error:
-            raise (refusal if supports(name) else error) from None
 
 
 def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Any:

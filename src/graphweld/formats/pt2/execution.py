@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphweld.errors import UnsupportedError
-from graphweld.formats.aten import Program, Tensor, table
+from graphweld.formats.aten import Program, Tensor
+from graphweld.formats.aten.fallback import call_or_decompose
 from graphweld.formats.fx import higher_order, targets
 from graphweld.formats.printed import Printed, contradiction
 from graphweld.formats.pt2.archive import dtype_name, dtype_of
@@ -69,7 +70,7 @@ class Execution:
         kwargs = {given["name"]: self._argument(given["arg"]) for given in inputs if given.get("kind") == _KEYWORD}
         match operation.split("."):
             case ["aten", name, overload]:
-                return table.call_or_decompose(name, overload, args, kwargs)
+                return call_or_decompose(name, overload, args, kwargs)
             case ["higher_order", name] if name in higher_order.OPERATIONS:
                 return higher_order.OPERATIONS[name](*args, **kwargs)
         if function := targets.resolve("call_function", operation):

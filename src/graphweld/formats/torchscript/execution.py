@@ -16,7 +16,8 @@ import numpy as np
 from graphweld import ops
 from graphweld.errors import Error, Origin, ReadError, UnsupportedError
 from graphweld.formats import aten
-from graphweld.formats.aten import Number, Program, Tensor, control, dumped, table
+from graphweld.formats.aten import Number, Program, Tensor, control, dumped
+from graphweld.formats.aten.fallback import call_or_decompose
 from graphweld.formats.aten.scalars import python_dtype
 from graphweld.formats.aten.tensors import new_list, reading
 from graphweld.formats.printed import Printed, contradiction, note_if_rounded
@@ -185,7 +186,7 @@ class Execution:
         if node.overload is None:
             result = dumped.call(name, None, [operands] if is_spread else operands, attributes)
         else:
-            result = table.call_or_decompose(name, node.overload, operands, attributes)
+            result = call_or_decompose(name, node.overload, operands, attributes)
         type = node.results[0].type if len(node.results) == 1 else None
         if type is None or (isinstance(result, list) and type.is_tensor and type.name != "?"):
             return result if isinstance(result, list | tuple) else [result] * len(node.results[:1])
