@@ -29,8 +29,7 @@ def executable(inputs, outputs, run, measure=None, **fields):
         return k.function(name, [I64], returns=I64)(lambda frame: body(frame) or Status.DONE)
 
     code = object_code([native("measure", measure or fixed), native("run", run)], find_target(None))
-    plain = {"written": (), "late": (), "symbols": (), "faults": (), "is_parallel": False, "is_brief": False}
-    fields = {"weights": np.zeros(0, np.uint8), **plain, **fields}
+    fields = {"weights": np.zeros(0, np.uint8), "written": (), **fields}
     return Executable(code=code, inputs=inputs, outputs=outputs, stats=Stats(1, 0, 0, len(code), 0), **fields)
 
 

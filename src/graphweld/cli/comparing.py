@@ -5,12 +5,11 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import graphweld as gw
 from graphweld.cli import terminal
 from graphweld.cli.job import Job
-from graphweld.cli.options import parse_shapes
+from graphweld.cli.options import Other, parse_shapes
 from graphweld.errors import Error, InputError, Origin
 from graphweld.explain.diffing import Feed
 from graphweld.explain.signatures import Correspondence, correspond, result_types
@@ -19,9 +18,6 @@ from graphweld.ir import Array, Graph, dims
 from graphweld.ir.graph import conform
 from graphweld.ops.state import from_zeros
 from graphweld.synthetic import random_inputs
-
-if TYPE_CHECKING:
-    from graphweld.cli.diff import Other
 
 
 def parse_pairs(option: str, values: Sequence[str] | None, example: str) -> dict[str, str]:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from graphweld.cli import terminal
-from graphweld.cli.options import Destination, Machine, Precision, Source
+from graphweld.cli.options import Destination, Machine, Other, Peer, Precision, Source
 from graphweld.cli.precision import check_tolerance, describe_hazard, error_text, hazard_text
 from graphweld.cli.run import RESULTS_DIFFER
 from graphweld.errors import InputError, Origin
@@ -21,25 +20,6 @@ if TYPE_CHECKING:
 
 _LISTED = 4  # operations and hints in the text; --json gives them all
 _SAMPLED = 8  # steps in the table of drift
-
-
-class Peer(enum.StrEnum):
-    onnxruntime = "onnxruntime"
-    torch = "torch"
-
-
-@dataclass(frozen=True)
-class Other:
-    """What to compare the model with."""
-
-    b: Annotated[str | None, Argument(metavar="[B]", help="The model to compare with MODEL, which is A.")] = None
-    against: Annotated[Peer | None, Option(help="Compare with this framework's run of MODEL instead.")] = None
-    map: Annotated[
-        list[str] | None, Option(metavar="A_NAME=B_NAME", help="Pair two inputs or two outputs. Repeatable.")
-    ] = None
-    weights_b: Annotated[Path | None, Option(metavar="FILE", help="As --weights, for B.")] = None
-    shape_b: Annotated[list[str] | None, Option(metavar="NAME=SHAPE", help="As --shape, for B.")] = None
-    function_b: Annotated[str | None, Option(metavar="NAME", help="As --function, for B.")] = None
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,25 @@ class Destination:
                 raise InputError(f"-o would replace the {what}", where=where, remedy="Give -o another file.")
 
 
+class Peer(enum.StrEnum):
+    onnxruntime = "onnxruntime"
+    torch = "torch"
+
+
+@dataclass(frozen=True)
+class Other:
+    """What to compare the model with."""
+
+    b: Annotated[str | None, Argument(metavar="[B]", help="The model to compare with MODEL, which is A.")] = None
+    against: Annotated[Peer | None, Option(help="Compare with this framework's run of MODEL instead.")] = None
+    map: Annotated[
+        list[str] | None, Option(metavar="A_NAME=B_NAME", help="Pair two inputs or two outputs. Repeatable.")
+    ] = None
+    weights_b: Annotated[Path | None, Option(metavar="FILE", help="As --weights, for B.")] = None
+    shape_b: Annotated[list[str] | None, Option(metavar="NAME=SHAPE", help="As --shape, for B.")] = None
+    function_b: Annotated[str | None, Option(metavar="NAME", help="As --function, for B.")] = None
+
+
 def parse_shapes(options: Sequence[str]) -> dict[str, tuple[tuple[str, ...], str | None]]:
     """`x=2x3`, `ids=batch,128:int64`, or `step=` for a scalar."""
     shapes = {}

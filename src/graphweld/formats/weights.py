@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 from graphweld.contents import Buffer, contents, release, unchanged
 from graphweld.errors import InputError, Origin
 from graphweld.formats import stand_ins
-from graphweld.formats.relay.ndarrays import PARAMS_MAGIC, read_params
+from graphweld.formats.tvm_params import PARAMS_MAGIC, read_params
 from graphweld.formats.zip_archive import ZIP_ERRORS, ZipArchive
 from graphweld.ir import Array
 from graphweld.ir.graph import StandIn

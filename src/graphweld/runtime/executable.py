@@ -40,12 +40,12 @@ class Executable:
     inputs: Mapping[str, TensorType]
     outputs: Mapping[str, TensorType]
     written: tuple[str, ...]  # the inputs that a call updates
-    late: tuple[str, ...]  # the outputs whose size depends on the data
-    symbols: tuple[str, ...]  # the variable sizes, in the order in which the code numbers them
-    faults: tuple[Fault, ...]
-    is_parallel: bool  # whether any kernel is split among threads
-    is_brief: bool  # a few microseconds of work, not worth releasing the interpreter's lock for
     stats: Stats
+    late: tuple[str, ...] = ()  # the outputs whose size depends on the data
+    symbols: tuple[str, ...] = ()  # the variable sizes, in the order in which the code numbers them
+    faults: tuple[Fault, ...] = ()
+    is_parallel: bool = False  # whether any kernel is split among threads
+    is_brief: bool = False  # a few microseconds of work, not worth releasing the interpreter's lock for
     state: tuple[str, ...] = ()  # the last of the inputs, which the model keeps
 
     @property

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from graphweld.errors import Origin, ReadError
-from graphweld.formats.relay.ndarrays import read_tensor, tensor_bytes
 from graphweld.formats.relay.syntax import Meta
+from graphweld.formats.tvm_params import read_tensor, tensor_bytes
 from graphweld.ir import Array
 
 _START = re.compile(r'\{\s*"root"\s*:\s*\d+\s*,\s*"nodes"')
