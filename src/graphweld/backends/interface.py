@@ -121,9 +121,14 @@ class CLibraryBackend(Protocol):
         """Writes the files. `lower` takes a graph through the earlier stages and this back end's `schedule`."""
 
 
+def target_names() -> dict[str, str]:
+    """Every target, with its back end's folder."""
+    return {name: folder for folder, names in _TARGETS.items() for name in names}
+
+
 def find_backend(target: str | None) -> Backend:
     """The back end for the named target, or for this machine's processor."""
-    folders = {name: folder for folder, names in _TARGETS.items() for name in names}
+    folders = target_names()
     folder = _DEFAULT if target is None else isinstance(target, str) and folders.get(target.partition(":")[0])
     if not folder:
         raise InputError(f"there is no target {target!r}", remedy=f"Choose one of {', '.join(folders)}.")

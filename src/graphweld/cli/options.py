@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from graphweld.backends.interface import target_names
 from graphweld.errors import InputError, Origin
 
 
@@ -51,7 +52,7 @@ class Machine:
     threads: Annotated[int | None, Option(min=1, metavar="N", help="Threads to use, instead of every core.")] = None
     precision: Annotated[Precision, Option(help="strict rounds after every 16-bit operation.")] = Precision.default
     target: Annotated[
-        str | None, Option(metavar="NAME", help="x86-64-v3, x86-64-v4 or aarch64, instead of this processor.")
+        str | None, Option(metavar="NAME", help=f"One of {', '.join(target_names())}, instead of this processor.")
     ] = None
 
 
