@@ -15,7 +15,7 @@ from graphweld.compiler.driver import compile
 from graphweld.errors import InputError, UnsupportedError
 from graphweld.formats.onnx import wire
 from graphweld.formats.onnx.reader import assemble
-from graphweld.formats.onnx.sizes import Specialisation
+from graphweld.formats.onnx.sizes import Specialization
 from graphweld.formats.onnx.tensors import CODES, dtype_of, initializers
 from graphweld.formats.reading import Request
 from graphweld.formats.tables import NotKnownError
@@ -78,7 +78,7 @@ class Prepared(BackendRep):
     def _compile(self, fixed: Sequence[tuple[str, Any, Any, bytes]], shapes: Sequence[tuple[str, Any]]) -> Model:
         weights = {name: np.frombuffer(data, dtype).reshape(shape) for name, dtype, shape, data in fixed}
         request = Request(weights=weights, shapes={name: (shape, None) for name, shape in shapes})
-        graph = assemble(self._model, self._data, Specialisation(request))
+        graph = assemble(self._model, self._data, Specialization(request))
         return compile(replace(graph.bind(weights) if weights else graph, provenance="memory"), self._threads)
 
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import graphweld as gw
 from graphweld.cli.main import app
-from tests.formats.aten.test_aten_carrying import Lazy
+from tests.formats.aten.test_stateful import Lazy
 from tests.runtime.test_state import total
 from tests.torch.test_attributes import BATCHES, MODULES
 

@@ -11,7 +11,7 @@ from torch import nn
 import graphweld as gw
 from graphweld.compiler import driver as compiler
 from graphweld.formats.aten.live import array_of
-from graphweld.torch import crossing
+from graphweld.torch import interop
 from tests.torch.compiling import Function, assert_close, check_inference, compiled, nothing_in_eager
 
 
@@ -113,9 +113,9 @@ def test_results_alias_and_are_laid_out_as_in_eager():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_tensors_cross_without_a_copy(dtype):
     x = torch.ones(2, 3, 4, dtype=dtype).permute(1, 2, 0)
-    order, element = crossing.memory_order(x), array_of(x).dtype
-    array = crossing.entry(element, order)(x)
-    back, address = crossing.allocator(element, order)(array.shape)
+    order, element = interop.memory_order(x), array_of(x).dtype
+    array = interop.entry(element, order)(x)
+    back, address = interop.allocator(element, order)(array.shape)
     assert (array.flags.c_contiguous, array.ctypes.data) == (True, x.data_ptr())
     assert (back.data_ptr(), back.shape, back.stride(), back.dtype) == (address, x.shape, x.stride(), dtype)
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from graphweld import ops
+from graphweld.autodiff.accumulators import Accumulators
 from graphweld.autodiff.activity import loop_dependence
+from graphweld.autodiff.partitioning import Partition, split
 from graphweld.autodiff.rules.table import zeros_like
-from graphweld.autodiff.splitting import Split, split
 from graphweld.autodiff.tape import RECORDERS, Pullback
-from graphweld.autodiff.totals import Totals
 from graphweld.ir import Builder, Dim, Node, Region, Value, current
 from graphweld.ir.copying import copy_node, inline
 
@@ -21,7 +21,7 @@ def _record_branch(
     arms = {key: split(region, [at - 1 for at in sources], targets) for key, region in node.regions.items()}
     count = len(node.outputs)
 
-    def forward(arm: Split) -> Region:
+    def forward(arm: Partition) -> Region:
         """Both arms return what either saves, with zeros for the other's."""
         with Builder() as builder:
             results = inline(arm.forward, [builder.parameter(param.type) for param in arm.forward.params])
@@ -81,7 +81,7 @@ class _Loop:
             param: _seed(seeds, at, self.results[at]) for param, at in zip(seeded[count:], self.rows)
         }
         gradients = dict(zip(self.sources, body.results))
-        totals = Totals(body, sequences)
+        totals = Accumulators(body, sequences)
         sums = {at: totals.total(gradients[at], self.arguments[at]) for at in self.sources if at in self.invariant}
         rows = [at for at in self.sources if at in self.scanned]
         stacked = list({**dict.fromkeys(gradients[at] for at in rows), **totals.stacked})

@@ -26,7 +26,7 @@ from graphweld.errors import Error, InputError, Origin, ReadError
 from graphweld.formats.gwm import container
 from graphweld.ir import Array, Graph, Region
 from graphweld.ir.graph import without_repeats
-from graphweld.ir.plain import to_plain
+from graphweld.ir.serialization import serialize
 from graphweld.runtime.executable import Executable
 from graphweld.threads import can_start_threads, helpers
 
@@ -66,7 +66,7 @@ def entry_for(graph: Graph, precision: str, backend: Backend) -> Path | None:
 def fetch(entry: Path) -> tuple[Executable, Snapshot] | None:
     with contextlib.suppress(OSError, container.Damaged):
         reader = _open(entry)
-        executable = Executable.from_plain(reader.header, reader.read("code").tobytes(), reader.read("weights"))
+        executable = Executable.deserialize(reader.header, reader.read("code").tobytes(), reader.read("weights"))
         # Most models are never saved, so large original weights are left unread.
         if reader.header["sections"]["constants"]["length"] > SMALL_BYTES:
             return executable, functools.partial(_read_snapshot, reader, entry)
@@ -93,7 +93,7 @@ def store(entry: Path, executable: Executable, snapshot: Snapshot) -> None:
     def write() -> None:
         with contextlib.suppress(Error):
             serialized, code = snapshot(), np.frombuffer(executable.code, np.uint8)
-            _write(entry, executable.to_plain(), {"code": code, "weights": executable.weights, **serialized._asdict()})
+            _write(entry, executable.serialize(), {"code": code, "weights": executable.weights, **serialized._asdict()})
             system.page_out(serialized.constants)
 
     def write_in_idle_time() -> None:
@@ -188,7 +188,7 @@ def compiler_sources() -> list[Path]:
 def _describe(region: Region, arrays: list[Array]) -> Iterator[Any]:
     """All that the compiled code depends on. Places in the source count, since errors name them."""
     numbers = {value: at for at, value in enumerate(region.params)}
-    yield to_plain([value.type for value in region.params])
+    yield serialize([value.type for value in region.params])
     for node in region.nodes:
         yield node.op.name, [numbers[value] for value in node.inputs], node.origin, list(node.attrs)
         for attr in node.attrs.values():
@@ -196,7 +196,7 @@ def _describe(region: Region, arrays: list[Array]) -> Iterator[Any]:
                 arrays.append(attr)
                 yield attr.dtype.name, attr.shape, attr.strides
             else:
-                yield list(_describe(attr, arrays)) if isinstance(attr, Region) else to_plain(attr)
+                yield list(_describe(attr, arrays)) if isinstance(attr, Region) else serialize(attr)
         numbers.update({value: len(numbers) + at for at, value in enumerate(node.outputs)})
     yield [numbers[value] for value in region.results]
 

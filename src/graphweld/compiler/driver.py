@@ -82,7 +82,7 @@ def _restore(saved: saving.SavedModel, threads: int | None) -> Model:
     archive, serialized, backend, is_from_files = saved
     if backend:
         code, weights = archive.sections["code"].tobytes(), archive.sections["weights"]
-        executable = Executable.from_plain(archive.native, code, weights)
+        executable = Executable.deserialize(archive.native, code, weights)
         model = Model(CompiledGraph(executable, backend, lambda: serialized, archive.precision, is_from_files), threads)
     else:
         model = compile(serialized.decode(is_from_files), threads, archive.precision)

@@ -12,7 +12,7 @@ from graphweld.compiler.pipeline import schedule
 from graphweld.constants import broadcast_literal
 from graphweld.errors import Origin
 from graphweld.formats import recipes
-from graphweld.formats.writing.grouping import outline
+from graphweld.formats.writing.outlining import outline
 from graphweld.fusion.steps import Launch
 from graphweld.ir import Graph, Node, Region, Value, current
 from graphweld.ir.copying import copy_node, rebuild

@@ -35,7 +35,7 @@ class SavedModel(NamedTuple):
 
 def to_archive(executable: Executable, backend: Backend, graph: SerializedGraph, precision: str) -> Archive:
     faults = tuple(replace(fault, where=without_folder(fault.where)) for fault in executable.faults)
-    native = {"build": _build(backend), **replace(executable, faults=faults).to_plain()}
+    native = {"build": _build(backend), **replace(executable, faults=faults).serialize()}
     sections = {"code": np.frombuffer(executable.code, np.uint8), "weights": executable.weights}
     return Archive(precision, native, graph._asdict() | sections)
 

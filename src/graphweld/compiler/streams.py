@@ -52,7 +52,7 @@ def plan(
 
 
 def _compile_step(compile: Callable[..., Model], graph: Graph, precision: str, sizes: Pairs) -> Model:
-    return compile(_specialised(graph, sizes), precision=precision)
+    return compile(_specialized(graph, sizes), precision=precision)
 
 
 def _compile_scan(
@@ -66,10 +66,10 @@ def _compile_scan(
     if switches:
         graph = optimize(graph.bind(dict(switches)))
     # Lowering spells out every rounding that the precision asks for, so the default adds none and drops none.
-    return compile(over_frames(lower(_specialised(graph, sizes), precision), sequences))
+    return compile(over_frames(lower(_specialized(graph, sizes), precision), sequences))
 
 
-def _specialised(graph: Graph, sizes: Pairs) -> Graph:
+def _specialized(graph: Graph, sizes: Pairs) -> Graph:
     try:
         return with_fixed_sizes(graph, dict(sizes))
     except GraphError as error:

@@ -32,8 +32,8 @@ def survey(
     graph: Graph, inputs: Mapping[str, Array], rounds: Callable[[Node], bool]
 ) -> tuple[list[Array], dict[Node, Hazard]]:
     """The results in float64, and the worst that float16 does to each node that `rounds`, in the order of the run."""
-    surveyor = _Surveyor(sizes_of(graph, inputs), rounds, dict(zip(graph.body.params, graph.input_names)))
-    return surveyor.run(graph.body, [inputs[name] for name in graph.input_names]), surveyor.hazards
+    recorder = _HazardRecorder(sizes_of(graph, inputs), rounds, dict(zip(graph.body.params, graph.input_names)))
+    return recorder.run(graph.body, [inputs[name] for name in graph.input_names]), recorder.hazards
 
 
 def halved(array: Array) -> Array:
@@ -50,7 +50,7 @@ def _shortened(array: Array) -> Array:
     return np.asarray(np.ldexp(halved(np.asarray(fraction)).astype(np.float64), exponent))
 
 
-class _Surveyor(Reference):
+class _HazardRecorder(Reference):
     def __init__(self, sizes: dict[str, int], rounds: Callable[[Node], bool], inputs: Mapping[Value, str]) -> None:
         super().__init__("float64", sizes)
         self.hazards: dict[Node, Hazard] = {}

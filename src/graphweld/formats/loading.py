@@ -56,12 +56,12 @@ _SNIFFED = 2**18  # bytes, enough to reach a model's weights
 _CONTROL_BYTE = re.compile(rb"[\x01-\x06\x0e-\x19]")  # text has next to none of these, and weights about 7%
 
 Source = str | Buffer
-Weights = Mapping[str, Any] | str | os.PathLike[str]
+WeightsSource = Mapping[str, Any] | str | os.PathLike[str]
 
 
 def load(
     path: str | os.PathLike[str],
-    weights: Weights | None = None,
+    weights: WeightsSource | None = None,
     shapes: Mapping[str, Any] | None = None,
     dialect: str | None = None,
     function: str | None = None,
@@ -94,7 +94,7 @@ def load(
 
 def loads(
     text: str | bytes | bytearray | memoryview,
-    weights: Weights | None = None,
+    weights: WeightsSource | None = None,
     shapes: Mapping[str, Any] | None = None,
     dialect: str | None = None,
     function: str | None = None,
@@ -120,7 +120,7 @@ def _member(folder: Path) -> Path:
 
 def _read(source: Source, dialect: str | None, request: Request) -> Graph:
     try:
-        format, source = _recognise(source, dialect)
+        format, source = _recognize(source, dialect)
         if request.attributes and not format.omits_attributes:
             raise InputError(f"a {format.name} source has no omitted attribute records", remedy="Leave attributes out.")
         if format.name in _WEIGHTS_BESIDE and request.path and (beside := weights_path(request.path)).is_file():
@@ -148,7 +148,7 @@ def _read(source: Source, dialect: str | None, request: Request) -> Graph:
     return graph
 
 
-def _recognise(source: Source, dialect: str | None) -> tuple[Format, Source]:
+def _recognize(source: Source, dialect: str | None) -> tuple[Format, Source]:
     """The format, and the source as its reader takes it."""
     names = ", ".join(format.name for format in FORMATS)
     candidates = [format for format in FORMATS if dialect in (None, format.name)]

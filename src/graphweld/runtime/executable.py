@@ -9,7 +9,7 @@ from typing import Any
 from graphweld.errors import Origin
 from graphweld.fusion.faults import Fault
 from graphweld.ir import dims
-from graphweld.ir.plain import from_plain, to_plain
+from graphweld.ir.serialization import deserialize, serialize
 from graphweld.ir.types import Array, TensorType
 
 Allocator = Callable[[tuple[int, ...]], tuple[Any, int]]  # from a shape to an output and its dense elements' address
@@ -53,7 +53,7 @@ class Executable:
         """The inputs that the caller passes."""
         return {name: type for name, type in self.inputs.items() if name not in self.state}
 
-    def to_plain(self) -> dict[str, Any]:
+    def serialize(self) -> dict[str, Any]:
         """All but the code and the weights, for JSON."""
         fields = {name: value for name, value in vars(self).items() if name not in ("code", "weights")} | {
             "inputs": list(self.inputs.items()),
@@ -61,11 +61,11 @@ class Executable:
             "faults": [list(vars(fault).values()) for fault in self.faults],
             "stats": list(vars(self.stats).values()),
         }
-        return {"executable": {name: to_plain(value) for name, value in fields.items()}}
+        return {"executable": {name: serialize(value) for name, value in fields.items()}}
 
     @classmethod
-    def from_plain(cls, data: Mapping[str, Any], code: bytes, weights: Array) -> Executable:
-        fields = {name: from_plain(value) for name, value in data["executable"].items()}
+    def deserialize(cls, data: Mapping[str, Any], code: bytes, weights: Array) -> Executable:
+        fields = {name: deserialize(value) for name, value in data["executable"].items()}
         fields |= {
             "inputs": dict(fields["inputs"]),
             "outputs": dict(fields["outputs"]),

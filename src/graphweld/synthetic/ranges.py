@@ -16,7 +16,7 @@ import numpy as np
 from graphweld import ops
 from graphweld.ir import Array
 from graphweld.ir.types import BOOL, FLOATS
-from graphweld.synthetic.flow import VIEWS, Flow, Step, Tensor
+from graphweld.synthetic.dataflow import VIEWS, Dataflow, Step, Tensor
 from graphweld.synthetic.roles import Role, compressed_parts, index_limits, masks, positives, role_of
 
 _SAMPLE = 2048  # estimates a magnitude to about 2%
@@ -48,14 +48,14 @@ _FLOAT_RANGES = {
 }
 
 
-def choose_ranges(flow: Flow) -> dict[Tensor, Range]:
+def choose_ranges(flow: Dataflow) -> dict[Tensor, Range]:
     limits, positive = index_limits(flow), positives(flow)
     roles = {leaf: role_of(leaf) for leaf in (*flow.inputs.values(), *flow.missing.values())}
     ranges = {leaf: _usual_range(leaf, role, limits.get(leaf), leaf in positive) for leaf, role in roles.items()}
     ranges |= {leaf: _MASK for leaf in masks(flow) if limits.get(leaf) != 1}
     unscaled = {leaf: role for leaf, role in roles.items() if role >= Role.SCALE and not ranges[leaf].whole}
     with np.errstate(all="ignore"):
-        gains = _Rehearsal(ranges, unscaled).run(flow.steps) if unscaled or flow.missing else {}
+        gains = _Calibration(ranges, unscaled).run(flow.steps) if unscaled or flow.missing else {}
     palettes = {leaf for leaf in gains if roles[leaf] is Role.DATA and leaf not in positive}
     return {leaf: range.times(gains.get(leaf, 1))._replace(palette=leaf in palettes) for leaf, range in ranges.items()}
 
@@ -75,7 +75,7 @@ def _usual_range(leaf: Tensor, role: Role, limit: int | None, positive: bool) ->
     return _MASK if role is Role.MASK and not positive else Range(1, 5, whole=True)
 
 
-class _Rehearsal:
+class _Calibration:
     """Runs steps on samples, and finds the factor for each weight or scale at its first use."""
 
     def __init__(self, ranges: dict[Tensor, Range], unscaled: dict[Tensor, Role]) -> None:

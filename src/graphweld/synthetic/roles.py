@@ -11,7 +11,7 @@ from graphweld import ops
 from graphweld.ir.nodes import with_sizes
 from graphweld.ir.types import BOOL, FLOATS, INTEGERS
 from graphweld.ops.arithmetic import Arithmetic
-from graphweld.synthetic.flow import VIEWS, Flow, Step, Tensor
+from graphweld.synthetic.dataflow import VIEWS, Dataflow, Step, Tensor
 
 _CARRY_SIGN = (*VIEWS, ops.concat, ops.add, ops.mul, ops.div, ops.minimum, ops.reduce, ops.pool, ops.cumulate)
 _CARRY_INDEX = (*VIEWS, ops.concat, ops.select, ops.maximum, ops.abs, ops.floor, ops.trunc, ops.round, ops.ceil)
@@ -71,7 +71,7 @@ def _is_weight(step: Step, at: int) -> bool:
     return claim(at) > claim(1 - at)
 
 
-def masks(flow: Flow) -> set[Tensor]:
+def masks(flow: Dataflow) -> set[Tensor]:
     """The inputs that must be 0 or 1: those named so, and those whose complement switches scores off."""
     return {
         leaf for name, leaf in flow.inputs.items() if "mask" in name.lower() or _switches_off(leaf, complemented=False)
@@ -107,7 +107,7 @@ def compressed_parts(weight: Tensor) -> set[Tensor]:
     return {weight.base} if step.op is ops.missing else set().union(*map(compressed_parts, sources))
 
 
-def positives(flow: Flow) -> set[Tensor]:
+def positives(flow: Dataflow) -> set[Tensor]:
     """The tensors whose sign reaches a root, a logarithm or a divisor."""
     found: set[Tensor] = set()
     for step in reversed(flow.steps):
@@ -150,7 +150,7 @@ def _factors(product: Tensor) -> list[Tensor]:
     return [tensor.base for tensor in product.maker.inputs] if product.maker else []
 
 
-def index_limits(flow: Flow) -> dict[Tensor, int]:
+def index_limits(flow: Dataflow) -> dict[Tensor, int]:
     """For each tensor that reaches an index, an n such that its values 0..n-1 keep that index in range."""
     limits: dict[Tensor, int] = {}
     for step in reversed(flow.steps):
@@ -164,7 +164,7 @@ def index_limits(flow: Flow) -> dict[Tensor, int]:
     return limits
 
 
-def _limits_of_operands(step: Step, limits: dict[Tensor, int], flow: Flow) -> Iterator[tuple[Tensor, int]]:
+def _limits_of_operands(step: Step, limits: dict[Tensor, int], flow: Dataflow) -> Iterator[tuple[Tensor, int]]:
     op, inputs = step.op, step.inputs
     if op in (ops.gather, ops.scatter):
         yield from zip(inputs[1 if op is ops.gather else 2 :], inputs[0].shape)
@@ -188,7 +188,7 @@ def _limits_of_operands(step: Step, limits: dict[Tensor, int], flow: Flow) -> It
                 yield tensor, int(limit**0.5) if most is None else (limit - 1) // max(most, 1) + 1
 
 
-def _largest(tensor: Tensor, flow: Flow) -> int | None:
+def _largest(tensor: Tensor, flow: Dataflow) -> int | None:
     """The largest element, where it is known before the run."""
     if step := tensor.base.made_by(ops.constant):
         return int(np.nan_to_num(step.attrs["value"].max(initial=0)))

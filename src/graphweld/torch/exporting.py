@@ -22,8 +22,8 @@ from graphweld.torch import recurrence
 from graphweld.torch.attributes import Assignments
 from graphweld.torch.hooks import OwnGradients, sparing_the_tracer
 from graphweld.torch.logs import without_logs
+from graphweld.torch.purity import pure_trace
 from graphweld.torch.reading import Reader, fake, fake_mode
-from graphweld.torch.steadiness import steady_trace
 
 
 def export(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any = None) -> Graph:
@@ -41,7 +41,7 @@ def export(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any = N
             return trace(module, example_inputs, dynamic_shapes)
 
     def read_call() -> Graph:
-        assignments = Assignments(module, partial(steady_trace, module, trace_once))
+        assignments = Assignments(module, partial(pure_trace, module, trace_once))
         return read_program(Request(), lambda program: _read_call(assignments, program))
 
     graph = without_logs(module, trace_once, read_call)

@@ -10,8 +10,8 @@ import torch
 
 from graphweld.errors import UnsupportedError
 from graphweld.ir import Graph
-from graphweld.torch.steadiness import surroundings_of
-from graphweld.torch.surroundings import Change
+from graphweld.torch.guards import Change
+from graphweld.torch.purity import guards_of
 
 
 class _Log:
@@ -41,11 +41,11 @@ def without_logs(module: torch.nn.Module, trace: Callable[[], object], read: Cal
     try:
         return read()
     except UnsupportedError:
-        surroundings, log = surroundings_of(module), _Log()
+        guards, log = guards_of(module), _Log()
         changes: list[Change] = []
-        with suppress(UnsupportedError), surroundings.trial():
+        with suppress(UnsupportedError), guards.trial():
             with (
-                surroundings.trial() as trial,
+                guards.trial() as trial,
                 module.register_forward_hook(lambda *_: changes.extend(trial.changes())),
             ):
                 trace()
@@ -54,7 +54,7 @@ def without_logs(module: torch.nn.Module, trace: Callable[[], object], read: Cal
             for change in counts:
                 change.holder.assign(change.key, log)
             for items in grown:
-                surroundings.replace(items, log)
+                guards.replace(items, log)
             if grown or counts:
                 graph = read()
                 if not log.was_read:

@@ -17,11 +17,11 @@ from graphweld.formats.aten import live
 from graphweld.ir import Graph
 from graphweld.torch import hooks
 from graphweld.torch.exporting import read, trace
+from graphweld.torch.guards import Guards, Trial
 from graphweld.torch.optimizers import refuse
 from graphweld.torch.places import ABSENT, Holder
-from graphweld.torch.reach import PLAIN
-from graphweld.torch.steadiness import VOLATILE, are_alike
-from graphweld.torch.surroundings import Surroundings, Trial
+from graphweld.torch.purity import VOLATILE, are_alike
+from graphweld.torch.reachability import PLAIN
 
 _GET_DATA = torch.Tensor.data.__get__
 _TO_PYTHON = [getattr(torch.Tensor, name) for name in ("tolist", "numpy", "__bool__", "__float__", "__int__")]
@@ -45,8 +45,8 @@ class Assignment:
 @dataclass(frozen=True)
 class Trace:
     graph: Graph  # gives the loss, and then the tensors that are assigned
-    surroundings: Surroundings
-    strays: Mapping[str, int]  # the inputs that are not the modules' own, and their places among the surroundings'
+    guards: Guards
+    strays: Mapping[str, int]  # the inputs that are not the modules' own, and their places among the guards'
     assignments: Sequence[Assignment]
 
 
@@ -62,15 +62,15 @@ class Objective(nn.Module):
         return dict(self.named_parameters()) | dict(self.named_buffers())
 
     def trace(self, batch: Sequence[torch.Tensor]) -> Trace:
-        surroundings = Surroundings({"module": self.module, "loss_fn": self.loss_fn})
+        guards = Guards({"module": self.module, "loss_fn": self.loss_fn})
         own = self.tensors()
         if lazy := [name for name, x in own.items() if nn.parameter.is_lazy(x)]:
             raise InputError(f"{lazy[0]} has no shape yet", remedy="Call a lazy module once before it is trained.")
         ids = set(map(id, own.values()))
-        strays = {f"tensor {at}": at for at, x in enumerate(surroundings.tensors) if id(x) not in ids and _is_dense(x)}
-        tensors = own | {name: surroundings.tensors[at] for name, at in strays.items()}
-        exported, run = self._export(batch, tensors, surroundings)
-        if surroundings.is_volatile and not are_alike(exported, self._export(batch, tensors, surroundings)[0]):
+        strays = {f"tensor {at}": at for at, x in enumerate(guards.tensors) if id(x) not in ids and _is_dense(x)}
+        tensors = own | {name: guards.tensors[at] for name, at in strays.items()}
+        exported, run = self._export(batch, tensors, guards)
+        if guards.is_volatile and not are_alike(exported, self._export(batch, tensors, guards)[0]):
             raise refuse(f"a forward pass that {VOLATILE}")
         graph, names = read(exported), (*(f"input {at}" for at in range(len(batch) - 1)), "target", *tensors)
         renamed = dict(zip(graph.input_names, names, strict=True))
@@ -82,16 +82,16 @@ class Objective(nn.Module):
             if id(x) in run.pinned or x.untyped_storage().data_ptr() in constants:
                 if name in graph.written:
                     raise refuse("a forward pass that both writes to a tensor and reads it as Python numbers")
-                surroundings.pin(x)
-        return Trace(graph, surroundings, strays, run.assignments)
+                guards.pin(x)
+        return Trace(graph, guards, strays, run.assignments)
 
     def _export(
-        self, batch: Sequence[torch.Tensor], tensors: Mapping[str, torch.Tensor], surroundings: Surroundings
+        self, batch: Sequence[torch.Tensor], tensors: Mapping[str, torch.Tensor], guards: Guards
     ) -> tuple[torch.export.ExportedProgram, _Run]:
         # The tracer would take an input that is also the target for one argument.
         examples = [x.clone() for x in batch], [x if x.is_leaf else x.detach() for x in tensors.values()]
         try:
-            with surroundings.trial() as trial:
+            with guards.trial() as trial:
                 return trace(pure := _Pure(self, tensors, trial), examples), pure.run
         except UnsupportedError as error:
             raise (error.__cause__ if isinstance(error.__cause__, Error) else error) from error.__cause__

@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from graphweld import ops
 from graphweld.errors import Origin, UnsupportedError
 from graphweld.formats.aten import Tensor, live
-from graphweld.formats.aten.decomposing import Call, Translator, mapped
+from graphweld.formats.aten.decompositions import Call, Translator, mapped
 from graphweld.formats.aten.symbolic import Sizes
 from graphweld.formats.fx import higher_order, targets
 from graphweld.ir import current

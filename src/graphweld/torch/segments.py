@@ -20,7 +20,7 @@ from graphweld.formats.reading import Request
 from graphweld.ir import Array, Graph, TensorType
 from graphweld.ir.types import BOOL, F64, I64
 from graphweld.runtime.model import Model
-from graphweld.torch import crossing
+from graphweld.torch import interop
 from graphweld.torch.reading import Reader, fake
 from graphweld.training.randomness import is_random, keyed
 
@@ -70,11 +70,11 @@ class Segment:
         for node in nodes:
             example = fake(node)
             if isinstance(example, torch.Tensor):
-                order = crossing.memory_order(example)
+                order = interop.memory_order(example)
                 shape, dtype = reader.sizes.shape(example), live.dtype_of(example)
                 stored = program.argument(node.name, TensorType([shape[axis] for axis in order], dtype))
-                reader.values[node] = stored.view(stored.value, ops.transpose(stored.value, crossing.inverse(order)))
-                self._enter(node, crossing.entry(dtype, order))
+                reader.values[node] = stored.view(stored.value, ops.transpose(stored.value, interop.inverse(order)))
+                self._enter(node, interop.entry(dtype, order))
             elif _is_count(example):
                 reader.values[node] = reader.sizes.of(example)
                 if id(example) in unseen:  # a model learns its sizes from shapes, so this one comes as an empty array's
@@ -95,7 +95,7 @@ class Segment:
     def _result(self, node: fx.Node, result: Any) -> Any:
         """A tensor leaves with the strides that PyTorch has promised to the code that follows."""
         if isinstance(result, Tensor):
-            order = crossing.memory_order(fake(node))
+            order = interop.memory_order(fake(node))
             self._orders.append(order)
             return Tensor(ops.transpose(result.value, order))
         if result is None or isinstance(result, list | tuple):
@@ -124,11 +124,11 @@ class Segment:
         return run_frozen
 
     def _caller(self, model: Model, entries: Sequence[Any]) -> Callable[..., Any]:
-        allocators = [crossing.allocator(x.dtype, order) for x, order in zip(model.outputs.values(), self._orders)]
+        allocators = [interop.allocator(x.dtype, order) for x, order in zip(model.outputs.values(), self._orders)]
         run, is_keyed, call = model._function(allocators), _KEY in model.inputs, operator.call
 
         def run_compiled(*arguments: Any) -> Any:
-            key = (crossing.random_key(),) if is_keyed else ()
+            key = (interop.random_key(),) if is_keyed else ()
             return run(*map(call, entries, arguments), *key)
 
         return run_compiled

@@ -21,7 +21,7 @@ from graphweld.ir import Array
 from graphweld.ir.types import F32, U64
 from graphweld.runtime.model import Model
 from graphweld.threads import thread_count
-from graphweld.torch import crossing, hooks
+from graphweld.torch import hooks, interop
 from graphweld.torch.objective import Objective, Trace
 from graphweld.torch.optimizers import check_optimizer, holders_of, refuse, rule_of, state_of
 from graphweld.torch.places import Dictionary
@@ -100,7 +100,7 @@ class Step:
                 settings[:] = list(rules[group.number].settings.values())
             self._rules = rules
         if self._random_key is not None:
-            self._random_key[...] = crossing.random_key()
+            self._random_key[...] = interop.random_key()
         loss, *results = program.run(*arrays, *self._held)
         torch._C._increment_version(self._written)  # so that autograd refuses values that it saved before
         for assignment in program.trace.assignments:
@@ -114,7 +114,7 @@ class Step:
         hooks.check_module(self._objective)
         tensors = self._objective.tensors()
         self._program = program = self._find(batch, circumstances, self._members(tensors))
-        tensors |= {name: program.trace.surroundings.tensors[at] for name, at in program.trace.strays.items()}
+        tensors |= {name: program.trace.guards.tensors[at] for name, at in program.trace.strays.items()}
         inputs, groups = program.model.inputs, program.groups
         self._random_key = np.zeros((), U64) if RANDOM_KEY in inputs else None
         self._settings = [np.zeros(len(group.optimizer.settings)) for group in groups]
@@ -137,7 +137,7 @@ class Step:
         viewed, layouts = own + states, TensorGuards(*own, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         addresses, extras = [*map(_ADDRESS, viewed)], [*map(_EXTRAS, weights)]
         tables = [Dictionary("", table) for table in hooks.tables(self._objective).values() if table is not None]
-        is_intact = self._program.trace.surroundings.tripwire([*tables, *holders_of(optimizer)])
+        is_intact = self._program.trace.guards.tripwire([*tables, *holders_of(optimizer)])
         return lambda: (
             is_intact()
             and addresses == [*map(_ADDRESS, viewed)]
@@ -156,7 +156,7 @@ class Step:
     def _find(self, batch: Sequence[torch.Tensor], circumstances: Sequence[Any], members: list[list[str]]) -> _Program:
         key, causes = [*circumstances, members], []
         for program in [each for each in self._programs if each.key == key]:
-            if not (cause := program.trace.surroundings.difference()):
+            if not (cause := program.trace.guards.difference()):
                 self._programs.remove(program)
                 break
             causes.append(cause)
@@ -179,7 +179,7 @@ class Step:
             remedy = "Give the optimizer parameters that the module uses, with requires_grad=True."
             raise InputError("the loss varies with none of the optimizer's parameters", remedy=remedy)
         model = compile(step_graph(trace.graph, groups, self._clip_norm), self._threads)
-        run = model._function([crossing.allocator(x.dtype, list(range(x.rank))) for x in model.outputs.values()])
+        run = model._function([interop.allocator(x.dtype, list(range(x.rank))) for x in model.outputs.values()])
         return _Program(key, trace, model, run, groups)
 
 

@@ -14,7 +14,7 @@ from graphweld.ir.types import BOOL
 from graphweld.ops.reductions import identity
 
 
-class _Slide(NamedTuple):
+class _WindowAxis(NamedTuple):
     """A window's movement along one axis."""
 
     axis: int
@@ -40,7 +40,7 @@ def _pool(node: Node, at: int, g: Value) -> Value:
     if 0 in g.shape:
         return zeros_like(x)
     fields = [node.attrs[key] for key in ("sizes", "strides", "pads", "dilations")]
-    slides = [_Slide(axis, *each) for axis, each in enumerate(zip(*fields), x.rank - len(fields[0]))]
+    slides = [_WindowAxis(axis, *each) for axis, each in enumerate(zip(*fields), x.rank - len(fields[0]))]
     if kind == "sum":
         return functools.reduce(lambda g, slide: _share_out(g, slide, x.shape[slide.axis]), slides, g)
     # Pooling the last axis first makes the first of equal elements in row-major order win, as in PyTorch.
@@ -54,7 +54,7 @@ def _pool(node: Node, at: int, g: Value) -> Value:
     return g
 
 
-def _share_out(g: Value, slide: _Slide, extent: Dim) -> Value:
+def _share_out(g: Value, slide: _WindowAxis, extent: Dim) -> Value:
     """Gives each element the sum of `g` over the windows that hold it."""
     axis, before = slide.axis, slide.pads[0]
     if slide.tiles:
@@ -65,7 +65,7 @@ def _share_out(g: Value, slide: _Slide, extent: Dim) -> Value:
     return slide._replace(stride=1, pads=(0, 0)).pool(sparse, "sum")
 
 
-def _route(g: Value, slide: _Slide, x: Value, pooled: Value, kind: str) -> Value:
+def _route(g: Value, slide: _WindowAxis, x: Value, pooled: Value, kind: str) -> Value:
     """Gives each window's `g` to the element that it chose."""
     axis, before = slide.axis, slide.pads[0]
     padded = pad_axis(x, axis, *slide.pads, fill=identity(kind, x.dtype))

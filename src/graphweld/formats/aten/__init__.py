@@ -7,7 +7,7 @@ is a `Number`.
 
 # ruff: noqa: F401, I001
 # Overloads are tried in the order of their definition, so plain numbers and lists come before tensors.
-from graphweld.formats.aten import plain
+from graphweld.formats.aten import python_builtins
 from graphweld.formats.aten import (
     accelerators,
     activations,
@@ -22,13 +22,13 @@ from graphweld.formats.aten import (
     ordering,
     pooling,
     prims,
-    products,
+    contractions,
     quantized,
     recurrence,
     reductions,
     views,
 )
-from graphweld.formats.aten.carrying import read_program
+from graphweld.formats.aten.stateful import read_program
 from graphweld.formats.aten.program import Program
 from graphweld.formats.aten.scalars import Number
 from graphweld.formats.aten.table import call, supported, supports

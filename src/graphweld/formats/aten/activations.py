@@ -105,7 +105,7 @@ unary("hardswish", lambda x: x * _hard_sigmoid(x))
 unary("log_sigmoid", _log_sigmoid)
 
 
-def _normalising(name: str, function: ops.Composite) -> None:
+def _normalizing(name: str, function: ops.Composite) -> None:
     @row(name)
     def public(self: Value, dim: int, dtype: DType | None = None) -> Value:
         x = ops.reshape(ops.cast(self, dtype or self.dtype), self.shape or (1,))
@@ -116,8 +116,8 @@ def _normalising(name: str, function: ops.Composite) -> None:
         return public(ops.cast(self, "float32") if half_to_float else self, dim)
 
 
-_normalising("softmax", ops.softmax)
-_normalising("log_softmax", ops.log_softmax)
+_normalizing("softmax", ops.softmax)
+_normalizing("log_softmax", ops.log_softmax)
 
 
 @row("_safe_softmax")

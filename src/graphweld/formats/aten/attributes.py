@@ -54,13 +54,13 @@ class _Container:
 
 
 @dataclass(frozen=True)
-class _Unsettled:
+class _Unknown:
     """No form at all, which only matters to a program that reads the attribute."""
 
     history: str
 
 
-Form = Variable | _Constant | _Container | _Unsettled
+Form = Variable | _Constant | _Container | _Unknown
 Forms = Mapping[str, Form]
 
 
@@ -92,7 +92,7 @@ class Attributes:
         """The value as a call begins. `saved` is the ellipsis if the saved module has nothing there."""
         program, own = self._program, form_of(saved)
         form = program.forms.get(path, own)
-        if isinstance(form, _Unsettled):
+        if isinstance(form, _Unknown):
             raise UnsupportedError(
                 f"the attribute {path} cannot be carried from call to call, since it {form.history}",
                 remedy="Fix the sizes with shapes=, keep it in a tensor of one shape, or pass it in and return it.",
@@ -125,15 +125,15 @@ def form_of(item: Any) -> Form:
 def widened(known: Form | None, item: Any, *, is_first_reading: bool) -> Form:
     """The form that allows for `item` too. Only what the first call does may be taken for a constant."""
     form = form_of(item)
-    if isinstance(known, _Unsettled):
+    if isinstance(known, _Unknown):
         return known
     if isinstance(form, Variable) and not form.type.is_static:
-        return _Unsettled(f"becomes {form}, whose size varies")
+        return _Unknown(f"becomes {form}, whose size varies")
     if form == known or is_first_reading:
         return form
     if isinstance(general := _variable(form), Variable) and (known is None or _variable(known) == general):
         return general
-    return _Unsettled(f"goes on changing, from {known or 'its saved value'} to {form}")
+    return _Unknown(f"goes on changing, from {known or 'its saved value'} to {form}")
 
 
 def _variable(form: Form) -> Form:

@@ -7,8 +7,8 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.autodiff import record
+from graphweld.formats.aten.contractions import convolution
 from graphweld.formats.aten.pooling import grid_sampler
-from graphweld.formats.aten.products import convolution
 from graphweld.formats.aten.scalars import Dims, Ints
 from graphweld.formats.aten.table import call, row
 from graphweld.formats.aten.tensors import Tensor

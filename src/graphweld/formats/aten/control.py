@@ -209,7 +209,7 @@ def _unrolled(count: Any, initial: Sequence[Any], body: Body) -> Sequence[Any] |
 
 
 class _LoopShape:
-    """What a loop carries, writes and appends, found by rehearsing it until that stops growing."""
+    """What a loop carries, writes and appends, found by tracing it until that stops growing."""
 
     def __init__(self, initial: tuple[Any, ...], body: Body) -> None:
         self.initial, self.body = initial, body

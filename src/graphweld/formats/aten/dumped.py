@@ -21,7 +21,7 @@ Target = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 
 def _pytorch() -> Any:
     """The module that decomposes, or None without PyTorch."""
-    return importlib.util.find_spec("torch") and importlib.import_module("graphweld.formats.aten.decomposing")
+    return importlib.util.find_spec("torch") and importlib.import_module("graphweld.formats.aten.decompositions")
 
 
 def _overloads(name: str) -> dict[str, list[str]]:

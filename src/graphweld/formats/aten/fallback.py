@@ -18,7 +18,7 @@ def call_or_decompose(name: str, overload: str, args: Sequence[Any], kwargs: Map
         if importlib.util.find_spec("torch") is None:
             refusal.remedy = f"{refusal.remedy or ''} With PyTorch installed, more operations are read.".strip()
             raise
-        from graphweld.formats.aten.decomposing import decompose
+        from graphweld.formats.aten.decompositions import decompose
 
         try:
             return decompose(name, overload, args, kwargs)

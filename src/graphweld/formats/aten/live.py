@@ -34,7 +34,7 @@ def array_of(tensor: torch.Tensor) -> Array:
 
 def view(tensor: torch.Tensor) -> Array:
     """`array_of` for a type that NumPy has. Unlike `Tensor.numpy`, it leaves the tensor resizable."""
-    loan = _Loan()
+    loan = _DlpackView()
     loan.tensor = tensor if tensor.data_ptr() and not tensor.is_neg() else _with_memory(tensor)
     return np.from_dlpack(loan)  # type: ignore[arg-type]
 
@@ -50,7 +50,7 @@ def bfloat16_view(tensor: torch.Tensor) -> Array:
     return view(tensor.resolve_neg().view(torch.int16)).view(BF16)
 
 
-class _Loan:
+class _DlpackView:
     """`Tensor.__dlpack__` takes several times as long, and refuses parameters."""
 
     __slots__ = ("tensor",)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from graphweld import ops
-from graphweld.formats import recipes, sampling
-from graphweld.formats.aten.products import per_axis
+from graphweld.formats import interpolation, recipes
+from graphweld.formats.aten.contractions import per_axis
 from graphweld.formats.aten.scalars import Dims, Ints
 from graphweld.formats.aten.table import row
 from graphweld.formats.scaling import scaled_size
@@ -204,7 +204,7 @@ def grid_sampler(input: Value, grid: Value, interpolation_mode: int, padding_mod
     """PyTorch's decomposition reads the first pixel for every place outside, which spreads a NaN there."""
     mode = choose("interpolation_mode", interpolation_mode, {0: "linear", 1: "nearest", 2: "cubic"})
     padding = choose("padding_mode", padding_mode, {0: "zeros", 1: "border", 2: "reflection"})
-    return sampling.grid_sample(input, grid, align_corners, mode, padding)
+    return interpolation.grid_sample(input, grid, align_corners, mode, padding)
 
 
 for _count in (1, 2, 3):

@@ -52,14 +52,14 @@ ABBREVIATED_DTYPES = {  # as FX prints them
     "b8" if dtype == BOOL else "bf16" if dtype == BF16 else f"{name[0]}{8 * dtype.itemsize}": dtype
     for dtype, _, _, name in _ELEMENT_TYPES
 }
-_SPELLINGS = {key: dtype for dtype, code, _, name in _ELEMENT_TYPES for key in (dtype, code, f"torch.{name}")}
+_BY_KEY = {key: dtype for dtype, code, _, name in _ELEMENT_TYPES for key in (dtype, code, f"torch.{name}")}
 
 
-def element_type(spelling: int | str | DType) -> DType:
+def element_type(key: int | str | DType) -> DType:
     """The dtype for a ScalarType code or a name such as "torch.float32"."""
-    if spelling not in _SPELLINGS:
-        raise UnsupportedError(f"the element type {spelling} is not supported", remedy="Use a real, unquantised type.")
-    return _SPELLINGS[spelling]
+    if key not in _BY_KEY:
+        raise UnsupportedError(f"the element type {key} is not supported", remedy="Use a real, unquantised type.")
+    return _BY_KEY[key]
 
 
 def category(dtype: DType) -> int:

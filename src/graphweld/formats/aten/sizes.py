@@ -11,7 +11,7 @@ from graphweld.formats.aten.table import call
 
 _UNARY = {"ToFloat": "Float", "TruncToInt": "Int", "FloorToInt": "floor", "CeilToInt": "ceil", "Not": "__not__"}
 _UNARY |= {"Abs": "abs", "OpaqueUnaryFn_sqrt": "sqrt", "floor": "floor", "ceiling": "ceil", "RoundToInt": "round"}
-_FOLDED = {
+_VARIADIC = {
     **{"Add": "add", "Mul": "mul", "Max": "max", "Min": "min", "And": "__and__", "Or": "__or__"},
     **{"FloorDiv": "floordiv", "CleanDiv": "floordiv", "Mod": "remainder", "PythonMod": "remainder"},
     **{"IntTrueDiv": "div", "FloatTrueDiv": "div", "Pow": "pow", "PowByNatural": "pow", "FloatPow": "pow"},
@@ -23,6 +23,6 @@ _FOLDED = {
 def apply(function: str, operands: Sequence[Any]) -> Any:
     if function in _UNARY:
         return call(_UNARY[function], operands)
-    if function not in _FOLDED or not operands:
+    if function not in _VARIADIC or not operands:
         raise UnsupportedError(f"a size depends on {function}, which is not supported", remedy="Use fixed shapes.")
-    return functools.reduce(lambda a, b: call(_FOLDED[function], [a, b]), operands)
+    return functools.reduce(lambda a, b: call(_VARIADIC[function], [a, b]), operands)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from graphweld.formats.aten import live
-from graphweld.formats.aten.decomposing import mapped
+from graphweld.formats.aten.decompositions import mapped
 from graphweld.formats.torchscript.syntax import Block, Definition, Node, Type, Use
 
 _TYPES = {

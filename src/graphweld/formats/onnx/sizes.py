@@ -16,7 +16,7 @@ from graphweld.ir import Array, Builder, Dim, DType, Value, current, dims
 SHAPE_SIZED = 64  # elements: a tensor up to this size is worked out while reading, where its operands are known
 
 
-class Specialisation(Assembly):
+class Specialization(Assembly):
     """Assembles a graph for a caller who has the inputs at hand, and would rather fix those that decide a size."""
 
 
@@ -40,7 +40,7 @@ def elements(value: Value) -> list[Any]:
 
 
 def _should_be_fixed(value: Value) -> bool:
-    if not isinstance(current().root, Specialisation):
+    if not isinstance(current().root, Specialization):
         return False
     inputs = deciding_inputs(value).values()
     return bool(inputs) and all(x.rank <= 1 for x in inputs)

@@ -297,12 +297,12 @@ def batch_norm(out: TermBuilder, node: Node, x: Term, *vectors: Term) -> Term:
     return out.fields(out.call("nn.batch_norm", types, x, *vectors, axis=axis, epsilon=epsilon))[0]
 
 
-def _normalises_rows(node: Node) -> bool:
+def _normalizes_rows(node: Node) -> bool:
     rank = node.inputs[0].rank
     return axes_of(node.attrs["axes"], rank) == (rank - 1,) and _has_vectors(node, 2, -1)
 
 
-@row(ops.layer_norm, when=_normalises_rows)
+@row(ops.layer_norm, when=_normalizes_rows)
 def layer_norm(out: TermBuilder, node: Node, x: Term, *vectors: Term) -> Term:
     return out.call("nn.layer_norm", x.type, x, *vectors, epsilon=float(node.attrs["epsilon"]))
 

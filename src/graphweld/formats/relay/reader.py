@@ -15,10 +15,10 @@ from graphweld.formats.reading import Assembly, Request, needs_shapes, undefined
 from graphweld.formats.relay import preprocessing, syntax
 from graphweld.formats.relay.constants import Constants
 from graphweld.formats.relay.metadata import Metadata
-from graphweld.formats.relay.omitted import Records
+from graphweld.formats.relay.omitted_attributes import Records
 from graphweld.formats.relay.operations import OPERATIONS
 from graphweld.formats.relay.operations.arithmetic import OF_ONE_DTYPE
-from graphweld.formats.relay.survey import Survey
+from graphweld.formats.relay.reachability import Reachability
 from graphweld.formats.relay.syntax import Block, Call, Conditional, Expression, Function, Meta, Module, Type, Variable
 from graphweld.formats.relay.weight_shapes import layer_weights, weight_shape
 from graphweld.ir import Graph, Shape, Value, current
@@ -49,15 +49,19 @@ def read(text: str, request: Request) -> Graph:
             assembly.note("the dump assigns values to devices; that is ignored")
         metadata = Metadata(text, *module.extent(entry), request.origin())
         is_late = bool(preprocessing.LATE_MARK.search(text))
-        return _Program(module, metadata, Survey(module, entry, request), assembly, is_late).run(module.function(entry))
+        return _Program(module, metadata, Reachability(module, entry, request), assembly, is_late).run(
+            module.function(entry)
+        )
 
 
 class _Program:
-    def __init__(self, module: Module, metadata: Metadata, survey: Survey, assembly: Assembly, is_late: bool) -> None:
+    def __init__(
+        self, module: Module, metadata: Metadata, reachable: Reachability, assembly: Assembly, is_late: bool
+    ) -> None:
         self.module, self.assembly, self.origin = module, assembly, assembly.request.origin
         self.metadata, self.is_late = metadata, is_late
-        self.records = Records(assembly, metadata, survey.records)
-        self.constants = Constants(assembly, metadata, survey.constants)
+        self.records = Records(assembly, metadata, reachable.records)
+        self.constants = Constants(assembly, metadata, reachable.constants)
         self.untyped: dict[str, Value | None] = {}  # weights, each known once a layer has used it
         self.running: list[Function] = []
         self.in_branches: dict[str, Expression] = {}  # TVM prints a shared value in the first branch that needs it

@@ -7,9 +7,9 @@ its dialect's operations in a `Dialect`, calls `legalize` to be rid of all other
 
 from graphweld.formats.writing.dialect import Dialect, of_dtypes, unbroadcast, unwrapped
 from graphweld.formats.writing.files import Written, weights_beside
-from graphweld.formats.writing.grouping import group
 from graphweld.formats.writing.legalization import legalize, writes_as_outputs
 from graphweld.formats.writing.naming import Names, weight_name
+from graphweld.formats.writing.outlining import group
 
 __all__ = [
     "Dialect",

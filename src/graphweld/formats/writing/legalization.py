@@ -11,10 +11,10 @@ from graphweld import ops
 from graphweld.errors import UnsupportedError
 from graphweld.formats.writing.canonicalization import canonical_form, canonicalize
 from graphweld.formats.writing.checks import with_checks_as_lookups
+from graphweld.formats.writing.constant_folding import captured_constants, folded, within_dtypes
 from graphweld.formats.writing.dialect import Dialect, Substitute
-from graphweld.formats.writing.folding import captured_constants, folded, within_dtypes
-from graphweld.formats.writing.grouping import group
 from graphweld.formats.writing.naming import Names
+from graphweld.formats.writing.outlining import group
 from graphweld.formats.writing.substitutes import substitutes
 from graphweld.ir import Array, Builder, Graph, Node, Region, Value, current
 from graphweld.ir.copying import copy_node, inline, rebuild

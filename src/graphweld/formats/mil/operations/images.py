@@ -90,7 +90,7 @@ def resize(
     return _resized(x, sizes, sampling_mode, nearest)
 
 
-def _folded(at: Value, extent: Dim, padding: str) -> Value:
+def _reflected(at: Value, extent: Dim, padding: str) -> Value:
     """The pixel that stands for a position, which may be outside the image."""
     if padding in ("constant", "border"):
         return recipes.clamp(at, 0, extent - 1)
@@ -130,7 +130,7 @@ def resample(
     batch = ops.positions(coordinates.shape[:-1], 0)
     total: Any = 0
     for (row, high), (column, wide) in itertools.product(*map(neighbours, (down, across), extents)):
-        inside = [_folded(at, extent, padding_mode) for at, extent in zip((row, column), extents)]
+        inside = [_reflected(at, extent, padding_mode) for at, extent in zip((row, column), extents)]
         found = ops.gather(pixels, [batch, *(ops.squeeze(at, -1) for at in inside)])
         if padding_mode == "constant":
             found = ops.select(ops.equal(row, inside[0]) & ops.equal(column, inside[1]), found, padding_value)

@@ -11,10 +11,10 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.formats import recipes
+from graphweld.formats.interpolation import LINEAR, Filter, cubic, grid_sample, sample
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.operations.windows import Ints, conv, filter_sizes, window_of
 from graphweld.formats.onnx.sizes import sizes as sizes_of
-from graphweld.formats.sampling import LINEAR, Filter, cubic, grid_sample, sample
 from graphweld.formats.scaling import scaled_size
 from graphweld.formats.tables import Raw, as_python, choose, only
 from graphweld.ir import Dim, DType, Value, dims

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats import recipes, sampling
+from graphweld.formats import interpolation, recipes
 from graphweld.formats.relay.operations.shapes import layout_transform
 from graphweld.formats.relay.operations.table import OPERATIONS, rule
 from graphweld.formats.tables import Raw, choose, only
@@ -106,7 +106,7 @@ def grid_sample(
     align_corners: bool = True,
 ) -> Value:
     only("layout", layout, "NCHW", "NCDHW")
-    return sampling.grid_sample(data, ops.move_axis(grid, 1, -1), align_corners, method, padding_mode)
+    return interpolation.grid_sample(data, ops.move_axis(grid, 1, -1), align_corners, method, padding_mode)
 
 
 @rule("image.affine_grid")

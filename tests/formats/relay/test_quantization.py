@@ -3,7 +3,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.formats.relay.test_relay_operations import run
+from tests.formats.relay.test_operations import run
 
 RNG = np.random.default_rng(0)
 

@@ -19,13 +19,13 @@ _CHEAP = {*_VIEWS, *_LOGIC, *_BOUNDS, ops.add, ops.sub, ops.mul, ops.neg, ops.ab
 
 
 @dataclass(frozen=True)
-class Split:
+class Partition:
     forward: Region  # the original parameters -> the original results, then the saved values
     backward: Region  # the original parameters, the saved values, a cotangent for each target -> one for each source
     saved: Sequence[Value]
 
 
-def split(region: Region, sources: Sequence[int], targets: Sequence[int], invariant: Collection[int] = ()) -> Split:
+def split(region: Region, sources: Sequence[int], targets: Sequence[int], invariant: Collection[int] = ()) -> Partition:
     """`invariant` parameters are the same at every step of a loop. What follows from them alone is never saved."""
     with Builder() as builder:
         params = [builder.parameter(param.type) for param in region.params]
@@ -37,7 +37,7 @@ def split(region: Region, sources: Sequence[int], targets: Sequence[int], invari
     early, late = builder.nodes[:count], Region((), tuple(builder.nodes[count:]), gradients).pruned()
     saved, repeated = _choose(early, set(late.use_counts()), params, {params[at] for at in invariant})
     forward = Region(tuple(params), tuple(early), (*results, *saved)).pruned()
-    return Split(forward, Region((*params, *saved, *seeds), (*repeated, *late.nodes), gradients), saved)
+    return Partition(forward, Region((*params, *saved, *seeds), (*repeated, *late.nodes), gradients), saved)
 
 
 def _choose(

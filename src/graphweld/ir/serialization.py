@@ -12,37 +12,37 @@ from graphweld.ir.types import DTYPES, TensorType
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
 
 
-def to_plain(item: Any) -> Any:
+def serialize(item: Any) -> Any:
     """A tuple becomes a list, and what else JSON lacks becomes an object whose one key names its kind."""
     if item is None or isinstance(item, bool | int | str):
         return item
     if isinstance(item, np.generic):
-        return to_plain(item.item())
+        return serialize(item.item())
     if isinstance(item, float):
         return {"float": item.hex()}
     if isinstance(item, tuple | list):
-        return [to_plain(part) for part in item]
+        return [serialize(part) for part in item]
     if isinstance(item, np.dtype):
         return {"dtype": item.name}
     if isinstance(item, TensorType):
-        return {"type": to_plain((item.shape, item.dtype))}
+        return {"type": serialize((item.shape, item.dtype))}
     if isinstance(item, dims.Expr):
-        return {"sum": to_plain([(factor, *atoms) for atoms, factor in sorted(item.terms.items())])}
+        return {"sum": serialize([(factor, *atoms) for atoms, factor in sorted(item.terms.items())])}
     if isinstance(item, dims.Symbol):
-        return {"symbol": to_plain((item.name, item.low, item.high))}
+        return {"symbol": serialize((item.name, item.low, item.high))}
     if isinstance(item, dims.Call):
-        return {item.function: to_plain((item.a, item.b))}
+        return {item.function: serialize((item.a, item.b))}
     raise TypeError(f"a {type(item).__name__} has no plain form")
 
 
-def from_plain(data: Any) -> Any:
-    """Raises `KeyError`, `TypeError` or `ValueError` for what `to_plain` cannot have made."""
+def deserialize(data: Any) -> Any:
+    """Raises `KeyError`, `TypeError` or `ValueError` for what `serialize` cannot have made."""
     if isinstance(data, list):
-        return tuple(map(from_plain, data))
+        return tuple(map(deserialize, data))
     if not isinstance(data, dict):
         return data
     ((kind, content),) = data.items()
-    return _READERS[kind](from_plain(content))
+    return _READERS[kind](deserialize(content))
 
 
 _READERS: dict[str, Any] = {

@@ -9,7 +9,7 @@ from graphweld.formats.relay.operations import OPERATIONS
 from graphweld.formats.relay.syntax import Call, Global, Meta, Module, Operator, Typed, walk
 
 
-class Survey:
+class Reachability:
     """What `entry` and the functions that it reaches refer to. Unknown operations are refused."""
 
     def __init__(self, module: Module, entry: str, request: Request) -> None:

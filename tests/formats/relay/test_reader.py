@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from graphweld.synthetic.drawing import random_inputs
+from graphweld.synthetic.sampling import random_inputs
 from tests.formats.damage import damaged
 from tests.graphs import assert_close, shared
 

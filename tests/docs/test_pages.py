@@ -5,7 +5,7 @@ import pytest
 
 from tools import list_operations
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 
 

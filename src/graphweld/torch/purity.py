@@ -12,15 +12,15 @@ from torch.utils._pytree import tree_leaves
 
 from graphweld.errors import UnsupportedError
 from graphweld.formats.aten import live
+from graphweld.torch.guards import Change, Guards
 from graphweld.torch.places import ABSENT
-from graphweld.torch.reach import PLAIN
-from graphweld.torch.surroundings import Change, Surroundings
+from graphweld.torch.reachability import PLAIN
 
 VOLATILE = "reads the clock or an unseeded random generator"
 _REMEDY = 'Keep state in buffers and draw with torch.rand, or use torch.compile(backend="graphweld").'
 
 
-def steady_trace(
+def pure_trace(
     module: torch.nn.Module, trace: Callable[[], ExportedProgram], watching: AbstractContextManager[None]
 ) -> ExportedProgram:
     """The trace of the next call. If that assigns a Python value, the call after it must be the same.
@@ -34,15 +34,15 @@ def steady_trace(
         changes[:] = filter(_is_plain, trial.changes())
         deeds.append(trial.unrepeatable())
 
-    surroundings = surroundings_of(module)
+    guards = guards_of(module)
     with watching, module.register_forward_hook(look):
-        with surroundings.trial() as trial:
+        with guards.trial() as trial:
             exported = trace()
-        if ((assigned := list(changes)) or surroundings.is_volatile) and not any(deeds):
-            with surroundings.trial():
+        if ((assigned := list(changes)) or guards.is_volatile) and not any(deeds):
+            with guards.trial():
                 for change in assigned:
                     change.holder.assign(change.key, change.new)
-                with surroundings.trial() as trial:
+                with guards.trial() as trial:
                     is_same = are_alike(trace(), exported)
             if changes or not is_same:
                 deeds.append(f"changes {(changes or assigned)[0].name}" if changes or assigned else VOLATILE)
@@ -51,9 +51,9 @@ def steady_trace(
     return exported
 
 
-def surroundings_of(module: torch.nn.Module) -> Surroundings:
+def guards_of(module: torch.nn.Module) -> Guards:
     hooks = (*modules._global_forward_pre_hooks.values(), *modules._global_forward_hooks.values())
-    return Surroundings({"module": module, "global hooks": hooks})
+    return Guards({"module": module, "global hooks": hooks})
 
 
 def are_alike(a: ExportedProgram, b: ExportedProgram) -> bool:

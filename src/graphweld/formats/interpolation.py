@@ -63,8 +63,8 @@ def grid_sample(
 
     def reflected(x: Value, extent: Dim) -> Value:
         low, span = (0, extent - 1) if align_corners else (-0.5, extent)
-        folded = ops.rem(ops.select(x < low, low - x, x - low), dims.maximum(2 * span, 1))
-        return bordered(ops.select(folded < span, folded, 2 * span - folded) + low, extent)
+        wrapped = ops.rem(ops.select(x < low, low - x, x - low), dims.maximum(2 * span, 1))
+        return bordered(ops.select(wrapped < span, wrapped, 2 * span - wrapped) + low, extent)
 
     def bordered(x: Value, extent: Dim) -> Value:
         return kinks.clamp(x, 0, ops.scalar(extent - 1, x.dtype), flat_at_bounds=True)

@@ -47,7 +47,7 @@ class Step:
     outputs: Sequence[Tensor] = ()
 
 
-class Flow:
+class Dataflow:
     """Composites are decomposed, a loop stands as its first round, and a branch as both of its arms."""
 
     def __init__(self, graph: Graph, sizes: Mapping[str, int]) -> None:

@@ -40,7 +40,7 @@ _REFLECTION = {"__dict__", "asdict", "attrgetter", "getattr", "vars"}
 _WRAPPED = ("__func__", "__self__", "args", "fget", "fset", "func", "keywords")  # of methods, properties and partials
 
 
-class Reach:
+class Reachability:
     """An attribute counts if any code within reach mentions its name, so this finds too much rather than too little."""
 
     def __init__(self, roots: Mapping[str, Any]) -> None:

@@ -15,7 +15,7 @@ import torch
 
 from graphweld.formats.aten import live
 from graphweld.torch.places import ABSENT, Holder, Items, position
-from graphweld.torch.reach import PLAIN, Reach
+from graphweld.torch.reachability import PLAIN, Reachability
 
 _ITEMS = tuple.__basicsize__  # where a tuple's items begin
 
@@ -38,11 +38,11 @@ class Change:
         return not (isinstance(self.holder, Items) and (is_resized or isinstance(self.holder.owner, set)))
 
 
-class Surroundings:
+class Guards:
     """All within reach of `roots`. Of a tensor only the type is assumed, and `tensors` are the present ones."""
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
-        self._reach = Reach(roots)
+        self._reach = Reachability(roots)
         self._pinned: dict[int, bytes] = {}  # by their places among `tensors`
         self._assumed, self.tensors = self._look()
         self.is_volatile = self._reach.is_volatile
@@ -117,7 +117,7 @@ class Surroundings:
 
 
 class Trial:
-    def __init__(self, reach: Reach) -> None:
+    def __init__(self, reach: Reachability) -> None:
         self._before = [(holder, holder.contents()) for holder in reach.holders]
         self._sources = [(name, source, position(source)) for name, source in reach.sources]
         self._arrays = [(name, x, x.copy()) for name, x in reach.arrays.items()]

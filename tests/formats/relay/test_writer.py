@@ -3,9 +3,9 @@ import pytest
 
 import graphweld as gw
 from graphweld import ops
-from graphweld.formats.writing.grouping import outline
-from graphweld.synthetic.drawing import random_inputs
-from tests.formats.relay.test_relay_reader import LOOP
+from graphweld.formats.writing.outlining import outline
+from graphweld.synthetic.sampling import random_inputs
+from tests.formats.relay.test_reader import LOOP
 from tests.graphs import all_samples, assert_close, normal, sample_graph, shared, trace, writing
 
 

@@ -17,7 +17,7 @@ from graphweld.ir.copying import copy_node
 Later: TypeAlias = Callable[[], Value]
 
 
-class Totals:
+class Accumulators:
     """Plans sums of values of a backward body. The loop must carry the sums of `carried`, and stack `stacked`."""
 
     def __init__(self, body: Region, sequences: Mapping[Value, Value]) -> None:

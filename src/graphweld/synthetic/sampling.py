@@ -15,7 +15,7 @@ from graphweld.ir import Array, DType, Graph, dims
 from graphweld.ir.arguments import bound_margins
 from graphweld.ir.graph import StandIn
 from graphweld.ir.types import F32, F64, NARROW_FLOATS
-from graphweld.synthetic.flow import Flow, Tensor
+from graphweld.synthetic.dataflow import Dataflow, Tensor
 from graphweld.synthetic.ranges import Range, choose_ranges
 
 _LIKELY_SIZES = (8, 16, 32, 64, 128, 256, 512, 1024, 4, 2, 1)
@@ -28,13 +28,13 @@ def stand_ins(graph: Graph, seed: int = 0) -> dict[str, Array]:
     """Well-scaled random values for `graph.missing`, ready for `graph.bind`."""
     if not graph.missing:
         return {}
-    flow = Flow(graph, free_sizes(graph, {}))
+    flow = Dataflow(graph, free_sizes(graph, {}))
     return {name: array.view(StandIn) for name, array in _draw_all(flow, flow.missing, seed).items()}
 
 
 def random_inputs(graph: Graph, seed: int = 0, sizes: Mapping[str, int] | None = None) -> dict[str, Array]:
     """Random values for `graph.inputs`. `sizes` gives the variable dimensions; the others get a small size."""
-    flow = Flow(graph, free_sizes(graph, sizes or {}))
+    flow = Dataflow(graph, free_sizes(graph, sizes or {}))
     return _draw_all(flow, flow.inputs, seed)
 
 
@@ -56,7 +56,7 @@ def free_sizes(graph: Graph, given: Mapping[str, int]) -> dict[str, int]:
     return sizes
 
 
-def _draw_all(flow: Flow, leaves: Mapping[str, Tensor], seed: int) -> dict[str, Array]:
+def _draw_all(flow: Dataflow, leaves: Mapping[str, Tensor], seed: int) -> dict[str, Array]:
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise InputError(f"the seed is {seed!r}", remedy="Give a whole number that is not negative.")
     ranges, arrays = choose_ranges(flow), {}
