@@ -110,6 +110,33 @@ def _layer_norm(x, scale=None, bias=None, *, axes, epsilon=1e-5):
     return F.layer_norm(x, x.shape[min(axes) :], scale, bias, epsilon)
 
 
+def _attention(q, k, v, mask=None, positions=None, sink=None, *, scale=None, softcap=None, **options):
+    """One query at a time, over a list of the keys that it sees."""
+    if options.get("grouped"):
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    is_flags = mask is not None and mask.dtype == torch.bool
+    scores = scores if mask is None or is_flags else scores + mask
+    before, after = (math.inf if limit < 0 else limit for limit in options.get("window", (-1, -1)))
+    rows = []
+    for i in range(q.shape[-2]):
+        at = i if positions is None else int(positions[i])
+        last = at if options.get("causal") else at + after
+        seen = [j for j in range(k.shape[-2]) if at - before <= j <= last and (not is_flags or mask[i, j])]
+        terms = scores[..., i : i + 1, seen].exp()
+        rows.append(terms / (terms.sum(-1, keepdim=True) + (0 if sink is None else sink.exp())) @ v[..., seen, :])
+    return torch.cat(rows, -2)
+
+
+def _rotary(x, cos, sin, interleaved=False):
+    n, result = cos.shape[-1], x.clone()
+    first, second = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if interleaved else (slice(n), slice(n, 2 * n))
+    turned = torch.complex(x[..., first], x[..., second]) * torch.complex(cos, sin)
+    result[..., first], result[..., second] = turned.real, turned.imag
+    return result
+
+
 _SAME_NAME = """abs add atan2 ceil cos erf erfc exp expm1 floor less less_equal log log1p matmul maximum minimum mul neg
 not_equal pow relu reshape round sigmoid sin sqrt sub tanh trunc"""
 
@@ -135,6 +162,9 @@ REFERENCES = {name: getattr(torch, name) for name in _SAME_NAME.split()} | {
     "iota": torch.arange,
     "group_norm": lambda x, groups: F.group_norm(x, groups),
     "layer_norm": _layer_norm,
+    "rms_norm": lambda x, scale=None, *, axes, epsilon=1e-5: F.rms_norm(x, x.shape[min(axes) :], scale, epsilon),
+    "attention": _attention,
+    "rotary": _rotary,
     "linear": F.linear,
     "log_softmax": lambda x, axis=-1: F.log_softmax(x, axis),
     "mean": lambda x, axes=None, keepdims=False: x.mean(axes, keepdims),

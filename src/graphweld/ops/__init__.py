@@ -49,12 +49,13 @@ from graphweld.ops.elementwise import (
     trunc,
 )
 from graphweld.ops.indexing import gather, indices_along, positions, scatter, take, take_along, wrap_index
-from graphweld.ops.layers import batch_norm, group_norm, layer_norm, linear, mean, per_channel, stop_gradient
+from graphweld.ops.layers import batch_norm, group_norm, layer_norm, linear, mean, per_channel, rms_norm, stop_gradient
 from graphweld.ops.ranking import suppress, top_k
 from graphweld.ops.reductions import arg_reduce, cumulate, pool, reduce
 from graphweld.ops.selection import compact
 from graphweld.ops.slopes import with_slopes, without_slopes
 from graphweld.ops.sources import entropy, full, iota, scalar, size_value
+from graphweld.ops.transformer import attention, rotary
 from graphweld.ops.transposed import conv_transpose
 from graphweld.ops.views import (
     broadcast,

@@ -44,6 +44,14 @@ def layer_norm(
     return result if bias is None else result + bias
 
 
+@composite(Sample(floats(3, 37), floats(37), axes=(-1,)), Sample(floats(2, 5, 7), axes=(1, 2), epsilon=0.1))
+@rounded_once
+def rms_norm(x: Value, scale: Value | None = None, *, axes: tuple[int, ...], epsilon: float = 1e-5) -> Value:
+    """Unit root mean square over `axes`. The scale broadcasts against `x`."""
+    result = x * (1 / sqrt(mean(x * x, axes=axes, keepdims=True) + epsilon))
+    return result if scale is None else result * scale
+
+
 @composite(Sample(floats(2, 12, 5, 3), groups=3), Sample(floats(3, 10), groups=2))
 @rounded_once
 def group_norm(x: Value, *, groups: int, epsilon: float = 1e-5) -> Value:

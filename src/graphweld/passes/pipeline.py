@@ -7,6 +7,7 @@ from graphweld.ir import Graph, Region
 from graphweld.passes import (
     algebraic_simplification,
     cast_elimination,
+    composite_recognition,
     constant_folding,
     constant_sinking,
     dead_branch_elimination,
@@ -46,6 +47,8 @@ def optimize(graph: Graph) -> Graph:
     Inputs, outputs and missing constants stay as they are. A weight that is folded into another loses its name.
     """
     body = _simplify(graph.body)
+    while rewrites := composite_recognition.find_rewrites(body):  # a norm first, and then its scale
+        body = rewrite(body, _RULES, rewrites, consume=True)
     if stale := stale_names(graph.body, body):
         body = rewrite(body, Rules(), stale, consume=True)
     return graph.with_body(body)

@@ -129,17 +129,19 @@ def test_an_exported_module_with_its_guards():
 
 
 @pytest.mark.exhaustive
-def test_flex_attention():
+@pytest.mark.parametrize("is_tilted", [True, False])
+def test_flex_attention(is_tilted):
     def function(q, k, v, slopes):
         def tilted(score, batch, head, row, column):
             return torch.tanh(score) + slopes[head] * (row - column)
 
-        return flex_attention(q, k, v, tilted, mask, enable_gqa=True, return_lse=True)
+        return flex_attention(q, k, v, tilted if is_tilted else None, mask, enable_gqa=True, return_lse=True)
 
     mask = create_block_mask(lambda batch, head, row, column: row >= column, None, None, 8, 8, "cpu")
     inputs = tensor(2, 4, 8, 16), tensor(2, 2, 8, 16), tensor(2, 2, 8, 16, seed=1), tensor(4)
     for text, arguments in captured(function, inputs):
-        agree(text, arguments, function(*inputs))
+        graph = agree(text, arguments, function(*inputs))
+        assert any(node.op.name == "attention" for node in graph.body.nodes) != is_tilted
 
 
 def captured(function, inputs):

@@ -1,4 +1,4 @@
-"""ONNX Runtime's attention operators, against its kernels."""
+"""The attention operators, against ONNX Runtime's kernels."""
 
 import numpy as np
 import pytest
@@ -43,6 +43,29 @@ def test_attention(past, unidirectional):
     for mask in (*masks(4, past + 4), np.int32([4, 3, 1, 0]), np.int32([[0], [1]])):
         inputs = [real(2, 4, 8), real(8, 24), real(24), mask, real(2, 2, 2, past, 4) if past else None]
         assert_node_agrees("com.microsoft.Attention", inputs, 2, num_heads=2, unidirectional=unidirectional)
+
+
+@pytest.mark.parametrize("fill", [-10000.0, float(np.finfo(np.float32).min)])
+def test_unidirectional_attention_with_padding_on_the_left(fill):
+    inputs = [*(real(1, 4, 8) / 64 for _ in range(3)), None, np.int32([[0, 0, 1, 1]])]
+    model, arrays = node_of(
+        "com.microsoft.MultiHeadAttention", inputs, num_heads=2, unidirectional=1, mask_filter_value=fill
+    )
+    assert_agrees(model, arrays, tolerance=1e-3)
+
+
+def test_the_standard_operators_with_variable_lengths():
+    text = """g (float[b, s, 32] q, float[b, s, 16] k, float[b, 2, p, 8] past, bool[s, t] mask, float[b, s, 4] angles)
+            => (float[] y, float[] keys, float[] values) {
+        turned = RotaryEmbedding<num_heads = 4>(q, angles, angles)
+        y, keys, values = Attention<q_num_heads = 4, kv_num_heads = 2, is_causal = 1>(
+            turned, k, k, mask, past, past) }"""
+    calls = (
+        [real(2, s, 32), real(2, s, 16), real(2, 2, p, 8), np.tile(np.arange(s + p) != 1, (s, 1)), real(2, s, 4)]
+        for s, p in ((3, 2), (1, 5))
+    )
+    names = [node.op.name for node in assert_agrees(model_of(text, 23), *calls).body.nodes]
+    assert (names.count("attention"), names.count("rotary"), names.count("matmul")) == (1, 1, 0)
 
 
 def grouped(length, past, lasts, total=None):

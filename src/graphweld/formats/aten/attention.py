@@ -2,48 +2,25 @@
 
 from __future__ import annotations
 
-import math
-
 from graphweld import ops
-from graphweld.formats.aten.activations import safe_softmax
-from graphweld.formats.aten.creation import native_dropout, tril
+from graphweld.formats.aten.creation import native_dropout
 from graphweld.formats.aten.reductions import logsumexp
 from graphweld.formats.aten.table import row
-from graphweld.formats.aten.views import chunk, flatten, repeat_interleave, unflatten
+from graphweld.formats.aten.views import chunk, flatten, unflatten
 from graphweld.formats.tables import only
-from graphweld.ir import Dim, Value
+from graphweld.ir import Value
 from graphweld.ir.types import BOOL
 from graphweld.ops.precision import rounded_once, widened
+from graphweld.ops.transformer import attention_scores, attention_weights, head_matmul, masked_scores, scaled
 
 _PADDING_MASK = 1  # the `mask_type` of a mask with one row of keys for each item of the batch
 
 
-def _scaled(x: Value, depth: Dim, scale: float | None) -> Value:
-    if scale is not None:
-        return x * scale
-    return x * (1 / math.sqrt(depth)) if isinstance(depth, int) else x / ops.sqrt(ops.scalar(depth, x.dtype))
-
-
-def _scores(query: Value, key: Value, mask: Value | None, is_causal: bool, scale: float | None) -> Value:
-    scores = _scaled(query @ ops.swap_axes(key), query.shape[-1], scale)
-    if is_causal:
-        scores = ops.select(tril(ops.full(scores.shape[-2:], True, BOOL)), scores, -math.inf)
-    if mask is None:
-        return scores
-    return ops.select(mask, scores, -math.inf) if mask.dtype == BOOL else scores + ops.cast(mask, scores.dtype)
-
-
-def _weights(scores: Value, mask: Value | None) -> Value:
-    return ops.softmax(scores, axis=-1) if mask is None else safe_softmax(scores, -1)
-
-
-def for_each_head(x: Value, query: Value) -> Value:
-    """Keys or values, where a group of the query's heads may share one."""
-    return x if x.shape[-3] == query.shape[-3] else repeat_interleave(x, query.shape[-3] // x.shape[-3], -3)
+def _scores(query: Value, key: Value, mask: Value | None, is_causal: bool, scale: float | None, grouped: bool) -> Value:
+    return masked_scores(attention_scores(query, key, scale, grouped=grouped), mask, causal=is_causal)
 
 
 @row()
-@rounded_once
 def scaled_dot_product_attention(
     query: Value,
     key: Value,
@@ -54,10 +31,17 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Value:
-    if enable_gqa:
-        key, value = for_each_head(key, query), for_each_head(value, query)
-    weights = _weights(_scores(query, key, attn_mask, is_causal, scale), attn_mask)
-    return (native_dropout(weights, dropout_p, True)[0] if dropout_p else weights) @ value
+    """Only a mask can hide every key from a query, so only then is the slower, safe softmax needed."""
+    safe = attn_mask is not None
+    if not dropout_p:
+        return ops.attention(query, key, value, attn_mask, scale=scale, causal=is_causal, grouped=enable_gqa, safe=safe)
+
+    @rounded_once
+    def with_dropout(query: Value, key: Value, value: Value, mask: Value | None) -> Value:
+        weights = attention_weights(_scores(query, key, mask, is_causal, scale, enable_gqa), safe=safe)
+        return head_matmul(native_dropout(weights, dropout_p, True)[0], value, enable_gqa)
+
+    return with_dropout(query, key, value, attn_mask)
 
 
 @row("_scaled_dot_product_flash_attention_for_cpu")
@@ -72,9 +56,10 @@ def flash_attention(
 ) -> tuple[Value, Value]:
     """The second result is for PyTorch's own backward kernel."""
     only("dropout_p", dropout_p, 0)
-    keys, values = (for_each_head(widened(x), query) for x in (key, value))
-    scores = _scores(widened(query), keys, attn_mask, is_causal, scale)
-    return ops.cast(_weights(scores, attn_mask) @ values, query.dtype), logsumexp(scores, [-1])
+    grouped = query.shape[-3] != key.shape[-3]
+    scores = _scores(widened(query), widened(key), attn_mask and widened(attn_mask), is_causal, scale, grouped)
+    result = scaled_dot_product_attention(query, key, value, attn_mask, 0, is_causal, scale, grouped)
+    return result, logsumexp(scores, [-1])
 
 
 @row("_scaled_dot_product_flash_attention_for_cpu_backward")
@@ -95,11 +80,11 @@ def flash_attention_backward(
         return ops.reduce(unflatten(gradient, 1, [key.shape[1], query.shape[1] // key.shape[1]]), "sum", 2)
 
     only("dropout_p", dropout_p, 0)
-    keys, values = for_each_head(key, query), for_each_head(value, query)
-    weights = _weights(_scores(query, keys, attn_mask, is_causal, scale), attn_mask)
+    weights = attention_weights(_scores(query, key, attn_mask, is_causal, scale, True), safe=attn_mask is not None)
     centre = ops.reduce(grad_out * out, "sum", -1, keepdims=True)
-    slopes = _scaled(weights * (grad_out @ ops.swap_axes(values) - centre), query.shape[-1], scale)
-    return slopes @ keys, shared(ops.swap_axes(slopes) @ query), shared(ops.swap_axes(weights) @ grad_out)
+    slopes = scaled(weights * (head_matmul(grad_out, ops.swap_axes(value), True) - centre), query.shape[-1], scale)
+    grad_key, grad_value = shared(ops.swap_axes(slopes) @ query), shared(ops.swap_axes(weights) @ grad_out)
+    return head_matmul(slopes, key, True), grad_key, grad_value
 
 
 @row("_native_multi_head_attention")
@@ -125,10 +110,10 @@ def multi_head_attention(
     )
     if mask is not None:
         mask = ~ops.cast(ops.unsqueeze(mask, (1, 2)) if (mask_type, mask.rank) == (_PADDING_MASK, 2) else mask, BOOL)
-    weights = ops.softmax(_scores(q, k, mask, False, None), axis=-1)
-    result = ops.linear(flatten(ops.swap_axes(weights @ v, 1, 2), 2), proj_weight, proj_bias)
+    result = ops.linear(flatten(ops.swap_axes(ops.attention(q, k, v, mask), 1, 2), 2), proj_weight, proj_bias)
     if not need_weights:
         return result, ops.full([0], 0, result.dtype)
+    weights = ops.cast(attention_weights(masked_scores(attention_scores(widened(q), widened(k)), mask)), q.dtype)
     return result, ops.mean(weights, axes=(1,)) if average_attn_weights else weights
 
 

@@ -14,6 +14,7 @@ from graphweld.formats.writing.dialect import (
     filling,
     has_fixed_crops,
     is_flip,
+    is_plain_attention,
     normalises_channels,
     normalises_last_axes,
     sliced_axis,
@@ -320,6 +321,25 @@ def _linear(node: Node, *_: Value) -> Call:
 def _layer_norm(node: Node, x: Value, *_: Value) -> Call:
     shape = list(x.shape[-len(node.attrs["axes"]) :])
     return Call("layer_norm.default", x, shape, *_with_gaps(node)[1:], float(node.attrs["epsilon"]), False)
+
+
+@_row(ops.rms_norm, when=lambda node: normalises_last_axes(node) and len({x.dtype for x in node.inputs}) == 1)
+def _rms_norm(node: Node, x: Value, scale: Value | None = None) -> Call:
+    shape = list(x.shape[-len(node.attrs["axes"]) :])
+    return Call("rms_norm.default", x, shape, scale, float(node.attrs["epsilon"]))
+
+
+def _is_sdpa(node: Node) -> bool:
+    """PyTorch takes no mask together with `is_causal`, and gives zeros for a row that is masked throughout."""
+    has_mask = len(node.inputs) > 3
+    return is_plain_attention(node) and (not has_mask or (node.attrs["safe"] and not node.attrs["causal"]))
+
+
+@_row(ops.attention, when=_is_sdpa)
+def _attention(node: Node, *_: Value) -> Call:
+    scale = None if node.attrs["scale"] is None else float(node.attrs["scale"])
+    arguments = *_with_gaps(node)[:4], 0.0, bool(node.attrs["causal"])
+    return Call("scaled_dot_product_attention.default", *arguments, scale=scale, enable_gqa=bool(node.attrs["grouped"]))
 
 
 @_row(ops.group_norm, when=of_dtypes(FLOATS))

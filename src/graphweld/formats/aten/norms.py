@@ -11,8 +11,8 @@ from graphweld.formats.aten.scalars import Dims, promote
 from graphweld.formats.aten.table import row
 from graphweld.formats.aten.tensors import Tensor
 from graphweld.ir import Dim, Value, dims
-from graphweld.ir.types import F32, F64, FLOATS
-from graphweld.ops.precision import rounded_once, widened, with_any_parameters
+from graphweld.ir.types import F64, FLOATS
+from graphweld.ops.precision import rounded_once, widened, with_any_parameters, working_type
 
 _NONE, _MEAN, _SUM = range(3)  # ATen's codes for a loss's reduction
 _LOWEST_LOG = -100  # binary_cross_entropy stays finite at 0 and 1
@@ -61,10 +61,8 @@ def native_layer_norm(
 
 @row()
 def rms_norm(input: Value, normalized_shape: Dims, weight: Value | None = None, eps: float | None = None) -> Value:
-    x = ops.cast(input, F64 if input.dtype == F64 else F32)
-    squares = ops.mean(x * x, axes=_trailing(x, normalized_shape), keepdims=True)
-    x = x * (1 / ops.sqrt(squares + (float(ml_dtypes.finfo(x.dtype).eps) if eps is None else eps)))
-    return ops.cast(x if weight is None else x * ops.cast(weight, x.dtype), input.dtype)
+    epsilon = float(ml_dtypes.finfo(working_type(input.dtype)).eps) if eps is None else eps
+    return with_any_parameters(ops.rms_norm, input, weight, axes=_trailing(input, normalized_shape), epsilon=epsilon)
 
 
 @row()

@@ -13,11 +13,12 @@ import ml_dtypes
 from graphweld import ops
 from graphweld.errors import GraphError, ReadError, UnsupportedError
 from graphweld.formats import aten
-from graphweld.formats.aten import Tensor, attention, dumped, strided
+from graphweld.formats.aten import Tensor, dumped, strided
 from graphweld.formats.fx import higher_order, targets
 from graphweld.formats.reading import note
 from graphweld.ir import DType
 from graphweld.ir.types import F32, F64, FLOATS, I32
+from graphweld.ops.transformer import attention_scores, head_matmul, masked_scores
 
 _OPERATION = re.compile(r"(?:[\w.]+\.)?(aten|prims|quantized_decomposed|dim_order_ops)\.(\w+)(?:\.(\w+))?")
 _HIGHER_ORDER = re.compile(r"(?:torch\.ops\.higher_order\.)?(\w+)")
@@ -91,12 +92,16 @@ def _flex_attention(
     """Both subgraphs are written for one score. The logarithms among the results are to base 2."""
     note("flex_attention is masked by its mask function; its tables of blocks, which only save work, are not read")
     q, k, v = (ops.cast(x.value, F64 if x.dtype == F64 else F32) for x in (query, key, value))
-    scores = (q @ ops.swap_axes(attention.for_each_head(k, q))) * scale
+    scores = attention_scores(q, k, scale, grouped=True)
     places = [Tensor(ops.cast(ops.positions(scores.shape, axis), I32)) for axis in range(scores.rank)]
-    changed = score_mod(Tensor(ops.cast(scores, query.dtype)), *places, *score_operands, is_mapped=True).value
+    plain = ops.cast(scores, query.dtype)
+    changed = score_mod(Tensor(plain), *places, *score_operands, is_mapped=True).value
     kept = block_mask[-1](*places, *mask_operands, is_mapped=True).value
-    scores = ops.broadcast(ops.select(kept, ops.cast(changed, q.dtype), -math.inf), scores.shape)
-    mixed = aten.call("_safe_softmax", [Tensor(scores), -1]).value @ attention.for_each_head(v, q)
+    scores = ops.broadcast(masked_scores(ops.cast(changed, q.dtype), kept), scores.shape)
+    if changed is plain:  # the score function does nothing
+        mixed = ops.attention(q, k, v, kept, scale=scale, grouped=True, safe=True)
+    else:
+        mixed = head_matmul(ops.safe_softmax(scores), v, grouped=True)
     logarithms = (aten.call(name, [Tensor(scores), [-1]]).value / math.log(2) for name in ("logsumexp", "amax"))
     return Tensor(ops.cast(mixed, query.dtype)), *map(Tensor, logarithms)
 

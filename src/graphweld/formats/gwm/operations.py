@@ -107,4 +107,15 @@ OPERATIONS: dict[str, Signature] = {
     "safe_softmax": _row("x", axis=Kind.INTEGER),
     "with_slopes": _row("y pairs..."),
     "group_norm": _row("x", groups=Kind.INTEGER, epsilon=Kind.FLOAT),
+    "rms_norm": _row("x scale?", axes=Kind.INTEGERS, epsilon=Kind.FLOAT),
+    "rotary": _row("x cos sin", interleaved=Kind.FLAG),
+    "attention": _row(
+        "query key value mask? positions? sink?",
+        scale=Nullable(Kind.FLOAT),
+        softcap=Nullable(Kind.FLOAT),
+        causal=Kind.FLAG,
+        window=Kind.INTEGERS,
+        grouped=Kind.FLAG,
+        safe=Kind.FLAG,
+    ),
 }

@@ -11,7 +11,7 @@ import numpy as np
 from graphweld import ops
 from graphweld.formats.mil.builder import MOST_AXES, FunctionBuilder, Operand
 from graphweld.formats.mil.emission import MIL, are_fixed, are_weights, is_number, is_real, pads_of, row
-from graphweld.formats.writing.dialect import crops, has_fixed_crops
+from graphweld.formats.writing.dialect import crops, has_fixed_crops, is_plain_attention
 from graphweld.ir import Dim, Node, Op, TensorType, Value, dims
 from graphweld.ir.copying import copy_node
 from graphweld.ops.operands import axes_of
@@ -108,6 +108,22 @@ def _pool(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
 @row(ops.softmax, when=lambda node: is_real(node) and node.output.rank > 0)
 def _softmax(out: FunctionBuilder, node: Node, x: Operand) -> Operand:
     return out.define(node, "softmax", x=x, axis=node.attrs["axis"])
+
+
+def _is_sdpa(node: Node) -> bool:
+    """MIL's has the default scale, no other option, and no care for a row that is masked throughout."""
+    query, scale = node.inputs[0], node.attrs["scale"]
+    features = query.shape[-1]
+    is_default = scale is None or (isinstance(features, int) and math.isclose(scale * features**0.5, 1, rel_tol=1e-7))
+    has_options = any(node.attrs[option] for option in ("causal", "grouped", "safe"))
+    return is_real(node) and query.rank > 2 and is_plain_attention(node) and is_default and not has_options
+
+
+@row(ops.attention, when=_is_sdpa)
+def _attention(out: FunctionBuilder, node: Node, *operands: Operand) -> Operand:
+    return out.define(
+        node, "scaled_dot_product_attention", **dict(zip(("query", "key", "value", "attn_mask"), operands))
+    )
 
 
 @row(ops.gelu)

@@ -101,6 +101,7 @@ class TermBuilder:
         return self.call("cast", TensorType(x.type.shape, dtype), x, dtype=dtype.name)
 
     def reshape(self, x: Term, shape: Sequence[Dim]) -> Term:
+        x = x.operands[0] if x.operator == "reshape" else x
         type = TensorType(shape, x.type.dtype)
         if type == x.type:
             return x

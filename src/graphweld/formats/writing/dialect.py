@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from graphweld import ops
 from graphweld.ir import Dim, DType, Node, Op, Value
-from graphweld.ir.types import DTYPES, U64
+from graphweld.ir.types import BOOL, DTYPES, U64
+from graphweld.ops.transformer import NO_WINDOW
 
 _R = TypeVar("_R", bound=Callable[..., Any])
 
@@ -156,11 +157,28 @@ def has_fixed_crops(node: Node) -> bool:
 
 
 def normalises_last_axes(node: Node) -> bool:
-    """Whether a layer norm is over the last axes, with a scale and a bias of just their shape."""
+    """Whether a layer norm or an RMS norm is over the last axes, with a scale and a bias of just their shape."""
     x, *others = node.inputs
     count = len(node.attrs["axes"])
     is_last = count > 0 and sorted(axis % x.rank for axis in node.attrs["axes"]) == list(range(x.rank - count, x.rank))
     return is_last and all(other.shape == x.shape[-count:] for other in others)
+
+
+def is_plain_attention(node: Node) -> bool:
+    """Whether attention has one batch shape and one dtype, and no position, sink, cap or window."""
+    query, key, value, *masks = node.inputs
+    if not {4, 5} <= set(node.attrs["absent"] or ()) or node.attrs["softcap"] or node.attrs["window"] != NO_WINDOW:
+        return False
+    batch = -3 if node.attrs["grouped"] else -2
+    return (
+        query.shape[:batch] == key.shape[:batch]
+        and key.shape[:-1] == value.shape[:-1]
+        and query.shape[:-1] == node.output.shape[:-1]
+        and query.dtype == key.dtype == value.dtype
+        and all(
+            mask.rank > 1 and mask.shape[-1] == key.shape[-2] and mask.dtype in (BOOL, query.dtype) for mask in masks
+        )
+    )
 
 
 def normalises_channels(node: Node) -> bool:

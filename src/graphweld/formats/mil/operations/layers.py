@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Sequence
 
@@ -12,7 +11,6 @@ from graphweld.formats import kinks, recipes
 from graphweld.formats.mil.operations.table import rule
 from graphweld.formats.tables import only
 from graphweld.ir import Dim, Value
-from graphweld.ir.types import BOOL
 from graphweld.ops.operands import axes_of
 from graphweld.ops.precision import rounded_once, with_any_parameters
 from graphweld.ops.windows import Window, same_pads
@@ -64,12 +62,8 @@ def einsum(values: tuple[Value, Value], equation: str) -> Value:
 
 
 @rule("scaled_dot_product_attention")
-@rounded_once
 def attention(query: Value, key: Value, value: Value, attn_mask: Value | None = None) -> Value:
-    scores = query @ ops.swap_axes(key) * (1 / math.sqrt(recipes.fixed(query.shape[-1])))
-    if attn_mask is not None:
-        scores = ops.select(attn_mask, scores, -math.inf) if attn_mask.dtype == BOOL else scores + attn_mask
-    return ops.softmax(scores) @ value
+    return ops.attention(query, key, value, attn_mask)
 
 
 @rule("conv")

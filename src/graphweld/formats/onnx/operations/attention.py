@@ -1,4 +1,4 @@
-"""ONNX Runtime's fused attention operators. The standard's own are read through their definitions."""
+"""Attention and rotary embeddings: the standard's operators, and ONNX Runtime's."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from graphweld.errors import GraphError, UnsupportedError
 from graphweld.formats import recipes
 from graphweld.formats.onnx.operations.fused import flag, plus
 from graphweld.formats.onnx.operations.table import rule
-from graphweld.formats.tables import only
+from graphweld.formats.onnx.tensors import CODES
+from graphweld.formats.tables import choose, only
 from graphweld.ir import Dim, Value
-from graphweld.ir.types import I64
-from graphweld.ops.precision import rounded_once, widened
+from graphweld.ir.types import BOOL, F64, FLOATS, I64
+from graphweld.ops.precision import rounded_once, widened, working_type
+from graphweld.ops.transformer import NO_WINDOW, attention_scores, attention_weights, masked_scores
 
 _UNFUSED = "Export the model unfused."
 
@@ -33,8 +35,95 @@ def _appended(past: Value | None, new: Value) -> Value:
     return new if past is None else ops.concat([past, new], 2)
 
 
-def _scores(query: Value, key: Value, scale: float) -> Value:
-    return (widened(query) @ ops.swap_axes(widened(key))) * (scale or recipes.fixed(query.shape[-1]) ** -0.5)
+def _positions(count: Dim, first: Dim) -> Value:
+    """The positions of consecutive queries, as a column."""
+    return ops.unsqueeze(ops.iota(count) + first, 1)
+
+
+def _rotated(x: Value, positions: Value | None, *caches: Value, interleaved: bool) -> Value:
+    """`x` is [batch, heads, length, size]. The caches of cosines and sines have a row for each position or token."""
+    cos, sin = (ops.unsqueeze(ops.take(cache, positions, 0) if positions else cache, 1) for cache in caches)
+    return ops.rotary(x, cos, sin, interleaved=interleaved)
+
+
+@rule("Attention")
+def standard_attention(
+    Q: Value,
+    K: Value,
+    V: Value,
+    attn_mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    nonpad_kv_seqlen: Value | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    left_window_size: int = -1,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0,
+    softmax_precision: int = 0,
+    opset: int,
+    outputs: int,
+) -> tuple[Value, ...]:
+    if (past_key is None) != (past_value is None) or (past_key and nonpad_kv_seqlen):
+        raise GraphError("Attention takes past_key and past_value together, and not with nonpad_kv_seqlen")
+    if Q.rank == 3 and not (q_num_heads and kv_num_heads):
+        raise GraphError("Attention on tensors of rank 3 needs q_num_heads and kv_num_heads")
+    q, k, v = (Q, K, V) if Q.rank == 4 else map(_heads, (Q, K, V), (q_num_heads, kv_num_heads, kv_num_heads))
+    k, v = _appended(past_key, k), _appended(past_value, v)
+    queries, keys, mask = q.shape[2], k.shape[2], attn_mask
+    if mask is not None and mask.dtype not in FLOATS | {BOOL}:
+        mask = ops.cast(mask, q.dtype)
+    hidden = False if mask is None or mask.dtype == BOOL else -np.inf
+    if mask is not None and mask.rank and opset >= 24:  # a short mask hides the last keys
+        mask = ops.pad(mask, [(0, 0)] * (mask.rank - 1) + [(0, keys - mask.shape[-1])], hidden)
+    positions = past_key and _positions(queries, past_key.shape[2])
+    if nonpad_kv_seqlen is not None:
+        lengths = ops.reshape(nonpad_kv_seqlen, (-1, 1, 1, 1))
+        positions = _positions(queries, -queries) + lengths
+        if not is_causal:  # otherwise no query sees that far
+            mask = ops.select(ops.iota(keys) < lengths, mask, hidden) if mask else ops.iota(keys) < lengths
+    causal, window, cap = bool(is_causal), (left_window_size, right_window_size), softcap if softcap > 0 else None
+    positions = positions if causal or window != NO_WINDOW else None
+    grouped, safe = q.shape[1] != k.shape[1], bool(mask or nonpad_kv_seqlen) or left_window_size >= 0
+    wide = ops.cast(q, F64) if softmax_precision == CODES[F64] else q
+    options = {"scale": scale, "softcap": cap, "causal": causal, "window": window, "grouped": grouped, "safe": safe}
+    y = ops.cast(ops.attention(wide, k, v, mask, positions, **options), Q.dtype)
+    results = y if Q.rank == 4 else _joined(y), k, v
+    if outputs < 4:
+        return results
+
+    @rounded_once
+    def steps(q: Value, k: Value, mask: Value | None) -> tuple[Value, ...]:
+        capped = attention_scores(q, k, scale, cap, grouped)
+        masked = masked_scores(capped, mask, positions, causal, window)
+        return attention_scores(q, k, scale, None, grouped), capped, masked, attention_weights(masked, safe=safe)
+
+    step = choose("qk_matmul_output_mode", qk_matmul_output_mode, dict(enumerate(steps(wide, k, mask))))
+    return *results, ops.cast(step, Q.dtype)
+
+
+@rule("RotaryEmbedding")
+def standard_rotary_embedding(
+    X: Value,
+    cos_cache: Value,
+    sin_cache: Value,
+    position_ids: Value | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Value:
+    if X.rank == 3 and not num_heads:
+        raise GraphError("RotaryEmbedding on a tensor of rank 3 needs num_heads")
+    x = X if X.rank == 4 else _heads(X, num_heads)
+    half = (rotary_embedding_dim or x.shape[3]) // 2
+    caches = (ops.relabel(cache, (*cache.shape[:-1], half)) for cache in (cos_cache, sin_cache))
+    result = _rotated(x, position_ids, *caches, interleaved=bool(interleaved))
+    return result if X.rank == 4 else _joined(result)
 
 
 def _unmasked(mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Value:
@@ -49,7 +138,6 @@ def _unmasked(mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Value:
     return (places < end) & (places >= start[0]) if start else places < end
 
 
-@rounded_once
 def _attend(
     query: Value,
     key: Value,
@@ -62,15 +150,20 @@ def _attend(
     fill: float,
 ) -> Value:
     """If unidirectional, the first query stands at the key after the `past` ones, and the last sees every key."""
-    scores = _scores(query, key, scale)
-    (batch, _, queries, keys), lowest = scores.shape, float(ml_dtypes.finfo(scores.dtype).min)
+    (batch, _, queries, _), keys, dtype = query.shape, key.shape[2], working_type(query.dtype)
+    lowest, causal = float(ml_dtypes.finfo(dtype).min), flag("unidirectional", unidirectional)
+    rows = _positions(queries, 0)
+    positions = ops.select(rows < queries - 1, rows + past, keys)
+    padding = None
     if mask is not None:
         fill = fill if np.isinf(fill) else max(fill, lowest)
-        scores += ops.select(_unmasked(mask, batch, queries, keys), ops.scalar(0, scores.dtype), fill)
-    if flag("unidirectional", unidirectional):
-        rows = ops.positions(scores.shape, 2)
-        scores = ops.select(ops.iota(keys) <= ops.select(rows < queries - 1, rows + past, keys), scores, lowest)
-    return _joined(ops.softmax(plus(scores, bias)) @ value)
+        padding = ops.select(_unmasked(mask, batch, queries, keys), ops.scalar(0, dtype), fill)
+    if causal and (bias or (mask and fill <= lowest)):
+        # ONNX Runtime gives a later key the lowest finite score, so it counts if the other keys' are as low.
+        padding, causal = ops.select(ops.iota(keys) <= positions, padding or ops.scalar(0, dtype), lowest), False
+    added = plus(padding, bias and widened(bias)) if padding else bias
+    result = ops.attention(query, key, value, added, positions if causal else None, scale=scale or None, causal=causal)
+    return _joined(result)
 
 
 @rule("com.microsoft.Attention")
@@ -134,15 +227,6 @@ def multi_head_attention(
     return result, key, value
 
 
-def _rotated(x: Value, positions: Value, cos_cache: Value, sin_cache: Value, interleaved: bool) -> Value:
-    """Turns pairs of features of [batch, heads, length, size] by the angles at `positions`, [batch, length]."""
-    cos, sin = (ops.unsqueeze(ops.take(cache, positions, 0), 1) for cache in (cos_cache, sin_cache))
-    half, step = cos.shape[-1], 2 if interleaved else 1
-    a, b = (ops.narrow(x, -1, start, half, step) for start in (0, 1 if interleaved else half))
-    pairs = ops.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2)
-    return ops.concat([ops.reshape(pairs, (*x.shape[:3], 2 * half)), ops.slice_range(x, -1, 2 * half, None)], -1)
-
-
 @rule("com.microsoft.RotaryEmbedding")
 def rotary_embedding(
     input: Value,
@@ -165,7 +249,7 @@ def rotary_embedding(
     x = input if input.rank == 4 else _heads(input, num_heads or recipes.fixed(input.shape[2] // turned))
     if position_ids.rank < 2:
         position_ids = ops.reshape(position_ids, (1, 1)) + ops.iota(x.shape[2])
-    result = _rotated(x, position_ids, cos_cache, sin_cache, flag("interleaved", interleaved))
+    result = _rotated(x, position_ids, cos_cache, sin_cache, interleaved=flag("interleaved", interleaved))
     return result if input.rank == 4 else _joined(result)
 
 
@@ -221,22 +305,19 @@ def group_query_attention(
         if position_ids is not None:  # a first prompt counts on from the first of them, in every row
             given = ops.relabel(position_ids, (batch, length))
             at = ops.select(is_first, ops.slice(given, [0, 0], [1, 1]) + places, given)
-        q, k = (_rotated(x, at, cos_cache, sin_cache, flag("rotary_interleaved", rotary_interleaved)) for x in (q, k))
+        interleaved = flag("rotary_interleaved", rotary_interleaved)
+        q, k = (_rotated(x, at, cos_cache, sin_cache, interleaved=interleaved) for x in (q, k))
     k, v = (
         _appended(old, ops.relabel(x, (batch, kv_num_heads, length, size)))
         for old, x in ((past_key, k), (past_value, v))
     )
-    grouped = (batch, kv_num_heads, num_heads // kv_num_heads * length)
-    scores = ops.reshape(_scores(ops.reshape(q, (*grouped, size)), k, scale), (*q.shape[:3], total))
-    scores = plus(
-        ops.tanh(scores / softcap) * softcap if softcap > 0 else scores, attention_bias and widened(attention_bias)
+    sink = ops.per_channel(head_sink, 4) if head_sink else ops.scalar(0, q.dtype) if smooth_softmax == 1 else None
+    result = ops.attention(
+        *(q, k, v, attention_bias, ops.minimum(_positions(length, past), last), sink),
+        scale=scale or None,
+        softcap=softcap if softcap > 0 else None,
+        causal=True,
+        window=(local_window_size - 1, -1) if local_window_size > 0 else NO_WINDOW,
+        grouped=True,
     )
-    age = ops.minimum(ops.unsqueeze(places, -1), last) - ops.iota(total)
-    scores = ops.select((age >= 0) & (age < local_window_size) if local_window_size > 0 else age >= 0, scores, -np.inf)
-    if head_sink is None and smooth_softmax != 1:
-        weights = ops.softmax(scores)
-    else:  # one more score takes its share, and has no value
-        sink = ops.per_channel(widened(head_sink), 4) if head_sink else ops.scalar(0, scores.dtype)
-        weights = ops.narrow(ops.softmax(ops.concat([scores, ops.broadcast(sink, (*q.shape[:3], 1))], 3)), 3, 0, total)
-    result = ops.cast(ops.reshape(weights, (*grouped, total)) @ widened(v), q.dtype)
-    return _joined(ops.reshape(result, q.shape)), k, v
+    return _joined(result), k, v

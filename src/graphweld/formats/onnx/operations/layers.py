@@ -134,9 +134,10 @@ def layer_normalization(
 
 @rule("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(X: Value, scale: Value, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
-    x = _stashed(X, stash_type)
-    power = ops.mean(x * x, axes=range(axis_of(axis, X.rank), X.rank), keepdims=True)
-    return ops.cast(x * (1 / ops.sqrt(power + epsilon)), scale.dtype) * scale
+    x, axes = _stashed(X, stash_type), range(axis_of(axis, X.rank), X.rank)
+    if x.dtype == scale.dtype:
+        return ops.rms_norm(x, scale, axes=axes, epsilon=epsilon)
+    return ops.cast(ops.rms_norm(x, axes=axes, epsilon=epsilon), scale.dtype) * scale  # ONNX rounds before it scales
 
 
 @rule("InstanceNormalization")
