@@ -53,7 +53,7 @@ def outcome(case):
 
 
 def test_a_sample_of_the_node_cases():
-    outcomes = {case.name: outcome(case) for case in node_cases()[::25]}
+    outcomes = {case.name: outcome(case) for case in node_cases()[::5]}
     assert [name for name, result in outcomes.items() if result == "wrong"] == []
     assert list(outcomes.values()).count("passed") >= 0.9 * len(outcomes)
 

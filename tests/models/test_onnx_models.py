@@ -12,11 +12,12 @@ import torch
 import transformers
 
 import graphweld as gw
-from graphweld.formats import hub
 from tests.formats.onnx.peer import assert_agrees, peer
 from tests.graphs import assert_close, normal
+from tests.models.hub import downloaded, pretrained
 
-pytestmark = [pytest.mark.exhaustive, pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
+SLOW = pytest.mark.exhaustive
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TOKENS = ["input_ids", "attention_mask", "token_type_ids"]
@@ -46,9 +47,9 @@ def assert_matches(model, module, inputs):
         assert_close(model(*inputs)[0], module(*inputs), 1e-3)
 
 
-@pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
+@pytest.mark.parametrize("name", ["microsoft/resnet-50", pytest.param("google/vit-base-patch16-224", marks=SLOW)])
 def test_image_classifier(name, tmp_path):
-    module = Wrapped(transformers.AutoModelForImageClassification.from_pretrained(name), lambda m, x: m(x).logits)
+    module = Wrapped(pretrained(transformers.AutoModelForImageClassification, name), lambda m, x: m(x).logits)
     image = torch.from_numpy(normal(1, 3, 224, 224))
     path = exported(tmp_path, module, [image])
     assert_matches(gw.compile(gw.load(path), threads=1), module, [image])
@@ -57,12 +58,14 @@ def test_image_classifier(name, tmp_path):
     assert int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 < 2.5 * path.stat().st_size + 300e6
 
 
+@SLOW
 def test_whisper_encoder(tmp_path):
-    encoder = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+    encoder = pretrained(transformers.WhisperModel, "openai/whisper-tiny").encoder
     module, mels = Wrapped(encoder, lambda m, x: m(x).last_hidden_state), torch.from_numpy(normal(1, 80, 3000))
     assert_matches(gw.compile(gw.load(exported(tmp_path, module, [mels], dynamo=True)), threads=1), module, [mels])
 
 
+@SLOW
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_minilm_compiles_once_for_padded_batches_of_every_length(dynamo, tmp_path):
     def batch(rows, length):
@@ -70,7 +73,7 @@ def test_minilm_compiles_once_for_padded_batches_of_every_length(dynamo, tmp_pat
         return torch.randint(30000, (rows, length)), mask.long(), torch.zeros(rows, length).long()
 
     torch.manual_seed(0)
-    module = Wrapped(transformers.AutoModel.from_pretrained(MINILM), lambda m, *x: m(*x).last_hidden_state)
+    module = Wrapped(pretrained(transformers.AutoModel, MINILM), lambda m, *x: m(*x).last_hidden_state)
     path = exported(tmp_path, module, batch(2, 9), {name: {0: "batch", 1: "length"} for name in TOKENS}, dynamo)
     model = gw.compile(gw.load(path), threads=1)
     for length in range(1, 101):
@@ -85,8 +88,8 @@ def test_distilgpt2_decodes_with_a_cache(tmp_path):
         logits = model(input_ids=ids, attention_mask=mask, past_key_values=cache, use_cache=True).logits
         return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
 
-    gpt = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    prompt = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")("A compiler is", return_tensors="pt")
+    gpt = pretrained(transformers.AutoModelForCausalLM, "distilbert/distilgpt2")
+    prompt = pretrained(transformers.AutoTokenizer, "distilbert/distilgpt2")("A compiler is", return_tensors="pt")
     expected = gpt.generate(**prompt, max_new_tokens=20, do_sample=False)[0].tolist()
     example = [torch.ones(1, 3).long(), torch.ones(1, 8).long(), *(torch.zeros(1, 12, 5, 64) for _ in range(12))]
     axes = {"ids": {1: "length"}, "mask": {1: "total"}} | {f"past_{at}": {2: "past"} for at in range(12)}
@@ -101,8 +104,8 @@ def test_distilgpt2_decodes_with_a_cache(tmp_path):
 @pytest.mark.parametrize(("file", "tolerance"), [("model.onnx", 1e-3), ("model_quantized.onnx", 0.1)])
 def test_minilm_from_the_hub(file, tolerance):
     """One rounding that falls the other way moves a dynamically quantised model by several of its steps."""
-    sentences = transformers.AutoTokenizer.from_pretrained(MINILM)(["Hello there, world.", "Hi"], padding=True)
-    path = hub.fetch(f"hf://Xenova/all-MiniLM-L6-v2/onnx/{file}")
+    sentences = pretrained(transformers.AutoTokenizer, MINILM)(["Hello there, world.", "Hi"], padding=True)
+    path = downloaded(f"hf://Xenova/all-MiniLM-L6-v2/onnx/{file}")
     assert_agrees(path, [np.array(sentences[name]) for name in TOKENS], tolerance=tolerance)
 
 

@@ -43,8 +43,7 @@ def test_training(make):
     check_training(module.train(make is architectures.resnet), *inputs)
 
 
-@SLOW
-@tiny_and_real
+@pytest.mark.parametrize("real", [pytest.param(False, marks=SLOW), True], ids=["tiny", "real"])
 def test_an_archive_takes_any_batch_and_length(real, tmp_path):
     module, inputs = architectures.minilm(real)
     sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=512)}
@@ -75,7 +74,6 @@ def speech_like(seconds):
     return (0.1 * voice * np.maximum(np.sin(2 * time), 0) + noise).astype(np.float32)
 
 
-@SLOW
 @torch.no_grad()
 def test_silero_vad_over_a_minute():
     path = importlib.metadata.distribution("silero-vad").locate_file("silero_vad/data/silero_vad.jit")

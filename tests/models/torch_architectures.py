@@ -3,6 +3,8 @@
 import torch
 import transformers as hf
 
+from tests.models.hub import pretrained
+
 _ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
 
 
@@ -20,7 +22,7 @@ class Named(torch.nn.Module):
 
 def resnet(real):
     if real:
-        model = hf.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+        model = pretrained(hf.ResNetForImageClassification, "microsoft/resnet-50")
     else:
         model = hf.ResNetForImageClassification(hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1]))
     return Named(model, "pixel_values"), (torch.randn(1, 3, 224, 224) if real else torch.randn(2, 3, 32, 32),)
@@ -28,7 +30,7 @@ def resnet(real):
 
 def minilm(real):
     if real:
-        model = hf.BertModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+        model = pretrained(hf.BertModel, "sentence-transformers/all-MiniLM-L6-v2")
     else:
         model = hf.BertModel(hf.BertConfig(vocab_size=99, **_ENCODER))
     return Named(model, "input_ids", "attention_mask"), padded(3, 9)
@@ -41,7 +43,7 @@ def padded(batch, length):
 
 def vit(real):
     if real:
-        model = hf.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+        model = pretrained(hf.ViTForImageClassification, "google/vit-base-patch16-224")
     else:
         model = hf.ViTForImageClassification(hf.ViTConfig(image_size=16, patch_size=8, **_ENCODER))
     return Named(model, "pixel_values"), (torch.randn(1, 3, *[model.config.image_size] * 2),)
@@ -49,7 +51,7 @@ def vit(real):
 
 def whisper_encoder(real):
     if real:
-        model = hf.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+        model = pretrained(hf.WhisperModel, "openai/whisper-tiny").encoder
     else:
         sizes = {"d_model": 12, "encoder_layers": 1, "encoder_ffn_dim": 24, "max_source_positions": 10}
         model = hf.models.whisper.modeling_whisper.WhisperEncoder(hf.WhisperConfig(**sizes))
@@ -58,7 +60,7 @@ def whisper_encoder(real):
 
 def gpt2(real):
     if real:
-        return hf.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2").eval()
+        return pretrained(hf.GPT2LMHeadModel, "distilbert/distilgpt2").eval()
     sizes = {"vocab_size": 999, "n_embd": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.5}
     return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).eval()
 

@@ -18,13 +18,18 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 import graphweld as gw
 from graphweld.torch.partition import assemble, partition
 
-pytestmark = pytest.mark.exhaustive
-
 WAYS = ("compile", "export", "gradient")
 SAMPLES = 4  # of each operation, evenly spread over those that PyTorch has
 # Their results are random or undefined, so that there is nothing to compare.
 UNREPEATABLE = ("empty", "rand", "dropout", "bernoulli", "normal", "uniform", "multinomial", "exponential", "cauchy")
 UNREPEATABLE += ("geometric", "rrelu", "lowrank", "resize", "fractional", "multi_head_attention")
+# The fixed sample that `make test` runs: a few of each family.
+_LAYERS = """avg_pool2d batch_norm conv2d conv_transpose1d cross_entropy gelu group_norm hardswish interpolate.bilinear
+    layer_norm linear max_pool2d pad.reflect silu"""
+_OTHERS = """add amax argmax baddbmm cat clamp cumsum div.floor_rounding einsum flip gather index_put index_select
+    log_softmax masked_fill matmul mean permute pow remainder repeat roll scatter_add sigmoid slice_scatter softmax sort
+    split topk tril var where"""
+COMMON = [*(f"nn.functional.{name}" for name in _LAYERS.split()), *_OTHERS.split()]
 
 
 def operations():
@@ -36,14 +41,20 @@ def operations():
             yield info, dtypes[0]
 
 
+def allocated(allocate, array):
+    """The array in the memory of a new tensor, whose axes may lie in another order."""
+    tensor, _ = allocate(array.shape)
+    tensor.as_strided([array.size], [1]).copy_(torch.from_numpy(np.array(array).ravel()))
+    return tensor
+
+
 def interpreted(graph):
     class Interpreted:
         inputs, outputs = graph.inputs, graph.outputs
 
         def _function(self, allocators):
             def run(*arguments):
-                results = gw.interpret(graph, *arguments)
-                return [torch.from_numpy(np.array(result)) for result in results]
+                return [*map(allocated, allocators, gw.interpret(graph, *arguments))]
 
             return run
 
@@ -112,6 +123,14 @@ def survey(way, names=()):
             yield info.full_name, verdicts
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_the_operations_that_models_use_most_are_right(way):
+    verdicts = dict(survey(way, COMMON))
+    assert way == "gradient" or verdicts.keys() == set(COMMON)
+    assert {name: found for name, found in verdicts.items() if {kind for kind, _ in found} != {"right"}} == {}
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("way", WAYS)
 def test_none_is_wrong(way):
     verdicts = [(name, *verdict) for name, found in survey(way) for verdict in found]
