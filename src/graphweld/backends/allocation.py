@@ -25,13 +25,14 @@ def first_fit(blocks: Sequence[tuple[int, range]]) -> list[int]:
     """
     # Two lifetimes overlap if one holds the other's start. A segment tree over time answers both questions.
     leaves = max((life.stop for _, life in blocks), default=0)
+    height = max((len(life) for _, life in blocks), default=0).bit_length()  # no higher node fits in a lifetime
     spanning: dict[int, _Stretches] = defaultdict(list)  # the blocks that live through all of a node's times
     starting: dict[int, _Stretches] = defaultdict(list)  # the blocks that start at one of them
     ends: list[tuple[int, int]] = []  # a heap of (time, offset)
     offsets = []
     for size, life in blocks:
         cover = [*_cover(leaves + life.start, leaves + life.stop)]
-        path = [(leaves + life.start) >> up for up in range((leaves + life.start).bit_length())]
+        path = [(leaves + life.start) >> up for up in range(height)]
         taken = [*filter(None, [*map(spanning.get, path), *map(starting.get, cover)])]
         if sum(map(len, taken)) <= _MOST_SEARCHED:
             offset = _first_gap(taken, size)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 
@@ -33,6 +34,7 @@ class FrameLayout:
         self.plan = plan
         self.symbols: dict[str, int] = {}
         self.faults: dict[Fault, int] = {}
+        self._shape_starts = [0, *itertools.accumulate(type.rank for type in (*plan.inputs, *plan.outputs))]
 
     def word(self, symbol: str) -> int:
         return self.symbols.setdefault(symbol, Word.SIZES + len(self.symbols))
@@ -51,7 +53,7 @@ class FrameLayout:
         k.draft().resolve = lambda name: k.define(name, frame[self.word(name)])
 
     def report_shape(self, frame: Pointer, output: int) -> None:
-        first = sum(type.rank for type in (*self.plan.inputs, *self.plan.outputs[:output]))
+        first = self._shape_starts[len(self.plan.inputs) + output]
         for at, size in enumerate(self.plan.outputs[output].shape, first):
             _shapes(frame)[at] = dims.maximum(size, 0)
 
