@@ -68,6 +68,20 @@ def test_the_standard_operators_with_variable_lengths():
     assert (names.count("attention"), names.count("rotary"), names.count("matmul")) == (1, 1, 0)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "options", "problem"),
+    [
+        ([real(1, 2, 3, 4), real(2, 3, 4), real(2, 3, 4)], {}, "rank 3 or of rank 4"),
+        ([real(1, 3, 4)] * 3, {}, "needs q_num_heads"),
+        ([real(1, 2, 3, 4)] * 3, {"left_window_size": -2}, "window size"),
+        ([*[real(1, 2, 3, 4)] * 3, None, real(1, 2, 3, 4)], {}, "together"),
+    ],
+)
+def test_a_malformed_standard_attention_is_refused(inputs, options, problem):
+    with pytest.raises(gw.Error, match=problem):
+        read(node_of("Attention", inputs, opset=25, **options)[0])
+
+
 def grouped(length, past, lasts, total=None):
     batch = len(lasts)
     new, cache = [real(batch, length, n) for n in (128, 64, 64)], [real(batch, 2, past, 32) for _ in range(2)]

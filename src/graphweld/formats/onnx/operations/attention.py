@@ -70,6 +70,10 @@ def standard_attention(
 ) -> tuple[Value, ...]:
     if (past_key is None) != (past_value is None) or (past_key and nonpad_kv_seqlen):
         raise GraphError("Attention takes past_key and past_value together, and not with nonpad_kv_seqlen")
+    if {Q.rank, K.rank, V.rank} not in ({3}, {4}):
+        raise GraphError(f"Attention needs three tensors of rank 3 or of rank 4, not {Q.type}, {K.type} and {V.type}")
+    if min(left_window_size, right_window_size) < -1:
+        raise GraphError("a window size of Attention must be -1 for no limit, or at least 0")
     if Q.rank == 3 and not (q_num_heads and kv_num_heads):
         raise GraphError("Attention on tensors of rank 3 needs q_num_heads and kv_num_heads")
     q, k, v = (Q, K, V) if Q.rank == 4 else map(_heads, (Q, K, V), (q_num_heads, kv_num_heads, kv_num_heads))
