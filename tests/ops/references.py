@@ -38,7 +38,7 @@ def _shift(function):
     return shift
 
 
-def _conv(x, weight, strides=None, pads=None, dilations=None, groups=1):
+def _conv(x, weight, strides=None, pads=None, dilations=None, groups=1, accumulator=None):
     function = (F.conv1d, F.conv2d, F.conv3d)[x.dim() - 3]
     return function(_pad(x.double(), pads), weight.double(), None, strides or 1, 0, dilations or 1, groups)
 
@@ -137,8 +137,33 @@ def _rotary(x, cos, sin, interleaved=False):
     return result
 
 
-_SAME_NAME = """abs add atan2 ceil cos erf erfc exp expm1 floor less less_equal log log1p matmul maximum minimum mul neg
+_SAME_NAME = """abs add atan2 ceil cos erf erfc exp expm1 floor less less_equal log log1p maximum minimum mul neg
 not_equal pow relu reshape round sigmoid sin sqrt sub tanh trunc"""
+
+
+def _per_element(parameter, x, axis, blocks):
+    if parameter is None or not parameter.ndim:
+        return 0 if parameter is None else parameter.double()
+    for at, block in enumerate(blocks or ()):
+        parameter = parameter.repeat_interleave(block, at).narrow(at, 0, x.shape[at])
+    return (parameter if axis is None else parameter.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))).double()
+
+
+def _quantize(x, scale, zero=None, *, dtype, axis=None, blocks=None, limits=None, ties_away=False, reciprocal=False):
+    steps = x * _per_element(scale, x, axis, blocks) ** (1 if reciprocal else -1)
+    whole = steps.sign() * (steps.abs() + 0.5).floor() if ties_away else steps.round()
+    return (whole + _per_element(zero, x, axis, blocks)).clamp(*limits or (np.iinfo(dtype).min, np.iinfo(dtype).max))
+
+
+def _dequantize(x, scale, zero=None, *, dtype, axis=None, blocks=None):
+    return (x.double() - _per_element(zero, x, axis, blocks)) * _per_element(scale, x, axis, blocks)
+
+
+def _unpack(x, bits, shape, signed=False):
+    number = int.from_bytes(x.numpy().tobytes(), "little")
+    fields = np.array([(number >> (at * bits)) % 2**bits for at in range(math.prod(shape))]).reshape(shape)
+    return np.where(signed & (fields >= 2 ** (bits - 1)), fields - 2**bits, fields)
+
 
 REFERENCES = {name: getattr(torch, name) for name in _SAME_NAME.split()} | {
     "arg_reduce": lambda x, kind, axis: getattr(torch, f"arg{kind}")(x.double(), axis),
@@ -171,6 +196,11 @@ REFERENCES = {name: getattr(torch, name) for name in _SAME_NAME.split()} | {
     "pad": _pad,
     "pool": _pool,
     "reduce": _reduce,
+    "matmul": lambda a, b, accumulator=None: a.double() @ b.double(),
+    "quantize": _quantize,
+    "dequantize": _dequantize,
+    "unpack": _unpack,
+    "compressed_weight": lambda x, name: x,
     "rem": torch.fmod,
     "scatter": _scatter,
     "select": torch.where,

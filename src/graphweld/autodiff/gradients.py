@@ -52,7 +52,7 @@ def with_weights_as_inputs(graph: Graph, names: Sequence[str]) -> Graph:
         lifted = {name: builder.parameter(types[name]) for name in names}
 
         def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-            if node.op in (ops.constant, ops.missing) and node.attrs["name"] in lifted:
+            if node.attrs.get("name") in lifted:
                 return [lifted[node.attrs["name"]]]
             return copy_node(node, inputs)
 
@@ -61,7 +61,7 @@ def with_weights_as_inputs(graph: Graph, names: Sequence[str]) -> Graph:
 
 
 def constant_types(graph: Graph) -> dict[str, TensorType]:
-    return graph.missing | {name: TensorType(array.shape, array.dtype) for name, array in graph.weights.items()}
+    return graph.missing | graph.weight_types
 
 
 def float_output(graph: Graph, output: int | str) -> int:

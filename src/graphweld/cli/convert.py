@@ -66,7 +66,7 @@ def convert(
     job.report |= {"dialect": dialect, "file": path and str(path), "text": None}
     if path is None:
         job.report["text"] = text = gw.dumps(graph, dialect)
-        if graph.weights:
+        if graph.weight_types:
             job.warn("the text may name weights that it does not hold; -o FILE writes them too")
         job.finish(text.rstrip("\n"))
     else:

@@ -103,11 +103,9 @@ class Job:
 
     def _matched(self, arrays: dict[str, Array]) -> dict[str, Array]:
         """The arrays that the model takes, in its dtypes. Others are left out, unless they look like mistakes."""
-        graph, weights = self.graph, self.graph.weights
+        graph, weights = self.graph, self.graph.weight_types
         where = Origin(str(self.source.inputs) if self.source.inputs else None)
-        types = graph.inputs | {
-            name: TensorType(weights[name].shape, weights[name].dtype) for name in graph.state if name in weights
-        }
+        types = graph.inputs | {name: weights[name] for name in graph.state if name in weights}
         if extra := [name for name in arrays if name not in types]:
             if constants := [name for name in extra if name in weights or name in graph.missing]:
                 raise InputError(
@@ -142,8 +140,7 @@ class Job:
         if self.source.random:
             self.use_stand_ins()
         self.graph.require_complete()
-        weights = self.graph.weights
-        self.given = {name: weights[name] for name in self.graph.state} | self.given
+        self.given = self.graph.initial_state | self.given
         self.graph = self.graph.exposed()
 
     def complete(self, sizes: Mapping[str, int] | None = None) -> dict[str, Array]:

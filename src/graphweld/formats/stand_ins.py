@@ -25,7 +25,7 @@ def comment(graph: Graph, mark: str) -> str:
 def marked(graph: Graph, given: Iterable[str]) -> Graph:
     """A file does not say which weights are made up, so all are taken to be. Some that are `given` are inputs."""
     notes = tuple(dict.fromkeys([*graph.notes, STAND_INS]))
-    return replace(graph, notes=notes, stand_ins=frozenset([*graph.weights, *graph.missing, *given]))
+    return replace(graph, notes=notes, stand_ins=frozenset([*graph.weight_types, *graph.missing, *given]))
 
 
 def warn(source: object, stacklevel: int) -> None:

@@ -63,11 +63,26 @@ class Graph:
 
     @property
     def weights(self) -> dict[str, Array]:
-        """The named constants that the graph contains, and the initial values of its state. They are read-only."""
-        named = (node.attrs for node in self.body.nodes if node.op is constant and node.attrs["name"] is not None)
-        initial = {name: array for name, array in self.state.items() if array is not None}
-        arrays = {attrs["name"]: attrs["value"] for attrs in named} | initial
-        return {name: _lent(array, name in self.stand_ins) for name, array in arrays.items()}
+        """The named constants that the graph contains, and the initial values of its state. They are read-only.
+
+        A compressed weight is expanded for the caller. The graph itself holds only its parts.
+        """
+        arrays = {name: _elements(value, {}) for name, value in self._named.items()}
+        return {name: _lent(array, name in self.stand_ins) for name, array in arrays.items()} | self.initial_state
+
+    @property
+    def initial_state(self) -> dict[str, Array]:
+        return {name: _lent(array, name in self.stand_ins) for name, array in self.state.items() if array is not None}
+
+    @property
+    def weight_types(self) -> dict[str, TensorType]:
+        """The types of `weights`, without the cost of expanding any."""
+        return {name: TensorType(x.shape, x.dtype) for name, x in (self._named | self.initial_state).items()}
+
+    @property
+    def _named(self) -> dict[str, Value]:
+        nodes = (node for node in self.body.nodes if node.op is not missing and node.attrs.get("name") is not None)
+        return {node.attrs["name"]: node.output for node in nodes}
 
     @property
     def is_from_files(self) -> bool:
@@ -79,7 +94,7 @@ class Graph:
         if self.is_from_files:
             return True
         constants = (node.attrs["value"] for node in self.body.walk() if node.op is constant)
-        return not (self.weights or any(self.provenance == "memory" or not _is_literal(x) for x in constants))
+        return not (self.weight_types or any(self.provenance == "memory" or not _is_literal(x) for x in constants))
 
     def with_body(self, body: Region) -> Graph:
         return replace(self, body=body)
@@ -93,7 +108,7 @@ class Graph:
         return replace(self, body=body, input_names=names, state={})
 
     def unused_name(self, name: str) -> str:
-        taken = {*self.input_names, *self.output_names, *self.weights, *self.missing}
+        taken = {*self.input_names, *self.output_names, *self.weight_types, *self.missing}
         return next(candidate for n in range(len(taken) + 1) if (candidate := name + "_" * n) not in taken)
 
     def bind(self, values: Mapping[str, Any]) -> Graph:
@@ -105,7 +120,7 @@ class Graph:
 
     def adopt(self, values: Mapping[str, Array]) -> Graph:
         """`bind` without the copies, for arrays that nothing will change."""
-        known = {name: TensorType(a.shape, a.dtype) for name, a in self.weights.items()} | self.missing | self.inputs
+        known = self.weight_types | self.missing | self.inputs
         arrays = {name: conform(name, value, known) for name, value in values.items()}
         sizes = dims.solve(
             [size for name in arrays for size in known[name].shape], [n for a in arrays.values() for n in a.shape]
@@ -117,7 +132,7 @@ class Graph:
         state = {**self.state, **{name: arrays.pop(name) for name in self.written if name in arrays}}
 
         def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-            if node.op in (constant, missing) and (name := node.attrs["name"]) in arrays:
+            if (name := node.attrs.get("name")) in arrays:
                 return [constant(arrays[name], name=name)]
             return copy(node, inputs)
 
@@ -184,6 +199,16 @@ def is_setting(value: Any) -> bool:
 def _is_literal(array: Array) -> bool:
     """A weight need have no name, so only one number, or a shape's worth of whole ones, counts as program text."""
     return without_repeats(array).size <= (_MOST_AXES if array.dtype == I64 else 1)
+
+
+def _elements(value: Value, arguments: Mapping[Value, Array]) -> Array:
+    """The array of a constant, or of a compressed weight."""
+    if (node := value.node) is None:
+        return arguments[value]
+    operands = [_elements(operand, arguments) for operand in node.inputs]
+    if body := node.op.decomposition(*(operand.type for operand in node.inputs), **node.attrs):
+        return _elements(body.results[0], dict(zip(body.params, operands)))
+    return np.asarray(node.op.evaluate(*operands, **node.attrs))
 
 
 def _lent(array: Array, is_stand_in: bool) -> Array:

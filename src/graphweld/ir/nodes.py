@@ -40,6 +40,10 @@ class Op:
         """The results in NumPy, which define the operation. Symbols in `attrs` have been replaced by their values."""
         raise NotImplementedError
 
+    def decomposition(self, *types: TensorType, **attrs: Any) -> Region | None:
+        """The other operations that define a composite. A primitive has none."""
+        return None
+
     def samples(self) -> Iterable[Any]:
         """Calls that exercise the operation."""
         return ()

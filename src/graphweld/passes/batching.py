@@ -16,6 +16,8 @@ Rule = Callable[..., Sequence[Value]]  # (node, frames, *operands), where an ope
 
 def can_batch(node: Node, steady: Container[Value]) -> bool:
     """Whether `batched` serves a primitive, of whose operands those in `steady` are the same for every frame."""
+    if "accumulator" in node.attrs:
+        return False
     if node.op in (ops.conv, ops.pad):
         return node.inputs[1] in steady
     return node.op in _RULES or isinstance(node.op, ops.Elementwise)

@@ -4,7 +4,8 @@
 before: mul(x, sqrt(add(3, 1)))
 after:  mul(x, 2)
 
-Views of a weight stay NumPy views of it. Nothing is folded that would widen a 16-bit weight or fill much new memory.
+Views of a weight stay NumPy views of it. `RULES` fold nothing that would widen a 16-bit or a quantised weight, or fill
+much new memory. The kernels have no use yet for quantised weights, so lowering expands them with `DECOMPRESSION`.
 """
 
 from __future__ import annotations
@@ -15,21 +16,32 @@ from typing import Any
 import numpy as np
 
 from graphweld import ops
-from graphweld.constants import broadcast_literal, fold, is_foldable, is_large, narrow_source, splat_value, unbroadcast
+from graphweld.constants import (
+    broadcast_literal,
+    evaluate,
+    fold,
+    is_foldable,
+    is_large,
+    literal,
+    narrow_source,
+    splat_value,
+    unbroadcast,
+)
 from graphweld.errors import Error
-from graphweld.ir import Array, DType, Node, Op, Value
+from graphweld.ir import Array, DType, Node, Op, Region, Value
 from graphweld.ir.copying import copy_node
-from graphweld.ir.types import I64, NARROW_FLOATS
-from graphweld.passes.rewriter import Rules
+from graphweld.ir.types import I8, I64, NARROW_FLOATS, U8
+from graphweld.passes.rewriter import Rules, rewrite
 from graphweld.passes.speculation import can_fail
 
-RULES = Rules()
+RULES, DECOMPRESSION = Rules(), Rules()
 
 # A fold may always make this many elements. Past it, the result may be at most `_GROWTH` times its operands' size.
 _FREE_ELEMENTS = 1 << 18
 _GROWTH = 2
 
 _MOVES = (ops.reshape, ops.transpose, ops.slice, ops.gather, ops.concat, ops.pad)
+_DECOMPRESSING = (ops.dequantize, ops.unpack, ops.compressed_weight)
 
 
 @RULES.on(ops.Elementwise)
@@ -71,7 +83,7 @@ def drop_passing_check(node: Node) -> Sequence[Value] | None:
 
 @RULES.on(Op)
 def fold_constants(node: Node) -> Sequence[Value] | None:
-    if node.op in (ops.constant, ops.broadcast):
+    if node.op in (ops.constant, ops.broadcast) or _decompresses(node):
         return None
     arrays: list[Array] = []
     for value in node.inputs:
@@ -97,3 +109,23 @@ def fold_constants(node: Node) -> Sequence[Value] | None:
     if any(a is not b and not np.array_equal(a, b.astype(a.dtype), equal_nan=True) for a, b in zip(results, stored)):
         return None
     return [ops.constant(array) for array in stored]
+
+
+def decompress_weights(region: Region) -> Region:
+    """Expands each quantised weight straight to its own type, which its decomposition would not do for 16 bits."""
+    is_compressed = any(node.op in _DECOMPRESSING for node in region.walk())
+    return rewrite(region, Rules(RULES, DECOMPRESSION)) if is_compressed else region
+
+
+@DECOMPRESSION.on(ops.cast, *_DECOMPRESSING)
+def decompress(node: Node) -> Value | None:
+    if not _decompresses(node) or any(literal(value) is None for value in node.inputs):
+        return None
+    return ops.constant(evaluate(node.output))
+
+
+def _decompresses(node: Node) -> bool:
+    if node.op is not ops.cast:
+        return node.op in _DECOMPRESSING
+    array = literal(node.inputs[0])
+    return array is not None and array.dtype in (I8, U8) and is_large(array) and node.output.dtype.itemsize > 1

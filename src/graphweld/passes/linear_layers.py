@@ -22,6 +22,8 @@ class LinearLayer:
 
     @classmethod
     def of(cls, node: Node) -> LinearLayer | None:
+        if "accumulator" in node.attrs:
+            return None  # its weights stay narrow, so nothing is folded into them
         if node.op is ops.conv:
             return cls(node, 0, 1)
         if node.op is ops.matmul:

@@ -44,6 +44,6 @@ def _rows_taken(matmul: Node) -> Node | None:
 def _multiply_first(node: Node) -> Value | None:
     if (part := _rows_taken(node)) is None:
         return None
-    whole = ops.matmul(part.inputs[0], node.inputs[1])  # the engine merges the equal ones
+    whole = ops.matmul(part.inputs[0], node.inputs[1], **node.attrs)  # the engine merges the equal ones
     sizes = *part.attrs["sizes"][:-1], whole.shape[-1]
     return ops.reshape(ops.slice(whole, part.attrs["starts"], sizes, part.attrs["steps"]), node.output.shape)

@@ -37,6 +37,8 @@ _RULES = Rules(
     loop_invariant_code_motion.RULES,
 )
 
+_LOWERING_RULES = Rules(_RULES, constant_folding.DECOMPRESSION)
+
 # Trimming one loop can leave the one before it, or one inside it, with results that nothing needs.
 _DEAD_CODE_ROUNDS = 4
 
@@ -44,9 +46,10 @@ _DEAD_CODE_ROUNDS = 4
 def optimize(graph: Graph) -> Graph:
     """An equivalent graph, after the rewrites that help on any machine and under any precision.
 
-    Inputs, outputs and missing constants stay as they are. A weight that is folded into another loses its name.
+    Inputs, outputs and missing constants stay as they are, and quantised weights stay integers. A weight that is folded
+    into another loses its name.
     """
-    body = _simplify(graph.body)
+    body = _simplify(graph.body, _RULES)
     while rewrites := composite_recognition.find_rewrites(body):  # a norm first, and then its scale
         body = rewrite(body, _RULES, rewrites, consume=True)
     if stale := stale_names(graph.body, body):
@@ -58,11 +61,12 @@ def lower(graph: Graph, precision: str = "default") -> Graph:
     """The graph as the compiler wants it: optimised, made of primitives, and with no 16-bit arithmetic."""
     if precision not in PRECISIONS:
         raise InputError(f"there is no precision {precision!r}", remedy=f"Choose one of {', '.join(PRECISIONS)}.")
-    return graph.with_body(_simplify(widen(graph.body, strict=precision == "strict")))
+    body = constant_folding.decompress_weights(graph.body)
+    return graph.with_body(_simplify(widen(body, strict=precision == "strict"), _LOWERING_RULES))
 
 
-def _simplify(original: Region) -> Region:
-    body = rewrite(original, _RULES)
+def _simplify(original: Region, rules: Rules) -> Region:
+    body = rewrite(original, rules)
     for module in (dead_code_elimination, matmul_batching, scale_bias_fusion, horizontal_fusion):
         for _ in range(_DEAD_CODE_ROUNDS if module is dead_code_elimination else 1):
             if not (rewrites := module.find_rewrites(body)):

@@ -157,7 +157,7 @@ def share_repeated_matrix(node: Node) -> Value | None:
     a, b = node.inputs
     if b.rank == 2 or _aligned_shape(b) != (*[1] * (b.rank - 2), *b.shape[-2:]):
         return None
-    return ops.matmul(a, ops.reshape(unbroadcast(b), b.shape[-2:]))
+    return ops.matmul(a, ops.reshape(unbroadcast(b), b.shape[-2:]), **node.attrs)
 
 
 def _aligned_shape(value: Value) -> tuple[Dim, ...]:

@@ -9,7 +9,7 @@ import pytest
 
 import graphweld as gw
 from graphweld import ops
-from graphweld.formats.gwm.operations import OPERATIONS, Choice, Nullable
+from graphweld.formats.gwm.operations import OPERATIONS, WIDENING, Choice, Nullable
 from graphweld.ir import Op
 from graphweld.ops.windows import Window
 from tests.graphs import assert_close
@@ -36,11 +36,13 @@ def test_the_table_is_the_documented_one():
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_an_operation_still_has_its_stored_attributes(name):
-    op = Op.by_name[name]
+    op = Op.by_name[name.removeprefix(WIDENING)]
     parameters = inspect.signature(op.function if isinstance(op, ops.Composite) else op.infer).parameters.values()
     attributes = {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
     if op in (ops.conv, ops.pool):
         attributes |= set(Window._fields[op is ops.conv :])
+    if name in ("matmul", "conv"):
+        attributes.remove("accumulator")
     assert attributes == OPERATIONS[name].attributes.keys()
 
 

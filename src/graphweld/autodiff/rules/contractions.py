@@ -25,9 +25,14 @@ def product_like(like: Value, a: Value, b: Value) -> Value:
     return a @ b
 
 
-@derivative(ops.matmul)
-def _matmul(node: Node, at: int, g: Value) -> Value:
-    a, b = node.inputs
+@derivative(ops.matmul, ops.conv)
+def _product(node: Node, at: int, g: Value) -> Value:
+    """A cotangent is summed in the accumulator's type, and rounded once to its operand's."""
+    a, b = (ops.cast(x, g.dtype) for x in node.inputs)
+    return ops.cast(_matmul(a, b, at, g) if node.op is ops.matmul else _conv(node, a, b, at, g), node.inputs[at].dtype)
+
+
+def _matmul(a: Value, b: Value, at: int, g: Value) -> Value:
     if at == 0:
         return product_like(a, g, ops.swap_axes(b))
     if b.rank == 2:
@@ -35,9 +40,8 @@ def _matmul(node: Node, at: int, g: Value) -> Value:
     return product_like(b, ops.swap_axes(a), g)
 
 
-@derivative(ops.conv)
-def _conv(node: Node, at: int, g: Value) -> Value:
-    (x, weight), groups = node.inputs, node.attrs["groups"]
+def _conv(node: Node, x: Value, weight: Value, at: int, g: Value) -> Value:
+    groups = node.attrs["groups"]
     window = Window(weight.shape[2:], *(node.attrs[key] for key in ("strides", "pads", "dilations")))
     if 0 in g.shape or 0 in x.shape:
         return zeros_like(node.inputs[at])

@@ -56,6 +56,7 @@ _BINARY = "add sub mul div rem pow maximum minimum atan2 bit_and bit_or bit_xor 
 _COMPARISONS = "equal not_equal less less_equal"
 _COMBINE = Choice(("sum", "prod", "max", "min"))
 _WINDOW = {"strides": Kind.INTEGERS, "pads": Kind.PADS, "dilations": Kind.INTEGERS}
+_AFFINE = {"dtype": Kind.DTYPE, "axis": Nullable(Kind.INTEGER), "blocks": Nullable(Kind.INTEGERS)}
 
 OPERATIONS: dict[str, Signature] = {
     "constant": _row("", value=Kind.ARRAY, name=Nullable(Kind.TEXT)),
@@ -118,4 +119,14 @@ OPERATIONS: dict[str, Signature] = {
         grouped=Kind.FLAG,
         safe=Kind.FLAG,
     ),
+    "widening_matmul": _row("a b", accumulator=Kind.DTYPE),
+    "widening_conv": _row("x weight", groups=Kind.COUNT, **_WINDOW, accumulator=Kind.DTYPE),
+    "quantize": _row(
+        "x scale zero_point?", **_AFFINE, limits=Nullable(Kind.INTEGERS), ties_away=Kind.FLAG, reciprocal=Kind.FLAG
+    ),
+    "dequantize": _row("x scale zero_point?", **_AFFINE),
+    "unpack": _row("x", bits=Kind.COUNT, shape=Kind.INTEGERS, signed=Kind.FLAG),
+    "compressed_weight": _row("x", name=Nullable(Kind.TEXT)),
 }
+
+WIDENING = "widening_"  # before the name of a matmul or a conv that has an accumulator

@@ -22,8 +22,7 @@ def read(data: Buffer, request: Request) -> Graph:
     if "weights" in archive.sections:
         release(data, archive.sections["weights"])
     graph = decode(archive.sections["graph"].tobytes(), archive.sections["constants"])
-    weights = graph.weights
-    state = {name: weights[name] for name in graph.state}
+    state = graph.initial_state
     state = {name: array for name, array in (state | archive.state(state)).items() if name not in request.shapes}
     graph = graph.exposed()
     with Assembly(request) as assembly:

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from graphweld import ops
 from graphweld.errors import ReadError, UnsupportedError
+from graphweld.formats.known import known
 from graphweld.formats.mil.blobs import Blobs
-from graphweld.formats.mil.dtypes import dtype_holding, from_bytes, stored_size
+from graphweld.formats.mil.dtypes import PACKED_BITS, dtype_holding, from_bytes, stored_size
 from graphweld.formats.mil.operations import OPERATIONS
 from graphweld.formats.mil.syntax import Blob, Literal, Type
 from graphweld.formats.printed import Printed
 from graphweld.formats.reading import Assembly
 from graphweld.interpreter import Interpreter
-from graphweld.ir import Array, Builder, Value
+from graphweld.ir import Array, Builder, Value, current
 from graphweld.ir.types import BOOL, FLOATS
+
+_AFFINE = ("constexpr_affine_dequantize", "constexpr_blockwise_shift_scale")  # the other forms are expanded
 
 
 class Constants:
@@ -36,21 +40,25 @@ class Constants:
         if isinstance(data, Blob):
             return self._weight(name, data, shape, declared.element)
         array = _array(data, shape, declared.element)
+        if isinstance(data, bytes) and declared.element in PACKED_BITS:
+            return _unpacked(array, shape, declared.element)
         return ops.constant(array, name=name) if array.ndim and array.dtype in FLOATS and not is_operand else array
 
-    def expand(self, operation: str, arguments: Mapping[str, Any]) -> list[Array] | None:
-        """A compressed weight's arrays, or None if a part of it is missing or the user has replaced one."""
-        parts = dict(arguments)
-        for key, operand in arguments.items():
-            if isinstance(operand, Value):
-                node = operand.made_by(ops.constant)
-                if node is None or node.attrs["name"] in self._assembly.request.weights:
-                    return None
-                parts[key] = node.attrs["value"]
+    def compressed(self, operation: str, arguments: Mapping[str, Any], names: Sequence[str]) -> list[Value] | None:
+        """The named results of a `constexpr_` operation, or None if a part is missing or the user has replaced one."""
+        parts = {key: x for key, x in arguments.items() if isinstance(x, Value)}
+        for x in parts.values():
+            node = x.made_by(ops.constant, ops.compressed_weight, ops.unpack)
+            if node is None or node.attrs.get("name") in self._assembly.request.weights:
+                return None
+        if operation in _AFFINE:
+            with self._assembly:  # a weight lives in the outermost region
+                return [ops.compressed_weight(OPERATIONS.apply(operation, (), arguments), name=names[0])]
         with Builder() as builder:
-            found = OPERATIONS.apply(operation, (), parts)
+            found = OPERATIONS.apply(operation, (), {**arguments, **{key: known(x) for key, x in parts.items()}})
             region = builder.finish(found if isinstance(found, list) else [found])
-        return Interpreter("strict").run(region, ())
+        arrays = Interpreter("strict").run(region, ())
+        return [ops.constant(array, name=name) for array, name in zip_longest(arrays, names[: len(arrays)])]
 
     def _weight(self, name: str, blob: Blob, shape: tuple[int, ...], element: str) -> Value:
         place = {key: self.evaluate(item, name) for key, item in blob.arguments.items() if isinstance(item, Literal)}
@@ -59,6 +67,9 @@ class Constants:
                 array = self._blobs.read(path, int(offset), shape, element)
             case _:
                 raise ReadError("a BLOBFILE needs a path and an offset")
+        if array is not None and element in PACKED_BITS:
+            with self._assembly:
+                return ops.compressed_weight(_unpacked(array, shape, element), name=name)
         if array is not None:
             return ops.constant(array, name=name)
         if name not in self._assembly.request.weights:
@@ -70,6 +81,13 @@ def printed_type(type: Type) -> Printed:
     if type.container is not None:
         raise UnsupportedError(f"a {type.container} is not supported here", remedy="Use tensors instead.")
     return Printed(type.shape, dtype_holding(type.element))
+
+
+def _unpacked(packed: Array, shape: tuple[int, ...], element: str) -> Value:
+    with current().root:
+        return ops.unpack(
+            ops.constant(packed), bits=PACKED_BITS[element], shape=shape, signed=element.startswith("int")
+        )
 
 
 def _array(data: Any, shape: tuple[int, ...], element: str) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -117,9 +116,10 @@ class _Program:
                 return self.while_loop(initial if isinstance(initial, tuple) else [initial], condition, body)
         if statement.blocks or operation in STRUCTURAL:
             raise ReadError(f"{operation} does not take {len(statement.blocks)} blocks and {list(arguments)}")
-        if operation.startswith("constexpr_") and (arrays := self.constants.expand(operation, arguments)):
-            names = itertools.chain((result.name for result in statement.results), itertools.repeat(None))
-            return [ops.constant(array, name=name) for array, name in zip(arrays, names)]
+        if operation.startswith("constexpr_"):
+            names = [result.name for result in statement.results] or [name]
+            if weights := self.constants.compressed(operation, arguments, names):
+                return weights
         if operation == "split":
             arguments |= _printed_split(statement, arguments)
         found = OPERATIONS.apply(operation, (), arguments, states=self.states)

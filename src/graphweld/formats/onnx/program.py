@@ -20,12 +20,12 @@ from graphweld.formats.onnx.functions import Functions, Opsets, operation_of, op
 from graphweld.formats.onnx.operations import OPERATIONS
 from graphweld.formats.onnx.operations.table import Subgraph
 from graphweld.formats.onnx.sizes import SHAPE_SIZED, as_tensor, deciding_inputs
-from graphweld.formats.onnx.tensors import WEIGHT, WIDENED, Storage, dtype_of, initializers
+from graphweld.formats.onnx.tensors import PACKED_BITS, WEIGHT, WIDENED, Storage, dtype_of, initializers
 from graphweld.formats.onnx.wire import REMEDY
 from graphweld.formats.reading import Assembly, unknown_operations
 from graphweld.formats.tables import NotKnownError
 from graphweld.ir import Array, Value, current
-from graphweld.ir.types import FLOATS
+from graphweld.ir.types import FLOATS, I8
 
 _READ_ONLY_TYPES = {"Shape", "Size", "SequenceLength", "OptionalHasElement", "Constant"}
 _READ_ONLY_VALUES = {"DequantizeLinear", "Cast", "com.microsoft.DequantizeLinear"}  # so a wider type does no harm
@@ -61,12 +61,18 @@ class Program:
             if self._weights[name][0] == tensor:
                 return self._weights[name][1]
             name = f"{stem}#{(count := count + 1)}"
-        if (array := self.storage.read(tensor)) is None:
+        is_packed = tensor.data_type in PACKED_BITS and np.prod(tensor.dims) > SHAPE_SIZED
+        if (array := self.storage.read_packed(tensor) if is_packed else self.storage.read(tensor)) is None:
             if name not in self.assembly.request.weights:
                 file = next(entry.value for entry in tensor.external_data if entry.key == "location")
                 self.assembly.note(f"{file} was not found, so the weights in it are missing")
             dtype = WIDENED.get(tensor.data_type) or dtype_of(tensor.data_type)
             value = self.assembly.absent_constant(name, tuple(tensor.dims), dtype)
+        elif is_packed:
+            bits, signed = PACKED_BITS[tensor.data_type], WIDENED[tensor.data_type] == I8
+            with self.assembly:  # a weight lives in the outermost region
+                integers = ops.unpack(ops.constant(array), bits=bits, shape=tuple(tensor.dims), signed=signed)
+                value = ops.compressed_weight(integers, name=name)
         else:
             value = self.constant(array, name, tensor.doc_string == WEIGHT)
         if value not in self._known:
@@ -91,6 +97,8 @@ class Program:
     def settled(self, value: Any) -> Any:
         """`value`, as a plain constant or a list of sizes if it is small and can be worked out."""
         if not isinstance(value, Value) or not value.type.is_static or value.type.size not in range(SHAPE_SIZED + 1):
+            return value
+        if value.made_by(ops.dequantize):  # even a small weight stays quantised
             return value
         if value not in self._known and (array := known(value)) is not None:
             if (node := value.made_by(ops.constant)) is None:

@@ -25,13 +25,14 @@ _HOLDERS = {f"{kind}Proto" for kind in ("Graph", "Function", "Node", "Attribute"
 
 WEIGHT = "weight"  # as a tensor's description, this keeps a scalar or a few integers from being taken for arithmetic
 
-# Quantised weights of these types are widened as they are read, which is exact.
+# Quantised weights of these types are seen in a wider type, which is exact.
 WIDENED: dict[int, DType] = {
     code: wide
     for code, name in _NAMES.items()
     for prefix, wide in {("int2", "int4"): I8, ("uint2", "uint4"): U8, ("float4", "float8"): F32}.items()
     if name.startswith(prefix)
 }
+PACKED_BITS = {code: int(_NAMES[code][-1]) for code, wide in WIDENED.items() if wide != F32}
 
 
 def dtype_of(code: int) -> DType:
@@ -67,6 +68,14 @@ class Storage:
         except (ValueError, TypeError, OverflowError) as error:
             problem = f"the data of {tensor.name or 'a tensor'} do not make a {dtype}{list(shape)}: {error}"
             raise ReadError(problem, remedy=REMEDY) from None
+
+    def read_packed(self, tensor: TensorProto) -> Array | None:
+        """The bytes of a tensor of 2- or 4-bit integers, or None if the file that holds them is absent."""
+        as_bytes = TensorProto()
+        as_bytes.CopyFrom(tensor)
+        as_bytes.data_type = TensorProto.UINT8
+        as_bytes.dims[:] = [(math.prod(tensor.dims) * PACKED_BITS[tensor.data_type] + 7) // 8]
+        return self.read(as_bytes)
 
     def read_sparse(self, tensor: SparseTensorProto) -> Array:
         values: Any = self.read(tensor.values)

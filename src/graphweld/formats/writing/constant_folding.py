@@ -14,7 +14,7 @@ from graphweld.ir.copying import copy_node, rebuild
 
 def folded(node: Node, most: int) -> list[Array] | None:
     """The node's results, if its operands are anonymous constants and no tensor has more than `most` elements."""
-    if not (most and node.inputs and all(_is_small(x, most) for x in node.outputs)):
+    if node.op is ops.dequantize or not (most and node.inputs and all(_is_small(x, most) for x in node.outputs)):
         return None
     arrays = [array for x in node.inputs if (array := _small_constant(x, most)) is not None]
     with suppress(Error):  # such as an index out of range, in a branch that may never be taken

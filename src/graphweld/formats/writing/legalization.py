@@ -35,7 +35,7 @@ def legalize(graph: Graph, dialect: Dialect) -> Graph:
 
 def writes_as_outputs(graph: Graph) -> Graph:
     """For a dialect that cannot write to an input: each new value is a further output, `<input>_new`."""
-    names = Names(str, reserved=(*graph.input_names, *graph.output_names, *graph.weights, *graph.missing))
+    names = Names(str, reserved=(*graph.input_names, *graph.output_names, *graph.weight_types, *graph.missing))
     added = tuple(names.take(f"{name}_new") for name in graph.written)
     return replace(graph, output_names=graph.output_names + added, written=())
 
@@ -110,7 +110,7 @@ def _with_row_operands(region: Region, dialect: Dialect) -> Region:
 
 def with_large_constants_named(graph: Graph) -> Graph:
     """The graph with its large anonymous constants made weights, so that they are stored as such."""
-    names = Names(str, reserved=(*graph.input_names, *graph.output_names, *graph.weights, *graph.missing))
+    names = Names(str, reserved=(*graph.input_names, *graph.output_names, *graph.weight_types, *graph.missing))
 
     def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         if node.op is ops.constant and node.attrs["name"] is None and node.attrs["value"].size > MOST_INLINE:

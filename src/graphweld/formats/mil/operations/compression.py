@@ -5,7 +5,6 @@ Up to iOS 17, indices and masks are flat bytes that come with a `shape`. From iO
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 from graphweld import ops
@@ -15,36 +14,22 @@ from graphweld.formats.known import known
 from graphweld.formats.mil.dtypes import dtype_named
 from graphweld.formats.mil.operations.table import rule
 from graphweld.ir import Dim, Value, dims
-from graphweld.ir.types import BOOL, F32, I64, U8, extremes
+from graphweld.ir.types import BOOL, I64
 from graphweld.ops.operands import axis_of
 
 _BAND = 1 << 21  # elements expanded at once: the wide values in between then take tens of megabytes
-
-
-def _dequantised(data: Value, offset: Value | None, scale: Value) -> Value:
-    wide = ops.cast(data, F32)
-    shifted = wide if offset is None else wide - ops.cast(offset, F32)
-    return ops.cast(shifted * ops.cast(scale, F32), scale.dtype)
-
-
-def _along(parameter: Value, x: Value, axis: int | None) -> Value:
-    """A scale or a zero point, which is one number or one for each position along `axis`."""
-    return ops.reshape(parameter, ()) if axis is None else ops.per_channel(parameter, x.rank, axis)
 
 
 @rule("quantize")
 def quantize(
     input: Value, scale: Value, output_dtype: str, zero_point: Value | None = None, axis: int | None = None
 ) -> Value:
-    dtype = dtype_named(output_dtype)
-    steps = ops.round(ops.cast(input, F32) / ops.cast(_along(scale, input, axis), F32))
-    shifted = steps if zero_point is None else steps + ops.cast(_along(zero_point, input, axis), F32)
-    return ops.cast(recipes.clamp(shifted, *extremes(dtype)), dtype)
+    return ops.quantize(input, scale, zero_point, dtype=dtype_named(output_dtype), axis=axis)
 
 
 @rule("dequantize")
 def dequantize(input: Value, scale: Value, zero_point: Value | None = None, axis: int | None = None) -> Value:
-    return _dequantised(input, zero_point and _along(zero_point, input, axis), _along(scale, input, axis))
+    return ops.dequantize(input, scale, zero_point, dtype=scale.dtype, axis=axis)
 
 
 @rule("constexpr_cast")
@@ -74,39 +59,14 @@ def _in_blocks(x: Value, counts: Sequence[Dim]) -> Value:
 
 @rule("constexpr_blockwise_shift_scale")
 def blockwise_shift_scale(data: Value, scale: Value, offset: Value | None = None) -> Value:
-    def expand(data: Value, scale: Value, offset: Value | None = None) -> Value:
-        blocks, factors = (_in_blocks(x, scale.shape) for x in (data, scale))
-        return ops.reshape(_dequantised(blocks, offset and _in_blocks(offset, scale.shape), factors), data.shape)
-
-    return _by_bands(expand, data, *filter(None, (scale, offset)))
+    blocks = [recipes.fixed(extent // count) for extent, count in zip(data.shape, scale.shape, strict=True)]
+    return ops.dequantize(data, scale, offset, dtype=scale.dtype, blocks=blocks)
 
 
 @rule("constexpr_affine_dequantize")
 def affine_dequantize(quantized_data: Value, zero_point: Value, scale: Value, axis: int) -> Value:
-    rank = quantized_data.rank
-    shape = [
-        max(recipes.fixed(x.type.size) for x in (scale, zero_point)) if at == axis_of(axis, rank) else 1
-        for at in range(rank)
-    ]
-    scale, zero_point = (ops.broadcast(ops.per_channel(x, rank, axis), shape) for x in (scale, zero_point))
-    return blockwise_shift_scale(quantized_data, scale, zero_point)
-
-
-def _fields(packed: Value, bits: int, shape: Sequence[int], table: Value) -> Value:
-    """The entries of `table` that fields of `bits` each select. The fields fill the bytes from their lowest bit."""
-    count = math.prod(shape)
-    if packed.dtype != U8 or packed.shape != ((count * bits + 7) // 8,):
-        raise ReadError(f"{packed.type} is not the packed form of {list(shape)} fields of {bits} bits")
-    width = math.lcm(bits, 8) // 8  # bytes after which a field starts on a byte again
-
-    def expand(groups: Value, table: Value) -> Value:
-        words = ops.shift_left(ops.cast(groups, I64), ops.iota(width) * 8)
-        fields = ops.shift_right(ops.reduce(words, "sum", 1, keepdims=True), ops.iota(8 * width // bits) * bits)
-        return ops.take(ops.squeeze(table, 0), fields & (2**bits - 1), 0)
-
-    groups = ops.reshape(ops.pad(packed, [(0, -packed.shape[0] % width)]), [-1, width])
-    found = _by_bands(expand, groups, ops.unsqueeze(table, 0))
-    return ops.reshape(ops.narrow(ops.reshape(found, [-1]), 0, 0, count), shape)
+    zero_point, scale = (x if x.rank < 2 else ops.reshape(x, [-1]) for x in (zero_point, scale))
+    return dequantize(quantized_data, scale, zero_point, axis)
 
 
 @rule("constexpr_lut_to_dense")
@@ -120,9 +80,11 @@ def lut_to_dense(indices: Value, lut: Value, shape: list[int] | None = None, vec
         found = ops.gather(ops.squeeze(lut, shared), [*tables, blocks])
         return _spread(ops.reshape(found, (*indices.shape, length)), vector_axis)
 
-    if shape is None:
-        return _by_bands(expand, indices, lut)
-    return _fields(indices, (recipes.fixed(lut.type.size) - 1).bit_length(), shape, lut)
+    if shape is not None:
+        entries = recipes.fixed(lut.type.size)
+        indices = ops.unpack(indices, bits=(entries - 1).bit_length(), shape=shape)
+        lut = ops.reshape(lut, [*[1] * len(shape), entries, 1])
+    return _by_bands(expand, indices, lut)
 
 
 def _spread(vectors: Value, axis: int | None) -> Value:
@@ -137,7 +99,7 @@ def _spread(vectors: Value, axis: int | None) -> Value:
 
 @rule("constexpr_sparse_to_dense")
 def sparse_to_dense(nonzero_data: Value, mask: Value, shape: list[int] | None = None) -> Value:
-    mask = ops.cast(mask, BOOL) if shape is None else _fields(mask, 1, shape, ops.constant([False, True]))
+    mask = ops.cast(mask if shape is None else ops.unpack(mask, bits=1, shape=shape), BOOL)
     present, count = ops.reshape(mask, [-1]), recipes.fixed(nonzero_data.type.size)
     if (flags := known(present)) is not None and flags.sum() != count:
         raise ReadError(f"the mask marks {flags.sum()} elements, but there are {count} values")

@@ -8,7 +8,7 @@ from graphweld.formats.onnx.operations import (  # noqa: F401
     fused,
     indexing,
     layers,
-    quantisation,
+    quantization,
     randomness,
     recurrence,
     reductions,

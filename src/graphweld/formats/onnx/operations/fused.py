@@ -7,10 +7,11 @@ from collections.abc import Callable
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
 from graphweld.formats.onnx.operations.layers import layer_normalization, rms_normalization
-from graphweld.formats.onnx.operations.quantisation import dequantize, integer_matmul, quantize, quantize_dynamically
+from graphweld.formats.onnx.operations.quantization import dequantize, integer_matmul, quantize, quantize_dynamically
 from graphweld.formats.onnx.operations.table import rule, rule_each
+from graphweld.formats.recipes import fixed
 from graphweld.formats.tables import choose, only
-from graphweld.ir import Dim, Value, dims
+from graphweld.ir import Value
 from graphweld.ir.types import F32, I32, U8
 from graphweld.ops.precision import rounded_once, widened
 
@@ -126,8 +127,8 @@ def integer_matmul_to_float(
         # ONNX Runtime applies such a scale last, so that it scales the bias too.
         problem = f"a bias with the scales {a_scale.type} and {b_scale.type} is not supported"
         raise UnsupportedError(problem, remedy="Add the bias in a node of its own.")
-    sums = ops.cast(integer_matmul(A, B, a_zero_point, b_zero_point), F32)
-    return plus(ops.cast(sums * (widened(a_scale) * widened(b_scale)), a_scale.dtype), bias)
+    sums = integer_matmul(A, B, a_zero_point, b_zero_point)
+    return plus(ops.dequantize(sums, widened(a_scale) * widened(b_scale), dtype=a_scale.dtype), bias)
 
 
 @rule("com.microsoft.DynamicQuantizeMatMul")
@@ -157,17 +158,21 @@ def packed_matmul(
     only("bits with g_idx" if g_idx else "bits", bits, *([4] if g_idx else [2, 4, 8]))
     only("weight_prepacked", weight_prepacked, 0)
 
-    def unpacked(x: Value, count: Dim) -> Value:
-        fields = ops.shift_right(ops.reshape(x, (N, -1, 1)), ops.constant(range(0, 8, bits), U8)) & (2**bits - 1)
-        return ops.cast(ops.narrow(ops.reshape(fields, (N, -1)), 1, 0, count), scales.dtype)
+    def unpacked(x: Value, count: int) -> Value:
+        """Each row is padded to whole bytes, and a row of weights to whole blocks."""
+        fields = ops.unpack(x, bits=bits, shape=(N, fixed(x.type.size) // N * 8 // bits)) if bits < 8 else x
+        return ops.narrow(ops.reshape(fields, (N, -1)), 1, 0, count)
 
-    blocks, block_of = dims.ceil_div(K, block_size), ops.narrow(g_idx, 0, 0, K) if g_idx else ops.iota(K) / block_size
+    blocks = -(-K // block_size)
+    scales = ops.reshape(scales, (N, blocks))
     if zero_points is None:
-        zeros = ops.full((N, blocks), 2 ** (bits - 1), scales.dtype)
+        zeros = ops.scalar(2 ** (bits - 1), U8)
     else:
         zeros = unpacked(zero_points, blocks) if zero_points.dtype == U8 else ops.reshape(zero_points, (N, blocks))
-    centred = unpacked(B, K) - ops.take(zeros, block_of, 1)
-    return ops.linear(A, centred * ops.take(ops.reshape(scales, (N, blocks)), block_of, 1), bias)
+    if g_idx is not None:  # it names the block of each column
+        scales, zeros = (ops.take(x, ops.narrow(g_idx, 0, 0, K), 1) if x.rank else x for x in (scales, zeros))
+    weight = ops.dequantize(unpacked(B, K), scales, zeros, dtype=scales.dtype, blocks=(1, 1 if g_idx else block_size))
+    return ops.linear(A, weight, bias)
 
 
 def _requantized(result: Value, like: Value, scale: Value, zero_point: Value | None) -> Value:
@@ -236,5 +241,5 @@ def quantized_gemm(
     sums = integer_matmul(
         ops.swap_axes(A) if transA else A, ops.swap_axes(B) if transB else B, a_zero_point, b_zero_point
     )
-    result = ops.cast(plus(sums, C), F32) * (a_scale * b_scale * alpha)
+    result = dequantize(plus(sums, C), a_scale * b_scale * alpha)
     return result if y_scale is None else quantize(result, y_scale, y_zero_point)

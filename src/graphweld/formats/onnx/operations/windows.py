@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
 from graphweld.formats import kinks, recipes
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.tables import only
-from graphweld.ir import Dim, Value, dims
+from graphweld.ir import Dim, DType, Value, dims
 from graphweld.ops.windows import Window, same_pads
 
 Ints = Sequence[int] | None
@@ -43,15 +44,15 @@ def filter_sizes(W: Value, kernel_shape: Ints) -> Sequence[Dim]:
     return W.shape[2:]
 
 
-def _biased(x: Value, bias: Value | None) -> Value:
+def biased(x: Value, bias: Value | None) -> Value:
     return x if bias is None else x + ops.per_channel(bias, x.rank)
 
 
-@rule("Conv")
-def conv(
+def convolve(
     X: Value,
     W: Value,
-    B: Value | None = None,
+    accumulator: DType | None,
+    /,
     auto_pad: str = "NOTSET",
     dilations: Ints = None,
     group: int = 1,
@@ -60,7 +61,12 @@ def conv(
     strides: Ints = None,
 ) -> Value:
     window = window_of(X.shape[2:], filter_sizes(W, kernel_shape), auto_pad, pads, strides, dilations)
-    return _biased(ops.conv(X, W, groups=group, **window.attrs), B)
+    return ops.conv(X, W, groups=group, accumulator=accumulator, **window.attrs)
+
+
+@rule("Conv")
+def conv(X: Value, W: Value, B: Value | None = None, **window: Any) -> Value:
+    return biased(convolve(X, W, None, **window), B)
 
 
 @rule("ConvTranspose")
@@ -91,7 +97,7 @@ def conv_transpose(
             before = dims.maximum(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2, 0)
             crops.append((before, total - before))
         window = window._replace(pads=tuple(crops))
-    return _biased(recipes.conv_transpose(X, W, window, group, extra), B)
+    return biased(recipes.conv_transpose(X, W, window, group, extra), B)
 
 
 def _fitted(x: Value, window: Window, ceil_mode: int) -> Window:

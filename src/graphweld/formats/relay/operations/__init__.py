@@ -6,7 +6,7 @@ from graphweld.formats.relay.operations import (  # noqa: F401
     images,
     indexing,
     layers,
-    quantisation,
+    quantization,
     shapes,
     vision,
 )

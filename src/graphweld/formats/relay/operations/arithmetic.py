@@ -17,13 +17,9 @@ from graphweld.ir import Value, dims
 from graphweld.ir.types import FLOATS, extremes
 from graphweld.ops.operands import axes_of, axis_of
 from graphweld.ops.precision import rounded_once
+from graphweld.ops.quantization import round_away
 
 Axes = int | list[int] | None
-
-
-def round_away(x: Value) -> Value:
-    whole = ops.trunc(x)
-    return ops.select(ops.abs(x - whole) >= 0.5, whole + recipes.sign(x), whole)
 
 
 _UNARY: dict[str, Callable[[Value], Value]] = {

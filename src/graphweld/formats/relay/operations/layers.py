@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphweld import ops
@@ -11,9 +11,9 @@ from graphweld.formats import recipes
 from graphweld.formats.reading import note
 from graphweld.formats.relay.operations.shapes import layout_transform
 from graphweld.formats.relay.operations.table import rule
-from graphweld.formats.tables import choose
-from graphweld.ir import Dim, Value, dims
-from graphweld.ir.types import F64, FLOATS, extremes
+from graphweld.formats.tables import choose, only
+from graphweld.ir import Dim, DType, Value, dims
+from graphweld.ir.types import F64, FLOATS, as_dtype, extremes
 from graphweld.ops.operands import axis_of
 from graphweld.ops.precision import rounded_once, with_any_parameters
 from graphweld.ops.windows import Window
@@ -33,8 +33,8 @@ def _window(sizes: Sequence[Dim], strides: Sizes, padding: Sizes, dilation: Size
     return Window.of(sizes, strides, list(zip(sides[:count], sides[count:])), dilation)
 
 
-def _widened(out_dtype: str, *operands: Value) -> list[Value]:
-    return [ops.cast(x, out_dtype or operands[0].dtype) for x in operands]
+def _accumulator(out_dtype: str, data: Value) -> DType:
+    return as_dtype(out_dtype or data.dtype)
 
 
 def _agree(attribute: str, stated: Any, found: Any) -> None:
@@ -42,11 +42,27 @@ def _agree(attribute: str, stated: Any, found: Any) -> None:
         raise GraphError(f"{attribute} is {stated}, but the weights have {found}")
 
 
-def _add_convolutions(space: str) -> None:
-    plain = f"NC{space}"
+def _conv(data: Value, weight: Value, window: Window, groups: int, dtype: DType, _: str, extra: Sizes) -> Value:
+    only("output_padding", extra and tuple(extra), None)
+    if data.rank == weight.rank > 2 and 1 < groups == data.shape[1] == weight.shape[0]:  # depthwise, as [C, multiplier]
+        weight = ops.reshape(weight, (groups * weight.shape[1], 1, *weight.shape[2:]))
+    return ops.conv(data, weight, groups=groups, accumulator=dtype, **window.attrs)
 
-    @rule(f"nn.conv{len(space)}d", *(_BLOCKED if space == "HW" else ()))
-    def conv(
+
+def _conv_transpose(
+    data: Value, weight: Value, window: Window, groups: int, dtype: DType, kernel_layout: str, extra: Sizes
+) -> Value:
+    if weight.shape[0] != data.shape[1] == weight.shape[1]:  # before TVM 0.9, I and O stood for each other here
+        weight = ops.swap_axes(weight, 0, 1)
+    elif weight.shape[0] == weight.shape[1] and kernel_layout[0] not in "IO":
+        note(f"the I of a transposed convolution's {kernel_layout} is taken for its input, as since TVM 0.9")
+    extra = extra or [0] * len(window.sizes)
+    return recipes.conv_transpose(ops.cast(data, dtype), ops.cast(weight, dtype), window, groups, extra)
+
+
+def _add_convolution(names: Sequence[str], build: Callable[..., Value], plain: str, plain_kernel: str) -> None:
+    @rule(*names)
+    def convolution(
         data: Value,
         weight: Value,
         strides: Sizes = None,
@@ -56,45 +72,14 @@ def _add_convolutions(space: str) -> None:
         channels: int | None = None,
         kernel_size: Sizes = None,
         data_layout: str = plain,
-        kernel_layout: str = f"OI{space}",
+        kernel_layout: str = plain_kernel,
         out_layout: str = "",
         out_dtype: str = "",
-    ) -> Value:
-        data, weight = _widened(out_dtype, data, weight)
-        data, weight = layout_transform(data, data_layout, plain), layout_transform(weight, kernel_layout, f"OI{space}")
-        if (
-            data.rank == weight.rank > 2 and 1 < groups == data.shape[1] == weight.shape[0]
-        ):  # depthwise, as [C, multiplier]
-            weight = ops.reshape(weight, (groups * weight.shape[1], 1, *weight.shape[2:]))
-        result = ops.conv(data, weight, groups=groups, **_window(weight.shape[2:], strides, padding, dilation).attrs)
-        _agree("kernel_size", kernel_size, list(weight.shape[2:]))
-        _agree("channels", channels, weight.shape[0])
-        return layout_transform(result, plain, out_layout or data_layout)
-
-    @rule(f"nn.conv{len(space)}d_transpose")
-    def conv_transpose(
-        data: Value,
-        weight: Value,
-        strides: Sizes = None,
-        padding: Sizes = None,
         output_padding: Sizes = None,
-        dilation: Sizes = None,
-        groups: int = 1,
-        channels: int | None = None,
-        kernel_size: Sizes = None,
-        data_layout: str = plain,
-        kernel_layout: str = f"IO{space}",
-        out_layout: str = "",
-        out_dtype: str = "",
     ) -> Value:
-        data, weight = _widened(out_dtype, data, weight)
-        data, weight = layout_transform(data, data_layout, plain), layout_transform(weight, kernel_layout, f"IO{space}")
-        if weight.shape[0] != data.shape[1] == weight.shape[1]:  # before TVM 0.9, I and O stood for each other here
-            weight = ops.swap_axes(weight, 0, 1)
-        elif weight.shape[0] == weight.shape[1] and kernel_layout[0] not in "IO":
-            note(f"the I of a transposed convolution's {kernel_layout} is taken for its input, as since TVM 0.9")
+        data, weight = layout_transform(data, data_layout, plain), layout_transform(weight, kernel_layout, plain_kernel)
         window = _window(weight.shape[2:], strides, padding, dilation)
-        result = recipes.conv_transpose(data, weight, window, groups, output_padding or [0] * len(space))
+        result = build(data, weight, window, groups, _accumulator(out_dtype, data), kernel_layout, output_padding)
         _agree("kernel_size", kernel_size, list(weight.shape[2:]))
         _agree("channels", channels, result.shape[1])
         return layout_transform(result, plain, out_layout or data_layout)
@@ -144,14 +129,18 @@ def _add_pools(space: str, name: str, kind: str) -> None:
 
 
 for _space in ("W", "HW", "DHW"):
-    _add_convolutions(_space)
+    _name = f"nn.conv{len(_space)}d"
+    _add_convolution([_name, *(_BLOCKED if _space == "HW" else ())], _conv, f"NC{_space}", f"OI{_space}")
+    _add_convolution([f"{_name}_transpose"], _conv_transpose, f"NC{_space}", f"IO{_space}")
     _add_pools(_space, "max", "max")
     _add_pools(_space, "avg", "mean")
 
 
 @rule("nn.dense")
 def dense(data: Value, weight: Value, units: int | None = None, out_dtype: str = "") -> Value:
-    result = ops.linear(*_widened(out_dtype, data, weight))
+    dtype = _accumulator(out_dtype, data)
+    is_plain = data.dtype == weight.dtype == dtype
+    result = ops.linear(data, weight) if is_plain else ops.matmul(data, ops.swap_axes(weight), dtype)
     _agree("units", units, weight.shape[0])
     return result
 
@@ -173,8 +162,8 @@ def matmul(
     transpose_a: bool = False,
     transpose_b: bool = False,
 ) -> Value:
-    a, b = _widened(out_dtype, a, b)
-    result = (ops.swap_axes(a) if transpose_a else a) @ (ops.swap_axes(b) if transpose_b else b)
+    a, b = ops.swap_axes(a) if transpose_a else a, ops.swap_axes(b) if transpose_b else b
+    result = ops.matmul(a, b, _accumulator(out_dtype, a))
     _agree("units", units, result.shape[-1])
     return result
 

@@ -8,22 +8,13 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.formats import recipes
-from graphweld.formats.relay.operations.arithmetic import round_away
 from graphweld.formats.relay.operations.table import OPERATIONS, rule
 from graphweld.formats.tables import choose, only
 from graphweld.ir import Value
 from graphweld.ir.types import F32, F64, I32, I64, as_dtype, extremes
+from graphweld.ops.quantization import aligned, centered, round_away
 
 _Q = 31  # the fraction bits of a fixed-point multiplier
-
-
-def _along(parameter: Value, x: Value, axis: int) -> Value:
-    """A scale or a zero point, which is one for the tensor or one for each channel."""
-    return ops.reshape(parameter, ()) if parameter.type.size == 1 else ops.per_channel(parameter, x.rank, axis)
-
-
-def _centred(x: Value, zero_point: Value, axis: int = -1) -> Value:
-    return ops.cast(x, I32) - ops.cast(_along(zero_point, x, axis), I32)
 
 
 def _saturated(x: Value, dtype: Any) -> Value:
@@ -60,15 +51,14 @@ def fixed_point_multiply_per_axis(
     axes: list[int],
 ) -> Value:
     (axis,) = axes
-    multiplier, left, right = (ops.cast(_along(x, data, axis), I64) for x in (multiplier, left, right))
+    multiplier, left, right = (ops.cast(aligned(x, data, axis), I64) for x in (multiplier, left, right))
     wide = ops.shift_left(ops.cast(data, I64), left if is_lshift_required else 0)
     return ops.cast(_rounding_shift(wide * multiplier, right + _Q), data.dtype)
 
 
 @rule("qnn.quantize")
 def quantize(data: Value, scale: Value, zero_point: Value, out_dtype: str = "int8", axis: int = -1) -> Value:
-    steps = round_away(ops.cast(data, F32) / _along(scale, data, axis))
-    return _saturated(steps + ops.cast(_along(zero_point, data, axis), F32), out_dtype)
+    return ops.quantize(data, scale, zero_point, dtype=as_dtype(out_dtype), axis=axis, ties_away=True)
 
 
 @rule("relay.op.annotation.simulated_quantize")
@@ -82,7 +72,7 @@ def simulated_quantize(
 
 @rule("qnn.dequantize")
 def dequantize(data: Value, scale: Value, zero_point: Value, axis: int = -1, out_dtype: str = "") -> Value:
-    return ops.cast(ops.cast(_centred(data, zero_point, axis), F32) * _along(scale, data, axis), out_dtype or F32)
+    return ops.dequantize(data, scale, zero_point, dtype=as_dtype(out_dtype or F32), axis=axis)
 
 
 @rule("qnn.requantize")
@@ -99,14 +89,14 @@ def requantize(
 ) -> Value:
     only("compute_dtype", compute_dtype, "int64", "None", "float32", "float64")
     ties_away = choose("rounding", rounding, {"UPWARD": False, "None": False, "TONEAREST": True})
-    ratio = ops.cast(_along(input_scale, data, axis), F64) / ops.cast(_along(output_scale, data, axis), F64)
-    centred = _centred(data, input_zero_point, axis)
+    ratio = ops.cast(aligned(input_scale, data, axis), F64) / ops.cast(aligned(output_scale, data, axis), F64)
+    steps = centered(ops.cast(data, I32), input_zero_point, axis)
     if compute_dtype.startswith("float"):
-        real = ops.cast(centred, compute_dtype) * ops.cast(ratio, compute_dtype)
+        real = ops.cast(steps, compute_dtype) * ops.cast(ratio, compute_dtype)
         scaled = ops.cast(round_away(real) if ties_away else ops.floor(real + 0.5), I64)
     else:
-        scaled = _rescaled(centred, ratio, ties_away)
-    return _saturated(scaled + ops.cast(_along(output_zero_point, data, axis), I64), out_dtype)
+        scaled = _rescaled(steps, ratio, ties_away)
+    return _saturated(scaled + ops.cast(aligned(output_zero_point, data, axis), I64), out_dtype)
 
 
 def _add_product(name: str) -> None:
@@ -117,8 +107,9 @@ def _add_product(name: str) -> None:
     ) -> Value:
         channel = attributes.get("data_layout", "NC").index("C") if "conv" in name else -1
         output = attributes.get("kernel_layout", "IO" if "transpose" in name else "OI").index("O")
-        operands = _centred(data, data_zero, channel), _centred(weight, weight_zero, output)
+        operands = centered(data, data_zero, channel), centered(weight, weight_zero, output)
         defaults = {"transpose_b": True} if name == "batch_matmul" else {}
+        attributes["out_dtype"] = attributes.get("out_dtype") or "int32"
         return OPERATIONS.apply(f"nn.{name}", operands, defaults | attributes)
 
     rule(f"qnn.{name}")(product)
@@ -138,8 +129,8 @@ def _add_binary(name: str) -> None:
         lhs_axis: int = -1,
         rhs_axis: int = -1,
     ) -> Value:
-        a, b = _centred(lhs, lhs_zero, lhs_axis), _centred(rhs, rhs_zero, rhs_axis)
-        a_scale, b_scale = _along(lhs_scale, lhs, lhs_axis), _along(rhs_scale, rhs, rhs_axis)
+        a, b = centered(ops.cast(lhs, I32), lhs_zero, lhs_axis), centered(ops.cast(rhs, I32), rhs_zero, rhs_axis)
+        a_scale, b_scale = aligned(lhs_scale, lhs, lhs_axis), aligned(rhs_scale, rhs, rhs_axis)
 
         def converted(x: Value, old: Value) -> Value:
             return _rescaled(x, ops.cast(old, F64) / ops.cast(ops.reshape(scale, ()), F64))
