@@ -8,6 +8,7 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -33,7 +34,7 @@ def contents(path: Path, *, mapped: bool = False) -> Buffer:
             if not stat.S_ISREG(status.st_mode) or not status.st_size:
                 return file.read()
             if mapped:
-                return _on_huge_pages(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+                return map_file(file)
             data = _on_huge_pages(mmap.mmap(-1, status.st_size, flags=mmap.MAP_PRIVATE))
             view, starts = memoryview(data), range(0, len(data), _PIECE)
             with helpers(_READERS) as pool:
@@ -45,6 +46,11 @@ def contents(path: Path, *, mapped: bool = False) -> Buffer:
     except (OSError, ValueError) as error:
         problem = f"cannot read the file: {getattr(error, 'strerror', error)}"
         raise InputError(problem, where=Origin(str(path)), remedy="Check the path, and the free memory.") from None
+
+
+def map_file(file: BinaryIO) -> mmap.mmap:
+    """A file's bytes, read-only and shared with other processes, on huge pages if the file system has them."""
+    return _on_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 @contextlib.contextmanager
@@ -70,6 +76,16 @@ def release(data: Buffer, part: Array) -> None:
         if first < end:
             with contextlib.suppress(OSError):  # the process has locked its memory
                 data.madvise(mmap.MADV_DONTNEED, first, end - first)
+
+
+def page_out(data: Array) -> None:
+    """Lets go of the pages of some bytes that `map_file` gave. They are read again if they are used."""
+    whole = data.base if isinstance(data.base, np.ndarray) else data
+    mapping = getattr(whole.base, "obj", None)
+    if isinstance(mapping, mmap.mmap) and data.size and not whole.flags.writeable:  # other memory would be lost
+        start = data.ctypes.data - whole.ctypes.data
+        with contextlib.suppress(OSError, AttributeError):
+            mapping.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, data.size)
 
 
 def _on_huge_pages(mapping: mmap.mmap) -> mmap.mmap:

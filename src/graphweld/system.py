@@ -122,24 +122,6 @@ def expect_churn(nbytes: int) -> None:
         np.empty(min(nbytes, _LARGEST_KEPT), U8)
 
 
-def map_file(file: BinaryIO) -> Array:
-    """A file's bytes, read-only and shared with other processes, on huge pages if the file system has them."""
-    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    with contextlib.suppress(OSError, AttributeError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, U8)
-
-
-def page_out(data: Array) -> None:
-    """Lets go of the pages of some bytes that `map_file` gave. They are read again if they are used."""
-    whole = data.base if isinstance(data.base, np.ndarray) else data
-    mapping = getattr(whole.base, "obj", None)
-    if isinstance(mapping, mmap.mmap) and data.size and not whole.flags.writeable:  # other memory would be lost
-        start = data.ctypes.data - whole.ctypes.data
-        with contextlib.suppress(OSError, AttributeError):
-            mapping.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, data.size)
-
-
 def nameless_file() -> BinaryIO:
     """A file that vanishes with its last user. /tmp is often memory, so /var/tmp goes first unless TMPDIR is set."""
     import tempfile

@@ -90,14 +90,16 @@ def test_errors_colour_the_boxes_and_names_stay_text(visit, tmp_path):
     assert f"{HOSTILE}1 = dense" in tab.inner_text("#source"), "it opens on the first kernel that is far off"
     assert "error 5.0e-1" in tab.inner_text("#source")
     tab.locator(".box", has_text="worst of 3").click()
-    assert f"{HOSTILE}2 = dense" in tab.inner_text("#source"), "a folded box opens on the member that gave its figure"
-    tab.uncheck("#fold")
+    assert f"{HOSTILE}2 = dense" in tab.inner_text("#source"), (
+        "a collapsed box opens on the member that gave its figure"
+    )
+    tab.uncheck("#collapse")
     colours = tab.eval_on_selector_all(".box", "boxes => boxes.map(box => box.style.backgroundColor)")
     assert colours[0] == "rgb(255, 255, 255)" != colours[1] == colours[2]
     assert tab.locator("img").count() == 0
 
 
-def test_five_thousand_nodes_fold_and_can_be_searched(visit, tmp_path):
+def test_five_thousand_nodes_collapse_and_can_be_searched(visit, tmp_path):
     write_page(tmp_path / "page.html", layers(2500), "deep", {})
     tab = visit(tmp_path / "page.html")
     assert (tab.locator(".box").count(), tab.inner_text(".block")) == (1, "×2500")
@@ -105,7 +107,7 @@ def test_five_thousand_nodes_fold_and_can_be_searched(visit, tmp_path):
     assert "layer1234 = dense" in tab.inner_text(".box.chosen")
     tab.get_by_role("button", name="#1235").click()
     assert "layer1235 = dense" in tab.inner_text("#source")
-    tab.uncheck("#fold")
+    tab.uncheck("#collapse")
     tab.fill("#search", "LAYER222")
     assert tab.inner_text("#matches") == "1 of 11"
     tab.press("#search", "Enter")

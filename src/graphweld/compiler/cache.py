@@ -22,6 +22,7 @@ from graphweld import system
 from graphweld.atomic import replacing
 from graphweld.backends.interface import Backend
 from graphweld.compiler.snapshots import SMALL_BYTES, SerializedGraph, Snapshot
+from graphweld.contents import map_file, page_out
 from graphweld.errors import Error, InputError, Origin, ReadError
 from graphweld.formats.gwm import container
 from graphweld.ir import Array, Graph, Region
@@ -83,7 +84,7 @@ def _read_snapshot(reader: container.Reader, entry: Path) -> SerializedGraph:
             entry.unlink()
         problem = f"the model's cache entry is damaged: {damage}"
         raise ReadError(problem, where=Origin(str(entry)), remedy="Compile the graph again.") from None
-    system.page_out(serialized.constants)
+    page_out(serialized.constants)
     return serialized
 
 
@@ -94,7 +95,7 @@ def store(entry: Path, executable: Executable, snapshot: Snapshot) -> None:
         with contextlib.suppress(Error):
             serialized, code = snapshot(), np.frombuffer(executable.code, np.uint8)
             _write(entry, executable.serialize(), {"code": code, "weights": executable.weights, **serialized._asdict()})
-            system.page_out(serialized.constants)
+            page_out(serialized.constants)
 
     def write_in_idle_time() -> None:
         system.lower_priority()
@@ -129,7 +130,7 @@ def _open(entry: Path) -> container.Reader:
         # An entry holds code, so one that another user could have written is not run.
         if not status.st_size or not system.is_private(status):
             raise container.Damaged("it is empty, or not private")
-        reader = container.Reader(system.map_file(file), _MAGIC)
+        reader = container.Reader(np.frombuffer(map_file(file), np.uint8), _MAGIC)
     if reader.header.get("entry") != entry.name:
         raise container.Damaged("it belongs to another graph")
     with contextlib.suppress(OSError):

@@ -16,7 +16,7 @@ from graphweld.atomic import replacing
 from graphweld.backends.interface import Backend, runnable_backend
 from graphweld.compiler import cache, signing, snapshots
 from graphweld.compiler.snapshots import SerializedGraph
-from graphweld.contents import Buffer, contents, is_on_disk, release
+from graphweld.contents import Buffer, contents, is_on_disk, page_out, release
 from graphweld.errors import Error, InputError
 from graphweld.formats import stand_ins
 from graphweld.formats.gwm.archive import Archive
@@ -44,7 +44,7 @@ def write_file(path: Path, archive: Archive) -> None:
     archive = signing.signed(archive)
     with replacing(path) as file:
         archive.write(file)
-    system.page_out(archive.sections["constants"])
+    page_out(archive.sections["constants"])
 
 
 def read_file(path: Path, *, recompile: bool, mapped: bool, trust: bool) -> SavedModel:
@@ -61,7 +61,7 @@ def read_file(path: Path, *, recompile: bool, mapped: bool, trust: bool) -> Save
 
 def to_bytes(archive: Archive) -> bytes:
     archive.write(file := io.BytesIO())
-    system.page_out(archive.sections["constants"])
+    page_out(archive.sections["constants"])
     return file.getvalue()
 
 

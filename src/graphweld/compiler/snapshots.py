@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, NamedTuple, NoReturn
 import numpy as np
 
 from graphweld import system
+from graphweld.contents import map_file
 from graphweld.errors import Error
 from graphweld.formats.gwm.decoding import decode
 from graphweld.formats.gwm.encoding import Encoding
@@ -66,7 +67,7 @@ def _spill(nbytes: int, write: Callable[[BinaryIO], object], is_from_files: bool
         with contextlib.suppress(OSError), system.nameless_file() as file:  # with no room on disk, memory must do
             write(file)
             file.flush()
-            return system.map_file(file)
+            return np.frombuffer(map_file(file), np.uint8)
     try:
         write(memory := io.BytesIO())
         return np.frombuffer(memory.getvalue(), np.uint8)

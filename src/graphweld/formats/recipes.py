@@ -10,9 +10,10 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.errors import UnsupportedError
-from graphweld.formats.tables import as_python
+from graphweld.formats.tables import as_python, choose
 from graphweld.ir import Array, Dim, DType, Value, dims
-from graphweld.ir.types import BF16, F16, F32, F64, FLOATS, I64, U64
+from graphweld.ir.types import BF16, BOOL, F16, F32, F64, FLOATS, I64, U64
+from graphweld.ops.operands import axis_of
 from graphweld.ops.precision import rounded_once, widened
 from graphweld.ops.windows import Window
 
@@ -151,6 +152,54 @@ def gather_batched(x: Value, index: Value, axis: int, batch_dims: int) -> Value:
     return ops.transpose(
         found, [*range(batch_dims), *between, *range(batch_dims, index.rank), *range(between.stop, found.rank)]
     )
+
+
+def coordinates(indices: Value, extents: Sequence[Dim]) -> list[Value]:
+    """One index tensor for each entry on the last axis of `indices`. A negative index counts from the end."""
+    columns = [ops.squeeze(ops.narrow(indices, -1, at, 1), -1) for at in range(fixed(indices.shape[-1]))]
+    return [ops.wrap_index(column, extents[axis]) for axis, column in enumerate(columns)]
+
+
+def flat_nonzero(x: Value) -> Value:
+    """The places in the flattened `x` that are not 0."""
+    places, count = ops.compact(ops.reshape(ops.cast(x, BOOL), [x.type.size]))
+    return ops.narrow(places, 0, 0, ops.define_size(count, x.type.size))
+
+
+def nonzero(x: Value) -> list[Value]:
+    """For each axis, the positions at which `x` is not 0."""
+    places = flat_nonzero(x)
+    strides = [dims.maximum(dims.product(x.shape[axis + 1 :]), 1) for axis in range(x.rank)]
+    return [ops.rem(places / stride, dims.maximum(size, 1)) for size, stride in zip(x.shape, strides)]
+
+
+def reverse_sequence(x: Value, lengths: Value, time_axis: int, batch_axis: int) -> Value:
+    time = ops.positions(x.shape, axis_of(time_axis, x.rank))
+    length = ops.per_channel(ops.cast(lengths, I64), x.rank, batch_axis)
+    return ops.take_along(x, ops.broadcast(ops.select(time < length, length - 1 - time, time), x.shape), time_axis)
+
+
+def sliding_windows(x: Value, axis: int, size: int, step: int) -> Value:
+    """`axis` counts the windows, and a new last axis holds the elements of each."""
+    starts = ops.iota((x.shape[axis] - size) // step + 1) * step
+    return ops.move_axis(ops.take(x, ops.unsqueeze(starts, 1) + ops.iota(size), axis), axis + 1, -1)
+
+
+def depth_to_space(x: Value, n: int, mode: str) -> Value:
+    """Channels become blocks of `n` by `n` pixels. The modes are ONNX's, and "CRD" is a pixel shuffle."""
+    batch, channels, height, width = x.shape
+    depth = channels // (n * n)
+    layouts = {"DCR": ((n, n, depth), (0, 3, 4, 1, 5, 2)), "CRD": ((depth, n, n), (0, 1, 4, 2, 5, 3))}
+    parts, order = choose("mode", mode, layouts)
+    blocks = ops.transpose(ops.reshape(x, (batch, *parts, height, width)), order)
+    return ops.reshape(blocks, (batch, depth, height * n, width * n))
+
+
+def space_to_depth(x: Value, n: int, mode: str) -> Value:
+    batch, depth, height, width = x.shape
+    order = choose("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
+    blocks = ops.transpose(ops.reshape(x, (batch, depth, height // n, n, width // n, n)), order)
+    return ops.reshape(blocks, (batch, depth * n * n, height // n, width // n))
 
 
 def uniform(size: Sequence[Dim], dtype: DType, seed: Value | None = None) -> Value:

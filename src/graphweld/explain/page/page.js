@@ -125,7 +125,7 @@ function drawStrip(top, height) {
 }
 
 function setView() {
-  view = ($("fold").checked && page.views.folded) || page.views.all;
+  view = ($("collapse").checked && page.views.collapsed) || page.views.all;
   hottest = largest(view.boxes.map((box) => total(box.members)));
   view.coolestFirst = view.boxes
     .map((box) => ({ ...box, value: total(box.members), colour: colour(total(box.members)) }))
@@ -232,9 +232,9 @@ $("summary").textContent = isTimed
   ? `${counted(kernels.length, "kernel")}, ${seconds(whole)} a call on ${counted(page.threads, "thread")}. ` +
     `Arena ${size(page.arena)}. Measured peak ${Math.round(limits.gflops)} GFLOP/s.`
   : `${counted(kernels.length, "kernel")}, coloured by relative error from 1e-6 (white) to 1e-1 (red). Grey is not compared.`;
-$("folding").hidden = !page.views.folded;
+$("collapsing").hidden = !page.views.collapsed;
 $("chart").hidden = !isTimed;
-$("fold").addEventListener("change", setView);
+$("collapse").addEventListener("change", setView);
 $("search").addEventListener("input", search);
 $("search").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || !matches.length) return;

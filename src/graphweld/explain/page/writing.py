@@ -83,7 +83,7 @@ def _write(path: Path, program: Program, page: dict[str, Any], figures: Sequence
     inputs = _inputs(program.launches)
     views = {"all": lay_out([Repeat(at, 1, 1) for at in range(len(kernels))], heights, inputs)}
     if any(repeat.times > 1 for repeat in repeats):
-        views["folded"] = lay_out(repeats, heights, inputs)
+        views["collapsed"] = lay_out(repeats, heights, inputs)
     page |= {"kernels": kernels, "views": views, "functions": list(functions)}
     with replacing(path) as file:
         file.write(_html(page | {"boxWidth": WIDTH, "listed": _LISTED}).encode())

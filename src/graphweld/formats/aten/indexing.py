@@ -7,7 +7,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
-from graphweld.formats import kinks
+from graphweld.formats import kinks, recipes
 from graphweld.formats.aten.elementwise import div, scaled
 from graphweld.formats.aten.scalars import Operand, convert
 from graphweld.formats.aten.table import row
@@ -121,23 +121,15 @@ def index_fill(self: Value, dim: int, index: Value, value: Operand) -> Value:
     return ops.select(ops.per_channel(is_named, self.rank, dim), convert(value, self.dtype), self)
 
 
-def _coordinates(mask: Value) -> list[Value]:
-    """For each axis, the positions at which `mask` holds."""
-    flat, count = ops.compact(ops.reshape(ops.cast(mask, BOOL), [mask.type.size]))
-    flat = ops.narrow(flat, 0, 0, ops.define_size(count, mask.type.size))
-    strides = [dims.maximum(dims.product(mask.shape[axis + 1 :]), 1) for axis in range(mask.rank)]
-    return [ops.rem(flat / stride, dims.maximum(size, 1)) for size, stride in zip(mask.shape, strides)]
-
-
 @row()
 def nonzero(self: Value) -> Value:
-    return ops.narrow(ops.stack(_coordinates(_with_an_axis(self)), 1), 1, 0, self.rank)
+    return ops.narrow(ops.stack(recipes.nonzero(_with_an_axis(self)), 1), 1, 0, self.rank)
 
 
 @row()
 def masked_select(self: Value, mask: Value) -> Value:
     shape = ops.broadcast_shape(self.shape, mask.shape, (1,))
-    return ops.gather(ops.broadcast(self, shape), _coordinates(ops.broadcast(mask, shape)))
+    return ops.gather(ops.broadcast(self, shape), recipes.nonzero(ops.broadcast(mask, shape)))
 
 
 @row()
@@ -160,7 +152,7 @@ class _Advanced:
             elif not isinstance(index, Tensor):
                 raise GraphError(f"an index must be a tensor or None, not {index!r}")
             elif index.dtype in (BOOL, U8):
-                by_axis += _coordinates(ops.relabel(index.value, x.shape[len(by_axis) :][: len(index.shape)]))
+                by_axis += recipes.nonzero(ops.relabel(index.value, x.shape[len(by_axis) :][: len(index.shape)]))
             else:
                 by_axis.append(ops.wrap_index(index.value, x.shape[len(by_axis)]))
         axes = [axis for axis, index in enumerate(by_axis) if index is not None]

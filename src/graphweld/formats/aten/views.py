@@ -192,9 +192,7 @@ def diagonal(self: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Valu
 
 @row(result="view")
 def unfold(self: Value, dimension: int, size: int, step: int) -> Value:
-    dimension = axis_of(dimension, self.rank)
-    starts = ops.iota((self.shape[dimension] - size) // step + 1) * step
-    return ops.move_axis(ops.take(self, ops.unsqueeze(starts, 1) + ops.iota(size), dimension), dimension + 1, -1)
+    return recipes.sliding_windows(self, axis_of(dimension, self.rank), size, step)
 
 
 @row()

@@ -102,19 +102,11 @@ def sliding_windows(x: Value, axis: int, size: int, stride: int = 1) -> Value:
 
 @rule("reverse_sequence")
 def reverse_sequence(x: Value, lengths: Value, seq_axis: int = 0, batch_axis: int = 0) -> Value:
-    at = ops.positions(x.shape, axis_of(seq_axis, x.rank))
-    length = ops.per_channel(ops.cast(lengths, at.dtype), x.rank, batch_axis)
-    return ops.take_along(x, ops.broadcast(ops.select(at < length, length - 1 - at, at), x.shape), seq_axis)
+    return recipes.reverse_sequence(x, lengths, seq_axis, batch_axis)
 
 
 def _along(x: Value, indices: Value, axis: int) -> Value:
     return ops.wrap_index(indices, x.shape[axis_of(axis, x.rank)])
-
-
-def _coordinates(indices: Value, extents: Sequence[Dim]) -> list[Value]:
-    """An index for each axis, from the columns of `indices`."""
-    columns = [ops.squeeze(column, -1) for column in ops.split(indices, -1, [1] * recipes.fixed(indices.shape[-1]))]
-    return [ops.wrap_index(column, extents[axis]) for axis, column in enumerate(columns)]
 
 
 @rule("gather")
@@ -130,7 +122,7 @@ def gather_along_axis(x: Value, indices: Value, axis: int = 0, validate_indices:
 @rule("gather_nd")
 def gather_nd(x: Value, indices: Value, batch_dims: int = 0, validate_indices: bool = False) -> Value:
     batches = [ops.positions(indices.shape[:-1], axis) for axis in range(batch_dims)]
-    return ops.gather(x, [*batches, *_coordinates(indices, x.shape[batch_dims:])])
+    return ops.gather(x, [*batches, *recipes.coordinates(indices, x.shape[batch_dims:])])
 
 
 _KINDS = {"update": "set", "add": "sum", "sub": "sum", "mul": "prod", "div": "prod", "max": "max", "min": "min"}
@@ -162,7 +154,7 @@ def scatter_along_axis(
 
 @rule("scatter_nd")
 def scatter_nd(data: Value, indices: Value, updates: Value, mode: str = "add", validate_indices: bool = False) -> Value:
-    return _scatter(data, _coordinates(indices, data.shape), updates, mode)
+    return _scatter(data, recipes.coordinates(indices, data.shape), updates, mode)
 
 
 @rule("one_hot")
@@ -181,7 +173,4 @@ def one_hot(
 
 @rule("non_zero")
 def non_zero(x: Value) -> Value:
-    places, count = ops.compact(ops.reshape(ops.cast(x, "bool"), [x.type.size]))
-    flat = ops.narrow(places, 0, 0, ops.define_size(count, x.type.size))
-    columns = [ops.rem(flat / dims.product(x.shape[axis + 1 :]), x.shape[axis]) for axis in range(x.rank)]
-    return ops.cast(ops.stack(columns, 1), "int32")
+    return ops.cast(ops.stack(recipes.nonzero(x), 1), "int32")

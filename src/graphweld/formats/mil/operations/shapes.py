@@ -112,32 +112,22 @@ def crop(x: Value, crop_height: list[int], crop_width: list[int]) -> Value:
 
 @rule("pixel_shuffle")
 def pixel_shuffle(x: Value, upscale_factor: int) -> Value:
-    (batch, channels, height, width), n = x.shape, upscale_factor
-    blocks = ops.transpose(ops.reshape(x, (batch, channels // (n * n), n, n, height, width)), (0, 1, 4, 2, 5, 3))
-    return ops.reshape(blocks, (batch, channels // (n * n), height * n, width * n))
+    return recipes.depth_to_space(x, upscale_factor, "CRD")
 
 
 @rule("depth_to_space")
 def depth_to_space(x: Value, block_size: int) -> Value:
-    (batch, channels, height, width), n = x.shape, block_size
-    blocks = ops.transpose(ops.reshape(x, (batch, n, n, channels // (n * n), height, width)), (0, 3, 4, 1, 5, 2))
-    return ops.reshape(blocks, (batch, channels // (n * n), height * n, width * n))
-
-
-def _blocks_to_channels(x: Value, n: int, order: tuple[int, ...]) -> Value:
-    batch, channels, height, width = x.shape
-    blocks = ops.transpose(ops.reshape(x, (batch, channels, height // n, n, width // n, n)), order)
-    return ops.reshape(blocks, (batch, channels * n * n, height // n, width // n))
+    return recipes.depth_to_space(x, block_size, "DCR")
 
 
 @rule("pixel_unshuffle")
 def pixel_unshuffle(x: Value, downscale_factor: int) -> Value:
-    return _blocks_to_channels(x, downscale_factor, (0, 1, 3, 5, 2, 4))
+    return recipes.space_to_depth(x, downscale_factor, "CRD")
 
 
 @rule("space_to_depth")
 def space_to_depth(x: Value, block_size: int) -> Value:
-    return _blocks_to_channels(x, block_size, (0, 3, 5, 1, 2, 4))
+    return recipes.space_to_depth(x, block_size, "DCR")
 
 
 @rule("space_to_batch")

@@ -9,7 +9,7 @@ from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.sizes import as_size, elements, sizes, vector
 from graphweld.formats.tables import choose
 from graphweld.ir import Value, dims
-from graphweld.ir.types import BOOL, F64, FLOATS, I64
+from graphweld.ir.types import F64, FLOATS, I64
 from graphweld.ops.operands import axis_of
 
 _COMBINATIONS = {"none": "set", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
@@ -30,16 +30,10 @@ def gather_elements(data: Value, indices: Value, axis: int = 0) -> Value:
     return ops.gather(data, ops.indices_along(ops.wrap_index(indices, data.shape[axis]), axis))
 
 
-def _coordinates(data: Value, indices: Value, first_axis: int = 0) -> list[Value]:
-    """One index tensor for each entry on the last axis of `indices`."""
-    columns = [ops.squeeze(ops.narrow(indices, -1, at, 1), -1) for at in range(recipes.fixed(indices.shape[-1]))]
-    return [ops.wrap_index(column, data.shape[axis]) for axis, column in enumerate(columns, first_axis)]
-
-
 @rule("GatherND")
 def gather_nd(data: Value, indices: Value, batch_dims: int = 0) -> Value:
     batches = [ops.positions(indices.shape[:-1], axis) for axis in range(batch_dims)]
-    if places := [*batches, *_coordinates(data, indices, batch_dims)]:
+    if places := [*batches, *recipes.coordinates(indices, data.shape[batch_dims:])]:
         return ops.gather(data, places)
     return ops.broadcast(data, (*indices.shape[:-1], *data.shape))
 
@@ -61,7 +55,7 @@ def scatter_elements(data: Value, indices: Value, updates: Value, axis: int = 0,
 
 @rule("ScatterND")
 def scatter_nd(data: Value, indices: Value, updates: Value, reduction: str = "none") -> Value:
-    if places := _coordinates(data, indices):
+    if places := recipes.coordinates(indices, data.shape):
         return _scattered(data, places, updates, reduction)
     return ops.squeeze(
         _scattered(ops.unsqueeze(data, 0), [ops.full(indices.shape[:-1], 0, I64)], updates, reduction), 0
@@ -88,32 +82,21 @@ def one_hot(indices: Value, depth: Value, values: Value, axis: int = -1) -> Valu
     return ops.move_axis(ops.select(hot, on, off), -1, axis)
 
 
-def places_of(mask: Value) -> Value:
-    """The positions at which a vector of flags holds."""
-    places, count = ops.compact(mask)
-    return ops.narrow(places, 0, 0, ops.define_size(count, mask.shape[0]))
-
-
 @rule("NonZero")
 def non_zero(X: Value) -> Value:
-    places = places_of(ops.reshape(ops.cast(X, BOOL), [X.type.size]))
-    if not X.rank:
-        return ops.full((0, *places.shape), 0, I64)
-    strides = [dims.product(X.shape[axis + 1 :]) for axis in range(X.rank)]
-    rows = [ops.rem(places / dims.maximum(n, 1), dims.maximum(size, 1)) for size, n in zip(X.shape, strides)]
-    return ops.stack(rows, 0)
+    return ops.stack(recipes.nonzero(X), 0) if X.rank else ops.full((0, *recipes.flat_nonzero(X).shape), 0, I64)
 
 
 @rule("Compress")
 def compress(input: Value, condition: Value, axis: int | None = None) -> Value:
-    return ops.take(ops.reshape(input, [input.type.size]) if axis is None else input, places_of(condition), axis or 0)
+    return ops.take(
+        ops.reshape(input, [input.type.size]) if axis is None else input, recipes.flat_nonzero(condition), axis or 0
+    )
 
 
 @rule("ReverseSequence")
 def reverse_sequence(input: Value, sequence_lens: Value, batch_axis: int = 1, time_axis: int = 0) -> Value:
-    time, lengths = ops.positions(input.shape, time_axis), ops.per_channel(sequence_lens, input.rank, batch_axis)
-    source = ops.select(time < lengths, lengths - 1 - time, time)
-    return ops.take_along(input, ops.broadcast(source, input.shape), time_axis)
+    return recipes.reverse_sequence(input, sequence_lens, time_axis, batch_axis)
 
 
 @rule("TopK")
@@ -136,7 +119,7 @@ def unique(X: Value, axis: int | None = None, sorted: int = 1) -> tuple[Value, .
     ranked, steps = ops.gather(rows, [order]), ops.iota(count)
     differs = ops.reduce(ops.not_equal(ranked, ops.gather(ranked, [ops.maximum(steps - 1, 0)])), "max", 1)
     is_first = differs | ops.equal(steps, 0)
-    firsts = ops.gather(order, [places_of(is_first)])
+    firsts = ops.gather(order, [recipes.flat_nonzero(is_first)])
     groups = ops.scatter(steps, [order], ops.cumulate(ops.cast(is_first, I64), "sum", 0) - 1)
     if not sorted:
         firsts, moves = ops.top_k(firsts, firsts.shape[0], largest=False)

@@ -14,7 +14,7 @@ from graphweld.formats.known import known, shape_tensor
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.sizes import as_size, elements, sizes, vector
 from graphweld.formats.onnx.tensors import dtype_of
-from graphweld.formats.tables import Raw, choose, only
+from graphweld.formats.tables import Raw, only
 from graphweld.ir import Dim, Expr, Value, current, dims
 from graphweld.ir.types import F32, F64, FLOATS, I64, NARROW_FLOATS
 from graphweld.ops.operands import axis_of
@@ -257,27 +257,12 @@ def pad(
 
 @rule("DepthToSpace")
 def depth_to_space(input: Value, blocksize: int, mode: str = "DCR") -> Value:
-    batch, depth, height, width = input.shape
-    channels = depth // blocksize**2
-    split, order = choose(
-        "mode",
-        mode,
-        {
-            "DCR": ((blocksize, blocksize, channels), (0, 3, 4, 1, 5, 2)),
-            "CRD": ((channels, blocksize, blocksize), (0, 1, 4, 2, 5, 3)),
-        },
-    )
-    blocks = ops.transpose(ops.reshape(input, (batch, *split, height, width)), order)
-    return ops.reshape(blocks, (batch, channels, height * blocksize, width * blocksize))
+    return recipes.depth_to_space(input, blocksize, mode)
 
 
 @rule("SpaceToDepth")
 def space_to_depth(input: Value, blocksize: int, mode: str = "DCR") -> Value:
-    batch, channels, height, width = input.shape
-    rows, columns = height // blocksize, width // blocksize
-    blocks = ops.reshape(input, (batch, channels, rows, blocksize, columns, blocksize))
-    order = choose("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
-    return ops.reshape(ops.transpose(blocks, order), (batch, channels * blocksize**2, rows, columns))
+    return recipes.space_to_depth(input, blocksize, mode)
 
 
 @rule("Trilu")

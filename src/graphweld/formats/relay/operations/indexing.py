@@ -12,8 +12,8 @@ from graphweld.formats.relay.operations import shapes
 from graphweld.formats.relay.operations.table import rule
 from graphweld.formats.relay.syntax import Type
 from graphweld.formats.tables import choose, only
-from graphweld.ir import Dim, Value, dims
-from graphweld.ir.types import BOOL, I32, I64
+from graphweld.ir import Dim, Value
+from graphweld.ir.types import I32, I64
 from graphweld.ops.operands import axis_of
 
 _COMBINING = {"update": "set", "add": "sum", "mul": "prod", "min": "min", "max": "max"}
@@ -125,8 +125,7 @@ def sliding_window(data: Value, axis: int, window_shape: list[int], strides: lis
     """The axes from `axis` on become the windows' positions, and then the places in a window."""
     first = axis_of(axis, data.rank)
     for at, size, stride in zip(range(first, data.rank), window_shape, strides, strict=True):
-        starts = ops.iota((data.shape[at] - size) // stride + 1) * stride
-        data = ops.move_axis(ops.take(data, ops.unsqueeze(starts, 1) + ops.iota(size), at), at + 1, -1)
+        data = recipes.sliding_windows(data, at, size, stride)
     return data
 
 
@@ -150,22 +149,14 @@ def sequence_mask(data: Value, valid_length: Value, mask_value: float = 0, axis:
 
 @rule("reverse_sequence")
 def reverse_sequence(data: Value, seq_lengths: Value, seq_axis: int = 1, batch_axis: int = 0) -> Value:
-    lengths = ops.per_channel(ops.minimum(ops.cast(seq_lengths, I64), data.shape[seq_axis]), data.rank, batch_axis)
-    steps = ops.positions(data.shape, seq_axis)
-    sources = ops.select(steps < lengths, lengths - 1 - steps, steps)
-    return ops.take_along(data, ops.broadcast(sources, data.shape), seq_axis)
+    lengths = ops.minimum(ops.cast(seq_lengths, I64), data.shape[seq_axis])
+    return recipes.reverse_sequence(data, lengths, seq_axis, batch_axis)
 
 
 @rule("argwhere")
 def argwhere(condition: Value) -> Value:
-    total = condition.type.size
-    places, count = ops.compact(ops.reshape(ops.cast(condition, BOOL), [total]))
-    places = ops.narrow(places, 0, 0, ops.define_size(count, total))
-    columns: list[Value] = []
-    for size in reversed(condition.shape[1:]):
-        columns.insert(0, ops.rem(places, dims.maximum(size, 1)))
-        places = places / dims.maximum(size, 1)
-    return ops.cast(ops.stack([places, *columns], 1), I32)
+    columns = recipes.nonzero(condition) if condition.rank > 1 else [recipes.flat_nonzero(condition)]
+    return ops.cast(ops.stack(columns, 1), I32)
 
 
 @rule("dyn.strided_slice")

@@ -236,26 +236,14 @@ def _axes(layout: str) -> list[tuple[str, int]]:
 
 @rule("nn.depth_to_space")
 def depth_to_space(data: Value, block_size: int, layout: str = "NCHW", mode: str = "DCR") -> Value:
-    data = layout_transform(data, layout, "NCHW")
-    batch, channels, height, width = data.shape
-    depth, block = channels // block_size**2, (block_size, block_size)
-    orders = {"DCR": ((*block, depth), (0, 3, 4, 1, 5, 2)), "CRD": ((depth, *block), (0, 1, 4, 2, 5, 3))}
-    parts, order = choose("mode", mode, orders)
-    spread = ops.transpose(ops.reshape(data, (batch, *parts, height, width)), order)
-    return layout_transform(
-        ops.reshape(spread, (batch, depth, height * block_size, width * block_size)), "NCHW", layout
-    )
+    moved = recipes.depth_to_space(layout_transform(data, layout, "NCHW"), block_size, mode)
+    return layout_transform(moved, "NCHW", layout)
 
 
 @rule("nn.space_to_depth")
 def space_to_depth(data: Value, block_size: int, layout: str = "NCHW", mode: str = "DCR") -> Value:
-    data = layout_transform(data, layout, "NCHW")
-    batch, channels, height, width = data.shape
-    rows, columns = height // block_size, width // block_size
-    blocks = ops.transpose(
-        ops.reshape(data, (batch, channels, rows, block_size, columns, block_size)), (0, 3, 5, 1, 2, 4)
-    )
-    return layout_transform(ops.reshape(blocks, (batch, channels * block_size**2, rows, columns)), "NCHW", layout)
+    moved = recipes.space_to_depth(layout_transform(data, layout, "NCHW"), block_size, "DCR")
+    return layout_transform(moved, "NCHW", layout)
 
 
 @rule("nn.space_to_batch_nd")
