@@ -3,11 +3,11 @@
 # ruff: noqa: F401
 from graphweld.ir.builder import constant, missing, require
 from graphweld.ops.activations import clamp, gelu, log_softmax, relu, safe_softmax, softmax
+from graphweld.ops.arithmetic import Elementwise
 from graphweld.ops.composite import Composite
 from graphweld.ops.contractions import conv, matmul
 from graphweld.ops.control import branch, check, define_size, scan, while_loop
 from graphweld.ops.elementwise import (
-    Elementwise,
     abs,
     add,
     atan2,

@@ -119,12 +119,12 @@ ceil = Arithmetic("ceil", 1, np.ceil, FLOATS, expansion=lambda x: -floor(-x))
 trunc = Arithmetic("trunc", 1, np.trunc, FLOATS, expansion=lambda x: select(x < 0, ceil(x), floor(x)))
 sqrt = Arithmetic("sqrt", 1, np.sqrt, FLOATS, lambda g, y, x: g / (2 * y), domain=(0, 9), cost=6)
 exp = Arithmetic("exp", 1, np.exp, FLOATS, lambda g, y, x: g * y, cost=16)
-log = Arithmetic("log", 1, np.log, FLOATS, lambda g, y, x: g / x, domain=(0, 9), cost=16)
+log: Arithmetic = Arithmetic("log", 1, np.log, FLOATS, lambda g, y, x: g / x, domain=(0, 9), cost=16)
 tanh = Arithmetic("tanh", 1, np.tanh, FLOATS, lambda g, y, x: g * (1 - y * y), cost=16)
 sin: Arithmetic = Arithmetic("sin", 1, np.sin, FLOATS, lambda g, y, x: g * cos(x), cost=40)
 cos: Arithmetic = Arithmetic("cos", 1, np.cos, FLOATS, lambda g, y, x: -g * sin(x), cost=40)
 
-equal = Arithmetic("equal", 2, np.equal, DTYPES, compares=True)
+equal: Arithmetic = Arithmetic("equal", 2, np.equal, DTYPES, compares=True)
 not_equal = Arithmetic("not_equal", 2, np.not_equal, DTYPES, compares=True, expansion=lambda a, b: ~equal(a, b))
 less = Arithmetic("less", 2, np.less, DTYPES, compares=True)
 less_equal = Arithmetic(
@@ -138,6 +138,14 @@ bit_not = Arithmetic("bit_not", 1, np.invert, _BITS, expansion=lambda x: equal(x
 # A shift by a negative amount, or by the width or more, shifts everything out.
 shift_left = Arithmetic("shift_left", 2, np.left_shift, INTEGERS, domain=(-1, 5))
 shift_right = Arithmetic("shift_right", 2, np.right_shift, INTEGERS, domain=(-1, 5))
+
+
+@arithmetic(np.rint, FLOATS)
+def round(x: Value) -> Value:
+    """Ties go to even."""
+    below = floor(x)
+    is_odd = floor(below * 0.5) * 2 < below
+    return select(select(is_odd, x - below >= 0.5, x - below > 0.5), below + 1, below)
 
 
 @arithmetic(
@@ -161,14 +169,6 @@ def minimum(a: Value, b: Value) -> Value:
 @arithmetic(np.abs, NUMBERS, lambda g, y, x: select(x > 0, g, select(x < 0, -g, 0)))
 def abs(x: Value) -> Value:
     return x if x.dtype in UNSIGNED else maximum(x, -x)
-
-
-@arithmetic(np.rint, FLOATS)
-def round(x: Value) -> Value:
-    """Ties go to even."""
-    below = floor(x)
-    is_odd = floor(below * 0.5) * 2 < below
-    return select(select(is_odd, x - below >= 0.5, x - below > 0.5), below + 1, below)
 
 
 @arithmetic(np.expm1, FLOATS, lambda g, y, x: g * exp(x), cost=16)
@@ -304,8 +304,8 @@ class Bitcast(Elementwise):
         return (Sample(floats(19), I32),)
 
 
-select = Select("select")
-cast = Cast("cast")
+select: Select = Select("select")
+cast: Cast = Cast("cast")
 bitcast = Bitcast("bitcast")
 
 ARITHMETIC = tuple(op for op in Op.by_name.values() if isinstance(op, Arithmetic))

@@ -19,6 +19,12 @@ from graphweld.ops.precision import rounded_once, widened, working_type
 
 Promotion = Callable[..., list[Value]]
 
+# ATen has these under the same names. The list both reads and writes them.
+FLOAT_FUNCTIONS = (
+    *(ops.sqrt, ops.exp, ops.expm1, ops.log, ops.log1p, ops.tanh),
+    *(ops.sigmoid, ops.erf, ops.erfc, ops.sin, ops.cos),
+)
+
 
 def unary(names: str, function: Callable[[Value], Value], promotion: Promotion = promote_to_float) -> None:
     @row(*names.split(), result="pointwise")
@@ -261,8 +267,8 @@ def _ignoring_nan(is_chosen: Callable[[Value, Value], Value]) -> Callable[[Value
     return lambda a, b: ops.select(is_chosen(a, b) | ops.not_equal(b, b), a, b)
 
 
-for _name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc", "sin", "cos"):
-    unary(_name, getattr(ops, _name))
+for _op in FLOAT_FUNCTIONS:
+    unary(_op.name, _op)
 for _name in ("floor", "ceil", "trunc"):
     unary(_name, _if_float(getattr(ops, _name)), promote)
 unary("rsqrt", lambda x: 1 / ops.sqrt(x))

@@ -10,6 +10,8 @@ import enum
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from graphweld.ops.elementwise import ARITHMETIC
+
 
 class Kind(enum.StrEnum):
     """What an attribute holds."""
@@ -51,9 +53,6 @@ def _row(operands: str, **attributes: Attribute) -> Signature:
     return Signature(tuple(operands.split()), attributes)
 
 
-_UNARY = "neg abs floor ceil trunc round sqrt exp expm1 log log1p tanh sigmoid erf erfc sin cos bit_not"
-_BINARY = "add sub mul div rem pow maximum minimum atan2 bit_and bit_or bit_xor shift_left shift_right"
-_COMPARISONS = "equal not_equal less less_equal"
 _COMBINE = Choice(("sum", "prod", "max", "min"))
 _WINDOW = {"strides": Kind.INTEGERS, "pads": Kind.PADS, "dilations": Kind.INTEGERS}
 _AFFINE = {"dtype": Kind.DTYPE, "axis": Nullable(Kind.INTEGER), "blocks": Nullable(Kind.INTEGERS)}
@@ -63,8 +62,7 @@ OPERATIONS: dict[str, Signature] = {
     "iota": _row("", size=Kind.SIZE),
     "size_value": _row("", size=Kind.SIZE, dtype=Kind.DTYPE),
     "entropy": _row(""),
-    **dict.fromkeys(_UNARY.split(), _row("x")),
-    **dict.fromkeys(f"{_BINARY} {_COMPARISONS}".split(), _row("a b")),
+    **{op.name: _row("x" if op.arity == 1 else "a b") for op in ARITHMETIC},
     "select": _row("condition a b"),
     "cast": _row("x", dtype=Kind.DTYPE),
     "bitcast": _row("x", dtype=Kind.DTYPE),

@@ -12,6 +12,7 @@ from graphweld.formats.relay.builder import RELAY, TermBuilder, is_number, liter
 from graphweld.formats.relay.elementwise import BINARY, UNARY
 from graphweld.formats.relay.terms import Term
 from graphweld.formats.writing import unbroadcast
+from graphweld.formats.writing.dialect import crops
 from graphweld.ir import Node, Op, TensorType, dims
 from graphweld.ir.types import BOOL, FLOATS, I32, I64
 from graphweld.ops.operands import axes_of, axis_of
@@ -235,17 +236,9 @@ def conv(out: TermBuilder, node: Node, x: Term, weight: Term) -> Term:
     return out.call(f"nn.conv{len(taps)}d", node.output.type, x, weight, **_window(node), **sizes)
 
 
-def _crops(node: Node) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """What a transposed convolution leaves off the near and the far sides of its whole result."""
-    (x, weight), attrs = node.inputs, node.attrs
-    axes = zip(x.shape[2:], weight.shape[2:], attrs["strides"], attrs["dilations"], attrs["starts"], attrs["extents"])
-    far = ((size - 1) * stride + (taps - 1) * gap + 1 - start - kept for size, taps, stride, gap, start, kept in axes)
-    return tuple(attrs["starts"]), tuple(far)
-
-
 def _is_plain_transpose(node: Node) -> bool:
     """TVM computes no dilated one, has groups for images only, and lengthens by less than a stride."""
-    weight, (near, far) = node.inputs[1], _crops(node)
+    weight, (near, far) = node.inputs[1], zip(*crops(node))
     if not (weight.type.is_static and len(near) <= 3 and _is_fixed((near, far))):
         return False
     fits = all(a >= 0 < b + stride for a, b, stride in zip(near, far, node.attrs["strides"]))
@@ -254,7 +247,7 @@ def _is_plain_transpose(node: Node) -> bool:
 
 @row(ops.conv_transpose, when=_is_plain_transpose)
 def conv_transpose(out: TermBuilder, node: Node, x: Term, weight: Term) -> Term:
-    (near, far), taps = _crops(node), weight.type.shape[2:]
+    (near, far), taps = zip(*crops(node)), weight.type.shape[2:]
     sides = {"padding": [*near, *(max(crop, 0) for crop in far)], "output_padding": [max(-crop, 0) for crop in far]}
     sizes = {"groups": node.attrs["groups"], "channels": node.output.shape[1], "kernel_size": taps}
     operator = f"nn.conv{len(taps)}d_transpose"
