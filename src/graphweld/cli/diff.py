@@ -47,7 +47,7 @@ def diff(
     """Run two models on the same inputs, and name the first operation that diverges. -o FILE.html draws it."""
     from graphweld.cli import comparing
     from graphweld.cli.job import Job
-    from graphweld.explain import diffing, peers
+    from graphweld.explain import diffing, frameworks
     from graphweld.formats import hub
 
     check_tolerance(tolerance)
@@ -61,9 +61,9 @@ def diff(
         result = diffing.diff(job.graph, shown, names, feed, tolerance, precision.value)
     else:
         file = hub.fetch(source.model) if source.model.startswith(hub.SCHEME) else Path(source.model)
-        peer = peers.open_peer(str(other.against), file, job.graph, trust=source.trust, threads=threads)
+        peer = frameworks.open_framework(str(other.against), file, job.graph, trust=source.trust, threads=threads)
         feed, shown = comparing.make_feed(job, state, sequence, steps, {}), job.graph
-        result = peers.diff_against(job.graph, peer, feed, tolerance, precision.value)
+        result = frameworks.diff_against(job.graph, peer, feed, tolerance, precision.value)
     for warning in result.warnings:
         job.warn(warning)
     job.report |= {"other": other.b or other.against} | _fields(result)

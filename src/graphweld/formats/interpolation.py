@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from graphweld import ops
-from graphweld.formats import kinks
+from graphweld.formats import nonsmooth
 from graphweld.formats.tables import choose
 from graphweld.ir import Dim, Value, dims
 from graphweld.ir.types import F64, FLOATS, I64
@@ -67,7 +67,7 @@ def grid_sample(
         return bordered(ops.select(wrapped < span, wrapped, 2 * span - wrapped) + low, extent)
 
     def bordered(x: Value, extent: Dim) -> Value:
-        return kinks.clamp(x, 0, ops.scalar(extent - 1, x.dtype), flat_at_bounds=True)
+        return nonsmooth.clamp(x, 0, ops.scalar(extent - 1, x.dtype), flat_at_bounds=True)
 
     def place(x: Value, extent: Dim) -> Value:
         at = (x + 1) / 2 * (extent - 1) if align_corners else ((x + 1) * extent - 1) / 2

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphweld import ops
-from graphweld.formats import kinks, recipes
+from graphweld.formats import nonsmooth, recipes
 from graphweld.formats.aten.elementwise import unary
 from graphweld.formats.aten.scalars import Operand, convert, promote
 from graphweld.formats.aten.table import row
@@ -45,7 +45,7 @@ def celu(self: Value, alpha: float = 1) -> Value:
 @row("graphweld.flat_clamp", result="pointwise")
 def flat_clamp(self: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     low, high = (None if bound is None else convert(bound, self.dtype) for bound in (min, max))
-    return kinks.clamp(self, low, high, flat_at_bounds=True)
+    return nonsmooth.clamp(self, low, high, flat_at_bounds=True)
 
 
 @row(result="pointwise")
@@ -82,7 +82,7 @@ def glu(self: Value, dim: int = -1) -> Value:
 
 
 def _hard_sigmoid(x: Value) -> Value:
-    return kinks.saturate(x + 3, 6) / 6
+    return nonsmooth.saturate(x + 3, 6) / 6
 
 
 def _log_sigmoid(x: Value) -> Value:
@@ -96,7 +96,7 @@ def log_sigmoid_forward(self: Value) -> tuple[Value, Value]:
 
 
 unary("relu", ops.relu, promote)
-unary("relu6", lambda x: kinks.saturate(x, 6), promote)
+unary("relu6", lambda x: nonsmooth.saturate(x, 6), promote)
 unary("selu", lambda x: elu(x, _SELU_ALPHA, _SELU_SCALE))
 unary("silu", lambda x: x * ops.sigmoid(x))
 unary("mish", rounded_once(lambda x: x * ops.tanh(softplus(x))))

@@ -10,7 +10,7 @@ import ml_dtypes
 
 from graphweld import ops
 from graphweld.errors import GraphError
-from graphweld.formats import elementary, kinks, recipes
+from graphweld.formats import elementary, nonsmooth, recipes
 from graphweld.formats.aten.scalars import Operand, convert, known, promote, promote_to_float, result_type
 from graphweld.formats.aten.table import row
 from graphweld.ir import DType, Expr, Value, dims
@@ -175,7 +175,7 @@ def power(self: Operand, exponent: Operand) -> Value:
 def clamp(self: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     dtype = result_type(self, *(bound for bound in (min, max) if bound is not None))
     low, high = (None if bound is None else convert(bound, dtype) for bound in (min, max))
-    return kinks.clamp(ops.cast(self, dtype), low, high)
+    return nonsmooth.clamp(ops.cast(self, dtype), low, high)
 
 
 @row(result="pointwise")
@@ -251,7 +251,7 @@ def _times_logarithm(logarithm: Callable[[Value], Value]) -> Callable[[Value, Va
     def apply(x: Value, y: Value) -> Value:
         product = ops.select(ops.equal(x, 0) & ops.equal(y, y), 0, x * logarithm(y))
         is_moot = ops.equal(x, 0) & ~(logarithm(y) > -math.inf)
-        return kinks.differentiated_as(product, ops.select(is_moot, 0, x) * logarithm(ops.select(is_moot, 1, y)))
+        return nonsmooth.differentiated_as(product, ops.select(is_moot, 0, x) * logarithm(ops.select(is_moot, 1, y)))
 
     return apply
 

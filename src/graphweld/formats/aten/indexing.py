@@ -7,7 +7,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
-from graphweld.formats import kinks, recipes
+from graphweld.formats import nonsmooth, recipes
 from graphweld.formats.aten.elementwise import div, scaled
 from graphweld.formats.aten.scalars import Operand, convert
 from graphweld.formats.aten.table import row
@@ -82,7 +82,7 @@ def scatter_reduce(self: Value, dim: int, index: Value, src: Value, reduce: str,
         return result
     # In PyTorch an element that was left out still counts in a tie, and its share of the gradient is lost.
     rivals = ops.select(ops.equal(self, result) & ops.not_equal(self, cleared), ops.stop_gradient(self), cleared)
-    return kinks.differentiated_as(result, scatter(rivals, dim, index, src, reduce))
+    return nonsmooth.differentiated_as(result, scatter(rivals, dim, index, src, reduce))
 
 
 def _kind(reduce: str) -> str:

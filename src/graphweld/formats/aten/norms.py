@@ -6,7 +6,7 @@ import ml_dtypes
 
 from graphweld import ops
 from graphweld.errors import UnsupportedError
-from graphweld.formats import kinks, recipes
+from graphweld.formats import nonsmooth, recipes
 from graphweld.formats.aten.scalars import Dims, promote
 from graphweld.formats.aten.table import row
 from graphweld.formats.aten.tensors import Tensor
@@ -254,7 +254,7 @@ def huber_loss(self: Value, target: Value, reduction: int = _MEAN, delta: float 
     error = ops.sub(*promote(self, target))
     size = ops.abs(error)
     losses = ops.select(size < delta, size * size * 0.5, (size - delta / 2) * delta)
-    return _reduced(ops.with_slopes(losses, error, kinks.clamp(error, -delta, delta)), reduction)
+    return _reduced(ops.with_slopes(losses, error, nonsmooth.clamp(error, -delta, delta)), reduction)
 
 
 @row()

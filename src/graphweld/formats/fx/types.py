@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from graphweld.formats.aten import Tensor
 from graphweld.formats.aten.scalars import ABBREVIATED_DTYPES, element_type
-from graphweld.formats.printed import Printed, contradiction
+from graphweld.formats.printed_types import Printed, contradiction
 from graphweld.ir import Dim, DType, TensorType, symbol
 
 

@@ -15,7 +15,7 @@ from graphweld.formats.mil.blobs import Blobs
 from graphweld.formats.mil.dtypes import PACKED_BITS, dtype_holding, from_bytes, stored_size
 from graphweld.formats.mil.operations import OPERATIONS
 from graphweld.formats.mil.syntax import Blob, Literal, Type
-from graphweld.formats.printed import Printed
+from graphweld.formats.printed_types import Printed
 from graphweld.formats.reading import Assembly
 from graphweld.interpreter import Interpreter
 from graphweld.ir import Array, Builder, Value, current

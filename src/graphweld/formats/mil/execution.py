@@ -17,7 +17,7 @@ from graphweld.formats.mil.constants import Constants, printed_type
 from graphweld.formats.mil.operations import OPERATIONS
 from graphweld.formats.mil.sizes import restated
 from graphweld.formats.mil.syntax import Block, Declaration, Literal, Statement, Type, Variable
-from graphweld.formats.printed import contradiction
+from graphweld.formats.printed_types import contradiction
 from graphweld.formats.reading import Assembly, undefined_value, unknown_operations
 from graphweld.formats.tables import as_tensors
 from graphweld.ir import Array, Graph, TensorType, Value, current

@@ -9,7 +9,7 @@ from graphweld.errors import UnsupportedError
 from graphweld.formats.aten import Program, Tensor
 from graphweld.formats.aten.fallback import call_or_decompose
 from graphweld.formats.fx import higher_order, targets
-from graphweld.formats.printed import Printed, contradiction
+from graphweld.formats.printed_types import Printed, contradiction
 from graphweld.formats.pt2.archive import dtype_name, dtype_of
 from graphweld.formats.reading import undefined_value
 from graphweld.ir import current

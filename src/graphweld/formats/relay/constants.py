@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from graphweld import ops
 from graphweld.errors import Error, GraphError, InputError, ReadError
-from graphweld.formats.printed import Printed
+from graphweld.formats.printed_types import Printed
 from graphweld.formats.reading import Assembly
 from graphweld.formats.relay.metadata import Metadata
 from graphweld.formats.relay.syntax import Meta, Type

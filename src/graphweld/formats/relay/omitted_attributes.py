@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphweld.errors import InputError
-from graphweld.formats.printed import Printed
+from graphweld.formats.printed_types import Printed
 from graphweld.formats.reading import Assembly
 from graphweld.formats.relay.metadata import Metadata
 from graphweld.formats.relay.syntax import Meta, Type

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphweld.errors import Origin
-from graphweld.formats.printed import Printed
+from graphweld.formats.printed_types import Printed
 from graphweld.formats.reading import Request, unknown_operations
 from graphweld.formats.relay.operations import OPERATIONS
 from graphweld.formats.relay.syntax import Call, Global, Meta, Module, Operator, Typed, walk

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from graphweld import ops
 from graphweld.errors import Error, InputError, ReadError, UnsupportedError
 from graphweld.formats.known import known
-from graphweld.formats.printed import Printed, contradiction, note_if_rounded
+from graphweld.formats.printed_types import Printed, contradiction, note_if_rounded
 from graphweld.formats.reading import Assembly, Request, needs_shapes, undefined_value
 from graphweld.formats.relay import preprocessing, syntax
 from graphweld.formats.relay.constants import Constants

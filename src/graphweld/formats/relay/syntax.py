@@ -11,7 +11,7 @@ from lark import Lark, Token, Transformer, UnexpectedInput
 
 from graphweld.errors import Origin, ReadError, UnsupportedError
 from graphweld.formats import grammars
-from graphweld.formats.printed import Printed
+from graphweld.formats.printed_types import Printed
 from graphweld.ir import DType
 from graphweld.ir.types import DTYPES, as_dtype
 

@@ -20,7 +20,7 @@ from graphweld.formats.aten import Number, Program, Tensor, control, dumped
 from graphweld.formats.aten.fallback import call_or_decompose
 from graphweld.formats.aten.scalars import python_dtype
 from graphweld.formats.aten.tensors import new_list, reading
-from graphweld.formats.printed import Printed, contradiction, note_if_rounded
+from graphweld.formats.printed_types import Printed, contradiction, note_if_rounded
 from graphweld.formats.reading import Request, undefined_value, unknown_operations
 from graphweld.formats.torchscript.syntax import Block, Node, PrintedTensor, Type, Use, cut_off
 from graphweld.ir import Array, Expr, current

@@ -10,7 +10,7 @@ from graphweld import ops
 from graphweld.errors import Error, ReadError, UnsupportedError
 from graphweld.formats.aten import Number, Program, read_program
 from graphweld.formats.aten.tensors import Tensor
-from graphweld.formats.printed import Printed
+from graphweld.formats.printed_types import Printed
 from graphweld.formats.reading import Request, needs_shapes
 from graphweld.formats.torchscript import syntax
 from graphweld.formats.torchscript.execution import SCALAR_TYPES, Execution, Module, can_try, unsupported, weight_names

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 
 from graphweld import ops
-from graphweld.formats import elementary, kinks, recipes
+from graphweld.formats import elementary, nonsmooth, recipes
 from graphweld.formats.mil.dtypes import dtype_named
 from graphweld.formats.mil.elementwise import BINARY, UNARY
 from graphweld.formats.mil.operations.table import rule
@@ -24,7 +24,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "identity": lambda x: x,
     "sign": recipes.sign,
     "softplus": recipes.softplus,
-    "relu6": lambda x: kinks.saturate(x, 6),
+    "relu6": lambda x: nonsmooth.saturate(x, 6),
     "silu": lambda x: x * ops.sigmoid(x),
     "softsign": lambda x: x / (1 + ops.abs(x)),
     "square": lambda x: x * x,
@@ -60,7 +60,7 @@ _REDUCTIONS: dict[str, Callable[[Value, Axes, bool], Value]] = {
     "min": lambda x, axes, keep: ops.reduce(x, "min", axes, keep),
     "mean": lambda x, axes, keep: ops.mean(x, axes=axes, keepdims=keep),
     "l1_norm": lambda x, axes, keep: ops.reduce(ops.abs(x), "sum", axes, keep),
-    "l2_norm": rounded_once(lambda x, axes, keep: kinks.root(ops.reduce(x * x, "sum", axes, keep))),
+    "l2_norm": rounded_once(lambda x, axes, keep: nonsmooth.root(ops.reduce(x * x, "sum", axes, keep))),
     "sum_square": lambda x, axes, keep: ops.reduce(x * x, "sum", axes, keep),
     "log_sum": rounded_once(lambda x, axes, keep: ops.log(ops.reduce(x, "sum", axes, keep))),
     "log_sum_exp": elementary.log_sum_exp,
@@ -113,12 +113,12 @@ def select(cond: Value, a: Value, b: Value) -> Value:
 
 @rule("clip")
 def clip(x: Value, alpha: float, beta: float) -> Value:
-    return kinks.clamp(x, alpha, beta)
+    return nonsmooth.clamp(x, alpha, beta)
 
 
 @rule("threshold")
 def threshold(x: Value, alpha: float) -> Value:
-    return kinks.clamp(x, alpha, None)
+    return nonsmooth.clamp(x, alpha, None)
 
 
 @rule("log")
@@ -163,7 +163,7 @@ def elu(x: Value, alpha: float = 1.0) -> Value:
 
 @rule("sigmoid_hard")
 def sigmoid_hard(x: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return kinks.saturate(alpha * x + beta, 1)
+    return nonsmooth.saturate(alpha * x + beta, 1)
 
 
 @rule("linear_activation")
@@ -173,7 +173,7 @@ def linear_activation(x: Value, alpha: float, beta: float = 0.0) -> Value:
 
 @rule("clamped_relu")
 def clamped_relu(x: Value, alpha: float, beta: float) -> Value:
-    return kinks.clamp(leaky_relu(x, alpha), None, beta, flat_at_bounds=True)
+    return nonsmooth.clamp(leaky_relu(x, alpha), None, beta, flat_at_bounds=True)
 
 
 @rule("thresholded_relu")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from graphweld import ops
 from graphweld.errors import UnsupportedError
-from graphweld.formats import kinks, recipes
+from graphweld.formats import nonsmooth, recipes
 from graphweld.formats.mil.operations.table import rule
 from graphweld.formats.tables import only
 from graphweld.ir import Dim, Value
@@ -133,7 +133,7 @@ def l2_pool(
     x: Value, kernel_sizes: list[int], pad_type: str, strides: Sizes = None, pad: Sizes = None, ceil_mode: bool = False
 ) -> Value:
     window = _window(x, kernel_sizes, strides, pad_type, pad, None)
-    return kinks.root(ops.pool(x * x, "sum", *(recipes.with_overhang(x, window) if ceil_mode else window)))
+    return nonsmooth.root(ops.pool(x * x, "sum", *(recipes.with_overhang(x, window) if ceil_mode else window)))
 
 
 @rule("batch_norm")

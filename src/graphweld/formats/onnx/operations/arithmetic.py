@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats import elementary, kinks, recipes
+from graphweld.formats import elementary, nonsmooth, recipes
 from graphweld.formats.onnx.elementwise import BINARY, UNARY
 from graphweld.formats.onnx.operations.table import rule, rule_each
 from graphweld.formats.onnx.tensors import dtype_of
@@ -34,7 +34,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     **{name: op for name, (op, _) in UNARY.items()},
     **{name: elementary.FUNCTIONS[name.lower()] for name in _ELEMENTARY},
     "Expm1": ops.expm1,
-    "HardSwish": rounded_once(lambda x: x * kinks.saturate(x * (1 / 6) + 0.5, 1)),
+    "HardSwish": rounded_once(lambda x: x * nonsmooth.saturate(x * (1 / 6) + 0.5, 1)),
     "IsNaN": lambda x: ops.not_equal(x, x),
     "Log": _log,
     "Log1p": ops.log1p,
@@ -111,7 +111,7 @@ def where(condition: Value, X: Value, Y: Value) -> Value:
     if not (test and softmax and test.inputs == (Y, Y)):
         return result
     twin = ops.safe_softmax(softmax.inputs[0], axis=softmax.attrs["axis"])
-    return kinks.differentiated_as(result, ops.select(condition, X, twin))
+    return nonsmooth.differentiated_as(result, ops.select(condition, X, twin))
 
 
 @rule("IsInf")
@@ -121,7 +121,7 @@ def is_inf(X: Value, detect_negative: int = 1, detect_positive: int = 1) -> Valu
 
 @rule("Clip")
 def clip(input: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
-    return kinks.clamp(input, min, max)
+    return nonsmooth.clamp(input, min, max)
 
 
 @rule("Cast")
@@ -171,7 +171,7 @@ def thresholded_relu(X: Value, alpha: float = 1.0) -> Value:
 @rule("Elu")
 @rounded_once
 def elu(X: Value, alpha: float = 1.0) -> Value:
-    return ops.select(X > 0, X, ops.expm1(kinks.clamp(X, None, 0)) * alpha)  # an overflow would spoil the slope
+    return ops.select(X > 0, X, ops.expm1(nonsmooth.clamp(X, None, 0)) * alpha)  # an overflow would spoil the slope
 
 
 @rule("Selu")
@@ -189,4 +189,4 @@ def celu(X: Value, alpha: float = 1.0) -> Value:
 @rule("HardSigmoid")
 @rounded_once
 def hard_sigmoid(X: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return kinks.saturate(X * alpha + beta, 1)
+    return nonsmooth.saturate(X * alpha + beta, 1)

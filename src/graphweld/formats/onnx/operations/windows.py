@@ -8,7 +8,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
-from graphweld.formats import kinks, recipes
+from graphweld.formats import nonsmooth, recipes
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.tables import only
 from graphweld.ir import Dim, DType, Value, dims
@@ -151,7 +151,7 @@ def lp_pool(
 ) -> Value:
     window = _fitted(X, window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations), ceil_mode)
     window = recipes.with_overhang(X, window) if ceil_mode else window
-    return kinks.root(ops.pool(ops.pow(ops.abs(X), p), "sum", *window), p)
+    return nonsmooth.root(ops.pool(ops.pow(ops.abs(X), p), "sum", *window), p)
 
 
 @rule("MaxPool")
@@ -238,4 +238,4 @@ def global_max_pool(X: Value) -> Value:
 
 @rule("GlobalLpPool")
 def global_lp_pool(X: Value, p: int = 2) -> Value:
-    return kinks.root(ops.reduce(ops.pow(ops.abs(X), p), "sum", range(2, X.rank), True), p)
+    return nonsmooth.root(ops.reduce(ops.pow(ops.abs(X), p), "sum", range(2, X.rank), True), p)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphweld import ops
-from graphweld.formats import elementary, kinks, recipes
+from graphweld.formats import elementary, nonsmooth, recipes
 from graphweld.formats.einsum import einsum as contract
 from graphweld.formats.relay.elementwise import BINARY, UNARY
 from graphweld.formats.relay.operations.table import rule
@@ -164,7 +164,7 @@ def clip(data: Value, a_min: float, a_max: float) -> Value:
     if data.dtype not in FLOATS:
         low, high = extremes(data.dtype)
         a_min, a_max = (int(min(max(bound, low), high)) for bound in (a_min, a_max))
-    return kinks.clamp(data, a_min, a_max)
+    return nonsmooth.clamp(data, a_min, a_max)
 
 
 @rule("where")

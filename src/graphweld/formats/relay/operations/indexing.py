@@ -7,7 +7,7 @@ from typing import Any
 from graphweld import ops
 from graphweld.formats import recipes
 from graphweld.formats.known import known, shape_tensor
-from graphweld.formats.printed import Printed
+from graphweld.formats.printed_types import Printed
 from graphweld.formats.relay.operations import shapes
 from graphweld.formats.relay.operations.table import rule
 from graphweld.formats.relay.syntax import Type

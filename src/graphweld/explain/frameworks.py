@@ -75,7 +75,7 @@ def diff_against(graph: Graph, peer: Peer, feed: Feed, tolerance: float | None, 
     return replace(result, cause="rounding" if all(tensor in agreed for tensor in differing) else None)
 
 
-def open_peer(name: str, path: Path, graph: Graph, *, trust: bool, threads: int | None) -> Peer:
+def open_framework(name: str, path: Path, graph: Graph, *, trust: bool, threads: int | None) -> Peer:
     """Runs the file at `path`, which was read as `graph`."""
     head = b""
     if path.is_file():
