@@ -111,7 +111,7 @@ class Value:
 class Node:
     """One application of an operation. Nothing changes it once it is built."""
 
-    __slots__ = ("attrs", "inputs", "op", "origin", "outputs")
+    __slots__ = ("__weakref__", "attrs", "inputs", "op", "origin", "outputs")
 
     def __init__(
         self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], types: Sequence[TensorType], origin: Origin

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import builtins
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from graphweld.errors import GraphError
-from graphweld.ir import Array, Dim, Op, Shape, TensorType, Value, current, dims
+from graphweld.ir import Array, Dim, Node, Op, Shape, TensorType, Value, current, dims
 from graphweld.ir.builder import constant
 from graphweld.ir.types import DTYPES, as_shape
 from graphweld.ops.operands import axes_of, axis_of, common_dtype, same_size
@@ -123,6 +125,8 @@ class Slice(Op):
 
 
 class Concat(Op):
+    _starts: WeakKeyDictionary[Node, list[Dim]] = WeakKeyDictionary()
+
     def __call__(self, xs: Sequence[Value], axis: int) -> Value:
         if not xs or any(x.rank != xs[0].rank for x in xs):
             raise GraphError(f"concat needs operands of one rank, not {[x.type for x in xs]}")
@@ -145,6 +149,12 @@ class Concat(Op):
 
     def evaluate(self, *xs: Array, axis: int) -> Array:
         return np.concatenate(xs, axis)
+
+    def starts(self, node: Node) -> Sequence[Dim]:
+        """Where each piece begins along the axis. It is remembered, since a node may be asked once for each piece."""
+        if node not in self._starts:
+            self._starts[node] = [0, *itertools.accumulate(x.shape[node.attrs["axis"]] for x in node.inputs[:-1])]
+        return self._starts[node]
 
     def samples(self) -> Iterable[Sample]:
         yield Sample([floats(3, 5), floats(3, 0), floats(3, 18)], 1)

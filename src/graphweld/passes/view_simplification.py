@@ -9,6 +9,7 @@ Broadcasts move after the other views, so that what they repeat stays small and 
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
@@ -50,13 +51,10 @@ def slice_one_piece(node: Node) -> Value | None:
     inner = node.inputs[0].made_by(ops.concat)
     if inner is None:
         return None
-    axis = inner.attrs["axis"]
-    corner: list[Dim] = [0] * node.output.rank
-    for piece in inner.inputs:
-        if _lies_within(node, axis, corner[axis], piece.shape[axis]):
-            return _slice_of_part(node, piece, corner)
-        corner[axis] += piece.shape[axis]
-    return None
+    axis, starts = inner.attrs["axis"], ops.concat.starts(inner)
+    at = bisect_left(starts, True, lo=1, key=lambda start: not dims.proves(node.attrs["starts"][axis] - start)) - 1
+    piece, corner = inner.inputs[at], [starts[at] if each == axis else 0 for each in range(node.output.rank)]
+    return _slice_of_part(node, piece, corner) if _lies_within(node, axis, starts[at], piece.shape[axis]) else None
 
 
 @RULES.on(ops.slice)

@@ -61,8 +61,7 @@ def _slice(node: Node, at: int, g: Value) -> Value:
 @derivative(ops.concat)
 def _concat(node: Node, at: int, g: Value) -> Value:
     axis = node.attrs["axis"]
-    start = sum((x.shape[axis] for x in node.inputs[:at]), start=0)
-    return ops.narrow(g, axis, start, node.inputs[at].shape[axis])
+    return ops.narrow(g, axis, ops.concat.starts(node)[at], node.inputs[at].shape[axis])
 
 
 @derivative(ops.pad)
