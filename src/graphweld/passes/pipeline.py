@@ -17,6 +17,7 @@ from graphweld.passes import (
     matmul_batching,
     pad_fusion,
     scale_bias_fusion,
+    slice_writes,
     view_simplification,
 )
 from graphweld.passes.float_normalization import widen
@@ -66,6 +67,8 @@ def lower(graph: Graph, precision: str = "default") -> Graph:
 
 
 def _simplify(original: Region, rules: Rules) -> Region:
+    if scatters := slice_writes.find_rewrites(original):
+        original = rewrite(original, Rules(), scatters)
     body = rewrite(original, rules)
     for module in (dead_code_elimination, matmul_batching, scale_bias_fusion, horizontal_fusion):
         for _ in range(_DEAD_CODE_ROUNDS if module is dead_code_elimination else 1):
