@@ -28,6 +28,7 @@ def test_every_form_of_array(save, tmp_path):
     assert list(read) == list(arrays)
     for name, array in arrays.items():
         np.testing.assert_array_equal(read[name], array, strict=True)
+        assert read[name].flags.aligned and read[name].flags.writeable
 
 
 @every_writer
