@@ -51,7 +51,7 @@ def test_every_operation(op, sample, tmp_path):
     graph, arrays = sample_graph(op, sample)
     dtypes = {type.dtype for type in (*graph.inputs.values(), *graph.outputs.values())}
     on_bits = op.name.startswith("bit") and dtypes != {BOOL} and op is not ops.bit_not
-    if dtypes - HELD or on_bits or op.name.startswith("shift"):
+    if dtypes - HELD or on_bits or op.name.startswith(("shift", "unpack")):
         with pytest.raises(gw.Error, match=r"MIL (has no|cannot express|computes with 32-bit)"):
             gw.dumps(graph, "mil")
     else:

@@ -10,10 +10,13 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.formats.mil.builder import MOST_AXES, FunctionBuilder, Operand
+from graphweld.formats.mil.dtypes import element_named
 from graphweld.formats.mil.emission import MIL, are_fixed, are_weights, is_number, is_real, pads_of, row
 from graphweld.formats.writing.dialect import crops, has_fixed_crops, is_plain_attention
+from graphweld.formats.writing.quantization import is_per_axis, is_plain, types_of
 from graphweld.ir import Dim, Node, Op, TensorType, Value, dims
 from graphweld.ir.copying import copy_node
+from graphweld.ir.types import I8, U8
 from graphweld.ops.operands import axes_of
 
 
@@ -163,3 +166,26 @@ def _is_batch_norm(node: Node) -> bool:
 @row(ops.batch_norm, when=_is_batch_norm)
 def _batch_norm(out: FunctionBuilder, node: Node, *operands: Operand) -> Operand:
     return out.define(node, "batch_norm", **_norm(node, ("x", "gamma", "beta", "mean", "variance"), operands))
+
+
+def _is_affine(node: Node) -> bool:
+    integer = types_of(node)[1]
+    return integer in (I8, U8) and node.output.rank > 0 and is_plain(node) and are_weights(node.inputs[1:])
+
+
+@row(ops.quantize, ops.dequantize, when=lambda node: _is_affine(node) and is_per_axis(node))
+def _affine(out: FunctionBuilder, node: Node, x: Operand, scale: Operand, zero: Operand | None = None) -> Operand:
+    axis = node.attrs["axis"] if node.inputs[1].rank else None
+    dtype = element_named(node.output.dtype) if node.op is ops.quantize else None
+    return out.define(node, node.op.name, input=x, scale=scale, zero_point=zero, axis=axis, output_dtype=dtype)
+
+
+def _is_blockwise(node: Node) -> bool:
+    data, scale = node.inputs[:2]
+    covered = tuple(count * size for count, size in zip(scale.shape, node.attrs["blocks"] or ()))
+    return _is_affine(node) and are_weights([data]) and covered == data.shape
+
+
+@row(ops.dequantize, when=_is_blockwise)
+def _blockwise(out: FunctionBuilder, node: Node, x: Operand, scale: Operand, zero: Operand | None = None) -> Operand:
+    return out.define(node, "constexpr_blockwise_shift_scale", data=x, scale=scale, offset=zero)

@@ -13,8 +13,9 @@ from graphweld.formats.relay.elementwise import BINARY, UNARY
 from graphweld.formats.relay.terms import Term
 from graphweld.formats.writing import unbroadcast
 from graphweld.formats.writing.dialect import crops
+from graphweld.formats.writing.quantization import divides_and_saturates, is_per_axis, types_of
 from graphweld.ir import Node, Op, TensorType, dims
-from graphweld.ir.types import BOOL, FLOATS, I32, I64
+from graphweld.ir.types import BOOL, F32, FLOATS, I8, I16, I32, I64, U8
 from graphweld.ops.operands import axes_of, axis_of
 
 row = RELAY.row
@@ -218,6 +219,22 @@ def linear(out: TermBuilder, node: Node, x: Term, weight: Term, bias: Term | Non
     type = TensorType((*x.type.shape[:-1], weight.type.shape[0]), x.type.dtype)
     product = out.call("nn.dense", type, x, weight, units=None)
     return out.call("add", node.output.type, product, bias) if bias else product
+
+
+def _is_qnn(node: Node) -> bool:
+    (real, integer), (_, scale, *zero_points) = types_of(node), node.inputs
+    fits = (
+        real == scale.dtype == F32 and integer in (I8, U8, I16, I32) and all(z.dtype not in FLOATS for z in zero_points)
+    )
+    return fits and is_per_axis(node) and (node.op is ops.dequantize or divides_and_saturates(node, ties_away=True))
+
+
+@row(ops.quantize, ops.dequantize, when=_is_qnn)
+def qnn(out: TermBuilder, node: Node, x: Term, scale: Term, zero: Term | None = None) -> Term:
+    zero = literal(0, I32) if zero is None else zero if zero.type.dtype == I32 else out.cast(zero, I32)
+    axis = -1 if node.attrs["axis"] is None else node.attrs["axis"]
+    dtype = {"out_dtype": node.output.dtype.name} if node.op is ops.quantize else {}
+    return out.call(f"qnn.{node.op}", node.output.type, x, scale, zero, **dtype, axis=axis)
 
 
 def _window(node: Node) -> dict[str, Any]:
