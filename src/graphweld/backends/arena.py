@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from graphweld.backends.allocation import first_fit
 from graphweld.fusion.buffers import Buffer
 from graphweld.fusion.indices import typical
-from graphweld.fusion.steps import Define, Loop, Plan, Require, Step, bodies, buffers_of, walk
+from graphweld.fusion.steps import Define, FusedGraph, Loop, Require, Step, bodies, buffers_of, walk
 from graphweld.ir import Dim, dims
 from graphweld.system import CACHE_LINE
 
@@ -60,7 +60,7 @@ def aligned(nbytes: int) -> int:
     return nbytes + -nbytes % CACHE_LINE
 
 
-def plan_arena(plan: Plan) -> Arena:
+def plan_arena(plan: FusedGraph) -> Arena:
     arena = Arena()
     arena.add_limit(CEILING, _AMPLE)
     for step in walk(plan.steps):

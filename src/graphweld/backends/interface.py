@@ -15,8 +15,10 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 from graphweld.errors import InputError
 
 if TYPE_CHECKING:
-    from graphweld.fusion.steps import Launch
-    from graphweld.ir import Array, Graph
+    from graphweld.fusion.buffers import Layout
+    from graphweld.fusion.steps import FusedGraph, Launch
+    from graphweld.ir import Array, Graph, Region, Value
+    from graphweld.passes.expansion import Expansions
     from graphweld.runtime.executable import Allocator, Entry, Executable
 
 # Each back end's folder and its targets. A name may end in a device's number, as in "cuda:1".
@@ -47,7 +49,13 @@ class Backend(Protocol):
     def require_runnable(self) -> None:
         """Raises an `Error` with a remedy if this machine cannot run the target's code."""
 
-    def schedule(self, fused: Graph, source: Graph, progress: Progress) -> Program:
+    def expansions(self) -> Expansions:
+        """Its own rewrites, which run just before fusion."""
+
+    def layouts(self, body: Region) -> Mapping[Value, Layout]:
+        """The order in memory that it prefers for each value."""
+
+    def schedule(self, fused: FusedGraph, source: Graph, progress: Progress) -> Program:
         """Chooses each kernel's loops and tiles. `source` names the inputs and outputs."""
 
     def load(self, executable: Executable, threads: int, allocators: Sequence[Allocator], cache: CodeCache) -> Entry:

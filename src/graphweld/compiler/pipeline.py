@@ -15,7 +15,9 @@ from graphweld.backends.interface import (
     find_backend,
 )
 from graphweld.errors import UnsupportedError
+from graphweld.fusion.planner import fuse
 from graphweld.ir import Graph
+from graphweld.passes.expansion import expand
 from graphweld.passes.pipeline import lower
 
 
@@ -32,7 +34,8 @@ def to_program(graph: Graph, precision: str, backend: Backend, progress: Progres
 
 def schedule(lowered: Graph, source: Graph, backend: Backend, progress: Progress = lambda *_: None) -> Program:
     """The stages that depend on the back end."""
-    return backend.schedule(lowered, source, progress)
+    expanded = expand(lowered, backend.expansions())
+    return backend.schedule(fuse(expanded, backend.layouts), source, progress)
 
 
 def show(graph: Graph, stage: str, precision: str = "default", target: str | None = None) -> str:

@@ -1,15 +1,21 @@
-"""Where tensors lie: buffers, and a tensor's place in one."""
+"""Where tensors lie: buffers, layouts, and a tensor's place in a buffer."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphweld.backends.cpu.machine import CACHE_LINE
 from graphweld.ir import Array, Dim, DType, Shape, TensorType, dims
 
 Order = tuple[int, ...]  # a tensor's axes as they lie in memory, outermost first
+
+
+class Layout(NamedTuple):
+    """How a back end wants a tensor to lie, should it be stored. It decides speed alone."""
+
+    order: Order
+    row_multiple: int = 1  # the innermost axis is padded to a multiple of this
 
 
 @dataclass(eq=False)
@@ -19,7 +25,7 @@ class Buffer:
     dtype: DType
     size: Dim
     tensor: int | None = None  # which of the call's inputs and outputs it is
-    fill: Callable[[Array], None] | None = None  # writes a weight's elements into a flat array of zeros
+    constant: Array | None = None  # a weight's elements, which are indexed in row-major order
     is_pinned: bool = False  # it must be written even if no later kernel reads it
 
     @property
@@ -28,7 +34,7 @@ class Buffer:
 
     @property
     def is_temporary(self) -> bool:
-        return self.tensor is None and self.fill is None
+        return self.tensor is None and self.constant is None
 
 
 class Address(NamedTuple):
@@ -63,12 +69,15 @@ def dense_strides(shape: Shape, order: Order | None = None) -> Shape:
     return tuple(strides)
 
 
-def with_whole_lines(type: TensorType) -> Placement:
-    """Row-major, with each row starting on a cache line, so that no vector straddles two."""
-    line = CACHE_LINE // type.dtype.itemsize
-    return new_placement(TensorType((*type.shape[:-1], dims.ceil_div(type.shape[-1], line) * line), type.dtype))
+def new_placement(type: TensorType, layout: Layout | None = None, *, tensor: int | None = None) -> Placement:
+    order, multiple = layout or Layout(row_major(type.rank))
+    shape = tuple(
+        dims.ceil_div(size, multiple) * multiple if axis == order[-1] else size for axis, size in enumerate(type.shape)
+    )
+    buffer = Buffer(type.dtype, dims.product(shape), tensor, is_pinned=tensor is not None)
+    return Placement(buffer, 0, dense_strides(shape, order))
 
 
-def new_placement(type: TensorType, order: Order | None = None, *, tensor: int | None = None) -> Placement:
-    buffer = Buffer(type.dtype, type.size, tensor, is_pinned=tensor is not None)
-    return Placement(buffer, 0, dense_strides(type.shape, order))
+def identity(array: Array) -> Hashable:
+    """What constants have in common if they are one weight. Passes clone nodes, but the clones share their memory."""
+    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype

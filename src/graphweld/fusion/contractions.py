@@ -1,97 +1,125 @@
-"""Which elements of a node's operands and result stand at each batch, row, tap, depth and column of its product."""
+"""Matrix products and convolutions, which are one kind of kernel.
+
+    result[batch, row, column] = sum over taps and depth of lhs[batch, row, tap, depth] * rhs[batch, tap, depth, column]
+
+A convolution's rows are its pixels, its batches are its groups, and its depth is the channels of one group. This is an
+implicit GEMM: nothing is unfolded in memory.
+"""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import numpy as np
 
-from graphweld.backends.cpu.schedule.layouts import channels_last
-from graphweld.backends.cpu.schedule.winograd import Winograd
-from graphweld.fusion.buffers import Order, row_major
-from graphweld.fusion.indices import Axis, unflatten
-from graphweld.fusion.tracing import Guards, window_guards, window_of
-from graphweld.ir import Array, Dim, Node, Shape, dims
+from graphweld.fusion.formula import Formula
+from graphweld.fusion.indices import Axis, Guards, axes_for, unflatten, window_guards
+from graphweld.ir import Array, Dim, DType, Shape, dims
 from graphweld.ops.windows import Window
 
+# For each range of columns: its start, and a formula over (batch, row, column) whose "contraction" term is the result.
+Epilogue = tuple[tuple[Dim, Formula], ...]
 
-class Matmul:
-    left_order: Order
+
+class View(NamedTuple):
+    """Where a tensor's elements are in an operand."""
+
+    shape: Shape
+    dtype: DType  # as it is stored, which may be narrower than the result
+    offset: Dim  # in terms of `axes_for(shape)`
+
+    def at(self, index: Shape) -> Dim:
+        return dims.substitute(self.offset, {axis.name: at for axis, at in zip(axes_for(self.shape)[0], index)})
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """Its operands are the lhs, the rhs, and then those of the epilogue."""
+
+    dtype: DType
+    lhs: View
+    rhs: View
+    is_rhs_constant: bool  # if so, the rhs is the whole of its buffer's constant, which a back end may pack
+    window: Window | None = None  # of a convolution
+    groups: int = 1
+    is_depthwise: bool = False
+    epilogue: Epilogue = ()
+
+    @property
+    def space(self) -> MatmulSpace:
+        return (MatmulSpace if self.window is None else DepthwiseSpace if self.is_depthwise else ConvSpace)(self)
+
+
+class MatmulSpace:
+    """A contraction's loops, and the elements of its operands and its result at each point of them."""
+
     taps: tuple[Axis, ...] = ()
 
-    def __init__(self, node: Node) -> None:
-        a, b = node.inputs
-        self.batch_shape, self.row_shape = a.shape[: b.rank - 2], a.shape[b.rank - 2 : -1]
-        self._set_axes(b.shape[-2], b.shape[-1])
-        self.left_order = row_major(a.rank)
+    def __init__(self, kernel: Contraction) -> None:
+        a, b = kernel.lhs.shape, kernel.rhs.shape
+        self.batch_shape, self.row_shape = a[: len(b) - 2], a[len(b) - 2 : -1]
+        self._set_axes(b[-2], b[-1])
 
     def _set_axes(self, depth: Dim, columns: Dim) -> None:
-        self.batch, self.row = (
-            Axis("·batch", dims.product(self.batch_shape)),
-            Axis("·row", dims.product(self.row_shape)),
-        )
+        self.batch = Axis("·batch", dims.product(self.batch_shape))
+        self.row = Axis("·row", dims.product(self.row_shape))
         self.depth, self.column = Axis("·depth", depth), Axis("·column", columns)
-        self.batches, self.rows = (
-            unflatten(self.batch.counter, self.batch_shape),
-            unflatten(self.row.counter, self.row_shape),
-        )
+        self.batches = unflatten(self.batch.counter, self.batch_shape)
+        self.rows = unflatten(self.row.counter, self.row_shape)
 
-    def left(self) -> tuple[Shape, Guards]:
+    def lhs(self) -> tuple[Shape, Guards]:
+        """Where a guard fails, the element is padding."""
         return (*self.batches, *self.rows, self.depth.counter), ()
 
-    def right(self, column: Dim) -> Shape:
+    def rhs(self, column: Dim) -> Shape:
         return (*self.batches, self.depth.counter, column)
 
     def result(self) -> Shape:
         return (*self.batches, *self.rows, self.column.counter)
 
-    def matrices(self, right: Array) -> Array:
-        """A constant right operand as [*batch, *taps, depth, columns]."""
-        return right
+    def matrices(self, rhs: Array) -> Array:
+        """A constant rhs as [*batch, *taps, depth, columns]."""
+        return rhs
+
+    def stride(self, offset: Dim, axis: Axis) -> Dim | None:
+        """How far apart an operand's elements are along one of the loops, if that is the same everywhere."""
+        stride = 1 if axis.extent == 1 else dims.coefficient(offset, axis.name)
+        loops = dict([self.batch, self.row, self.depth, self.column, *self.taps])
+        return stride if stride is not None and dims.symbols(stride).isdisjoint(loops) else None
 
 
-class Conv(Matmul):
-    def __init__(self, node: Node) -> None:
-        (self.x, weight), groups = node.inputs, node.attrs["groups"]
-        self.batch_shape, self.row_shape = (groups,), (self.x.shape[0], *node.output.shape[2:])
-        self._set_axes(weight.shape[1], weight.shape[0] // groups)
-        self.left_order, self.window = channels_last(self.x.rank), window_of(node)
-        self.taps = tuple(Axis(f"·tap{at}", size) for at, size in enumerate(weight.shape[2:]))
+class ConvSpace(MatmulSpace):
+    def __init__(self, kernel: Contraction) -> None:
+        assert kernel.window
+        self.image, self.window, (outputs, inputs, *sizes) = kernel.lhs.shape, kernel.window, kernel.rhs.shape
+        self.batch_shape, self.row_shape = (kernel.groups,), (self.image[0], *self.window.positions(self.image))
+        self._set_axes(inputs, outputs // kernel.groups)
+        self.taps = tuple(Axis(f"·tap{at}", size) for at, size in enumerate(sizes))
 
-    def left(self) -> tuple[Shape, Guards]:
+    def lhs(self) -> tuple[Shape, Guards]:
         source = self.window.source(self.rows[1:], [tap.counter for tap in self.taps])
         channel = self.batch.counter * self.depth.extent + self.depth.counter
-        return (self.rows[0], channel, *source), window_guards(self.window, source, self.x.shape[2:])
+        return (self.rows[0], channel, *source), window_guards(self.window, source, self.image[2:])
 
-    def right(self, column: Dim) -> Shape:
-        return (
-            self.batch.counter * self.column.extent + column,
-            self.depth.counter,
-            *(tap.counter for tap in self.taps),
-        )
+    def rhs(self, column: Dim) -> Shape:
+        return self.batch.counter * self.column.extent + column, self.depth.counter, *(tap.counter for tap in self.taps)
 
     def result(self) -> Shape:
-        return (self.rows[0], self.right(self.column.counter)[0], *self.rows[1:])
+        return (self.rows[0], self.rhs(self.column.counter)[0], *self.rows[1:])
 
-    def matrices(self, right: Array) -> Array:
-        return np.moveaxis(right.reshape(*self.batch_shape, -1, *right.shape[1:]), (2, 1), (-2, -1))
-
-
-class Patches(Conv):
-    """Winograd's method sees a window two larger than a patch, which moves a whole patch at a time."""
-
-    def __init__(self, node: Node, method: Winograd) -> None:
-        super().__init__(node)
-        self.row_shape, side = method.patches, method.size + 2
-        self._set_axes(self.depth.extent, self.column.extent)
-        overhangs = [count * method.size - extent for count, extent in zip(method.patches[1:], method.image[1:])]
-        pads = tuple((before, after + more) for (before, after), more in zip(self.window.pads, overhangs))
-        self.window = Window((side, side), (method.size, method.size), pads, (1, 1))
-        self.taps = tuple(tap._replace(extent=side) for tap in self.taps)
+    def matrices(self, rhs: Array) -> Array:
+        return np.moveaxis(rhs.reshape(*self.batch_shape, -1, *rhs.shape[1:]), (2, 1), (-2, -1))
 
 
-class Channels(Conv):
-    """A depthwise convolution's columns are all of its channels, and its depth is that of one group."""
+class DepthwiseSpace(ConvSpace):
+    """The groups are too small to be batches. The columns are all the channels, and each reads its own group."""
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def __init__(self, kernel: Contraction) -> None:
+        super().__init__(kernel)
         self.batch_shape = (1,)
-        self._set_axes(self.depth.extent, node.output.shape[1])
+        self._set_axes(self.depth.extent, kernel.rhs.shape[0])
+
+    def lhs(self) -> tuple[Shape, Guards]:
+        (image, member, *source), guards = super().lhs()
+        return (image, self.column.counter - self.column.counter % self.depth.extent + member, *source), guards

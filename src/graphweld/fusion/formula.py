@@ -18,16 +18,16 @@ Operand = Address | Fault
 class Term(NamedTuple):
     """One value. `op` is an elementwise operation's name, or one of these:
 
-    literal  the number whose bytes are `detail`
-    index    `offset` as an integer
-    holds    whether the guards hold
-    load     element `offset` of `operand`, which is not touched unless the guards hold
-    pick     its argument, which fails with `operand` unless it is below `offset`; defines the symbol `detail`
-    nonzero  its argument, which fails with `operand` if it is 0
-    after    its first argument, once the others have been checked
-    fold     its argument combined over more loops, where the guards hold; `detail` is a `Fold`
-    product  the element of the matrix product whose epilogue this is
-    entropy  its argument, or else the call's random bits, mixed with `offset`
+    literal      the number whose bytes are `detail`
+    index        `offset` as an integer
+    holds        whether the guards hold
+    load         element `offset` of `operand`, which is not touched unless the guards hold
+    pick         its argument, which fails with `operand` unless it is below `offset`; defines the symbol `detail`
+    nonzero      its argument, which fails with `operand` if it is 0
+    after        its first argument, once the others have been checked
+    reduction    its argument combined over more loops, where the guards hold; `detail` is a `Reduction`
+    contraction  the element of the contraction whose epilogue this is
+    entropy      its argument, or else the call's random bits, mixed with `offset`
     """
 
     op: str
@@ -39,7 +39,7 @@ class Term(NamedTuple):
     detail: Any = None
 
 
-class Fold(NamedTuple):
+class Reduction(NamedTuple):
     kind: str
     axes: tuple[Axis, ...]
 
@@ -58,13 +58,13 @@ class Formula:
     stores: tuple[Store, ...]
 
     @cached_property
-    def folds(self) -> list[Fold]:
-        return [term.detail for term in self.terms if term.op == "fold"]
+    def reductions(self) -> list[Reduction]:
+        return [term.detail for term in self.terms if term.op == "reduction"]
 
     @cached_property
     def extents(self) -> dict[str, Dim]:
-        """Of every loop, those of folds included."""
-        return dict(self.axes) | {name: extent for fold in self.folds for name, extent in fold.axes}
+        """Of every loop, those of reductions included."""
+        return dict(self.axes) | {name: extent for reduction in self.reductions for name, extent in reduction.axes}
 
     @cached_property
     def needs(self) -> list[frozenset[str]]:
@@ -74,11 +74,11 @@ class Formula:
         for term in self.terms:
             names = (name for dim in (term.offset, *term.guards) for name in dims.symbols(dim) if name in meaning)
             need = frozenset[str]().union(*(needs[arg] for arg in term.args), *(meaning[name] for name in names))
-            if term.op == "product":
+            if term.op == "contraction":
                 need = frozenset(axis.name for axis in self.axes)
             if term.op == "pick":
                 meaning[term.detail] = need
-            needs.append(need - {name for name, _ in term.detail.axes} if term.op == "fold" else need)
+            needs.append(need - {name for name, _ in term.detail.axes} if term.op == "reduction" else need)
         return needs
 
     def indices(self) -> Iterator[Dim]:
@@ -90,7 +90,7 @@ class Formula:
         """The formula with each list of loops changed, given the old counters' values in terms of the new."""
 
         def changed(term: Term) -> Term:
-            detail = Fold(term.detail.kind, change(term.detail.axes)) if term.op == "fold" else term.detail
+            detail = Reduction(term.detail.kind, change(term.detail.axes)) if term.op == "reduction" else term.detail
             guards = tuple(dims.substitute(guard, values) for guard in term.guards)
             return term._replace(offset=dims.substitute(term.offset, values), guards=guards, detail=detail)
 
@@ -109,7 +109,7 @@ def extract(
     numbers = {old: new for new, old in enumerate(sorted(live))}
     local = {axis.name for axis in axes}
     for term in (terms[at] for at in live):
-        local.update([term.detail] if term.op == "pick" else dict(term.detail.axes) if term.op == "fold" else ())
+        local.update([term.detail] if term.op == "pick" else dict(term.detail.axes) if term.op == "reduction" else ())
 
     def numbered(item: Any) -> Any:
         operand, index = item.operand, item.offset

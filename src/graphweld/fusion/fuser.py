@@ -1,8 +1,8 @@
-"""Fusion: each tensor to be written joins an existing kernel where it can, and otherwise starts one.
+"""Producer-consumer and sibling fusion: a tensor to be written joins an existing kernel, or else starts one.
 
-A tensor can join the kernel that makes the last of its ingredients if it needs each of that kernel's results only at
-the point where the kernel has it. To find out, an index is pushed forward from the ingredient to the tensor, and the
-tensor is traced back from there. A product gets its epilogue in just this way.
+A consumer is fused into its last producer when it reads that kernel's results at the index where the kernel has them.
+A bias and a ReLU become a matmul's epilogue this way. To check, an index is pushed forward from the producer to the
+consumer, and the consumer is traced back from there.
 """
 
 from __future__ import annotations
@@ -12,15 +12,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from graphweld import ops
-from graphweld.fusion.buffers import Order, Placement, dense_strides, new_placement
+from graphweld.fusion.buffers import Layout, Order, Placement, dense_strides, new_placement
 from graphweld.fusion.faults import Fault
 from graphweld.fusion.formula import Store, Term
 from graphweld.fusion.groups import Elsewhere, Group, Part
-from graphweld.fusion.indices import Axis, reshaped
-from graphweld.fusion.kinds import FOLDS, is_view
+from graphweld.fusion.indices import axes_for, reshaped
+from graphweld.fusion.kinds import REDUCTIONS
 from graphweld.fusion.steps import Define, Launch, buffers_of, walk
-from graphweld.fusion.tracing import Scene, Tracer
+from graphweld.fusion.tracing import Environment, Tracer
 from graphweld.ir import Node, Shape, Value, dims
+from graphweld.ir.types import F32, NARROW_FLOATS
 
 _LARGEST_GROUP = 400  # terms; beyond this, registers spill and LLVM slows down
 _SIBLING_REACH = 3  # how many steps back a tensor looks for an unrelated kernel of its own shape
@@ -28,18 +29,13 @@ _SIBLING_REACH = 3  # how many steps back a tensor looks for an unrelated kernel
 Point = tuple[Part, Shape]
 
 
-def axes_for(shape: Shape) -> tuple[list[Axis], Shape]:
-    axes = [Axis(f"·axis{at}", size) for at, size in enumerate(shape)]
-    return axes, tuple(axis.counter for axis in axes)
-
-
 class Fuser:
-    def __init__(self, scene: Scene) -> None:
-        self.scene = scene
+    def __init__(self, env: Environment) -> None:
+        self.env = env
         self.steps: list[Any] = []  # of the open region: groups, and finished steps
         self.barrier = -1  # nothing may move to this position or before it
         self._clock = itertools.count()
-        self._ready: dict[Value, int] = {}  # the position from which a sink is in its home
+        self._ready: dict[Value, int] = {}  # the position from which a materialized value is in its buffer
         self._groups: dict[Value, Group] = {}
         self._copies: dict[tuple[Value, Shape], Placement] = {}
 
@@ -47,59 +43,59 @@ class Fuser:
         return next(self._clock)
 
     def start(self, **fields: Any) -> Group:
-        self.steps.append(Group(self.scene, self.now(), **fields))
+        self.steps.append(Group(self.env, self.now(), **fields))
         return self.steps[-1]
 
-    def settle(self, value: Value, home: Placement, point: Point | None = None, position: int | None = None) -> None:
-        """Notes that a sink is in its home: by a group's work at `point`, or else by `position` or by now."""
-        self.scene.homes[value] = home
+    def settle(self, value: Value, place: Placement, point: Point | None = None) -> None:
+        """Notes that a value is in its buffer: through a group's work at `point`, or else by now."""
+        self.env.placements[value] = place
         if point:
             group = self._groups[value] = point[0].group
-            group.points[value], position = point, group.position
-        self._ready[value] = self.now() if position is None else position
+            group.points[value] = point
+        self._ready[value] = point[0].group.position if point else self.now()
 
     def write(self, value: Value, target: Placement) -> Point | None:
         """Has some kernel write a tensor. Returns where it does, unless there is nothing to write."""
         if value.type.size == 0:
             return None
-        users, sinks = self._ingredients(value)
-        for part, index in self._candidates(value, target, users, sinks):
+        users, materialized = self._producers(value)
+        for part, index in self._candidates(value, target, users, materialized):
             try:
                 term = part.tracer.read(value, index)
             except Elsewhere:
                 continue
             part.stores.append(Store(target.buffer, target.at(index), term))
-            part.group.nodes |= {v.node: None for v in reversed(users) if v.node and v not in self.scene.homes}
+            part.group.nodes |= {v.node: None for v in reversed(users) if v.node and v not in self.env.placements}
             return part, index
         raise AssertionError("a new kernel can compute anything")
 
-    def _ingredients(self, value: Value) -> tuple[dict[Value, Value | None], list[Value]]:
+    def _producers(self, value: Value) -> tuple[dict[Value, Value | None], list[Value]]:
         """The values that go into one, each with a value that uses it; and those of them that this region stores."""
         users: dict[Value, Value | None] = {value: None}
         pending = [value]
         while pending:
             current = pending.pop()
-            if current.node and current not in self.scene.homes:
+            if current.node and current not in self.env.placements:
                 fresh = [operand for operand in current.node.inputs if operand not in users]
                 users |= dict.fromkeys(fresh, current)
                 pending += fresh
         return users, [v for v in users if v in self._ready]
 
     def _candidates(
-        self, value: Value, target: Placement, users: dict[Value, Value | None], sinks: Sequence[Value]
+        self, value: Value, target: Placement, users: dict[Value, Value | None], materialized: Sequence[Value]
     ) -> Iterator[Point]:
-        latest = max((self._ready[sink] for sink in sinks), default=-1)
-        is_fold = value not in self.scene.homes and value.made_by(*FOLDS) is not None
-        for sink in sinks:
-            group = self._groups.get(sink)
-            if group and group.position == latest and self._is_open(group) and not (is_fold and group.product):
-                point = _pushed(sink, group.points[sink], users)
-                if point is None and not group.product and sink.shape == value.shape:
-                    point = group.points[sink]
-                if point and (not group.product or _is_along_columns(point, target)):
+        latest = max((self._ready[producer] for producer in materialized), default=-1)
+        is_reduction = value not in self.env.placements and value.made_by(*REDUCTIONS) is not None
+        for producer in materialized:
+            group = self._groups.get(producer)
+            if group and group.position == latest and self._is_open(group) and not (is_reduction and group.contraction):
+                point = _pushed(producer, group.points[producer], users)
+                if point is None and not group.contraction and producer.shape == value.shape:
+                    point = group.points[producer]
+                if point and (not group.contraction or _is_along_columns(point, target)):
                     yield point
         for group in reversed(self.steps[-_SIBLING_REACH:]):
-            if isinstance(group, Group) and group.position >= latest and self._is_open(group) and not group.product:
+            if isinstance(group, Group) and group.position >= latest and self._is_open(group) and not group.contraction:
                 (part,) = group.parts
                 axes, index = axes_for(value.shape)
                 first = part.stores[0].offset
@@ -108,8 +104,10 @@ class Fuser:
                     for axis, stride in zip(axes, target.strides)
                 )
                 # A concat's pieces are ready at a group's position without being that group's values.
-                is_after = all(self._ready[sink] < group.position or sink in group.points for sink in sinks)
-                if is_alike and is_after and is_fold == group.has_folds:
+                is_after = all(
+                    self._ready[producer] < group.position or producer in group.points for producer in materialized
+                )
+                if is_alike and is_after and is_reduction == group.has_reductions:
                     yield part, index
         axes, index = axes_for(value.shape)
         yield self.start().add_part(axes), index
@@ -119,10 +117,10 @@ class Fuser:
 
     def peek(self, value: Value, index: Sequence[dims.Dim], *, may_be_narrow: bool = False) -> Term | None:
         """The load that gives an element, if reading it takes no more than that."""
-        tracer = Tracer(self.scene)
+        tracer = Tracer(self.env)
         term = tracer.terms[tracer.read(value, index)]
-        if may_be_narrow and term.op == "cast" and (node := value.node) and is_view(node) and term.dtype.itemsize == 4:
-            term = tracer.terms[term.args[0]]
+        if may_be_narrow and term.op == "cast" and term.dtype == F32:
+            term = source if (source := tracer.terms[term.args[0]]).dtype in NARROW_FLOATS else term
         return term if term.op == "load" and not term.guards else None
 
     def dense(self, value: Value, order: Order | None = None) -> Placement:
@@ -134,12 +132,12 @@ class Fuser:
             if dims.symbols(offset).isdisjoint(axis.name for axis in axes):
                 return Placement(load.operand, offset, strides)
         if (value, strides) not in self._copies:
-            self._copies[value, strides] = new_placement(value.type, order)
+            self._copies[value, strides] = new_placement(value.type, Layout(order) if order else None)
             self.write(value, self._copies[value, strides])
         return self._copies[value, strides]
 
     def overwrite(self, updates: Sequence[tuple[Value, Placement]]) -> None:
-        """Writes sinks over inputs, once the old values have been read and nothing can fail any more."""
+        """Writes materialized values over inputs, once the old values have been read and nothing can fail any more."""
         safe_from: dict[Any, int] = {}  # for each buffer the last step that reads it, and for None that may fail
         for at, step in enumerate(self.steps):
             for inner in walk([step]):
@@ -183,10 +181,10 @@ def _pushed(value: Value, point: Point, users: dict[Value, Value | None]) -> Poi
 
 
 def _narrowed(node: Node, part: Part, index: Shape) -> Point | None:
-    """A slice of a product's columns is a part of its epilogue."""
+    """A slice of a contraction's columns is a part of its epilogue."""
     x, starts, sizes = node.inputs[0], node.attrs["starts"], node.attrs["sizes"]
     cut = [axis for axis in range(x.rank) if sizes[axis] != x.shape[axis] or starts[axis] != 0]
-    if not part.group.product or len(cut) != 1 or set(node.attrs["steps"]) != {1}:
+    if not part.group.contraction or len(cut) != 1 or set(node.attrs["steps"]) != {1}:
         return None
     (axis,), column = cut, part.axes[-1]
     if index[axis] != column.counter or x.shape[axis] != column.extent or column.extent == 1:

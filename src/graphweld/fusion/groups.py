@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from graphweld.backends.cpu.machine import Machine
-from graphweld.backends.cpu.schedule.nests import Nest
 from graphweld.fusion.buffers import Address, Buffer
+from graphweld.fusion.contractions import Contraction
 from graphweld.fusion.formula import Operand, Store, Term, extract
-from graphweld.fusion.indices import Axis, typical
-from graphweld.fusion.steps import Launch, Product
-from graphweld.fusion.tracing import Guards, Scene, Tracer
+from graphweld.fusion.indices import Axis, Guards
+from graphweld.fusion.steps import Launch, Map
+from graphweld.fusion.tracing import Environment, Tracer
 from graphweld.ir import Dim, Node, Shape, Value, dims
 
 
@@ -21,11 +20,11 @@ class Elsewhere(Exception):
 
 
 class Part:
-    """One loop nest of a group. A product has one for each range of columns that its epilogue treats alike."""
+    """One loop nest of a group. A contraction has one for each range of columns that its epilogue treats alike."""
 
     def __init__(self, group: Group, axes: Sequence[Axis], start: Dim = 0) -> None:
         self.group, self.axes, self.start = group, tuple(axes), start
-        self.tracer = Tracer(group.scene, self._is_local)
+        self.tracer = Tracer(group.env, self._is_local)
         self.stores: list[Store] = []
 
     def point_of(self, value: Value) -> Shape:
@@ -44,10 +43,10 @@ class Part:
 
 @dataclass(eq=False)
 class Group:
-    scene: Scene
+    env: Environment
     position: int  # in the order of execution
-    product: Product | None = None
-    operands: Sequence[Address] = ()  # the product's own
+    contraction: Contraction | None = None
+    operands: Sequence[Address] = ()  # the contraction's own
     is_serial: bool = False
     ordered: int = 0  # how many leading axes must run in order
     parts: list[Part] = field(default_factory=list)
@@ -56,11 +55,11 @@ class Group:
 
     def add_part(self, axes: Sequence[Axis], start: Dim = 0) -> Part:
         self.parts.append(Part(self, axes, start))
-        self.parts[-1].tracer.product = self.parts[0].tracer.product
+        self.parts[-1].tracer.contraction = self.parts[0].tracer.contraction
         return self.parts[-1]
 
     def columns(self, start: Dim, count: Dim) -> Part:
-        """The part of a product's epilogue for this range of columns."""
+        """The part of a contraction's epilogue for this range of columns."""
         for part in self.parts:
             if (part.start, part.axes[-1].extent) == (start, count):
                 return part
@@ -74,12 +73,12 @@ class Group:
         return sum(len(part.tracer.terms) for part in self.parts)
 
     @property
-    def has_folds(self) -> bool:
-        return any(term.op == "fold" for term in self.terms())
+    def has_reductions(self) -> bool:
+        return any(term.op == "reduction" for term in self.terms())
 
-    def finish(self, read_later: Collection[Buffer], machine: Machine, plan_nest: Callable[..., Nest]) -> Launch | None:
+    def finish(self, read_later: Collection[Buffer]) -> Launch | None:
         """The kernel, without the stores that nothing needs. None if that is all of them."""
-        # A product's own operands keep their numbers even if two are one address.
+        # A contraction's own operands keep their numbers even if two are one address.
         operands: dict[Operand, int] = {
             Address(Buffer(own.buffer.dtype, 0)): at for at, own in enumerate(self.operands)
         }
@@ -91,11 +90,6 @@ class Group:
         if not formulas:
             return None
         listed = [*self.operands, *list(operands)[len(self.operands) :]]
-        if self.product:
-            sizes = [typical(operand.buffer.nbytes) if isinstance(operand, Address) else 0 for operand in listed]
-            far = frozenset(at for at in range(len(self.operands), len(listed)) if sizes[at] > machine.l2_bytes)
-            product = dataclasses.replace(self.product, epilogue=tuple(formulas), far=far)
-            return Launch(product, listed, list(self.nodes))
-        return Launch(
-            plan_nest(formulas[0][1], machine, self.ordered, is_serial=self.is_serial), listed, list(self.nodes)
-        )
+        if self.contraction:
+            return Launch(dataclasses.replace(self.contraction, epilogue=tuple(formulas)), listed, list(self.nodes))
+        return Launch(Map(formulas[0][1], self.is_serial, self.ordered), listed, list(self.nodes))

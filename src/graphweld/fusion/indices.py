@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphweld.fusion.buffers import dense_strides
 from graphweld.ir import Dim, Shape, TensorType, dims
+from graphweld.ops.windows import Window
+
+Guards = tuple[Dim, ...]  # each holds if it is not negative
 
 # What variable sizes are taken to be when costs are compared. That decides speed, never results.
 _TYPICAL_SIZE, _TYPICAL_BATCH = 128, 2
@@ -24,6 +26,12 @@ class Axis(NamedTuple):
     @property
     def counter(self) -> Dim:
         return 0 if self.extent == 1 else dims.symbol(self.name, 0, self.extent - 1)
+
+
+def axes_for(shape: Shape) -> tuple[list[Axis], Shape]:
+    """A loop over each axis, and the index that they make."""
+    axes = [Axis(f"·axis{at}", size) for at, size in enumerate(shape)]
+    return axes, tuple(axis.counter for axis in axes)
 
 
 def note_batches(inputs: Sequence[TensorType]) -> None:
@@ -42,35 +50,6 @@ def typical(size: Dim) -> int:
 def ample(size: Dim) -> int:
     """For a choice that costs little if a variable size turns out small, and much if it turns out large."""
     return size if isinstance(size, int) else max(typical(size), _TYPICAL_SIZE)
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """Rows cut into `count` blocks of whole units, as evenly as can be. No block has more than `most` rows."""
-
-    rows: Dim
-    unit: int
-    count: Dim
-    most: int
-
-    @classmethod
-    def of(cls, rows: Dim, unit: int, most: int, wanted: int = 1, least: int = 1) -> Blocks:
-        """Into as many as are `wanted`, if that leaves each `least` units."""
-        units, most = dims.ceil_div(rows, unit), max(most // unit, 1)
-        count = dims.maximum(dims.ceil_div(units, most), dims.minimum(wanted, units // least))
-        if isinstance(units, int) and isinstance(count, int):
-            most = -(-units // max(count, 1))
-        return cls(rows, unit, count, most * unit)
-
-    def start(self, block: Dim) -> Dim:
-        return block * dims.ceil_div(self.rows, self.unit) // self.count * self.unit
-
-    def stop(self, block: Dim) -> Dim:
-        return self.rows if self.count == 1 else dims.minimum(self.start(block + 1), self.rows)
-
-    @property
-    def typical_rows(self) -> int:
-        return -(-typical(self.rows) // max(typical(self.count), 1))
 
 
 def unflatten(flat: Dim, shape: Sequence[Dim]) -> Shape:
@@ -104,11 +83,19 @@ def reshaped(index: Sequence[Dim], source: Shape, target: Shape) -> Shape:
     )
 
 
-def open_guards(*margins: Dim) -> tuple[Dim, ...]:
+def open_guards(*margins: Dim) -> Guards:
     """Those of the conditions `margin >= 0` that do not always hold."""
     return tuple(margin for margin in dict.fromkeys(margins) if not dims.proves(margin))
 
 
-def inside(index: Sequence[Dim], shape: Sequence[Dim]) -> tuple[Dim, ...]:
+def inside(index: Sequence[Dim], shape: Sequence[Dim]) -> Guards:
     """The guards under which an index lies within a shape."""
     return open_guards(*(margin for at, size in zip(index, shape) for margin in (at, size - 1 - at)))
+
+
+def window_guards(window: Window, source: Shape, extents: Shape) -> Guards:
+    """A window can leave the tensor only on a side that is padded."""
+    sides = zip(source, extents, window.pads)
+    return open_guards(
+        *(margin for at, size, pads in sides for margin, pad in zip((at, size - 1 - at), pads) if pad != 0)
+    )

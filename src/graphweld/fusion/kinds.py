@@ -1,6 +1,8 @@
-"""How the schedule sees each primitive."""
+"""How fusion sees each primitive."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -9,11 +11,12 @@ from graphweld.ir import Array, Node, Value
 from graphweld.ir.types import F32, F64, NARROW_FLOATS
 
 VIEWS = (ops.reshape, ops.transpose, ops.broadcast, ops.slice)
-FOLDS = (ops.reduce, ops.pool, ops.conv, ops.matmul)  # the last two only where `is_product` says no
+REDUCTIONS = (ops.reduce, ops.pool, ops.conv, ops.matmul)  # the last two only where `is_contraction` says no
 OPAQUE = (ops.top_k, ops.suppress, ops.cumulate)  # these have kernels of their own, on dense operands
 
 # With fewer outputs to a group, a convolution's vectors run across the groups instead.
 _LEAST_GROUP_OUTPUTS = 4
+_SMALL_GROUPS = (1, 2, 4, 8, 16)
 _MOST_UNROLLED_TAPS = 32
 
 
@@ -24,8 +27,8 @@ def is_view(node: Node) -> bool:
     )
 
 
-def is_product(node: Node) -> bool:
-    """Whether the node runs on the register-tiled matrix kernels."""
+def is_contraction(node: Node) -> bool:
+    """Whether the node becomes a `Contraction`. Other products are reductions in a formula."""
     if node.op not in (ops.matmul, ops.conv) or node.output.dtype not in (F32, F64):
         return False
     if any(value.type.size == 0 for value in node.inputs):
@@ -38,11 +41,21 @@ def is_product(node: Node) -> bool:
     )
 
 
-def is_depthwise(conv: Node, lanes: int = 2) -> bool:
-    """Whether each output channel reads only its own, or a small group that shares a vector of `lanes` with it."""
+def is_depthwise(conv: Node) -> bool:
+    """Whether each output channel reads only its own, or a small group of its neighbours."""
     (outputs, inputs, *taps), groups = conv.inputs[1].shape, conv.attrs["groups"]
     is_short = taps[-1] in range(_MOST_UNROLLED_TAPS + 1)
-    return groups > 1 and outputs == groups * inputs and lanes % inputs == 0 and is_short
+    return groups > 1 and outputs == groups * inputs and inputs in _SMALL_GROUPS and is_short
+
+
+def captures(node: Node) -> Iterator[tuple[Value, Value]]:
+    """The parameters of a node's regions that are outer values unchanged, each with that value."""
+    if node.op is ops.branch:
+        outer = node.inputs[1:]
+    else:
+        outer = node.inputs[node.attrs["carried"] + node.attrs.get("scanned", 1) :] if node.regions else ()
+    for region in node.regions.values():
+        yield from zip(reversed(region.params), reversed(outer))
 
 
 def viewed(value: Value) -> Value:

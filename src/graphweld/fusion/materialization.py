@@ -1,7 +1,7 @@
-"""Which values are sinks, computed once and given a place in memory. All others are computed where they are read.
+"""Which values are materialized: computed once and given a buffer. All others are recomputed where they are read.
 
-A value is a sink if its elements are read more than once each. Being a sink does not yet mean being stored: if all its
-readers join its kernel, it stays in registers.
+A value is materialized if its elements are read more than once each. If all its readers are then fused into its kernel,
+the store is dropped and it stays in registers.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 from graphweld import ops
 from graphweld.fusion.indices import matching_runs, typical
-from graphweld.fusion.kinds import FOLDS, OPAQUE, is_product, is_view, viewed
+from graphweld.fusion.kinds import OPAQUE, REDUCTIONS, is_contraction, is_view, viewed
 from graphweld.ir import Node, Region, Value, dims
 
 _MOST_GUARDED_PIECES = 4  # a longer concat is written piece by piece, not chosen from at every element
@@ -23,29 +23,29 @@ _FREE = (ops.constant, ops.iota, ops.size_value)
 _INLINE = (ops.gather, ops.pad, ops.concat)
 
 
-def choose_sinks(region: Region, required: Iterable[Value] = ()) -> set[Value]:
-    sinks = set(required)
+def choose_materialized(region: Region, required: Iterable[Value] = ()) -> set[Value]:
+    materialized = set(required)
     reads: dict[Value, float] = defaultdict(float)
     for result in region.results:
         reads[result] += _size(result)
         if result.made_by(ops.concat):
-            sinks.add(result)
+            materialized.add(result)
     for node in reversed(region.nodes):
         if node.op in _FREE:
-            sinks.discard(node.output)
+            materialized.discard(node.output)
             continue
         if _is_inlinable(node):
             value = node.output
             if not is_view(node) and reads[value] > _size(value) and value.type.size != 1:
-                sinks.add(value)
-            count = _size(value) if value in sinks else reads[value]
+                materialized.add(value)
+            count = _size(value) if value in materialized else reads[value]
         else:
-            sinks.update(node.outputs, map(viewed, _read_in_place(node)))
+            materialized.update(node.outputs, map(viewed, _read_in_place(node)))
             count = sum(map(_size, node.outputs))
         for operand, times in _reads(node, count):
             reads[operand] += times
-    _cut_long_expressions(region, sinks)
-    return sinks
+    _cut_long_expressions(region, materialized)
+    return materialized
 
 
 def _size(value: Value) -> int:
@@ -60,7 +60,7 @@ def _is_inlinable(node: Node) -> bool:
 
 def _read_in_place(node: Node) -> Iterable[Value]:
     """The operands that a node reads straight from memory."""
-    if is_product(node) or node.op in OPAQUE:
+    if is_contraction(node) or node.op in OPAQUE:
         return node.inputs
     if node.op is ops.branch:
         return node.inputs[1:]
@@ -70,7 +70,7 @@ def _read_in_place(node: Node) -> Iterable[Value]:
 def _reads(node: Node, count: float) -> Iterator[tuple[Value, float]]:
     """How many elements of each operand are read for `count` elements of the result."""
     for at, operand in enumerate(node.inputs):
-        if node.op in FOLDS and node.op is not ops.reduce:
+        if node.op in REDUCTIONS and node.op is not ops.reduce:
             yield operand, count * typical(_window(node))
         elif not _is_inlinable(node):
             yield operand, _size(operand)
@@ -86,16 +86,16 @@ def _window(node: Node) -> dims.Dim:
     return dims.product(node.attrs["sizes"] if node.op is ops.pool else node.inputs[1].shape[1:])
 
 
-def _cut_long_expressions(region: Region, sinks: set[Value]) -> None:
+def _cut_long_expressions(region: Region, materialized: set[Value]) -> None:
     limits = _DEEPEST, _LARGEST, _MOST_DIVISIONS
     measures: dict[Value, tuple[int, ...]] = defaultdict(lambda: (0, 0, 0))
     for node in region.nodes:
-        if _is_inlinable(node) and node.output not in sinks:
+        if _is_inlinable(node) and node.output not in materialized:
             depths, terms, divisions = zip(*(measures[operand] for operand in node.inputs))
             # A lone number is computed once, however often it appears.
             own = 1 + max(depths), (node.output.type.size != 1) * (1 + sum(terms)), _divides(node) + max(divisions)
             if any(measure > limit for measure, limit in zip(own, limits)):
-                sinks.add(node.output)
+                materialized.add(node.output)
             else:
                 measures[node.output] = own
 

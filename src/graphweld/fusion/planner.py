@@ -1,61 +1,52 @@
-"""Scheduling a lowered graph: one walk over its nodes that gives each sink a home and a kernel."""
+"""`fuse`: one walk over a graph's nodes, which gives each materialized value a buffer and a kernel."""
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from graphweld import ops
-from graphweld.backends.cpu.machine import Machine
-from graphweld.backends.cpu.schedule.gemm import reserve_panels, schedule_product
-from graphweld.backends.cpu.schedule.layouts import choose_layouts
-from graphweld.backends.cpu.schedule.nests import plan_nest
-from graphweld.backends.cpu.schedule.tile_fusion import form_chains
-from graphweld.fusion.buffers import Buffer, Placement, dense_strides, new_placement, with_whole_lines
+from graphweld.fusion.buffers import Address, Buffer, Layout, Placement, dense_strides, new_placement
+from graphweld.fusion.contractions import Contraction, View
 from graphweld.fusion.faults import Fault
 from graphweld.fusion.formula import Store
-from graphweld.fusion.fuser import Fuser, axes_for
+from graphweld.fusion.fuser import Fuser
 from graphweld.fusion.groups import Group
-from graphweld.fusion.indices import note_batches, typical
-from graphweld.fusion.kinds import OPAQUE, is_product
+from graphweld.fusion.indices import axes_for, note_batches
+from graphweld.fusion.kinds import OPAQUE, captures, is_contraction, is_depthwise, known_array
 from graphweld.fusion.magnitudes import variable_sizes
-from graphweld.fusion.materialization import choose_sinks
-from graphweld.fusion.steps import Branch, Check, Define, Launch, Loop, Opaque, Plan, Require, bodies, buffers_of
-from graphweld.fusion.tracing import Scene
+from graphweld.fusion.materialization import choose_materialized
+from graphweld.fusion.steps import Branch, Check, Define, FusedGraph, Launch, Loop, Opaque, Require, bodies, buffers_of
+from graphweld.fusion.tracing import Environment, window_of
 from graphweld.interpreter import CHECK_REMEDY, SIZE_PROBLEM
 from graphweld.ir import Dim, Graph, Node, Region, Value, dims
-from graphweld.passes.expansion import expand
 
-_LONG_ROW = 64
 _OWN_RULES = (ops.entropy, ops.scatter, ops.require, ops.check, ops.define_size, ops.branch, ops.scan, ops.while_loop)
 
 
-def schedule(graph: Graph, machine: Machine) -> Plan:
-    body, count = expand(graph.body), len(graph.output_names)
-    plan = Plan([value.type for value in body.params], [value.type for value in body.results[:count]])
+def fuse(graph: Graph, choose_layouts: Callable[[Region], Mapping[Value, Layout]]) -> FusedGraph:
+    """Takes a lowered and expanded graph, and a back end's way to give each value a layout."""
+    body, count = graph.body, len(graph.output_names)
+    plan = FusedGraph([value.type for value in body.params], [value.type for value in body.results[:count]])
     plan.sizes = variable_sizes(body)
     note_batches(plan.inputs)
-    planner = _Planner(plan, machine)
-    homes = planner.scene.homes
-    homes |= {param: new_placement(param.type, tensor=at) for at, param in enumerate(body.params)}
+    planner = _Planner(plan, choose_layouts(body))
+    placements = planner.env.placements
+    placements |= {param: new_placement(param.type, tensor=at) for at, param in enumerate(body.params)}
     targets = []
     for at, type in enumerate(plan.outputs):
         is_late = any(not dims.symbols(size) <= planner.given_symbols for size in type.shape)
         targets.append(new_placement(type, tensor=None if is_late else len(body.params) + at))
         if is_late:
             targets[-1].buffer.is_pinned, plan.late[at] = True, targets[-1].buffer
-    written = [homes[body.params[graph.input_names.index(name)]] for name in graph.written]
-    plan.steps = _finish(planner.region(body, targets, written), machine)
-    form_chains(plan.steps, machine)
+    written = [placements[body.params[graph.input_names.index(name)]] for name in graph.written]
+    plan.steps = _finish(planner.region(body, targets, written))
     return plan
 
 
-def _folds_long_rows(reduce: Node) -> bool:
-    (x,) = reduce.inputs
-    is_made_here = x.node is not None and (x.node.op is ops.matmul or isinstance(x.node.op, ops.Elementwise))
-    return is_made_here and reduce.attrs["axes"] == (x.rank - 1,) and x.rank > 2 and typical(x.shape[-1]) >= _LONG_ROW
+def _view_of(value: Value, place: Placement) -> tuple[Address, View]:
+    return place.address, View(value.shape, place.buffer.dtype, dims.dot(axes_for(value.shape)[1], place.strides))
 
 
 def _only_appends(loop: Node, at: int) -> bool:
@@ -70,16 +61,15 @@ def _only_appends(loop: Node, at: int) -> bool:
     return last is not None and last.attrs["kind"] == "append" and last.inputs[0] is old
 
 
-def _finish(steps: Sequence[Any], machine: Machine) -> list[Any]:
+def _finish(steps: Sequence[Any]) -> list[Any]:
     """Turns groups into launches, from the last to the first, so that each knows which of its results are read."""
     read_later: set[Buffer] = set()
-    plan = functools.cache(plan_nest)  # repeated layers have equal formulas
 
     def backwards(steps: Sequence[Any]) -> Iterator[Any]:
         for step in reversed(steps):
             for body in bodies(step):
                 body[:] = reversed([*backwards(body)])
-            if step := step.finish(read_later, machine, plan) if isinstance(step, Group) else step:
+            if step := step.finish(read_later) if isinstance(step, Group) else step:
                 read_later.update(buffers_of(step))
                 yield step
 
@@ -87,44 +77,38 @@ def _finish(steps: Sequence[Any], machine: Machine) -> list[Any]:
 
 
 class _Planner:
-    def __init__(self, plan: Plan, machine: Machine) -> None:
-        self.plan, self.machine = plan, machine
+    def __init__(self, plan: FusedGraph, layouts: Mapping[Value, Layout]) -> None:
+        self.plan = plan
         self.given_symbols = {name for type in plan.inputs for size in type.shape for name in dims.symbols(size)}
-        self.scene = Scene()
-        self.fuser = Fuser(self.scene)
+        self.env = Environment(layouts)
+        self.fuser = Fuser(self.env)
         self._wanted: dict[Value, Placement] = {}  # where a region's results must end up
-        self._before_loop: list[Any] | None = None  # the steps around this region, if it is a loop's body
         self._counters: list[Dim] = []  # of the loops around this region
-        self._folded: set[Value] = set()  # the values whose rows are long, and read in several passes
         self._depth = 0
         self._numbers = itertools.count()
 
     def region(self, region: Region, targets: Sequence[Placement], written: Sequence[Placement] = ()) -> list[Any]:
         """The steps that leave the results in `targets`, and any further ones in the inputs that are `written`."""
-        scene, fuser = self.scene, self.fuser
+        env, fuser = self.env, self.fuser
         outer = fuser.steps, fuser.barrier
         fuser.steps, fuser.barrier = [], fuser.now()
-        captured = {param: scene.layouts[scene.captured[param]] for param in region.params if param in scene.captured}
-        scene.layouts |= choose_layouts(region, captured)
         self._wanted |= zip(region.results, targets)
         updates = region.results[len(targets) :]
-        sinks = choose_sinks(region, updates)
+        materialized = choose_materialized(region, updates)
         for node in region.nodes:
-            if node.op is ops.reduce and _folds_long_rows(node):
-                self._folded.add(node.inputs[0])
-            if node.op is ops.matmul and is_product(node):
-                reserve_panels(node, scene, self.machine)
-        for node in region.nodes:
-            if node.op in _OWN_RULES or (node.op is ops.concat and node.output in sinks):
+            env.captured.update(captures(node))
+            if node.op in _OWN_RULES or (node.op is ops.concat and node.output in materialized):
                 getattr(self, f"_{node.op}")(node)
             elif node.op in OPAQUE:
                 self._opaque(node)
-            elif node.output in sinks:
+            elif node.output in materialized:
                 self._compute(node)
         for value, target in zip(region.results, targets):
-            if scene.homes.get(value) != target:
+            if env.placements.get(value) != target:
                 fuser.write(value, target)
-        if pending := [(value, target) for value, target in zip(updates, written) if scene.homes.get(value) != target]:
+        if pending := [
+            (value, target) for value, target in zip(updates, written) if env.placements.get(value) != target
+        ]:
             fuser.overwrite([(self._detached(value), target) for value, target in pending])
         steps = fuser.steps
         fuser.steps, fuser.barrier = outer
@@ -132,73 +116,100 @@ class _Planner:
 
     def _detached(self, value: Value) -> Value:
         """A value that stays what it is while inputs are overwritten."""
-        if value.node and value in self.scene.homes:
+        if value.node and value in self.env.placements:
             return value
-        copy, home = Value(value.type), new_placement(value.type)
-        self.fuser.write(value, home)
-        self.fuser.settle(copy, home)
+        copy, place = Value(value.type), new_placement(value.type)
+        self.fuser.write(value, place)
+        self.fuser.settle(copy, place)
         return copy
 
-    def _home(self, value: Value) -> Placement:
-        """A place for a sink: where it must end up anyway, if that is contiguous along the axis that it likes."""
-        own, wanted = new_placement(value.type, self.scene.layouts[value].order), self._wanted.get(value)
-        if value in self._folded and own.strides == dense_strides(value.shape):
-            own = with_whole_lines(value.type)
+    def _place(self, value: Value) -> Placement:
+        """Where the value must end up anyway, if that is contiguous along the right axis, or else a new buffer."""
+        own, wanted = new_placement(value.type, self.env.layouts[value]), self._wanted.get(value)
         return wanted if wanted and all((a == 1) == (b == 1) for a, b in zip(wanted.strides, own.strides)) else own
 
     def _add(self, step: Any, results: Mapping[Value, Placement] = {}, *, is_barrier: bool = False) -> None:
         self.fuser.steps.append(step)
-        for value, home in results.items():
-            self.fuser.settle(value, home)
+        for value, place in results.items():
+            self.fuser.settle(value, place)
         if is_barrier:
-            self.fuser.barrier, self._before_loop = self.fuser.now(), None
+            self.fuser.barrier = self.fuser.now()
 
     # Kernels
 
     def _compute(self, node: Node) -> None:
-        value, home = node.output, self._home(node.output)
-        if is_product(node) and value.type.size != 0:
-            part, index = point = schedule_product(node, self.fuser, self.machine, self._before_loop)
-            part.stores.append(Store(home.buffer, home.at(index), part.tracer.read(value, index)))
-            self.fuser.settle(value, home, point)
+        value, place = node.output, self._place(node.output)
+        if is_contraction(node) and value.type.size != 0:
+            kernel, operands = self._contraction(node)
+            space, group = kernel.space, self.fuser.start(contraction=kernel, operands=operands, nodes={node: None})
+            part, index = point = group.add_part([space.batch, space.row, space.column]), space.result()
+            part.tracer.contraction = value
+            part.stores.append(Store(place.buffer, place.at(index), part.tracer.read(value, index)))
+            self.fuser.settle(value, place, point)
         else:
-            self.fuser.settle(value, home, self.fuser.write(value, home))
+            self.fuser.settle(value, place, self.fuser.write(value, place))
+
+    def _contraction(self, node: Node) -> tuple[Contraction, list[Address]]:
+        """Each operand is read where it lies if that can be done, and otherwise from a copy."""
+        (a, b), is_conv = node.inputs, node.op is ops.conv
+        order = self.env.layouts[node.output].order if is_conv else None  # an image lies as its result does
+        weights = known_array(b, self.env.captured)
+        if weights is None:
+            rhs_address, rhs = self._view(b, may_be_narrow=True) or _view_of(b, self.fuser.dense(b))
+        else:
+            rhs_address, rhs = _view_of(b, self.env.constant(weights))
+        conv = (window_of(node), node.attrs["groups"], is_depthwise(node)) if is_conv else ()
+        if found := self._view(a):
+            kernel = Contraction(node.output.dtype, found[1], rhs, weights is not None, *conv)
+            step = (space := kernel.space).stride(kernel.lhs.at(space.lhs()[0]), space.depth)
+            is_even = step is not None and (not is_conv or step == (dense_strides(a.shape, order)[1] or 1))
+            if is_even and not kernel.is_depthwise:
+                return kernel, [found[0], rhs_address]
+        lhs_address, lhs = _view_of(a, self.fuser.dense(a, order))
+        return Contraction(node.output.dtype, lhs, rhs, weights is not None, *conv), [lhs_address, rhs_address]
+
+    def _view(self, value: Value, *, may_be_narrow: bool = False) -> tuple[Address, View] | None:
+        axes, index = axes_for(value.shape)
+        if not (load := self.fuser.peek(value, index, may_be_narrow=may_be_narrow)):
+            return None
+        start = dims.substitute(load.offset, dict.fromkeys(dict(axes), 0))
+        return Address(load.operand, start), View(value.shape, load.dtype, load.offset - start)
 
     def _entropy(self, node: Node) -> None:
-        self.scene.draws[node] = (next(self._numbers), *self._counters)
+        self.env.draws[node] = (next(self._numbers), *self._counters)
 
     def _concat(self, node: Node) -> None:
         """Each piece is written straight into its place, often by the kernel that makes it."""
-        home, axis = self._home(node.output), node.attrs["axis"]
-        piece = home
+        place, axis = self._place(node.output), node.attrs["axis"]
+        piece = place
         for value in node.inputs:
             self.fuser.write(value, piece)
-            piece = piece._replace(offset=piece.offset + value.shape[axis] * home.strides[axis])
-        self.fuser.settle(node.output, home)
+            piece = piece._replace(offset=piece.offset + value.shape[axis] * place.strides[axis])
+        self.fuser.settle(node.output, place)
 
     def _scatter(self, node: Node) -> None:
         (x, updates, *indices), kind = node.inputs, node.attrs["kind"]
-        if kind == "append" and x.node is None and x in self.scene.homes:
-            home = self.scene.homes[x]
+        if kind == "append" and x.node is None and x in self.env.placements:
+            place = self.env.placements[x]
         else:
-            self.fuser.write(x, home := self._home(node.output))
+            self.fuser.write(x, place := self._place(node.output))
         if updates.type.size != 0:
             axes, index = axes_for(updates.shape)
             part = self.fuser.start(ordered=indices[0].rank, is_serial=True, nodes={node: None}).add_part(axes)
             target, checks = part.tracer.pick(node, indices, index, ())
             term = part.tracer.add("after", x.dtype, part.tracer.read(updates, index), *checks)
-            part.stores.append(Store(home.buffer, home.at(target), term, "set" if kind == "append" else kind))
+            part.stores.append(Store(place.buffer, place.at(target), term, "set" if kind == "append" else kind))
             for size in x.shape[: len(indices)]:
                 if not dims.proves(size - 1):  # there is no element to stand in for a bad index
                     fault = Fault(ops.indexing.INDEX_PROBLEM, node.origin, ops.indexing.INDEX_REMEDY)
                     self.fuser.steps.insert(-1, Require(dims.maximum(size - 1, -updates.type.size), fault))
-        self.fuser.settle(node.output, home)
+        self.fuser.settle(node.output, place)
 
     def _opaque(self, node: Node) -> None:
-        homes = {value: self._home(value) for value in node.outputs}
-        operands = [place.address for place in (*map(self.fuser.dense, node.inputs), *homes.values())]
+        placements = {value: self._place(value) for value in node.outputs}
+        operands = [place.address for place in (*map(self.fuser.dense, node.inputs), *placements.values())]
         kernel = Opaque(node.op, tuple(value.type for value in node.inputs), tuple(node.attrs.items()))
-        self._add(Launch(kernel, operands, [node]), homes)
+        self._add(Launch(kernel, operands, [node]), placements)
 
     # Checks and sizes
 
@@ -225,23 +236,22 @@ class _Planner:
     # Control flow
 
     def _nested(self, region: Region, targets: Sequence[Placement], counter: Dim | None = None) -> list[Any]:
-        outer = self._before_loop, self._counters
+        outer = self._counters
         if counter is not None:
             self._counters = [*self._counters, counter]
-        self._before_loop = None if counter is None else self.fuser.steps
         self._depth += 1
         steps = self.region(region, targets)
         self._depth -= 1
-        self._before_loop, self._counters = outer
+        self._counters = outer
         return steps
 
     def _branch(self, node: Node) -> None:
-        flag, homes = self.fuser.dense(node.inputs[0]).address, {value: self._home(value) for value in node.outputs}
-        arms = []
-        for region in (node.attrs["then"], node.attrs["otherwise"]):
-            self.scene.captured |= zip(region.params, node.inputs[1:])
-            arms.append(self._nested(region, list(homes.values())))
-        self._add(Branch(flag, *arms), homes)
+        flag, placements = (
+            self.fuser.dense(node.inputs[0]).address,
+            {value: self._place(value) for value in node.outputs},
+        )
+        arms = [self._nested(node.attrs[arm], list(placements.values())) for arm in ("then", "otherwise")]
+        self._add(Branch(flag, *arms), placements)
 
     def _scan(self, node: Node) -> None:
         length, carried, scanned = node.attrs["length"], node.attrs["carried"], node.attrs["scanned"]
@@ -249,10 +259,8 @@ class _Planner:
         count = dims.symbol(name, 0, length - 1)
         row = length - 1 - count if node.attrs["reverse"] else count
         params = node.attrs["body"].params[1 + carried :]
-        self.scene.rows |= {param: (value, row) for param, value in zip(params[:scanned], node.inputs[carried:])}
-        self._loop(
-            node, Loop(name, length, []), node.inputs[:carried], node.inputs[carried + scanned :], count, row, length
-        )
+        self.env.rows |= {param: (value, row) for param, value in zip(params[:scanned], node.inputs[carried:])}
+        self._loop(node, Loop(name, length, []), node.inputs[:carried], count, row, length)
 
     def _while_loop(self, node: Node) -> None:
         carried, total = node.attrs["carried"], node.attrs["symbol"]
@@ -261,37 +269,27 @@ class _Planner:
         self.fuser.write(node.inputs[0], flag)
         (name,) = dims.symbols(total)
         loop = Loop(name, node.attrs["limit"], [], flag.address, len(node.outputs) > carried)
-        self._loop(node, loop, node.inputs[1 : 1 + carried], node.inputs[1 + carried :], total, total, total)
+        self._loop(node, loop, node.inputs[1 : 1 + carried], total, total, total)
 
-    def _loop(
-        self,
-        node: Node,
-        loop: Loop,
-        initial: Sequence[Value],
-        captured: Sequence[Value],
-        count: Dim,
-        row: Dim,
-        total: Dim,
-    ) -> None:
+    def _loop(self, node: Node, loop: Loop, initial: Sequence[Value], count: Dim, row: Dim, total: Dim) -> None:
         """A carried value has two places, and each step reads the one and writes the other, unless it appends."""
-        body, scene = node.attrs["body"], self.scene
+        body, env = node.attrs["body"], self.env
         pairs = [Buffer(value.dtype, 2 * value.type.size, is_pinned=True) for value in initial]
 
         def state(step: Dim) -> list[Placement]:
             return [
-                scene.homes[x]
-                if x.node is None and x in scene.homes and _only_appends(node, at)
+                env.placements[x]
+                if x.node is None and x in env.placements and _only_appends(node, at)
                 else Placement(pair, step % 2 * x.type.size, dense_strides(x.shape))
                 for at, (pair, x) in enumerate(zip(pairs, initial))
             ]
 
         for value, target in zip(initial, state(0)):
-            if scene.homes.get(value) != target:
+            if env.placements.get(value) != target:
                 self.fuser.write(value, target)
-        scene.counters[body.params[0]] = row
-        scene.homes |= zip(body.params[1:], state(count))
-        scene.captured |= zip(reversed(body.params), reversed(captured))
-        stacks = [self._home(value) for value in node.outputs[len(initial) :]]
+        env.counters[body.params[0]] = row
+        env.placements |= zip(body.params[1:], state(count))
+        stacks = [self._place(value) for value in node.outputs[len(initial) :]]
         for stack in stacks:
             stack.buffer.is_pinned = True
         rows = [Placement(stack.buffer, stack.offset + row * stack.strides[0], stack.strides[1:]) for stack in stacks]

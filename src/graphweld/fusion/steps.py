@@ -1,72 +1,27 @@
-"""A scheduled graph: the steps that its driver takes, and the kernels that they launch."""
+"""A fused graph: kernels, and the checks, branches and loops around them.
+
+Fusion yields three kinds of kernel: `Map`, `Contraction` and `Opaque`. A back end replaces them with its own.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-from graphweld.backends.cpu.schedule.nests import Nest
-from graphweld.backends.cpu.schedule.tiles import Tiling
-from graphweld.backends.cpu.schedule.winograd import Winograd
 from graphweld.fusion.buffers import Address, Buffer
 from graphweld.fusion.faults import Fault
 from graphweld.fusion.formula import Formula, Operand
-from graphweld.fusion.indices import Axis, Blocks
-from graphweld.ir import Dim, DType, Node, Op, TensorType
+from graphweld.ir import Dim, Node, Op, TensorType
 
 
 @dataclass(frozen=True)
-class Left:
-    """Where a product's left operand has the run of `depth` elements for one batch, row and tap."""
+class Map:
+    """A kernel that evaluates a formula at every point of its axes: elementwise work, reductions, gathers, scatters."""
 
-    offset: Dim
-    guards: tuple[Dim, ...]  # where one fails, the run is zeros
-    step: Dim
-
-
-@dataclass(frozen=True)
-class Right:
-    """A product's right operand, for one batch: packed panels, or contiguous rows or columns `stride` apart."""
-
-    form: Literal["panels", "rows", "columns"]
-    dtype: DType
-    offset: Dim
-    stride: Dim
-
-
-class Depthwise(NamedTuple):
-    """How a depthwise convolution's window moves along a line."""
-
-    taps: int
-    stride: int
-    dilation: int
-    before: Dim  # padding
-    inputs: Dim
-    outputs: Dim
-    pixel_step: int  # in the input
-    group: int  # channels that read one another
-
-
-@dataclass(frozen=True)
-class Product:
-    """A kernel for a matrix product or a convolution. Its operands start with the left, the right and a run of zeros.
-
-    The epilogue has a formula over (batch, row, column) for each range of columns, with that range's start.
-    """
-
-    dtype: DType
-    batch: Axis
-    row: Axis
-    columns: Dim
-    taps: tuple[Axis, ...]
-    depth: Dim
-    left: Left
-    right: Right
-    tiling: Tiling
-    epilogue: tuple[tuple[Dim, Formula], ...] = ()
-    far: frozenset[int] = frozenset()  # the epilogue's operands that are too large to be in a near cache
-    method: Winograd | Depthwise | None = None  # these two have rows and taps of their own kind
+    formula: Formula
+    is_serial: bool = False  # its stores may collide
+    ordered: int = 0  # how many leading axes must run in order
 
 
 @dataclass(frozen=True)
@@ -78,41 +33,9 @@ class Opaque:
     attrs: tuple[tuple[str, Any], ...]
 
 
-@dataclass(frozen=True)
-class Link:
-    """One kernel of a chain, and the numbers of its operands among the chain's."""
-
-    kernel: Nest | Product
-    operands: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Local:
-    """An operand that lives in a thread's scratch area, and holds one block of rows at a time."""
-
-    dtype: DType
-    start: Dim  # in bytes
-    offset: Dim
-    row_length: Dim
-
-
-@dataclass(frozen=True)
-class Chain:
-    """Kernels that run one after another on each block of rows. `locals` are numbered after the launch's operands."""
-
-    batches: Dim
-    blocks: Blocks
-    links: tuple[Link, ...]
-    locals: tuple[Local, ...]
-    local_bytes: Dim
-
-
-Kernel: TypeAlias = Nest | Product | Opaque | Chain
-
-
 @dataclass
 class Launch:
-    kernel: Kernel
+    kernel: Any  # hashable, and free of addresses: it names its operands by their numbers
     operands: Sequence[Operand]
     nodes: Sequence[Node]  # those that it computes
 
@@ -161,7 +84,7 @@ Step: TypeAlias = Launch | Require | Check | Define | Branch | Loop
 
 
 @dataclass
-class Plan:
+class FusedGraph:
     inputs: Sequence[TensorType]
     outputs: Sequence[TensorType]
     requirements: list[Require] = field(default_factory=list)  # on the inputs' sizes alone
@@ -185,3 +108,15 @@ def buffers_of(step: Step) -> list[Buffer]:
     """Those that the step itself touches, not counting its bodies."""
     items = step.operands if isinstance(step, Launch) else vars(step).values()
     return [item.buffer for item in items if isinstance(item, Address)]
+
+
+def written_by(step: Step) -> list[Buffer]:
+    """The buffers that a step of `fuse`'s writes, not counting its bodies."""
+    if not isinstance(step, Launch):
+        return []
+    if isinstance(kernel := step.kernel, Opaque):
+        written = step.operands[len(kernel.types) :]
+    else:
+        formulas = [kernel.formula] if isinstance(kernel, Map) else [formula for _, formula in kernel.epilogue]
+        written = [step.operands[store.operand] for formula in formulas for store in formula.stores]
+    return [operand.buffer for operand in written if isinstance(operand, Address)]

@@ -2,51 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from graphweld import ops
-from graphweld.backends.cpu.schedule.layouts import Layout
-from graphweld.backends.cpu.schedule.packing import Weights
-from graphweld.fusion.buffers import Placement
+from graphweld.fusion.buffers import Buffer, Layout, Placement, dense_strides, identity
 from graphweld.fusion.faults import Fault
-from graphweld.fusion.formula import Fold, Term
-from graphweld.fusion.indices import Axis, inside, open_guards, reshaped
-from graphweld.ir import Dim, DType, Node, Shape, Value, dims
+from graphweld.fusion.formula import Reduction, Term
+from graphweld.fusion.indices import Axis, Guards, inside, open_guards, reshaped, window_guards
+from graphweld.ir import Array, Dim, DType, Node, Shape, Value, dims
 from graphweld.ir.types import BOOL, F32, I64, INTEGERS, U64
 from graphweld.ops.elementwise import DIVISION_PROBLEM, DIVISION_REMEDY
 from graphweld.ops.indexing import INDEX_PROBLEM, INDEX_REMEDY
 from graphweld.ops.windows import Window
 
-Guards = tuple[Dim, ...]
-
 
 @dataclass
-class Scene:
-    """What is known of the values scheduled so far."""
+class Environment:
+    """What is known of the values fused so far."""
 
-    homes: dict[Value, Placement] = field(default_factory=dict)
-    layouts: dict[Value, Layout] = field(default_factory=dict)
+    layouts: Mapping[Value, Layout]
+    placements: dict[Value, Placement] = field(default_factory=dict)
     captured: dict[Value, Value] = field(default_factory=dict)  # a region's parameter -> the outer value that it is
     rows: dict[Value, tuple[Value, Dim]] = field(default_factory=dict)  # or the row of one that it is
     counters: dict[Value, Dim] = field(default_factory=dict)
     draws: dict[Node, Shape] = field(default_factory=dict)  # for each `entropy`, numbers that no other draw has
-    weights: Weights = field(default_factory=Weights)
+    constants: dict[Hashable, Buffer] = field(default_factory=dict)
+
+    def constant(self, array: Array) -> Placement:
+        buffer = self.constants.setdefault(identity(array), Buffer(array.dtype, array.size, constant=array))
+        return Placement(buffer, 0, dense_strides(array.shape))
 
 
 class Tracer:
     """Collects the terms of one loop nest, each once.
 
-    `is_local(value, index, guards)` says whether this kernel computes a sink itself, and so cannot load it.
+    `is_local(value, index, guards)` says whether this kernel computes a materialized value, and so cannot load it.
     """
 
-    def __init__(self, scene: Scene, is_local: Callable[[Value, Shape, Guards], bool] = lambda *_: False) -> None:
-        self.scene, self.is_local = scene, is_local
+    def __init__(self, env: Environment, is_local: Callable[[Value, Shape, Guards], bool] = lambda *_: False) -> None:
+        self.env, self.is_local = env, is_local
         self.terms: list[Term] = []
-        self.product: Value | None = None
+        self.contraction: Value | None = None
         self._numbers: dict[Term, int] = {}
         self._traced: dict[tuple[Value, Shape, Guards], int] = {}
 
@@ -65,19 +65,19 @@ class Tracer:
         return self._traced[key]
 
     def _read(self, value: Value, index: Shape, guards: Guards) -> int:
-        scene = self.scene
+        env = self.env
         if value.type.size == 0 or any(dims.proves(-guard - 1) for guard in guards):
             return self._literal(np.zeros((), value.dtype))
-        if value in scene.homes and not self.is_local(value, index, guards):
-            return self._load(scene.homes[value], index, guards)
-        if value is self.product:
-            return self.add("product", value.dtype)
-        if value in scene.captured:
-            return self.read(scene.captured[value], index, guards)
-        if value in scene.rows:
-            return self.read(scene.rows[value][0], (scene.rows[value][1], *index), guards)
-        if value in scene.counters:
-            return self.add("index", I64, offset=scene.counters[value])
+        if value in env.placements and not self.is_local(value, index, guards):
+            return self._load(env.placements[value], index, guards)
+        if value is self.contraction:
+            return self.add("contraction", value.dtype)
+        if value in env.captured:
+            return self.read(env.captured[value], index, guards)
+        if value in env.rows:
+            return self.read(env.rows[value][0], (env.rows[value][1], *index), guards)
+        if value in env.counters:
+            return self.add("index", I64, offset=env.counters[value])
         assert value.node
         rule = self._elementwise if isinstance(value.node.op, ops.Elementwise) else getattr(self, f"_{value.node.op}")
         return rule(value.node, index, guards)
@@ -85,8 +85,8 @@ class Tracer:
     def _literal(self, array: Any) -> int:
         return self.add("literal", array.dtype, detail=array.tobytes())
 
-    def _load(self, home: Placement, index: Shape, guards: Guards) -> int:
-        return self.add("load", home.buffer.dtype, operand=home.buffer, offset=home.at(index), guards=guards)
+    def _load(self, place: Placement, index: Shape, guards: Guards) -> int:
+        return self.add("load", place.buffer.dtype, operand=place.buffer, offset=place.at(index), guards=guards)
 
     def _choose(self, guards: Guards, a: int, b: int) -> int:
         return self.add("select", self.terms[a].dtype, self.add("holds", BOOL, guards=guards), a, b) if guards else a
@@ -97,8 +97,7 @@ class Tracer:
         array = node.attrs["value"]
         if all(size == 1 or not stride for size, stride in zip(array.shape, array.strides)):
             return self._literal(array[(*[0] * array.ndim, ...)])
-        buffer, offset = self.scene.weights.element(array, index)
-        return self.add("load", array.dtype, operand=buffer, offset=offset, guards=guards)
+        return self._load(self.env.constant(array), index, guards)
 
     def _iota(self, node: Node, index: Shape, guards: Guards) -> int:
         return self.add("index", I64, offset=index[0])
@@ -108,7 +107,7 @@ class Tracer:
 
     def _entropy(self, node: Node, index: Shape, guards: Guards) -> int:
         bits: list[int] = []
-        for number in self.scene.draws[node]:
+        for number in self.env.draws[node]:
             bits = [self.add("entropy", U64, *bits, offset=number)]
         return bits[0]
 
@@ -181,50 +180,52 @@ class Tracer:
         exists = open_guards(*(size - 1 for size in x.shape[: len(indices)]))
         return self.add("after", x.dtype, self.read(x, source, guards + exists), *checks)
 
-    # Folds
+    # Reductions
 
-    def _fold_axes(self, extents: Sequence[Dim]) -> tuple[list[Axis], Shape]:
-        axes = [Axis(f"·fold{len(self._traced)}.{len(self.terms)}.{at}", size) for at, size in enumerate(extents)]
+    def _reduction_axes(self, extents: Sequence[Dim]) -> tuple[list[Axis], Shape]:
+        axes = [Axis(f"·reduction{len(self._traced)}.{len(self.terms)}.{at}", size) for at, size in enumerate(extents)]
         return axes, tuple(axis.counter for axis in axes)
 
-    def _fold(self, kind: str, axes: Sequence[Axis], term: int, guards: Guards = ()) -> int:
-        fold = Fold(kind, tuple(axis for axis in axes if axis.extent != 1))
-        return self.add("fold", self.terms[term].dtype, term, guards=guards, detail=fold)
+    def _reduction(self, kind: str, axes: Sequence[Axis], term: int, guards: Guards = ()) -> int:
+        reduction = Reduction(kind, tuple(axis for axis in axes if axis.extent != 1))
+        return self.add("reduction", self.terms[term].dtype, term, guards=guards, detail=reduction)
 
     def _reduce(self, node: Node, index: Shape, guards: Guards) -> int:
         (x,) = node.inputs
-        over = [axis for axis in self.scene.layouts[x].order if axis in node.attrs["axes"]]
-        axes, counters = self._fold_axes([x.shape[axis] for axis in over])
+        over = [axis for axis in self.env.layouts[x].order if axis in node.attrs["axes"]]
+        axes, counters = self._reduction_axes([x.shape[axis] for axis in over])
         source = dict(enumerate(index)) | dict(zip(over, counters))
-        return self._fold(node.attrs["kind"], axes, self.read(x, list(source.values()), guards))
+        return self._reduction(node.attrs["kind"], axes, self.read(x, list(source.values()), guards))
 
     def _pool(self, node: Node, index: Shape, guards: Guards) -> int:
         (x,), window = node.inputs, Window(*(node.attrs[name] for name in Window._fields))
         kept = x.rank - len(window.sizes)
-        axes, tap = self._fold_axes(window.sizes)
+        axes, tap = self._reduction_axes(window.sizes)
         source = window.source(index[kept:], tap)
         within = window_guards(window, source, x.shape[kept:])
-        return self._fold(node.attrs["kind"], axes, self.read(x, (*index[:kept], *source), guards + within), within)
+        return self._reduction(
+            node.attrs["kind"], axes, self.read(x, (*index[:kept], *source), guards + within), within
+        )
 
     def _conv(self, node: Node, index: Shape, guards: Guards) -> int:
         (x, weight), (batch, output, *position) = node.inputs, index
         window = window_of(node)
-        axes, (*tap, channel) = self._fold_axes([*weight.shape[2:], weight.shape[1]])
+        axes, (*tap, channel) = self._reduction_axes([*weight.shape[2:], weight.shape[1]])
         source = window.source(position, tap)
         within = window_guards(window, source, x.shape[2:])
         first = output // (weight.shape[0] // node.attrs["groups"]) * weight.shape[1]
         pixel = self.read(x, (batch, first + channel, *source), guards + within)
         pixel = self._choose(within, pixel, self._literal(np.zeros((), x.dtype)))
-        return self._fold(
+        return self._reduction(
             "sum", axes, self.add("mul", x.dtype, pixel, self.read(weight, (output, channel, *tap), guards))
         )
 
     def _matmul(self, node: Node, index: Shape, guards: Guards) -> int:
         a, b = node.inputs
-        axes, (depth,) = self._fold_axes(a.shape[-1:])
-        left = self.read(a, (*index[:-1], depth), guards)
-        right = self.read(b, (*index[: b.rank - 2], depth, index[-1]), guards)
-        return self._fold("sum", axes, self.add("mul", a.dtype, left, right))
+        axes, (depth,) = self._reduction_axes(a.shape[-1:])
+        lhs = self.read(a, (*index[:-1], depth), guards)
+        rhs = self.read(b, (*index[: b.rank - 2], depth, index[-1]), guards)
+        return self._reduction("sum", axes, self.add("mul", a.dtype, lhs, rhs))
 
 
 def _is_below_maximum(value: Value) -> bool:
@@ -237,11 +238,3 @@ def _is_below_maximum(value: Value) -> bool:
 
 def window_of(conv: Node) -> Window:
     return Window(conv.inputs[1].shape[2:], conv.attrs["strides"], conv.attrs["pads"], conv.attrs["dilations"])
-
-
-def window_guards(window: Window, source: Shape, extents: Shape) -> Guards:
-    """A window can leave the tensor only on a side that is padded."""
-    sides = zip(source, extents, window.pads)
-    return open_guards(
-        *(margin for at, size, pads in sides for margin, pad in zip((at, size - 1 - at), pads) if pad != 0)
-    )

@@ -1,94 +1,103 @@
-"""The last rewrites before scheduling, which restate a few primitives in forms that the kernels run well."""
+"""The last rewrites before fusion, which restate a few primitives in forms that kernels run well.
+
+They are not simplifications, so they run once and nothing tidies up after them. A back end may add its own.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from graphweld import ops
-from graphweld.fusion.kinds import is_product, known_array
-from graphweld.ir import Node, Region, Value, dims
+from graphweld.fusion.kinds import is_contraction, known_array
+from graphweld.ir import Graph, Node, Op, Region, Value, dims
 from graphweld.ir.copying import copy_node, rebuild
 from graphweld.ir.types import F32, F64, FLOATS, I64
 
-# Below this many channels, one tap is too short a run for the matrix kernel.
-_FEW_CHANNELS = 16
-# A scatter with no more indices than this adds them up in float32 to about 1e-5.
-_FEW_INDICES = 1 << 14
+# Each takes a node and its new operands, and gives its results, or None to leave it as it is.
+Expansions: TypeAlias = Mapping[Op, Callable[..., Sequence[Value] | None]]
+
+_FEW_CHANNELS = 16  # below this, one tap is too short a run for a GEMM
+_FEW_INDICES = 1 << 14  # a scatter with no more than this adds them up in float32 to about 1e-5
 
 
-def expand(region: Region) -> Region:
-    return rebuild(region, _visit).pruned()
+def expand(graph: Graph, extra: Expansions) -> Graph:
+    expansions = {**_PORTABLE, **extra}
+
+    def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        if node.op in expansions and (results := expansions[node.op](node, *inputs)) is not None:
+            return results
+        return copy_node(node, inputs, **{key: expanded(region) for key, region in node.regions.items()})
+
+    def expanded(region: Region) -> Region:
+        return rebuild(region, visit).pruned()
+
+    return graph.with_body(expanded(graph.body))
 
 
-def _visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-    if node.op is ops.arg_reduce:
-        return [_first_best(inputs[0], **node.attrs)]
-    if node.op is ops.check:
-        return copy_node(node, [ops.reduce(inputs[0], "min")])
-    if node.op is ops.scatter and _makes_long_sums(node):
-        return [ops.cast(copy_node(node, [*(ops.cast(x, F64) for x in inputs[:2]), *inputs[2:]])[0], F32)]
-    if node.op is ops.matmul and (scaled := _scaled_rows(inputs[0])):
-        return [copy_node(node, [scaled[0], inputs[1]])[0] * scaled[1]]
-    if node.op is ops.erf and (scaled_input := _by_reciprocal(inputs[0])):
-        return copy_node(node, [scaled_input])
-    if node.op is ops.conv:
-        return (
-            _padded_stem(node, *inputs) if is_product(node) else copy_node(node, [inputs[0], _outputs_last(inputs[1])])
-        )
-    return copy_node(node, inputs, **{key: expand(region) for key, region in node.regions.items()})
+def _arg_reduce(node: Node, x: Value) -> Sequence[Value]:
+    """Two plain reductions: the best value, and then the first place that has it."""
+    kind, axis = node.attrs["kind"], node.attrs["axis"]
+    is_best = ops.equal(x, ops.reduce(x, kind, axis, keepdims=True))
+    if x.dtype in FLOATS:
+        is_best |= ops.not_equal(x, x)
+    return [ops.reduce(ops.select(is_best, ops.positions(x.shape, axis), x.shape[axis]), "min", axis, keepdims=True)]
 
 
-def _makes_long_sums(scatter: Node) -> bool:
-    """Whether many updates may meet in few places. A large table with few of them is not worth widening."""
-    x, _, *indices = scatter.inputs
+def _check(node: Node, ok: Value) -> Sequence[Value]:
+    return copy_node(node, [ops.reduce(ok, "min")])
+
+
+def _scatter(node: Node, x: Value, updates: Value, *indices: Value) -> Sequence[Value] | None:
+    """Sums in float64 where many updates may meet in few places. A large table with few of them is not worth it."""
     count, places = indices[0].type.size, dims.product(x.shape[: len(indices)])
-    if scatter.attrs["kind"] != "sum" or x.dtype != F32 or dims.proves(_FEW_INDICES - count):
-        return False
-    return dims.proves(count - places) or not dims.proves(places - _FEW_INDICES)
-
-
-def _scaled_rows(x: Value) -> tuple[Value, Value] | None:
-    """A softmax's weights and each row's factor, which can wait until after a product has made the rows shorter."""
-    weights, factors = x.node.inputs if x.node and x.node.op is ops.mul else (x, x)
-    spread = factors.made_by(ops.broadcast)
-    is_softmax = weights.made_by(ops.exp) and spread and spread.inputs[0].shape == (*x.shape[:-1], 1)
-    if not (spread and is_softmax):
+    if node.attrs["kind"] != "sum" or x.dtype != F32 or dims.proves(_FEW_INDICES - count):
         return None
-    factor, length = spread.inputs[0], x.shape[-1]
-    # An empty row's factor is infinite, and its product is 0 all the same.
-    return weights, factor if dims.proves(length - 1) else ops.select(ops.scalar(length, I64) > 0, factor, 0)
+    if not dims.proves(count - places) and dims.proves(places - _FEW_INDICES):
+        return None
+    return [ops.cast(copy_node(node, [ops.cast(x, F64), ops.cast(updates, F64), *indices])[0], F32)]
 
 
-def _by_reciprocal(x: Value) -> Value | None:
+def _matmul(node: Node, a: Value, b: Value) -> Sequence[Value] | None:
+    """A softmax's division waits until the product has made the rows shorter: (e * r) @ v becomes (e @ v) * r."""
+    weights, factors = a.node.inputs if a.node and a.node.op is ops.mul else (a, a)
+    spread = factors.made_by(ops.broadcast)
+    if not (spread and weights.made_by(ops.exp) and spread.inputs[0].shape == (*a.shape[:-1], 1)):
+        return None
+    factor, length = spread.inputs[0], a.shape[-1]
+    if not dims.proves(length - 1):  # an empty row's factor is infinite, and its product is 0 all the same
+        factor = ops.select(ops.scalar(length, I64) > 0, factor, 0)
+    return [copy_node(node, [weights, b])[0] * factor]
+
+
+def _erf(node: Node, x: Value) -> Sequence[Value] | None:
     """Exporters write gelu with a division. erf never magnifies an error, so the faster product does as well."""
     quotient = x.made_by(ops.div)
     spread = quotient and quotient.inputs[1].made_by(ops.broadcast)
     divisor = known_array(spread.inputs[0], {}) if spread else None
     if quotient is None or divisor is None or divisor.size != 1 or not 1 <= abs(divisor.item()) <= 2:
         return None
-    return quotient.inputs[0] * (1 / divisor.item())
+    return copy_node(node, [quotient.inputs[0] * (1 / divisor.item())])
 
 
-def _first_best(x: Value, kind: str, axis: int) -> Value:
-    is_best = ops.equal(x, ops.reduce(x, kind, axis, keepdims=True))
-    if x.dtype in FLOATS:
-        is_best |= ops.not_equal(x, x)
-    return ops.reduce(ops.select(is_best, ops.positions(x.shape, axis), x.shape[axis]), "min", axis, keepdims=True)
-
-
-def _padded_stem(node: Node, x: Value, weight: Value) -> Sequence[Value]:
-    """With its padding in memory, a whole row of a window is one run."""
-    *others, last = node.attrs["pads"]
+def conv_for_channels_last(node: Node, x: Value, weight: Value) -> Sequence[Value] | None:
+    """For a back end whose vectors run along the channels."""
+    if not is_contraction(node):  # it reads one tap of many output channels at once, so those go last in memory
+        if (array := known_array(weight, {})) is None:
+            return None
+        return copy_node(node, [x, ops.move_axis(ops.cast(ops.constant(np.moveaxis(array, 0, -1)), x.dtype), -1, 0)])
     if node.attrs["groups"] > 1 or not isinstance(x.shape[1], int) or x.shape[1] >= _FEW_CHANNELS:
-        return copy_node(node, [x, weight])
+        return None
+    *others, last = node.attrs["pads"]  # with its padding in memory, a whole row of a window is one run
     return copy_node(node, [ops.pad(x, [(0, 0)] * (x.rank - 1) + [last]), weight], pads=(*others, (0, 0)))
 
 
-def _outputs_last(weight: Value) -> Value:
-    """A depthwise convolution reads one tap of many channels at once."""
-    array = known_array(weight, {})
-    if array is None:
-        return weight
-    return ops.move_axis(ops.cast(ops.constant(np.moveaxis(array, 0, -1)), weight.dtype), -1, 0)
+_PORTABLE: Expansions = {
+    ops.arg_reduce: _arg_reduce,
+    ops.check: _check,
+    ops.scatter: _scatter,
+    ops.matmul: _matmul,
+    ops.erf: _erf,
+}

@@ -128,7 +128,7 @@ def test_a_chain_overwrites_a_buffer_only_element_for_element(is_flipped, places
 def test_a_gather_keeps_a_convolutions_channels_last(index, order):
     x, weight, index = normal(3, 5, 6, 7), normal(20, 5, 3, 3), np.array(index)
     graph = trace(lambda x: ops.take(ops.conv(x, ops.constant(weight)), ops.constant(index), 0), x)
-    assert choose_layouts(graph.body, {})[graph.body.results[0]].order == order
+    assert choose_layouts(graph.body)[graph.body.results[0]].order == order
     assert_close(gw.compile(graph)(x)[0], torch.conv2d(*doubles(x, weight))[index].float())
 
 

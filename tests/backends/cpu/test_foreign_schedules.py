@@ -11,7 +11,9 @@ from tests.native import RUNNABLE_TARGETS
 
 @pytest.fixture(params=[name for name in TARGETS if name not in RUNNABLE_TARGETS])
 def target(request, monkeypatch):
-    disguised = dataclasses.replace(find_target(None), machine=TARGETS[request.param].machine)
+    host = find_target(None)
+    machine = dataclasses.replace(TARGETS[request.param].machine, features=host.machine.features)
+    disguised = dataclasses.replace(host, machine=machine)
     monkeypatch.setitem(TARGETS, request.param, disguised)
     return request.param
 

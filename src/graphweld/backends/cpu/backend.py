@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from graphweld.backends.cpu import loader
 from graphweld.backends.cpu.targets import LLVM_VERSION, Target, find_target
 from graphweld.backends.interface import Backend, BuiltLibrary, CodeCache, LibraryOptions, Peak, Program, Progress
 from graphweld.errors import InputError
-from graphweld.ir import Graph
+from graphweld.ir import Graph, Region, Value
 from graphweld.runtime.executable import Allocator, Entry, Executable
+
+if TYPE_CHECKING:
+    from graphweld.fusion.buffers import Layout
+    from graphweld.fusion.steps import FusedGraph
+    from graphweld.passes.expansion import Expansions
 
 
 def for_target(name: str | None) -> Backend:
@@ -36,7 +41,18 @@ class CpuBackend:
             remedy = "Leave `target` out, or look at the code with `graphweld show --stage asm`."
             raise InputError(f"this processor cannot run code for {self.name}", remedy=remedy)
 
-    def schedule(self, fused: Graph, source: Graph, progress: Progress) -> Program:
+    def expansions(self) -> Expansions:
+        from graphweld import ops
+        from graphweld.passes.expansion import conv_for_channels_last
+
+        return {ops.conv: conv_for_channels_last}
+
+    def layouts(self, body: Region) -> Mapping[Value, Layout]:
+        from graphweld.backends.cpu.schedule.layouts import choose_layouts
+
+        return choose_layouts(body)
+
+    def schedule(self, fused: FusedGraph, source: Graph, progress: Progress) -> Program:
         from graphweld.backends.cpu.program import CpuProgram
 
         return CpuProgram(fused, source, self.target, progress)

@@ -17,13 +17,14 @@ from graphweld.backends.cpu.llvm import machine_code
 from graphweld.backends.cpu.llvm.emitter import emit_module
 from graphweld.backends.cpu.loops.printer import format_function, format_functions
 from graphweld.backends.cpu.loops.program import reachable
+from graphweld.backends.cpu.schedule.packing import fill
 from graphweld.backends.cpu.schedule.printer import arithmetic, describe, format_plan, kernel_arithmetic
+from graphweld.backends.cpu.schedule.scheduler import schedule
 from graphweld.backends.cpu.schedule.traffic import traffic
 from graphweld.backends.cpu.targets import Target
 from graphweld.backends.interface import Progress
 from graphweld.fusion.buffers import Buffer
-from graphweld.fusion.planner import schedule
-from graphweld.fusion.steps import Launch, Loop, Plan, buffers_of, walk
+from graphweld.fusion.steps import FusedGraph, Launch, Loop, buffers_of, walk
 from graphweld.ir import Array, Graph, dims
 from graphweld.ir.types import I64
 from graphweld.runtime.executable import Executable, Stats
@@ -33,7 +34,7 @@ _BRIEF_FLOPS = 200_000  # a few microseconds
 
 
 class CpuProgram:
-    def __init__(self, fused: Graph, source: Graph, target: Target, progress: Progress) -> None:
+    def __init__(self, fused: FusedGraph, source: Graph, target: Target, progress: Progress) -> None:
         self.source, self.target, self.progress = source, target, progress
         self.plan = plan = schedule(fused, target.machine)
         self.launches = launches = [step for step in walk(plan.steps) if isinstance(step, Launch)]
@@ -59,8 +60,7 @@ class CpuProgram:
         memory = system.allocate(max((offset + _nbytes(buffer) for buffer, offset in offsets.items()), default=0))
         for done, (buffer, offset) in enumerate(offsets.items()):
             self.progress("packing", done, len(offsets))
-            assert buffer.fill
-            buffer.fill(memory[offset : offset + _nbytes(buffer)].view(buffer.dtype))
+            fill(buffer, memory[offset : offset + _nbytes(buffer)].view(buffer.dtype))
         return memory
 
     @system.needing_memory("compiling this graph")
@@ -120,10 +120,11 @@ def _timed(address: int) -> Iterator[None]:
     total[1] += 1
 
 
-def _weight_offsets(plan: Plan) -> dict[Buffer, int]:
+def _weight_offsets(plan: FusedGraph) -> dict[Buffer, int]:
     """Weights lie in the order of their use, so that prefetching runs on from one kernel's into the next's."""
     offsets, end = {}, 0
-    for buffer in dict.fromkeys(buffer for step in walk(plan.steps) for buffer in buffers_of(step) if buffer.fill):
+    used = (buffer for step in walk(plan.steps) for buffer in buffers_of(step))
+    for buffer in dict.fromkeys(buffer for buffer in used if buffer.constant is not None):
         offsets[buffer], end = end, end + system.aligned(_nbytes(buffer))
     return offsets
 

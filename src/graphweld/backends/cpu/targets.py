@@ -19,7 +19,6 @@ class Target:
     machine: Machine
     architecture: str
     cpu: str  # LLVM's name
-    needs: tuple[str, ...]  # the features that a host must have
 
     @property
     def name(self) -> str:
@@ -32,19 +31,16 @@ class Target:
 
     @property
     def runs_here(self) -> bool:
-        return self.architecture == _host_architecture() and _host_features().issuperset(self.needs)
+        return self.architecture == _host_architecture() and _host_features().issuperset(self.machine.features)
 
-
-_V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
-_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
 # Best first.
 TARGETS = {
     target.name: target
     for target in (
-        Target(AVX512, "x86_64", "x86-64-v4", _V4),
-        Target(AVX2, "x86_64", "x86-64-v3", _V3),
-        Target(NEON, "aarch64", "generic", ()),
+        Target(AVX512, "x86_64", "x86-64-v4"),
+        Target(AVX2, "x86_64", "x86-64-v3"),
+        Target(NEON, "aarch64", "generic"),
     )
 }
 

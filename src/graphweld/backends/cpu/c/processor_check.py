@@ -56,7 +56,7 @@ def define_is_supported(target: Target) -> k.Function:
 
 def _check_x86(target: Target) -> None:
     masks: dict[tuple[int, int], int] = {}
-    for leaf, register, bit in map(_FEATURES.__getitem__, (*_IMPLIED, *target.needs)):
+    for leaf, register, bit in map(_FEATURES.__getitem__, (*_IMPLIED, *sorted(target.machine.features))):
         masks[leaf, register] = masks.get((leaf, register), 0) | 1 << bit
     registers = k.stack(U32, 4)
 
@@ -71,5 +71,5 @@ def _check_x86(target: Target) -> None:
     for (leaf, register), mask in masks.items():
         require(cpuid(leaf & _EXTENDED, _EAX) >= leaf)
         require(k.equal(cpuid(leaf, register) & mask, mask))
-    state = _AVX512_STATE if "avx512f" in target.needs else _AVX_STATE
+    state = _AVX512_STATE if "avx512f" in target.machine.features else _AVX_STATE
     require(k.equal(c_call("x86.xcr0", returns=I32) & state, state))  # last, since it needs OSXSAVE

@@ -31,7 +31,7 @@ def cast(x: Reg, dtype: DType) -> Reg:
     if x.dtype == dtype:
         return x
     if x.dtype in NARROW_FLOATS:
-        return cast(k.convert(x, F32) if x.dtype == F16 else _widen_bfloat16(x), dtype)
+        return cast(k.convert(x, F32), dtype)
     if dtype == BF16:
         return _round_to_bfloat16(k.convert(x, F32))
     if dtype == F16:
@@ -39,10 +39,6 @@ def cast(x: Reg, dtype: DType) -> Reg:
     if x.dtype in FLOATS and dtype in INTEGERS:
         x = _saturate(x, saturation_type(dtype))
     return k.convert(x, dtype)
-
-
-def _widen_bfloat16(x: Reg) -> Reg:
-    return k.bitcast(k.convert(k.bitcast(x, U16), U32) << 16, F32)
 
 
 def _round_to_bfloat16(x: Reg) -> Reg:

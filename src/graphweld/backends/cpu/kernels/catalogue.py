@@ -10,7 +10,7 @@ from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.kernels.cumulate import cumulate
 from graphweld.backends.cpu.kernels.depthwise import DepthwiseGenerator
 from graphweld.backends.cpu.kernels.frame import KERNEL_PARAMETERS
-from graphweld.backends.cpu.kernels.gemm import ProductGenerator
+from graphweld.backends.cpu.kernels.gemm import GemmGenerator
 from graphweld.backends.cpu.kernels.nest import nest
 from graphweld.backends.cpu.kernels.routine import Routine
 from graphweld.backends.cpu.kernels.sizes import FrameLayout
@@ -20,21 +20,22 @@ from graphweld.backends.cpu.kernels.top_k import top_k
 from graphweld.backends.cpu.kernels.winograd import WinogradGenerator
 from graphweld.backends.cpu.loops import ADDRESS, Function, Pointer
 from graphweld.backends.cpu.machine import Machine
-from graphweld.backends.cpu.schedule.nests import Nest
+from graphweld.backends.cpu.schedule.nests import LoopNest
+from graphweld.backends.cpu.schedule.specs import Depthwise, Kernel, TileFusion
 from graphweld.backends.cpu.schedule.winograd import Winograd
 from graphweld.fusion.indices import typical, unflatten
-from graphweld.fusion.steps import Chain, Depthwise, Kernel, Opaque
+from graphweld.fusion.steps import Opaque
 from graphweld.ir import Dim, DType, dims
 
 _OPAQUE: dict[Any, Callable[..., Routine]] = {ops.top_k: top_k, ops.suppress: suppress, ops.cumulate: cumulate}
-_GENERATORS: dict[type, type[ProductGenerator]] = {
-    type(None): ProductGenerator,
+_GENERATORS: dict[type, type[GemmGenerator]] = {
+    type(None): GemmGenerator,
     Winograd: WinogradGenerator,
     Depthwise: DepthwiseGenerator,
 }
 
 
-class Catalogue:
+class KernelTable:
     def __init__(self, machine: Machine, layout: FrameLayout) -> None:
         self.machine, self.layout = machine, layout
         self._made: dict[tuple[Kernel, bool], tuple[Function, Routine]] = {}
@@ -43,44 +44,46 @@ class Catalogue:
     def routines(self) -> list[Routine]:
         return [routine for _, routine in self._made.values()]
 
-    def get(self, spec: Kernel, dtypes: Sequence[DType], *, is_link: bool = False) -> tuple[Function, Routine]:
-        if (spec, is_link) not in self._made:
-            routine = self._routine(spec, dtypes, is_link)
+    def get(self, spec: Kernel, dtypes: Sequence[DType], *, is_stage: bool = False) -> tuple[Function, Routine]:
+        if (spec, is_stage) not in self._made:
+            routine = self._routine(spec, dtypes, is_stage)
 
             @k.function(spec.op.name if isinstance(spec, Opaque) else type(spec).__name__.lower(), *KERNEL_PARAMETERS)
             def function(table: Pointer, task: Dim, scratch: Pointer, frame: Pointer) -> None:
                 self.layout.open(frame)
                 routine.body([Pointer(table[at], dtype) for at, dtype in enumerate(dtypes)], task, scratch, frame)
 
-            self._made[spec, is_link] = function, routine
-        return self._made[spec, is_link]
+            self._made[spec, is_stage] = function, routine
+        return self._made[spec, is_stage]
 
-    def _routine(self, spec: Kernel, dtypes: Sequence[DType], is_link: bool) -> Routine:
+    def _routine(self, spec: Kernel, dtypes: Sequence[DType], is_stage: bool) -> Routine:
         if isinstance(spec, Opaque):
             return _OPAQUE[spec.op](self.machine, *spec.types, **dict(spec.attrs))
-        if isinstance(spec, Nest):
+        if isinstance(spec, LoopNest):
             return nest(self.machine, spec)
-        if isinstance(spec, Chain):
-            return self._chain(spec, dtypes)
-        return _GENERATORS[type(spec.method)](self.machine, spec).routine(by_blocks=is_link)
+        if isinstance(spec, TileFusion):
+            return self._tile_fusion(spec, dtypes)
+        return _GENERATORS[type(spec.method)](self.machine, spec).routine(by_blocks=is_stage)
 
-    def _chain(self, spec: Chain, dtypes: Sequence[DType]) -> Routine:
-        """Each link is an ordinary kernel. It is handed pointers that make its own block fall on the scratch area."""
+    def _tile_fusion(self, spec: TileFusion, dtypes: Sequence[DType]) -> Routine:
+        """Each stage is an ordinary kernel. It is handed pointers that make its own block fall on the scratch area."""
         dtypes = [*dtypes, *(local.dtype for local in spec.locals)]
-        links = [self.get(link.kernel, [dtypes[at] for at in link.operands], is_link=True) for link in spec.links]
+        stages = [self.get(stage.kernel, [dtypes[at] for at in stage.operands], is_stage=True) for stage in spec.stages]
         grid = spec.batches, spec.blocks.count
         work = split(dims.product(grid), TASK_NANOSECONDS)  # a block fills much of the cache, so it is worth a task
 
         def body(operands: Sequence[Pointer], task: Dim, scratch: Pointer, frame: Pointer) -> None:
-            table = k.stack(ADDRESS, max(len(link.operands) for link in spec.links))
+            table = k.stack(ADDRESS, max(len(stage.operands) for stage in spec.stages))
             for item in k.loop(*work.range(task), name="block"):
                 batch, block = unflatten(item, grid)
                 top = batch * spec.blocks.rows + spec.blocks.start(block)
                 locals = ((scratch + x.start).view(x.dtype) + (x.offset - top * x.row_length) for x in spec.locals)
                 pointers = [*operands, *locals]
-                for link, (function, _) in zip(spec.links, links):
-                    for at, number in enumerate(link.operands):
+                for stage, (function, _) in zip(spec.stages, stages):
+                    for at, number in enumerate(stage.operands):
                         table[at] = pointers[number].address
                     k.call(function, table, item, scratch + spec.local_bytes, frame)
 
-        return Routine(body, work.tasks, spec.local_bytes + max(typical(routine.scratch_bytes) for _, routine in links))
+        return Routine(
+            body, work.tasks, spec.local_bytes + max(typical(routine.scratch_bytes) for _, routine in stages)
+        )

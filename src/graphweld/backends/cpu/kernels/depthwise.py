@@ -11,21 +11,20 @@ from collections.abc import Iterable
 
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.kernels.arithmetic import cast
-from graphweld.backends.cpu.kernels.evaluation import vector_steps
-from graphweld.backends.cpu.kernels.gemm import ProductGenerator
+from graphweld.backends.cpu.kernels.gemm import GemmGenerator
 from graphweld.backends.cpu.kernels.routine import remembered
 from graphweld.backends.cpu.loops import ADDRESS, INDEX, Function, Pointer, Reg
 from graphweld.backends.cpu.machine import Machine
+from graphweld.backends.cpu.schedule.specs import ZEROS, Depthwise, Gemm
 from graphweld.fusion.indices import typical
-from graphweld.fusion.steps import Depthwise, Product
 from graphweld.ir import Dim, DType, dims
 from graphweld.ir.types import I64
 
 _NANOSECONDS_PER_TAP = 0.25  # for one vector
 
 
-class DepthwiseGenerator(ProductGenerator):
-    def __init__(self, machine: Machine, spec: Product) -> None:
+class DepthwiseGenerator(GemmGenerator):
+    def __init__(self, machine: Machine, spec: Gemm) -> None:
         super().__init__(machine, spec)
         assert isinstance(spec.method, Depthwise)
         self.line = spec.method
@@ -40,14 +39,14 @@ class DepthwiseGenerator(ProductGenerator):
     def multiply(self, batch: Dim, panel: Dim) -> None:
         spec, line, pixels, width = self.spec, self.line, self.tiling.rows, self.tiling.width
         channels = dims.minimum(spec.columns - panel * width, width)
-        weights = Pointer(self.operands[1].base, spec.right.dtype, panel * self.taps * line.taps * line.group * width)
+        weights = Pointer(self.operands[1].base, spec.rhs.dtype, panel * self.taps * line.taps * line.group * width)
         shape = line._replace(before=0, inputs=0, outputs=0), pixels, width, spec.columns % self.lanes == 0
-        variant = functools.partial(_tile, self.machine, spec.dtype, spec.right.dtype, *shape)
+        variant = functools.partial(_tile, self.machine, spec.dtype, spec.rhs.dtype, *shape)
         for row in k.loop(self.rows, below=self.most_rows, name="line"):
             for tile in k.loop(dims.ceil_div(line.outputs, pixels), name="tile"):
                 first = tile * pixels * line.stride - line.before
                 last = first + (pixels - 1) * line.stride + (line.taps - 1) * line.dilation
-                lines = self.scratch["table"] + row, self.most_rows, self.taps, self.operands[2].base
+                lines = self.scratch["table"] + row, self.most_rows, self.taps, self.operands[ZEROS].base
                 arguments = *lines, first, line.inputs, panel * width, channels, weights, self.scratch["sums"]
                 with k.when(k.holds(first, line.inputs - 1 - last)):
                     k.call(variant(False), *arguments)
@@ -89,10 +88,12 @@ def _tile(
     ) -> None:
         first, extent = k.as_index(start, low=None), channels // lanes * lanes if is_whole else channels
         is_inside = {at: k.holds(first + at, inputs - 1 - first - at) if is_at_edge else None for at in uses}
-        for lane, mask in vector_steps(0, dims.ceil_div(extent, lanes), extent, lanes, machine.has_masks):
+        for lane, mask in k.vector_steps(0, dims.ceil_div(extent, lanes), extent, lanes, machine.has_masks):
             totals = [k.Var(k.literal(0, dtype, lanes)) for _ in range(pixels)]
             for y in k.loop(lines, name="line"):
-                source = Pointer(table[y * table_apart], dtype, first * line.pixel_step + channel + lane)
+                # A group that is wider than a vector may have begun in an earlier one.
+                begun = (channel + lane - k.lane(lanes)) % line.group if line.group > lanes else 0
+                source = Pointer(table[y * table_apart], dtype, first * line.pixel_step + channel + lane - begun)
                 with k.when(k.not_equal(source.base, padding)):
                     for member in _members(line.group, lanes):
                         filters = weights + (y * line.taps * line.group + member) * width + lane
@@ -109,12 +110,12 @@ def _tile(
 
 def _members(group: int, lanes: int) -> Iterable[Dim]:
     """A shuffle needs its lanes as constants, but a broadcast does not."""
-    return k.loop(group, name="member") if group == lanes else range(group)
+    return k.loop(group, name="member") if group >= lanes else range(group)
 
 
 def _spread(source: Pointer, lanes: int, group: int, member: Dim, mask: Reg | None, is_inside: Reg | None) -> Reg:
     """A vector of channels, with each group's lanes all holding one member's."""
-    if group == lanes:
+    if group >= lanes:
         return k.splat(k.load(source + (member - k.lane(lanes)), is_inside), lanes)
     x = k.load(source, k.both(mask, is_inside))
     assert isinstance(member, int)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from graphweld.backends.arena import Arena
 from graphweld.backends.cpu import loops as k
-from graphweld.backends.cpu.kernels.catalogue import Catalogue
+from graphweld.backends.cpu.kernels.catalogue import KernelTable
 from graphweld.backends.cpu.kernels.frame import Status, Word
 from graphweld.backends.cpu.kernels.routine import Routine
 from graphweld.backends.cpu.kernels.sizes import SCRATCH, FrameLayout, make_room, refuse_overflow
@@ -16,7 +16,7 @@ from graphweld.backends.cpu.machine import Machine
 from graphweld.fusion.buffers import Address, Buffer
 from graphweld.fusion.faults import Fault
 from graphweld.fusion.formula import Operand
-from graphweld.fusion.steps import Branch, Check, Define, Launch, Loop, Plan, Require, Step, buffers_of
+from graphweld.fusion.steps import Branch, Check, Define, FusedGraph, Launch, Loop, Require, Step, buffers_of
 from graphweld.ir import Dim, DType, dims
 from graphweld.ir.types import I64, U8
 
@@ -25,10 +25,10 @@ _STEPS_PER_FUNCTION = 24  # LLVM's time grows faster than a function's length
 
 class Driver:
     def __init__(
-        self, plan: Plan, arena: Arena, weights: Mapping[Buffer, int], layout: FrameLayout, machine: Machine
+        self, plan: FusedGraph, arena: Arena, weights: Mapping[Buffer, int], layout: FrameLayout, machine: Machine
     ) -> None:
         self.plan, self.arena, self.weights, self.layout, self.machine = plan, arena, weights, layout, machine
-        self.kernels = Catalogue(machine, layout)
+        self.kernels = KernelTable(machine, layout)
         self.around_launch: Callable[[Launch, Pointer], AbstractContextManager[None]] = lambda *_: nullcontext()
         # On the way to the step at hand: the sizes that are yet to be found, and the room that is known to be there.
         self._unknown = set(arena.limits)
@@ -176,7 +176,7 @@ class Driver:
         buffer, words = address.buffer, frame.view(ADDRESS)
         if buffer.tensor is not None:
             start = Pointer(_tensors(frame)[buffer.tensor], U8)
-        elif buffer.fill:
+        elif buffer.constant is not None:
             start = Pointer(words[Word.WEIGHTS], U8, self.weights[buffer])
         else:
             start = Pointer(words[Word.WORKSPACE], U8, self.layout.arena_start).view(U8) + self.arena.offsets[buffer]

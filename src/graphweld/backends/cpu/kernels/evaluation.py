@@ -13,7 +13,7 @@ from graphweld.backends.cpu.kernels import arithmetic
 from graphweld.backends.cpu.kernels.frame import Word
 from graphweld.backends.cpu.loops import Pointer, Reg
 from graphweld.backends.cpu.machine import Machine
-from graphweld.backends.cpu.schedule.nests import fold_vectors
+from graphweld.backends.cpu.schedule.nests import reduction_vectors
 from graphweld.fusion.formula import Formula, Term
 from graphweld.fusion.indices import Axis
 from graphweld.ir import Dim, dims
@@ -26,26 +26,12 @@ _COMBINE = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 _LONGEST_NARROW_SUM = 512
 
 
-def vector_steps(start: Dim, stop: Dim, extent: Dim, lanes: int, cheap_masks: bool) -> Iterator[tuple[Dim, Reg | None]]:
-    """Loops over the vectors `start` to `stop` of an axis. Yields each one's index and, if it may be partial, mask.
-
-    Unless masks are cheap, the whole vectors get a loop of their own.
-    """
-    whole = extent // lanes
-    if extent % lanes != 0 and not cheap_masks:
-        for step in k.loop(start, dims.minimum(stop, whole), below=whole):
-            yield step * lanes + k.lane(lanes), None
-        start = dims.maximum(start, whole)
-    for step in k.loop(start, stop, below=dims.ceil_div(extent, lanes)):
-        yield step * lanes + k.lane(lanes), None if extent % lanes == 0 else k.first_lanes(extent - step * lanes, lanes)
-
-
 def _banked_steps(extent: Dim, lanes: int, banks: int, cheap_masks: bool) -> Iterator[tuple[int, Dim, Reg | None]]:
     """Deals the vectors of an axis to the banks in turn. Those left over go to the first bank."""
     rounds = extent // (lanes * banks) if banks > 1 else 0
     for round in k.loop(rounds):
         yield from ((bank, (round * banks + bank) * lanes + k.lane(lanes), None) for bank in range(banks))
-    for index, mask in vector_steps(rounds * banks, dims.ceil_div(extent, lanes), extent, lanes, cheap_masks):
+    for index, mask in k.vector_steps(rounds * banks, dims.ceil_div(extent, lanes), extent, lanes, cheap_masks):
         yield 0, index, mask
 
 
@@ -107,8 +93,8 @@ class Evaluator:
         return k.both(mask, k.holds(*map(self._index, term.guards)))
 
     def _term(self, term: Term, mask: Reg | None) -> Reg:
-        if term.op == "fold":
-            return self._fold(term)
+        if term.op == "reduction":
+            return self._reduction(term)
         args = [self._registers[arg] for arg in term.args]
         match term.op:
             case "literal":
@@ -142,11 +128,11 @@ class Evaluator:
         with k.when(k.any_lane(condition)):
             self.frame.view(k.ADDRESS)[Word.FAULT] = self.operands[term.operand].base
 
-    def _fold(self, term: Term) -> Reg:
-        """Inside a vector loop each lane has a fold of its own. Elsewhere the lanes share one, along its last axis."""
+    def _reduction(self, term: Term) -> Reg:
+        """Inside a vector loop each lane reduces alone. Elsewhere the lanes share the work, along the last axis."""
         (kind, axes), body = term.detail, self.formula.terms[term.args[0]]
         shares = not self._vector and bool(axes)
-        lanes, banks = fold_vectors(self.formula, axes[-1].extent, self.machine) if shares else (1, 1)
+        lanes, banks = reduction_vectors(self.formula, axes[-1].extent, self.machine) if shares else (1, 1)
         length = math.prod(axis.extent for axis in axes)
         is_long = kind == "sum" and term.dtype == F32 and not dims.proves(_LONGEST_NARROW_SUM * lanes * banks - length)
         dtype = F64 if is_long else term.dtype
@@ -176,7 +162,7 @@ class Evaluator:
         values = [total.value for total in totals]
         while len(values) > 1:
             values = list(map(combine, values[::2], values[1::2]))
-        return k.convert(k.fold_lanes(values[0], combine) if shares else values[0], term.dtype)
+        return k.convert(k.reduce_lanes(values[0], combine) if shares else values[0], term.dtype)
 
 
 def _mixed(bits: Reg, number: Dim) -> Reg:

@@ -3,7 +3,7 @@
 for each batch, block of rows and panel of columns:      # shared among the tasks
     for each block of the depth:
         for each tile of rows:
-            sums[tile] += left[tile] @ right[panel]      # a microkernel
+            sums[tile] += lhs[tile] @ rhs[panel]      # a microkernel
             after the last block: the epilogue, on sums[tile]
 """
 
@@ -14,23 +14,23 @@ from collections.abc import Callable, Iterator, Sequence
 
 from graphweld.backends.arena import aligned
 from graphweld.backends.cpu import loops as k
-from graphweld.backends.cpu.kernels.evaluation import Evaluator, vector_steps
-from graphweld.backends.cpu.kernels.microkernels import Tile, accumulate, dot_products, outer_products
-from graphweld.backends.cpu.kernels.routine import Routine
+from graphweld.backends.cpu.kernels.evaluation import Evaluator
+from graphweld.backends.cpu.kernels.routine import Routine, remembered
 from graphweld.backends.cpu.kernels.tasks import Split, rows_of, share, split
 from graphweld.backends.cpu.loops import ADDRESS, Pointer
 from graphweld.backends.cpu.machine import CACHE_LINE, Machine
+from graphweld.backends.cpu.microkernels import Tile, find_microkernel
 from graphweld.backends.cpu.schedule.nests import epilogue_lanes
+from graphweld.backends.cpu.schedule.specs import ZEROS, Gemm
 from graphweld.fusion.formula import Formula
 from graphweld.fusion.indices import Axis, ample, typical
-from graphweld.fusion.steps import Product
 from graphweld.ir import Dim, DType, Shape, dims
-from graphweld.ir.types import F32, F64, U8
+from graphweld.ir.types import BOOL, F32, F64, U8
 
 _SEVERAL_PANELS = 3  # of which most are whole
 _EPILOGUE_STEPS = 8  # what an epilogue costs, as steps of depth
 _MOST_FLOAT32_BLOCKS = 32  # adding up more blocks in float32 could drift by over 1e-6
-_CACHED_BYTES = 256 << 10  # a right operand no larger than this is not worth prefetching
+_CACHED_BYTES = 256 << 10  # an rhs no larger than this is not worth prefetching
 
 
 def _cases(count: Dim, possible: Sequence[int]) -> Iterator[int]:
@@ -49,8 +49,23 @@ def _piece_sizes(total: Dim, size: int) -> list[int]:
     return [size] * (total >= size) + [total % size] * bool(total % size)
 
 
-class ProductGenerator:
-    def __init__(self, machine: Machine, spec: Product) -> None:
+@remembered
+def _accumulate(machine: Machine) -> k.Function:
+    """Adds one block's sums to totals in float64, and replaces the sums with those totals."""
+    lanes = machine.lanes(F64)
+
+    @k.function("accumulate", [F32], [F64], k.INDEX, BOOL)
+    def function(sums: Pointer, totals: Pointer, count: Dim, resumes: k.Reg) -> None:
+        for vector in k.loop(count // lanes):
+            at = vector * lanes + k.lane(lanes)
+            totals[at] = total = k.convert(sums[at], F64) + k.select(resumes, totals[at], 0)
+            sums[at] = k.convert(total, F32)
+
+    return function
+
+
+class GemmGenerator:
+    def __init__(self, machine: Machine, spec: Gemm) -> None:
         self.machine, self.spec, self.tiling = machine, spec, spec.tiling
         self.lanes = machine.lanes(spec.dtype)
         self.taps = typical(dims.product(tap.extent for tap in spec.taps))
@@ -78,7 +93,7 @@ class ProductGenerator:
     def nanoseconds(self) -> float:
         """For one block of rows and one panel."""
         spec, tiling = self.spec, self.tiling
-        steps = self.taps * typical(spec.depth) / (self.lanes if spec.right.form == "columns" else 1) + _EPILOGUE_STEPS
+        steps = self.taps * typical(spec.depth) / (self.lanes if spec.rhs.form == "columns" else 1) + _EPILOGUE_STEPS
         return -(-tiling.blocks.typical_rows // tiling.rows) * steps * tiling.nanoseconds
 
     def fewest_items(self) -> Dim:
@@ -130,15 +145,15 @@ class ProductGenerator:
     def list_runs(self, batch: Dim, row: Dim, table: Pointer, apart: int) -> None:
         """Writes the address of one row's run for each tap, `apart` entries from one another."""
         spec = self.spec
-        left, zeros = Pointer(self.operands[0].base, spec.dtype), self.operands[2].base
+        lhs, zeros = Pointer(self.operands[0].base, spec.dtype), self.operands[ZEROS].base
 
         def list_taps(taps: Sequence[Axis], values: dict[str, Dim], number: Dim) -> None:
             if taps:
                 for at in k.loop(taps[0].extent, name="tap"):
                     list_taps(taps[1:], values | {taps[0].name: at}, number * taps[0].extent + at)
             else:
-                is_inside = k.holds(*(dims.substitute(guard, values) for guard in spec.left.guards))
-                source = left + dims.substitute(spec.left.offset, values)
+                is_inside = k.holds(*(dims.substitute(guard, values) for guard in spec.lhs.guards))
+                source = lhs + dims.substitute(spec.lhs.offset, values)
                 table[number * apart] = k.select(is_inside, source.address, zeros)
 
         list_taps(spec.taps, {spec.batch.name: batch, spec.row.name: self.top + row}, 0)
@@ -158,16 +173,16 @@ class ProductGenerator:
         return is_plain and not dims.proves(_MOST_FLOAT32_BLOCKS - self._depth_blocks()[1])
 
     def multiply(self, batch: Dim, panel: Dim) -> None:
-        spec, tiling, right = self.spec, self.tiling, self.spec.right
-        apart = {"panels": self.taps * spec.depth, "rows": 1, "columns": right.stride}[right.form] * tiling.width
-        origin = Pointer(self.operands[1].base, right.dtype, dims.substitute(right.offset, {spec.batch.name: batch}))
+        spec, tiling, rhs = self.spec, self.tiling, self.spec.rhs
+        apart = {"panels": self.taps * spec.depth, "rows": 1, "columns": rhs.stride}[rhs.form] * tiling.width
+        origin = Pointer(self.operands[1].base, rhs.dtype, dims.substitute(rhs.offset, {spec.batch.name: batch}))
         whole, blocks, size = self._depth_blocks()
         is_deep = k.holds(blocks - _MOST_FLOAT32_BLOCKS - 1 if self.may_be_deep else -1)
         for block in k.loop(blocks, name="deep"):
             part, following = (block * size, dims.minimum(whole - block * size, size)), blocks - 1 - block
             first_tap, taps, first, depth = (*part, 0, spec.depth) if self.taps > 1 else (0, 1, *part)
             done, table = first_tap * spec.depth + first, self.scratch["table"] + first_tap * self.most_rows
-            source = origin + panel * apart + done * (1 if right.form == "columns" else right.stride)
+            source = origin + panel * apart + done * (1 if rhs.form == "columns" else rhs.stride)
             sums, resumes = self.scratch["sums"], k.holds(block - 1)
 
             def before(top: Dim, count: Dim, following: Dim = following) -> None:
@@ -179,7 +194,7 @@ class ProductGenerator:
                 if self.may_be_deep:
                     with k.when(is_deep):
                         tile = sums + top * tiling.width, self.scratch["totals"] + top * tiling.width
-                        k.call(accumulate(self.machine), *tile, count * tiling.width, resumes)
+                        k.call(_accumulate(self.machine), *tile, count * tiling.width, resumes)
                 with k.when(k.holds(-following)):
                     self.finish(batch, self.top + top, count, panel, sums + top * tiling.width)
 
@@ -197,23 +212,23 @@ class ProductGenerator:
 
         `span` is the count of taps, the first step and the count of steps. With `resumes`, it adds to the sums.
         """
-        spec, tiling, right = self.spec, self.tiling, self.spec.right
+        spec, tiling, rhs = self.spec, self.tiling, self.spec.rhs
         rows, columns = self.rows, dims.minimum(spec.columns - panel * tiling.width, tiling.width)
-        # While it works, each tile fetches its share of what follows in the right operand.
+        # While it works, each tile fetches its share of what follows in the rhs.
         tiles, steps = -(-tiling.blocks.typical_rows // tiling.rows), span[0] * span[2]
-        is_large = typical(self.taps * spec.depth * spec.columns) * right.dtype.itemsize > _CACHED_BYTES
-        looks_ahead = right.form == "panels" and is_large and tiles > 1
-        pace = -(-tiling.width * right.dtype.itemsize // tiles) * looks_ahead
-        padding = self.operands[2].base if spec.left.guards and not spec.method else k.NULL
+        is_large = typical(self.taps * spec.depth * spec.columns) * rhs.dtype.itemsize > _CACHED_BYTES
+        looks_ahead = rhs.form == "panels" and is_large and tiles > 1
+        pace = -(-tiling.width * rhs.dtype.itemsize // tiles) * looks_ahead
+        padding = self.operands[ZEROS].base if spec.lhs.guards and not spec.method else k.NULL
         for tile in k.loop(dims.ceil_div(rows, tiling.rows), below=self.most_rows // tiling.rows, name="tile"):
             top = tile * tiling.rows
             count = dims.minimum(rows - top, tiling.rows)
             ahead = (source + steps * tiling.width).view(U8) + tile * steps * pace
-            left = table + top, self.most_rows, *span, spec.left.step
+            lhs = table + top, self.most_rows, *span, spec.lhs.step
             target = sums + top * tiling.width, resumes
             before(top, count)
             for microkernel in self._microkernels(count, columns, -(-pace // CACHE_LINE)):
-                k.call(microkernel, *left, source, right.stride, columns, *target, ahead, pace, padding)
+                k.call(microkernel, *lhs, source, rhs.stride, columns, *target, ahead, pace, padding)
             yield top, count
 
     def anticipate(self, batch: Dim, top: Dim, rows: Dim, panel: Dim) -> None:
@@ -240,46 +255,47 @@ class ProductGenerator:
             self._epilogue(formula, start, (batch, top, panel * self.tiling.width - start), rows, sums)
 
     def _microkernels(self, rows: Dim, columns: Dim, prefetches: int) -> Iterator[k.Function]:
-        spec, tiling, right = self.spec, self.tiling, self.spec.right
+        spec, tiling, rhs = self.spec, self.tiling, self.spec.rhs
+        generate = find_microkernel(self.machine, spec.dtype, rhs.dtype, rhs.form).generate
         for count in _cases(rows, _piece_sizes(spec.row.extent, tiling.rows)):
-            tile = Tile(self.machine, spec.dtype, right.dtype, count, tiling.width)
-            if right.form == "columns":
-                yield dot_products(tile)
+            tile = Tile(self.machine, spec.dtype, rhs.dtype, count, tiling.width)
+            if rhs.form == "columns":
+                yield generate(tile)
                 continue
-            is_packed = right.form == "panels"
+            is_packed = rhs.form == "panels"
             tile = tile._replace(
-                left_step=1 if spec.left.step == 1 else None,
-                right_stride=tiling.width if is_packed else None,
+                lhs_step=1 if spec.lhs.step == 1 else None,
+                rhs_stride=tiling.width if is_packed else None,
                 prefetches=prefetches,
-                streams=tiling.streams,
+                splits=tiling.splits,
             )
             if isinstance(spec.columns, int):
                 for width in _cases(columns, _piece_sizes(spec.columns, tiling.width)):
                     is_masked = not is_packed and width % self.lanes != 0
-                    yield outer_products(tile._replace(vectors=-(-width // self.lanes), is_masked=is_masked))
+                    yield generate(tile._replace(vectors=-(-width // self.lanes), is_masked=is_masked))
             else:
-                yield outer_products(tile._replace(vectors=tiling.width // self.lanes, is_masked=not is_packed))
+                yield generate(tile._replace(vectors=tiling.width // self.lanes, is_masked=not is_packed))
 
     def _epilogue(self, formula: Formula, start: Dim, place: tuple[Dim, Dim, Dim], rows: Dim, sums: Pointer) -> None:
         """`place` is the tile's batch, first row and first column, in the formula's own coordinates."""
-        (batch, top, left), width = place, self.tiling.width
+        (batch, top, edge), width = place, self.tiling.width
         batches, all_rows, columns = formula.axes
-        first = left if start == 0 else dims.maximum(left, 0)
+        first = edge if start == 0 else dims.maximum(edge, 0)
         is_even = start % width == 0 and columns.extent % width == 0
-        count = dims.minimum(left + width, columns.extent) - first
+        count = dims.minimum(edge + width, columns.extent) - first
 
         def fetch(at: Evaluator) -> k.Reg:
-            return sums[(at.values[all_rows.name] - top) * width + at.values[columns.name] - left]
+            return sums[(at.values[all_rows.name] - top) * width + at.values[columns.name] - edge]
 
         def run(count: Dim) -> None:
             multiple = width if count == width else self.lanes
             lanes = 1 if columns.extent == 1 else epilogue_lanes(formula, multiple, self.machine)
-            given = {at: fetch for at, term in enumerate(formula.terms) if term.op == "product"}
+            given = {at: fetch for at, term in enumerate(formula.terms) if term.op == "contraction"}
             evaluator = Evaluator(formula, self.operands, self.frame, self.machine, given)
             with evaluator.at(batches, batch):
                 for row in k.loop(rows, below=self.finished_rows, name="row"):
                     with evaluator.at(all_rows, top + row):
-                        steps = vector_steps(0, dims.ceil_div(count, lanes), count, lanes, self.machine.has_masks)
+                        steps = k.vector_steps(0, dims.ceil_div(count, lanes), count, lanes, self.machine.has_masks)
                         for index, mask in steps:
                             with evaluator.at(columns, first + index, mask):
                                 evaluator.store()

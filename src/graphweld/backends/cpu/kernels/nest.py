@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphweld.backends.cpu import loops as k
-from graphweld.backends.cpu.kernels.evaluation import Evaluator, vector_steps
+from graphweld.backends.cpu.kernels.evaluation import Evaluator
 from graphweld.backends.cpu.kernels.routine import Routine
 from graphweld.backends.cpu.kernels.tasks import Split, rows_of, share, split
 from graphweld.backends.cpu.loops import Pointer, Reg
 from graphweld.backends.cpu.machine import Machine
-from graphweld.backends.cpu.schedule.nests import Nest, is_contiguous, is_crosswise
+from graphweld.backends.cpu.schedule.nests import LoopNest, is_contiguous, is_crosswise
 from graphweld.fusion.indices import Axis, unflatten
 from graphweld.ir import Dim, dims
 
 
-def nest(machine: Machine, spec: Nest) -> Routine:
+def nest(machine: Machine, spec: LoopNest) -> Routine:
     axes, lanes = spec.formula.axes, spec.lanes
     tiled = 2 if spec.is_transposing else int(lanes > 1)
     trips = [
@@ -42,7 +42,7 @@ def nest(machine: Machine, spec: Nest) -> Routine:
             if level == len(axes):
                 formula.store()
             elif level == len(axes) - 1 and lanes > 1:
-                for index, mask in vector_steps(start, stop, axes[-1].extent, lanes, cheap_masks):
+                for index, mask in k.vector_steps(start, stop, axes[-1].extent, lanes, cheap_masks):
                     with formula.at(axes[-1], index, mask):
                         formula.store()
             else:
@@ -83,11 +83,11 @@ def _transpose_square(
     formula: Evaluator, at: int, square: Pointer, across: tuple[Axis, Dim], vector: tuple[Axis, Dim], lanes: int
 ) -> None:
     """Loads a square of one term along the grain, and leaves it in `square` with its lanes along the vector axis."""
-    (rows, top), (columns, left) = across, vector
+    (rows, top), (columns, lhs) = across, vector
     mask, term = _mask(rows, top, lanes), formula.formula.terms[at]
     loaded = []
     for lane in range(lanes):
-        column = left + lane if columns.extent % lanes == 0 else dims.minimum(left + lane, columns.extent - 1)
+        column = lhs + lane if columns.extent % lanes == 0 else dims.minimum(lhs + lane, columns.extent - 1)
         loaded.append(formula.load(term, formula.values | {rows.name: top + k.lane(lanes), columns.name: column}, mask))
     for row, value in enumerate(k.transpose(loaded)):
         square[row * lanes + k.lane(lanes)] = value

@@ -15,7 +15,7 @@ from graphweld.backends.cpu.machine import CACHE_LINE
 from graphweld.errors import UnsupportedError
 from graphweld.fusion.faults import Fault
 from graphweld.fusion.magnitudes import LARGEST
-from graphweld.fusion.steps import Plan
+from graphweld.fusion.steps import FusedGraph
 from graphweld.ir import Dim, dims
 from graphweld.ir.arguments import bound_margins
 from graphweld.ir.types import BOOL, F64, I64
@@ -30,7 +30,7 @@ class FrameLayout:
 
     arena_start = dims.symbol("·arena")  # in the workspace, after the scratch areas
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: FusedGraph) -> None:
         self.plan = plan
         self.symbols: dict[str, int] = {}
         self.faults: dict[Fault, int] = {}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from graphweld.backends.cpu import loops as k
-from graphweld.fusion.indices import Blocks
+from graphweld.backends.cpu.schedule.tiles import Blocks
 from graphweld.ir import Dim, Expr, dims
 
 TASK_NANOSECONDS = 4000  # several times what it costs to hand a task to another core

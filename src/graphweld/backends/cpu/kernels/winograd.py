@@ -16,24 +16,14 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from graphweld.backends.cpu import loops as k
-from graphweld.backends.cpu.kernels.evaluation import vector_steps
-from graphweld.backends.cpu.kernels.gemm import ProductGenerator
-from graphweld.backends.cpu.kernels.microkernels import Tile, outer_products
+from graphweld.backends.cpu.kernels.gemm import GemmGenerator
 from graphweld.backends.cpu.kernels.routine import remembered
 from graphweld.backends.cpu.loops import ADDRESS, INDEX, Function, Pointer, Reg
 from graphweld.backends.cpu.machine import Machine
-from graphweld.backends.cpu.schedule.winograd import (
-    GAINS,
-    LEAST_ENERGY,
-    MAGNITUDES,
-    PATCHES,
-    PLAIN_FILTERS,
-    Winograd,
-    apart,
-    points_of,
-)
+from graphweld.backends.cpu.microkernels import Tile, outer_products
+from graphweld.backends.cpu.schedule.specs import GAINS, PATCHES, PLAIN_FILTERS, Gemm
+from graphweld.backends.cpu.schedule.winograd import LEAST_ENERGY, MAGNITUDES, Winograd, apart, points_of
 from graphweld.fusion.indices import typical, unflatten
-from graphweld.fusion.steps import Product
 from graphweld.ir import Dim, DType, dims
 from graphweld.ir.types import F32
 
@@ -41,8 +31,8 @@ _TRANSFORM_NANOSECONDS = 1.5  # for one vector at one point
 _LEAST_SHARE = 2.0**-11  # of a patch's energy in each window. Errors then stay near 1e-5 of that window's results
 
 
-class WinogradGenerator(ProductGenerator):
-    def __init__(self, machine: Machine, spec: Product) -> None:
+class WinogradGenerator(GemmGenerator):
+    def __init__(self, machine: Machine, spec: Gemm) -> None:
         super().__init__(machine, spec)
         assert isinstance(spec.method, Winograd) and isinstance(spec.depth, int)
         self.method, rows, width = spec.method, self.most_rows, self.tiling.width
@@ -177,7 +167,7 @@ def _forward(machine: Machine, size: int, channels: int, table_apart: int, targe
         y, x = dims.minimum(lines - 1, 2), dims.minimum(columns - 1, 2)  # at the image's edge, the middle moves inward
         middles = [table[(y * side + x + tap) * table_apart] for tap in (0, 1, side, side + 1)]
         energies = [k.Var(k.literal(0, F32, lanes)) for _ in range(1 + len(middles))]
-        for at, mask in vector_steps(0, dims.ceil_div(channels, lanes), channels, lanes, machine.has_masks):
+        for at, mask in k.vector_steps(0, dims.ceil_div(channels, lanes), channels, lanes, machine.has_masks):
             squares = [k.literal(LEAST_ENERGY, F32, lanes)] * 2  # two sums, so that neither waits for itself
 
             def read(tap: int, at: Dim = at, mask: Reg | None = mask, squares: list[Reg] = squares) -> Reg:
@@ -192,7 +182,7 @@ def _forward(machine: Machine, size: int, channels: int, table_apart: int, targe
                 energies, [squares[0] + squares[1], *(k.fma(x, x, LEAST_ENERGY) for x in pixels)]
             ):
                 energy.value = k.fma(square, gain, energy.value)
-        whole = k.fold_lanes(energies[0].value, operator.add)
+        whole = k.reduce_lanes(energies[0].value, operator.add)
         is_even = whole * _LEAST_SHARE < k.sum_each([energy.value for energy in energies[1:]])
         target[side * side * target_apart] = k.convert(k.any_lane(~is_even), F32)
 
@@ -202,15 +192,15 @@ def _forward(machine: Machine, size: int, channels: int, table_apart: int, targe
 @remembered
 def _direct(machine: Machine, size: int, width: int) -> Function:
     """The plain convolution of one patch, given the addresses of its pixels."""
-    microkernel = outer_products(Tile(machine, F32, F32, size, width, width // machine.lanes(F32), right_stride=width))
+    microkernel = outer_products(Tile(machine, F32, F32, size, width, width // machine.lanes(F32), rhs_stride=width))
 
     @k.function(f"winograd{size}_direct", [ADDRESS], [F32], INDEX, [F32])
     def function(patch: Pointer, filters: Pointer, depth: Dim, pixels: Pointer) -> None:
         for line in k.loop(size, name="line"):
             for y in k.loop(3, name="tap"):
-                left = patch + (line + y) * (size + 2), 1, 3, 0, depth, 1
-                right = filters + y * 3 * depth * width, width, width
-                k.call(microkernel, *left, *right, pixels + line * size * width, k.holds(y - 1), k.NULL, 0, k.NULL)
+                lhs = patch + (line + y) * (size + 2), 1, 3, 0, depth, 1
+                rhs = filters + y * 3 * depth * width, width, width
+                k.call(microkernel, *lhs, *rhs, pixels + line * size * width, k.holds(y - 1), k.NULL, 0, k.NULL)
 
     return function
 

@@ -1,11 +1,27 @@
-"""Algorithms across the lanes of vectors, made of shuffles. Widths are powers of two."""
+"""Loops by whole vectors, and algorithms across the lanes of vectors, made of shuffles. Widths are powers of two."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from graphweld.backends.cpu.loops.values import Reg, compute, shuffle
+from graphweld.backends.cpu.loops.structure import lane, loop
+from graphweld.backends.cpu.loops.values import Reg, compute, first_lanes, shuffle
+from graphweld.ir import Dim, dims
 from graphweld.ir.types import BOOL
+
+
+def vector_steps(start: Dim, stop: Dim, extent: Dim, lanes: int, cheap_masks: bool) -> Iterator[tuple[Dim, Reg | None]]:
+    """Loops over the vectors `start` to `stop` of an axis. Yields each one's index and, if it may be partial, mask.
+
+    Unless masks are cheap, the whole vectors get a loop of their own.
+    """
+    whole = extent // lanes
+    if extent % lanes != 0 and not cheap_masks:
+        for step in loop(start, dims.minimum(stop, whole), below=whole):
+            yield step * lanes + lane(lanes), None
+        start = dims.maximum(start, whole)
+    for step in loop(start, stop, below=dims.ceil_div(extent, lanes)):
+        yield step * lanes + lane(lanes), None if extent % lanes == 0 else first_lanes(extent - step * lanes, lanes)
 
 
 def extract(x: Reg, at: int) -> Reg:
@@ -16,7 +32,7 @@ def any_lane(mask: Reg) -> Reg:
     return mask if mask.lanes == 1 else compute("any", BOOL, 1, [mask])
 
 
-def fold_lanes(x: Reg, combine: Callable[[Reg, Reg], Reg]) -> Reg:
+def reduce_lanes(x: Reg, combine: Callable[[Reg, Reg], Reg]) -> Reg:
     """All of a vector's lanes combined into a scalar."""
     while x.lanes > 1:
         half = x.lanes // 2
@@ -25,7 +41,7 @@ def fold_lanes(x: Reg, combine: Callable[[Reg, Reg], Reg]) -> Reg:
 
 
 def sum_each(vectors: Sequence[Reg]) -> Reg:
-    """A vector whose lane i is the sum of `vectors[i]`. Folding them together shares the shuffles."""
+    """A vector whose lane i is the sum of `vectors[i]`. Reducing them together shares the shuffles."""
     count, run = len(vectors), vectors[0].lanes  # each sum is still spread over `run` adjacent lanes
     assert count <= run
     while run > 1:

@@ -8,7 +8,7 @@ from typing import Any
 from graphweld.backends.cpu.loops.program import Cell, Register
 from graphweld.backends.cpu.loops.structure import assign, draft, emit, lane
 from graphweld.ir import Dim, DType, Expr, dims
-from graphweld.ir.types import BOOL, FLOATS, I32, I64
+from graphweld.ir.types import BF16, BOOL, F32, FLOATS, I32, I64, U16, U32
 
 
 def _binary(opcode: str, *, swap: bool = False, result: DType | None = None) -> Callable[[Any, Any], Reg]:
@@ -169,9 +169,11 @@ def _pick(a: Any, b: Any, loses: Callable[[Reg, Reg], Reg]) -> Reg:
 
 
 def convert(x: Reg, dtype: DType) -> Reg:
-    """The machine's own conversion. A float must fit the integer type; 16-bit floats go only to and from float32."""
+    """The machine's own conversion. A float must fit the integer type; 16-bit floats widen only to float32."""
     if x.dtype == dtype:
         return x
+    if (x.dtype, dtype) == (BF16, F32):
+        return bitcast(convert(bitcast(x, U16), U32) << 16, F32)
     return not_equal(x, 0) if dtype == BOOL else compute("convert", dtype, x.lanes, [x])
 
 

@@ -1,220 +1,200 @@
-"""Scheduling matrix products and convolutions, which are one kernel: a convolution's rows are its pixels, and its
-depth runs over the channels of each tap in turn. Nothing is ever unfolded in memory."""
+"""Scheduling a contraction: its algorithm, its tiles, and the form in which the microkernel reads each operand."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
 
-from graphweld import ops
 from graphweld.backends.cpu.machine import Machine
-from graphweld.backends.cpu.schedule.packing import SHARED_BYTES
-from graphweld.backends.cpu.schedule.tiles import (
-    DOT_SIDE,
-    Tiling,
-    choose_dot_tiling,
-    choose_line_tiling,
-    choose_patch_tiling,
-    choose_tiling,
-)
-from graphweld.backends.cpu.schedule.winograd import Winograd, apart, choose_winograd
-from graphweld.fusion.buffers import Address, Buffer, Placement, dense_strides
-from graphweld.fusion.contractions import Channels, Conv, Matmul, Patches
-from graphweld.fusion.formula import Store
-from graphweld.fusion.fuser import Fuser, Point
-from graphweld.fusion.groups import Group
-from graphweld.fusion.indices import Axis, ample, inside, typical, unflatten
-from graphweld.fusion.kinds import is_depthwise, known_array, viewed
-from graphweld.fusion.steps import Depthwise, Launch, Left, Product, Right
-from graphweld.fusion.tracing import Scene, window_guards
-from graphweld.ir import Array, Dim, Node, dims
-from graphweld.ir.types import F32, NARROW_FLOATS
+from graphweld.backends.cpu.microkernels import DOT_SIDE, Packing, find_microkernel
+from graphweld.backends.cpu.schedule.packing import Packer
+from graphweld.backends.cpu.schedule.specs import Depthwise, Gemm, Lhs, Rhs
+from graphweld.backends.cpu.schedule.tiles import Tiling, choose_line_tiling, choose_patch_tiling, choose_tiling
+from graphweld.backends.cpu.schedule.winograd import PatchSpace, Winograd, apart, channel_gains, choose_winograd
+from graphweld.fusion.buffers import Address, Buffer, dense_strides
+from graphweld.fusion.contractions import Contraction, DepthwiseSpace, MatmulSpace, View
+from graphweld.fusion.formula import Formula, Store, Term
+from graphweld.fusion.indices import Axis, Guards, ample, axes_for, inside, typical, unflatten, window_guards
+from graphweld.fusion.steps import Launch, Map
+from graphweld.ir import Dim, DType, Shape, dims
+from graphweld.ir.types import F32
 from graphweld.ops.windows import Window
 
 _ENOUGH_BLOCKS = 8  # for threads to take whole blocks of patches
-# With no more rows than this, packing a right operand that changes from call to call costs more than it saves.
+# With no more rows than this, packing an rhs that changes from call to call costs more than it saves.
 _FEW_ROWS = 12
 _NEAR_BYTES = 16 << 10  # nor does it pay for one that stays in the nearest cache as it is
 _ALIASING_BYTES = 1024  # addresses that are multiples of this apart use a sixteenth of the nearest cache
-_MANY_COLUMNS = 64  # enough to repay a copy of the left operand
+_MANY_COLUMNS = 64  # enough to repay a copy of the lhs
 
 
-def schedule_product(node: Node, fuser: Fuser, machine: Machine, before_loops: list[Group] | None) -> Point:
-    """Starts the node's kernel, and returns where it has the result. Work that a loop around the node need not
-    repeat goes into `before_loops`."""
-    shape = Conv(node) if node.op is ops.conv else Matmul(node)
-    weights = known_array(node.inputs[1], fuser.scene.captured)
-    if isinstance(shape, Conv) and (method := choose_winograd(node, weights, machine)):
-        assert weights is not None
-        product, operands = _by_winograd(node, method, weights, fuser, machine)
-    elif isinstance(shape, Conv) and is_depthwise(node, machine.lanes(node.output.dtype)):
-        shape = Channels(node)
-        product, operands = _depthwise(node, shape, fuser, machine, before_loops)
-    else:
-        product, operands = _direct(node, shape, fuser, machine, before_loops)
-    part = fuser.start(product=product, operands=operands, nodes={node: None}).add_part(
-        [shape.batch, shape.row, shape.column]
-    )
-    part.tracer.product = node.output
-    return part, shape.result()
+class GemmScheduler:
+    """Turns one contraction into a GEMM, and the kernels that prepare its operands."""
 
+    def __init__(self, launch: Launch, machine: Machine, packer: Packer, *, is_rhs_invariant: bool) -> None:
+        lhs, rhs, *self._others = launch.operands
+        assert isinstance(lhs, Address) and isinstance(rhs, Address)
+        self.kernel: Contraction = launch.kernel
+        self.lhs, self.rhs, self.nodes, self.space = lhs, rhs, launch.nodes, self.kernel.space
+        self.machine, self.packer, self.is_rhs_invariant = machine, packer, is_rhs_invariant
+        self.weights = rhs.buffer.constant if self.kernel.is_rhs_constant else None
+        self.launches: list[Launch] = []
+        self.hoisted: list[Launch] = []  # these may run before the loop around the contraction
 
-def _depthwise(
-    node: Node, shape: Channels, fuser: Fuser, machine: Machine, before_loops: list[Group] | None
-) -> tuple[Product, list[Address]]:
-    x, window, (images, channels, *extents) = fuser.dense(shape.x, shape.left_order), shape.window, node.output.shape
-    group = shape.depth.extent
-    assert isinstance(channels, int) and isinstance(group, int)
-    line = Axis("·line", dims.product([images, *extents[:-1]]))
-    image, *position = unflatten(line.counter, [images, *extents[:-1]])
-    across = Window(*(field[:-1] for field in window))  # type: ignore[arg-type]
-    source = across.source(position, [tap.counter for tap in shape.taps[:-1]])
-    address, offset = _located(x.buffer, x.at((image, 0, *source, 0)), [line, *shape.taps])
-    left = Left(offset, window_guards(across, source, shape.x.shape[2:-1]), 1)
-    sizes = window.sizes[-1], window.strides[-1], window.dilations[-1], window.pads[-1][0]
-    method = Depthwise(*sizes, shape.x.shape[-1], extents[-1], channels, group)
-    tiling = choose_line_tiling(machine, node.output.dtype, line.extent, extents[-1], channels)
-    weights, right = _packed(node, shape, tiling.width, fuser, before_loops)
-    product = Product(
-        node.output.dtype, shape.batch, line, channels, shape.taps[:-1], group, left, right, tiling, method=method
-    )
-    return product, [address, weights, Address(fuser.scene.weights.zeros(node.output.dtype, 1))]
+    def schedule(self) -> None:
+        if method := choose_winograd(self.kernel, self.weights, self.machine):
+            self._winograd(method)
+        elif isinstance(self.space, DepthwiseSpace):
+            self._depthwise(self.space)
+        else:
+            self._direct()
 
+    def _launch(self, gemm: Gemm, source: Address, weights: Address, *extras: Address) -> None:
+        sizes = [typical(x.buffer.nbytes) if isinstance(x, Address) else 0 for x in self._others]
+        far = frozenset(at for at, size in enumerate(sizes, 2) if size > self.machine.l2_bytes)
+        gemm = dataclasses.replace(gemm, epilogue=self.kernel.epilogue, far=far)
+        self.launches.append(Launch(gemm, [source, weights, *self._others, *extras], self.nodes))
 
-def reserve_panels(node: Node, scene: Scene, machine: Machine) -> None:
-    """Settles how a matrix product's large constant is packed, so that a tied embedding can read the same copy."""
-    matrix = known_array(node.inputs[1], scene.captured)
-    if matrix is not None and matrix.ndim == 2 and matrix.nbytes > SHARED_BYTES:
-        sizes = 1, dims.product(node.output.shape[:-1]), matrix.shape[1], scene.weights.packed_width(matrix)
-        scene.weights.packed(matrix, 0, choose_tiling(machine, node.output.dtype, *sizes).width)
+    def _direct(self) -> None:
+        space, dtype = self.space, self.kernel.dtype
+        source, lhs = self._read_lhs(space)
+        address, rhs, tiling = self._read_rhs(lhs)
+        taps, depth = [tap for tap in space.taps if tap.extent != 1], space.depth.extent
+        while taps and _continues_run(taps[-1], depth, lhs):
+            tap = taps.pop()
+            lhs, depth = dataclasses.replace(lhs, offset=_at_zero(lhs.offset, [tap])), depth * tap.extent
+        gemm = Gemm(dtype, space.batch, space.row, space.column.extent, tuple(taps), depth, lhs, rhs, tiling)
+        self._launch(gemm, source, address, self.packer.zeros(dtype, typical(depth)) if lhs.guards else source)
 
+    def _depthwise(self, space: DepthwiseSpace) -> None:
+        """Its rows are the image's lines, and its taps the window's lines."""
+        dtype, window, (images, *extents) = self.kernel.dtype, space.window, space.row_shape
+        channels, group = space.column.extent, space.depth.extent
+        assert isinstance(channels, int) and isinstance(group, int)
+        line = Axis("·line", dims.product([images, *extents[:-1]]))
+        image, *position = unflatten(line.counter, [images, *extents[:-1]])
+        across = Window(*(field[:-1] for field in window))  # type: ignore[arg-type]
+        source = across.source(position, [tap.counter for tap in space.taps[:-1]])
+        address, offset = _rebased(self.lhs, self.kernel.lhs.at((image, 0, *source, 0)), [line, *space.taps])
+        lhs = Lhs(offset, window_guards(across, source, space.image[2:-1]), 1)
+        sizes = window.sizes[-1], window.strides[-1], window.dilations[-1], window.pads[-1][0]
+        method = Depthwise(*sizes, space.image[-1], extents[-1], channels, group)
+        tiling = choose_line_tiling(self.machine, dtype, line.extent, extents[-1], channels)
+        weights, rhs = self._packed(tiling.width)
+        gemm = Gemm(dtype, space.batch, line, channels, space.taps[:-1], group, lhs, rhs, tiling, method=method)
+        self._launch(gemm, address, weights, self.packer.zeros(dtype, 1))
 
-def _by_winograd(
-    node: Node, method: Winograd, weights: Array, fuser: Fuser, machine: Machine
-) -> tuple[Product, list[Address]]:
-    shape, (columns, depth) = Patches(node, method), weights.shape[:2]
-    source, left = _left(node, shape, fuser)
-    tiling = choose_patch_tiling(machine, shape.row.extent, columns, depth, method.points)
-    constants, matrices = fuser.scene.weights, shape.matrices(weights)
-    transformed, plain = (constants.packed(matrices, 1, tiling.width, size) for size in (method.size, 0))
-    operands = [source, *map(Address, (transformed, constants.zeros(F32, depth), plain, constants.gains(weights)))]
-    right = Right("panels", F32, 0, tiling.width)
-    product = Product(F32, shape.batch, shape.row, columns, shape.taps, depth, left, right, tiling, method=method)
-    blocks = tiling.blocks.count
-    if typical(blocks) >= _ENOUGH_BLOCKS or columns <= tiling.width:
-        return product, operands
-    # The threads must share the blocks, so a kernel of its own transforms each once.
-    length = depth + -depth % machine.lanes(F32)
-    operands.append(Address(Buffer(F32, blocks * method.planes * apart(tiling.blocks.most, length))))
-    fuser.steps.append(Launch(dataclasses.replace(product, method=method._replace(multiplies=False)), operands, [node]))
-    return dataclasses.replace(product, method=method._replace(transforms=False)), operands
+    def _winograd(self, method: Winograd) -> None:
+        assert self.weights is not None
+        space, (columns, depth), packer = PatchSpace(self.kernel, method), self.weights.shape[:2], self.packer
+        source, lhs = self._read_lhs(space)
+        tiling = choose_patch_tiling(self.machine, space.row.extent, columns, depth, method.points)
+        matrices = space.matrices(self.weights)
+        filters, plain = (packer.panels(matrices, 1, tiling.width, size) for size in (method.size, 0))
+        extras = [Address(Buffer(F32, depth, constant=channel_gains(self.weights))), plain, packer.zeros(F32, depth)]
+        rhs = Rhs("panels", F32, 0, tiling.width)
+        gemm = Gemm(F32, space.batch, space.row, columns, space.taps, depth, lhs, rhs, tiling, method=method)
+        if typical(tiling.blocks.count) < _ENOUGH_BLOCKS and columns > tiling.width:
+            # The threads must share the blocks, so a kernel of its own transforms each once.
+            plane = apart(tiling.blocks.most, depth + -depth % self.machine.lanes(F32))
+            extras.insert(0, Address(Buffer(F32, tiling.blocks.count * method.planes * plane)))
+            transform = dataclasses.replace(gemm, method=method._replace(multiplies=False))
+            self.launches.append(Launch(transform, [source, filters, *extras], self.nodes[:1]))
+            gemm = dataclasses.replace(gemm, method=method._replace(transforms=False))
+        self._launch(gemm, source, filters, *extras)
 
+    def _read_lhs(self, space: MatmulSpace) -> tuple[Address, Lhs]:
+        (index, guards), address, view = space.lhs(), self.lhs, self.kernel.lhs
+        step = space.stride(view.at(index), space.depth)
+        assert step is not None
+        # A strided lhs that is read many times must not crowd into a few sets of the cache.
+        if step * view.dtype.itemsize % _ALIASING_BYTES == 0 and typical(space.column.extent) >= _MANY_COLUMNS:
+            axes, counters = axes_for(view.shape)
+            self.launches.append(copy := self._copy(address, view, counters, axes))
+            address, step = _target(copy), 1
+            view = view._replace(offset=dims.dot(counters, dense_strides(view.shape)))
+        offset = _at_zero(view.at(index), [space.depth])
+        address, offset = _rebased(address, offset, [space.batch, space.row, *space.taps])
+        return address, Lhs(offset, guards, step)
 
-def _direct(
-    node: Node, shape: Matmul, fuser: Fuser, machine: Machine, before_loops: list[Group] | None
-) -> tuple[Product, list[Address]]:
-    dtype = node.output.dtype
-    source, left = _left(node, shape, fuser)
-    address, right, tiling = _right(node, shape, left, fuser, machine, before_loops)
-    taps, depth = [tap for tap in shape.taps if tap.extent != 1], shape.depth.extent
-    while taps and _continues_run(taps[-1], depth, left):
-        tap = taps.pop()
-        left, depth = Left(dims.substitute(left.offset, {tap.name: 0}), left.guards, left.step), depth * tap.extent
-    zeros = Address(fuser.scene.weights.zeros(dtype, typical(depth))) if left.guards else source
-    product = Product(dtype, shape.batch, shape.row, shape.column.extent, tuple(taps), depth, left, right, tiling)
-    return product, [source, address, zeros]
+    def _read_rhs(self, lhs: Lhs) -> tuple[Address, Rhs, Tiling]:
+        space = self.space
 
+        def tiling_for(dtype: DType, packing: Packing, width: int | None = None) -> Tiling:
+            microkernel = find_microkernel(self.machine, self.kernel.dtype, dtype, packing)
+            sizes = space.batch.extent, space.row.extent, space.column.extent
+            return choose_tiling(self.machine, microkernel, *sizes, width)
 
-def _continues_run(tap: Axis, depth: Dim, left: Left) -> bool:
-    is_guarded = any(tap.name in dims.symbols(guard) for guard in left.guards)
-    return not is_guarded and dims.coefficient(left.offset, tap.name) == depth * left.step
+        if self.weights is not None:
+            tiling = tiling_for(self.weights.dtype, "panels", self.packer.width(space.matrices(self.weights)))
+        elif not self.is_rhs_invariant and (found := self._in_place(lhs)):
+            return *found, tiling_for(found[1].dtype, found[1].form)
+        else:
+            tiling = tiling_for(self.kernel.dtype, "panels")
+        return *self._packed(tiling.width), tiling
 
-
-def _stride(offset: Dim, axis: Axis, others: Sequence[Axis]) -> Dim | None:
-    """How far apart an operand's elements are along an axis, if that is the same everywhere."""
-    stride = 1 if axis.extent == 1 else dims.coefficient(offset, axis.name)
-    return stride if stride is not None and dims.symbols(stride).isdisjoint(dict(others)) else None
-
-
-def _located(buffer: Buffer, offset: Dim, axes: Sequence[Axis]) -> tuple[Address, Dim]:
-    """An operand's address, and what is left of the offset, which varies with the axes."""
-    start = dims.substitute(offset, {axis.name: 0 for axis in axes})
-    return Address(buffer, start), offset - start
-
-
-def _thrashes(node: Node, shape: Matmul, step: Dim) -> bool:
-    """Whether a strided left operand would be read many times, from addresses that share a few sets of the cache."""
-    is_aliased = step * node.output.dtype.itemsize % _ALIASING_BYTES == 0
-    return is_aliased and typical(shape.column.extent) >= _MANY_COLUMNS
-
-
-def _left(node: Node, shape: Matmul, fuser: Fuser) -> tuple[Address, Left]:
-    (index, guards), axes = shape.left(), [shape.batch, shape.row, *shape.taps]
-    load = fuser.peek(node.inputs[0], index)
-    step = _stride(load.offset, shape.depth, axes) if load else None
-    if load and step is not None and (step == 1 or (node.op is ops.matmul and not _thrashes(node, shape, step))):
-        buffer, offset = load.operand, load.offset
-    else:
-        copy: Placement = fuser.dense(node.inputs[0], shape.left_order)
-        buffer, offset, step = copy.buffer, copy.at(index), 1
-    address, offset = _located(buffer, dims.substitute(offset, {shape.depth.name: 0}), axes)
-    return address, Left(offset, guards, step)
-
-
-def _right(
-    node: Node, shape: Matmul, left: Left, fuser: Fuser, machine: Machine, before_loops: list[Group] | None
-) -> tuple[Address, Right, Tiling]:
-    value, scene = node.inputs[1], fuser.scene
-    sizes = machine, value.dtype, shape.batch.extent, shape.row.extent, shape.column.extent
-    array = known_array(value, scene.captured)
-    is_invariant = before_loops is not None and viewed(value) in scene.captured
-    if array is None and not is_invariant and (found := _in_place(node, shape, left, fuser)):
-        return *found, (choose_dot_tiling if found[1].form == "columns" else choose_tiling)(*sizes)
-    tiling = choose_tiling(*sizes, None if array is None else scene.weights.packed_width(shape.matrices(array)))
-    return *_packed(node, shape, tiling.width, fuser, before_loops), tiling
-
-
-def _packed(
-    node: Node, shape: Matmul, width: int, fuser: Fuser, before_loops: list[Group] | None
-) -> tuple[Address, Right]:
-    """The right operand in panels: packed now if it is constant, and otherwise by a kernel."""
-    value, scene = node.inputs[1], fuser.scene
-    array = known_array(value, scene.captured)
-    matrices = None if array is None else shape.matrices(array)
-    panel, within = Axis("·panel", dims.ceil_div(shape.column.extent, width)), Axis("·within", width)
-    axes = [shape.batch, panel, *shape.taps, shape.depth, within]
-    strides = dense_strides(tuple(axis.extent for axis in axes))
-    start = shape.batch.counter * strides[0]
-    if matrices is not None:
-        rank = len(shape.batch_shape)
-        distinct = matrices[tuple(slice(None if stride else 1) for stride in matrices.strides[:rank])]  # if broadcast
-        buffer = scene.weights.packed(distinct, rank, width)
-        start = dims.dot(shape.batches, dense_strides(distinct.shape[:rank])) * dims.product(a.extent for a in axes[1:])
-    else:
-        buffer = Buffer(value.dtype, dims.product(axis.extent for axis in axes))
-        group = Group(scene, fuser.now(), nodes={node: None})
-        (before_loops if before_loops is not None and viewed(value) in scene.captured else fuser.steps).append(group)
-        part, column = group.add_part(axes), panel.counter * width + within.counter
-        term = part.tracer.read(value, shape.right(column), inside([column], [shape.column.extent]))
-        part.stores.append(Store(buffer, dims.dot([axis.counter for axis in axes], strides), term))
-    return Address(buffer), Right("panels", buffer.dtype, start, width)
-
-
-def _in_place(node: Node, shape: Matmul, left: Left, fuser: Fuser) -> tuple[Address, Right] | None:
-    """The right operand as it lies, if it is best read so."""
-    load = fuser.peek(node.inputs[1], shape.right(shape.column.counter), may_be_narrow=True)
-    if not load or any(tap.extent != 1 for tap in shape.taps) or load.dtype not in (node.output.dtype, *NARROW_FLOATS):
+    def _in_place(self, lhs: Lhs) -> tuple[Address, Rhs] | None:
+        """The rhs as it lies, if it is best read so."""
+        space, dtype = self.space, self.kernel.rhs.dtype
+        offset = self.kernel.rhs.at(space.rhs(space.column.counter))
+        down, along = space.stride(offset, space.depth), space.stride(offset, space.column)
+        if down is None or along is None or any(tap.extent != 1 for tap in space.taps):
+            return None
+        address, offset = _rebased(self.rhs, _at_zero(offset, [space.depth, space.column]), [space.batch])
+        has_few_rows, columns = ample(space.row.extent) <= _FEW_ROWS, ample(space.column.extent)
+        if down == 1 and lhs.step == 1 and (columns <= DOT_SIDE or (has_few_rows and along != 1)):
+            return address, Rhs("columns", dtype, offset, along)
+        if along == 1 and (has_few_rows or typical(space.depth.extent * down) * dtype.itemsize <= _NEAR_BYTES):
+            return address, Rhs("rows", dtype, offset, down)
         return None
-    axes = [shape.batch, shape.depth, shape.column]
-    down, along = _stride(load.offset, shape.depth, axes), _stride(load.offset, shape.column, axes)
-    if down is None or along is None:
-        return None
-    address, offset = _located(
-        load.operand, dims.substitute(load.offset, {shape.depth.name: 0, shape.column.name: 0}), axes
-    )
-    has_few_rows, columns = ample(shape.row.extent) <= _FEW_ROWS, ample(shape.column.extent)
-    if down == 1 and left.step == 1 and (columns <= DOT_SIDE or (has_few_rows and along != 1)):
-        return address, Right("columns", load.dtype, offset, along)
-    if along == 1 and (has_few_rows or typical(shape.depth.extent * down) * load.dtype.itemsize <= _NEAR_BYTES):
-        return address, Right("rows", load.dtype, offset, down)
-    return None
+
+    def _packed(self, width: int) -> tuple[Address, Rhs]:
+        """The rhs in panels: packed now if it is constant, and otherwise by a kernel."""
+        space = self.space
+        panel, within = Axis("·panel", dims.ceil_div(space.column.extent, width)), Axis("·within", width)
+        axes = [space.batch, panel, *space.taps, space.depth, within]
+        if self.weights is not None:
+            matrices, rank = space.matrices(self.weights), len(space.batch_shape)
+            distinct = matrices[
+                tuple(slice(None if stride else 1) for stride in matrices.strides[:rank])
+            ]  # if broadcast
+            address = self.packer.panels(distinct, rank, width)
+            number = dims.dot(space.batches, dense_strides(distinct.shape[:rank]))
+        else:
+            column = panel.counter * width + within.counter
+            copy = self._copy(
+                self.rhs, self.kernel.rhs, space.rhs(column), axes, inside([column], [space.column.extent])
+            )
+            (self.hoisted if self.is_rhs_invariant else self.launches).append(copy)
+            address, number = _target(copy), space.batch.counter
+        start = number * dims.product(axis.extent for axis in axes[1:])
+        return address, Rhs("panels", address.buffer.dtype, start, width)
+
+    def _copy(self, source: Address, view: View, index: Shape, axes: Sequence[Axis], guards: Guards = ()) -> Launch:
+        """A kernel that fills a new buffer over `axes` with a view's elements, widened to the result's type."""
+        dtype, shape = self.kernel.dtype, tuple(axis.extent for axis in axes)
+        terms = [Term("load", view.dtype, (), view.at(index), guards, 0)]
+        terms += [Term("cast", dtype, (0,))] * (view.dtype != dtype)
+        store = Store(1, dims.dot([axis.counter for axis in axes], dense_strides(shape)), len(terms) - 1)
+        target = Address(Buffer(dtype, dims.product(shape)))
+        return Launch(Map(Formula(tuple(axes), tuple(terms), (store,))), [source, target], self.nodes[:1])
+
+
+def _target(copy: Launch) -> Address:
+    assert isinstance(copy.operands[1], Address)
+    return copy.operands[1]
+
+
+def _continues_run(tap: Axis, depth: Dim, lhs: Lhs) -> bool:
+    is_guarded = any(tap.name in dims.symbols(guard) for guard in lhs.guards)
+    return not is_guarded and dims.coefficient(lhs.offset, tap.name) == depth * lhs.step
+
+
+def _at_zero(offset: Dim, axes: Sequence[Axis]) -> Dim:
+    return dims.substitute(offset, {axis.name: 0 for axis in axes})
+
+
+def _rebased(address: Address, offset: Dim, axes: Sequence[Axis]) -> tuple[Address, Dim]:
+    """Moves the part of an offset that does not vary with the axes into the address, so that more kernels are equal."""
+    start = _at_zero(offset, axes)
+    return Address(address.buffer, address.offset + start), offset - start

@@ -6,41 +6,61 @@ transpose moves nothing. A layout decides speed alone: any kernel can read any o
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from graphweld import ops
-from graphweld.fusion.buffers import Order, row_major
-from graphweld.fusion.indices import matching_runs
+from graphweld.backends.cpu.machine import CACHE_LINE
+from graphweld.fusion.buffers import Layout, Order, dense_strides, row_major
+from graphweld.fusion.indices import matching_runs, typical
+from graphweld.fusion.kinds import captures
 from graphweld.ir import Node, Region, Shape, Value
 
-# Where operands disagree, the firmer layout wins.
+# Where operands disagree, the firmer choice wins.
 _ANY, _GIVEN, _COMPUTED = range(3)
+_LONG_ROW = 64
 
 
-class Layout(NamedTuple):
+class _Choice(NamedTuple):
     order: Order
     firmness: int
 
 
-def channels_last(rank: int) -> Order:
-    return (0, *range(2, rank), 1)
+def choose_layouts(body: Region) -> dict[Value, Layout]:
+    """A layout for every value, those of nested regions included."""
+    choices: dict[Value, _Choice] = {}
 
+    def visit(region: Region) -> None:
+        for param in region.params:
+            choices.setdefault(param, _Choice(row_major(param.rank), _GIVEN))
+        for node in region.nodes:
+            choices.update((param, choices[outer]) for param, outer in captures(node))
+            for inner in node.regions.values():
+                visit(inner)
+            choices.update((y, _choose(node, y, [choices[x] for x in node.inputs])) for y in node.outputs)
 
-def choose_layouts(region: Region, captured: Mapping[Value, Layout]) -> dict[Value, Layout]:
-    layouts = {param: captured.get(param, Layout(row_major(param.rank), _GIVEN)) for param in region.params}
-    for node in region.nodes:
-        for value in node.outputs:
-            layouts[value] = _layout(node, value, [layouts[operand] for operand in node.inputs])
+    visit(body)
+    layouts = {value: Layout(choice.order) for value, choice in choices.items()}
+    for x in (node.inputs[0] for node in body.walk() if _reduces_long_rows(node)):
+        if dense_strides(x.shape, layouts[x].order) == dense_strides(x.shape):
+            # Such rows are read several times, so each starts on a cache line and no vector straddles two.
+            layouts[x] = Layout(row_major(x.rank), CACHE_LINE // x.dtype.itemsize)
     return layouts
 
 
-def _layout(node: Node, result: Value, operands: list[Layout]) -> Layout:
+def _reduces_long_rows(node: Node) -> bool:
+    if node.op is not ops.reduce:
+        return False
+    (x,) = node.inputs
+    is_made_here = x.node is not None and (x.node.op is ops.matmul or isinstance(x.node.op, ops.Elementwise))
+    return is_made_here and node.attrs["axes"] == (x.rank - 1,) and x.rank > 2 and typical(x.shape[-1]) >= _LONG_ROW
+
+
+def _choose(node: Node, result: Value, operands: list[_Choice]) -> _Choice:
     op, plain = node.op, row_major(result.rank)
     if op is ops.conv:
-        return Layout(channels_last(result.rank), _COMPUTED)
+        return _Choice((0, *range(2, result.rank), 1), _COMPUTED)
     if op is ops.matmul:
-        return Layout(plain, _COMPUTED)
+        return _Choice(plain, _COMPUTED)
     if op is ops.transpose:
         return operands[0]._replace(order=tuple(map(node.attrs["axes"].index, operands[0].order)))
     if op is ops.reshape:
@@ -50,8 +70,8 @@ def _layout(node: Node, result: Value, operands: list[Layout]) -> Layout:
     if op in (ops.slice, ops.pad, ops.reduce, ops.pool):
         return operands[0]
     if op is ops.concat or isinstance(op, ops.Elementwise):
-        return max(reversed(operands), key=lambda layout: layout.firmness)
-    return Layout(plain, _GIVEN if node.inputs and op is not ops.broadcast else _ANY)
+        return max(reversed(operands), key=lambda choice: choice.firmness)
+    return _Choice(plain, _GIVEN if node.inputs and op is not ops.broadcast else _ANY)
 
 
 def _gathered(order: Order, indexed: int, added: int) -> Order:

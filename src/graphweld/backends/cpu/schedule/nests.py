@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from graphweld.backends.cpu.machine import Machine
+from graphweld.backends.cpu.schedule.tiles import Blocks
 from graphweld.fusion.formula import Formula, Store, Term
-from graphweld.fusion.indices import Axis, Blocks, typical
+from graphweld.fusion.indices import Axis, typical
 from graphweld.ir import Dim, dims
 from graphweld.ir.types import F32, F64
 
@@ -27,18 +28,20 @@ _MOST_UNROLLED = 4
 
 
 @dataclass(frozen=True)
-class Nest:
+class LoopNest:
     """A kernel that evaluates a formula over its axes. The last axis takes `lanes` points at a time."""
 
     formula: Formula
     lanes: int
-    nanoseconds: float  # for each step of the innermost loop, if the folds have their typical lengths
+    nanoseconds: float  # for each step of the innermost loop, if the reductions have their typical lengths
     is_serial: bool = False
-    blocks: Blocks | None = None  # in a chain: the first two axes are its batches and rows, and a task is one block
+    blocks: Blocks | None = (
+        None  # in a tile fusion: the first two axes are its batches and rows, and a task is one block
+    )
     is_transposing: bool = False  # the last two axes run in square tiles, and `is_crosswise` loads are transposed
 
 
-def plan_nest(formula: Formula, machine: Machine, kept: int = 0, *, is_serial: bool = False) -> Nest:
+def plan_nest(formula: Formula, machine: Machine, kept: int = 0, *, is_serial: bool = False) -> LoopNest:
     """The first `kept` axes stay as they are."""
     fixed = {axis.name for axis in formula.axes[:kept]}
     formula = _split(formula, fixed)
@@ -57,7 +60,7 @@ def plan_nest(formula: Formula, machine: Machine, kept: int = 0, *, is_serial: b
 
     lanes = native_lanes(formula, machine) if across else lanes_for(formula, vector.extent, machine) if vector else 1
     steps = max(math.prod(typical(axis.extent) for axis in formula.axes) / (lanes * lanes if across else lanes), 1)
-    return Nest(
+    return LoopNest(
         formula, lanes, cycles[vector, across] / steps * _NANOSECONDS_PER_CYCLE, is_serial, is_transposing=bool(across)
     )
 
@@ -71,7 +74,7 @@ def lanes_for(formula: Formula, extent: Dim, machine: Machine) -> int:
     lanes = native_lanes(formula, machine)
     if isinstance(extent, int) and extent < lanes:
         return 1 << max(extent - 1, 1).bit_length()
-    if formula.folds and _is_light(formula):
+    if formula.reductions and _is_light(formula):
         # Several accumulators hide the latency of one.
         return next(
             lanes * n
@@ -81,8 +84,8 @@ def lanes_for(formula: Formula, extent: Dim, machine: Machine) -> int:
     return lanes
 
 
-def fold_vectors(formula: Formula, extent: Dim, machine: Machine) -> tuple[int, int]:
-    """For a fold whose lanes share the work: how many lanes, and how many totals it keeps to hide their latency."""
+def reduction_vectors(formula: Formula, extent: Dim, machine: Machine) -> tuple[int, int]:
+    """For a reduction whose lanes share the work: its lanes, and how many totals it keeps to hide latency."""
     lanes = min(lanes_for(formula, extent, machine), native_lanes(formula, machine))
     most = _MOST_UNROLLED if _is_light(formula) else 1
     return lanes, next(n for n in (most, min(most, 2), 1) if n == 1 or typical(extent) >= 2 * lanes * n)
@@ -100,7 +103,9 @@ def is_crosswise(term: Term, vector: Axis, across: Axis) -> bool:
         and dims.coefficient(term.offset, across.name) == 1
         and dims.coefficient(term.offset, vector.name) not in (0, 1)
         and not any(
-            name.startswith(("·pick", "·fold")) for dim in (term.offset, *term.guards) for name in dims.symbols(dim)
+            name.startswith(("·pick", "·reduction"))
+            for dim in (term.offset, *term.guards)
+            for name in dims.symbols(dim)
         )
     )
 
@@ -145,7 +150,9 @@ def _merge(formula: Formula, fixed: set[str]) -> Formula:
     """Two loops that every index walks as one become one."""
     while True:
         indices = {index for index in formula.indices() if not isinstance(index, int)}
-        pairs = (pair for axes in (formula.axes, *(f.axes for f in formula.folds)) for pair in itertools.pairwise(axes))
+        pairs = (
+            pair for axes in (formula.axes, *(f.axes for f in formula.reductions)) for pair in itertools.pairwise(axes)
+        )
         for outer, inner in pairs:
             if outer.name not in fixed and all(_walks_as_one(index, outer, inner) for index in indices):
                 both = Axis(f"{inner.name}+", outer.extent * inner.extent)
@@ -172,9 +179,11 @@ def _replace(formula: Formula, names: list[str], new: tuple[Axis, ...], values: 
 
 
 def _cycles(formula: Formula, machine: Machine, vector: Axis | None, across: Axis | None) -> float:
-    """An estimate for the whole nest. Without a vector axis, each fold vectorises its own last one."""
+    """An estimate for the whole nest. Without a vector axis, each reduction vectorises its own last one."""
     lanes = native_lanes(formula, machine)
-    vectors = {vector.name} if vector else {fold.axes[-1].name for fold in formula.folds if fold.axes}
+    vectors = (
+        {vector.name} if vector else {reduction.axes[-1].name for reduction in formula.reductions if reduction.axes}
+    )
     trips = {name: typical(extent) for name, extent in formula.extents.items()}
     trips |= {name: -(-trips[name] // lanes) for name in vectors}
     if across:
@@ -194,10 +203,10 @@ def _cycles(formula: Formula, machine: Machine, vector: Axis | None, across: Axi
     total = sum(access(store, everywhere) for store in formula.stores) * math.prod(trips[name] for name in everywhere)
     for term, need in zip(formula.terms, formula.needs):
         cycles = access(term, need) if term.op == "load" else _CYCLES.get(term.op, 1)
-        if term.op == "fold":
+        if term.op == "reduction":
             cycles = math.prod(trips[axis.name] for axis in term.detail.axes) + (0 if vector else lanes // 2)
-        is_in_fold = not need <= everywhere
-        total += cycles * math.prod(trips[name] for name in (need | everywhere if is_in_fold else need))
+        is_in_reduction = not need <= everywhere
+        total += cycles * math.prod(trips[name] for name in (need | everywhere if is_in_reduction else need))
     return total
 
 
@@ -214,4 +223,4 @@ def _is_light(formula: Formula) -> bool:
 
 def _repeated(formula: Formula) -> list[Term]:
     """The terms that stand inside some loop."""
-    return [term for term, need in zip(formula.terms, formula.needs) if need or term.op == "fold"]
+    return [term for term, need in zip(formula.terms, formula.needs) if need or term.op == "reduction"]

@@ -1,77 +1,82 @@
-"""The constants that kernels read, each kept once."""
+"""The constants that kernels read, each kept once, and packed into panels where a GEMM reads them."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from graphweld.backends.cpu.schedule.winograd import channel_gains, transform_filters
-from graphweld.fusion.buffers import Address, Buffer, dense_strides
-from graphweld.ir import Array, DType, Shape, dims
+from graphweld.backends.cpu.schedule.winograd import transform_filters
+from graphweld.fusion.buffers import Address, Buffer, identity
+from graphweld.fusion.formula import Formula, Operand, Term
+from graphweld.ir import Array, DType
 
-SHARED_BYTES = 1 << 20  # a smaller constant is worth a second copy in a better order
-
-
-def _identity(array: Array) -> Hashable:
-    """Passes clone constant nodes, but the clones share their memory."""
-    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
+_SHARED_BYTES = 1 << 20  # a smaller constant is worth a second copy in a better order
 
 
-class Weights:
-    """Hands out buffers that know how to fill themselves. Nothing is copied until the model is put together."""
+@dataclass(eq=False)
+class Panels(Buffer):
+    """A constant of [*batch, *depth, columns], stored as [*batch, panel, *depth, width]. Zeros fill the last panel."""
+
+    shape: tuple[int, ...] = ()  # as stored
+    batch_rank: int = 0
+    winograd: int = 0  # the patch size for which the filters are transformed, if they are
+
+
+def fill(buffer: Buffer, target: Array) -> None:
+    """Writes a weight into a flat array of zeros."""
+    constant = buffer.constant
+    assert constant is not None
+    if not isinstance(buffer, Panels):
+        target.reshape(constant.shape)[...] = constant
+        return
+    columns, width = constant.shape[-1], buffer.shape[-1]
+    for start, panel in zip(range(0, columns, width), np.moveaxis(target.reshape(buffer.shape), buffer.batch_rank, 0)):
+        if buffer.winograd:
+            transform_filters(buffer.winograd, constant[..., start : start + width], panel[..., : columns - start])
+        else:
+            panel[..., : columns - start] = constant[..., start : start + width]
+
+
+class Packer:
+    """Hands out buffers for constants. Nothing is copied until the model is put together."""
 
     def __init__(self) -> None:
         self._buffers: dict[Hashable, Buffer] = {}
         self._widths: dict[Hashable, int] = {}
 
-    def _buffer(self, key: Hashable, dtype: DType, size: int, fill: Callable[[Array], None]) -> Buffer:
-        return self._buffers.setdefault(key, Buffer(dtype, size, fill=fill))
+    def zeros(self, dtype: DType, count: int) -> Address:
+        return Address(self._buffers.setdefault((dtype, count), Buffer(dtype, count, constant=np.zeros(count, dtype))))
 
-    def element(self, array: Array, index: Shape) -> Address:
-        """Where one element is: in the panels of a large matrix that is packed anyway, or else in a row-major copy."""
-        for matrix, at in ((array, index), (array.T, index[::-1])):
-            if array.ndim == 2 and array.nbytes > SHARED_BYTES and (width := self.packed_width(matrix)):
-                row, column = at
-                return Address(
-                    self.packed(matrix, 0, width), (column // width * len(matrix) + row) * width + column % width
-                )
-
-        def fill(target: Array) -> None:
-            target.reshape(array.shape)[...] = array
-
-        buffer = self._buffer(_identity(array), array.dtype, array.size, fill)
-        return Address(buffer, dims.dot(index, dense_strides(array.shape)))
-
-    def zeros(self, dtype: DType, count: int) -> Buffer:
-        return self._buffer((dtype, count), dtype, count, lambda target: None)
-
-    def gains(self, filters: Array) -> Buffer:
-        """What Winograd's method weighs each input channel by, when it judges a patch."""
-
-        def fill(target: Array) -> None:
-            target[...] = channel_gains(filters)
-
-        return self._buffer((_identity(filters), "gains"), filters.dtype, filters.shape[1], fill)
-
-    def packed_width(self, matrices: Array) -> int | None:
+    def width(self, matrices: Array) -> int | None:
         """The width at which these are already packed."""
-        return self._widths.get(_identity(matrices))
+        return self._widths.get(identity(matrices))
 
-    def packed(self, matrices: Array, batch_rank: int, width: int, winograd: int = 0) -> Buffer:
-        """[*batch, *depth, columns] as [*batch, panel, *depth, width], with the last panel filled up with zeros."""
-        columns = matrices.shape[-1]
+    def panels(self, matrices: Array, batch_rank: int, width: int, winograd: int = 0) -> Address:
         depth = ((winograd + 2) ** 2, matrices.shape[-2]) if winograd else matrices.shape[batch_rank:-1]
-        shape = (*matrices.shape[:batch_rank], -(-columns // width), *depth, width)
+        shape = (*matrices.shape[:batch_rank], -(-matrices.shape[-1] // width), *depth, width)
+        buffer = Panels(matrices.dtype, math.prod(shape), None, matrices, False, shape, batch_rank, winograd)
+        self._widths[identity(matrices)] = width
+        return Address(self._buffers.setdefault((identity(matrices), batch_rank, width, winograd), buffer))
 
-        def fill(target: Array) -> None:
-            panels = np.moveaxis(target.reshape(shape), batch_rank, 0)
-            for start, panel in zip(range(0, columns, width), panels):
-                if winograd:
-                    transform_filters(winograd, matrices[..., start : start + width], panel[..., : columns - start])
-                else:
-                    panel[..., : columns - start] = matrices[..., start : start + width]
+    def share(self, formulas: Sequence[Formula], operands: Sequence[Operand]) -> tuple[list[Formula], list[Operand]]:
+        """Has a kernel read a large matrix from its panels, if it is packed anyway, as a tied embedding is."""
+        listed = list(operands)
 
-        self._widths[_identity(matrices)] = width
-        return self._buffer((_identity(matrices), batch_rank, width, winograd), matrices.dtype, math.prod(shape), fill)
+        def redirected(term: Term) -> Term:
+            address = operands[term.operand] if term.op == "load" else None
+            if not isinstance(address, Address) or (array := address.buffer.constant) is None:
+                return term
+            if array.ndim != 2 or array.nbytes <= _SHARED_BYTES:
+                return term
+            index = (flat := address.offset + term.offset) // array.shape[1], flat % array.shape[1]
+            for matrix, (row, column) in ((array, index), (array.T, index[::-1])):
+                if width := self.width(matrix):
+                    listed[term.operand] = self.panels(matrix, 0, width)
+                    return term._replace(offset=(column // width * len(matrix) + row) * width + column % width)
+            return term
+
+        return [dataclasses.replace(x, terms=tuple(map(redirected, x.terms))) for x in formulas], listed

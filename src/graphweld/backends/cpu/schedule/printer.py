@@ -4,27 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from graphweld.backends.cpu.schedule.nests import Nest
+from graphweld.backends.cpu.schedule.nests import LoopNest
+from graphweld.backends.cpu.schedule.specs import Depthwise, Gemm, Kernel, TileFusion
 from graphweld.backends.cpu.schedule.winograd import Winograd
 from graphweld.fusion.kinds import is_view
-from graphweld.fusion.steps import (
-    Branch,
-    Chain,
-    Define,
-    Depthwise,
-    Kernel,
-    Launch,
-    Loop,
-    Opaque,
-    Plan,
-    Product,
-    Step,
-    walk,
-)
+from graphweld.fusion.steps import Branch, Define, FusedGraph, Launch, Loop, Opaque, Step, walk
 from graphweld.ir import Dim, dims
 
 
-def format_plan(plan: Plan) -> str:
+def format_plan(plan: FusedGraph) -> str:
     numbers = {id(step): at for at, step in enumerate(s for s in walk(plan.steps) if isinstance(s, Launch))}
     return "\n".join(_lines([*plan.requirements, *plan.steps], numbers, "")) + "\n"
 
@@ -48,26 +36,29 @@ def _lines(steps: Sequence[Step], numbers: dict[int, int], margin: str) -> Itera
 
 
 def describe(kernel: Kernel) -> str:
-    if isinstance(kernel, Chain):
+    if isinstance(kernel, TileFusion):
         return f"by blocks of up to {kernel.blocks.most} rows: " + "; ".join(
-            describe(link.kernel) for link in kernel.links
+            describe(stage.kernel) for stage in kernel.stages
         )
     if isinstance(kernel, Opaque):
         return f"{kernel.op} of {', '.join(map(str, kernel.types))}"
-    if isinstance(kernel, Nest):
+    if isinstance(kernel, LoopNest):
         loops = [axis.extent for axis in kernel.formula.axes]
-        folds = "".join(f", {fold.kind} over {[axis.extent for axis in fold.axes]}" for fold in kernel.formula.folds)
-        return f"loops {loops}{folds}, {kernel.lanes} lanes" + ", transposing" * kernel.is_transposing
+        reductions = "".join(
+            f", {reduction.kind} over {[axis.extent for axis in reduction.axes]}"
+            for reduction in kernel.formula.reductions
+        )
+        return f"loops {loops}{reductions}, {kernel.lanes} lanes" + ", transposing" * kernel.is_transposing
     sizes = [kernel.row.extent, dims.product(tap.extent for tap in kernel.taps) * kernel.depth, kernel.columns]
     batches = f"{kernel.batch.extent} times " * (kernel.batch.extent != 1)
-    tiling, right = kernel.tiling, kernel.right
+    tiling, rhs = kernel.tiling, kernel.rhs
     if isinstance(method := kernel.method, Depthwise):
         image, window = [kernel.row.extent, method.outputs, kernel.columns], [sizes[1] // method.group, method.taps]
         return f"depthwise {image}, window {window}" + f", groups of {method.group}" * (method.group > 1)
     if method:
         stage = "" if method.transforms == method.multiplies else " transform" if method.transforms else " product"
         return f"Winograd F({method.size}, 3){stage} {sizes}, tile {tiling.rows}x{tiling.width}"
-    return f"product {batches}{sizes}, tile {tiling.rows}x{tiling.width}, {right.dtype} {right.form}"
+    return f"product {batches}{sizes}, tile {tiling.rows}x{tiling.width}, {rhs.dtype} {rhs.form}"
 
 
 def arithmetic(steps: Sequence[Step]) -> Dim:
@@ -85,11 +76,11 @@ def arithmetic(steps: Sequence[Step]) -> Dim:
 
 def kernel_arithmetic(kernel: Kernel) -> Dim:
     """Winograd's method counts as the direct one."""
-    if isinstance(kernel, Chain):
-        return sum((kernel_arithmetic(link.kernel) for link in kernel.links), start=0)
-    if isinstance(kernel, Product) and isinstance(kernel.method, Winograd):
+    if isinstance(kernel, TileFusion):
+        return sum((kernel_arithmetic(stage.kernel) for stage in kernel.stages), start=0)
+    if isinstance(kernel, Gemm) and isinstance(kernel.method, Winograd):
         return 18 * kernel.columns * kernel.depth * dims.product(kernel.method.image) * kernel.method.multiplies
-    if isinstance(kernel, Product):
+    if isinstance(kernel, Gemm):
         axes = kernel.batch, kernel.row, *kernel.taps
         along = kernel.method.outputs * kernel.method.taps if isinstance(kernel.method, Depthwise) else 1
         return 2 * kernel.columns * kernel.depth * along * dims.product(axis.extent for axis in axes)
@@ -97,7 +88,9 @@ def kernel_arithmetic(kernel: Kernel) -> Dim:
         return 0
     formula = kernel.formula
     counts = (
-        dims.product(formula.extents[name] for name in need | set(dict(term.detail.axes) if term.op == "fold" else ()))
+        dims.product(
+            formula.extents[name] for name in need | set(dict(term.detail.axes) if term.op == "reduction" else ())
+        )
         for term, need in zip(formula.terms, formula.needs)
         if term.args and term.dtype.kind == "f" and term.op not in ("after", "cast", "select")
     )

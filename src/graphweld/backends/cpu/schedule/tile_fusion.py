@@ -1,7 +1,7 @@
-"""Chains: kernels that pass large tensors to one another row by row run together, a block of rows at a time.
+"""Tiled producer-consumer fusion: kernels that pass on large tensors run together, a block of rows at a time.
 
-What they pass then stays in the cache, and never takes room in the arena. Softmax, the norms and attention all come
-out this way however a source spells them, since only the kernels' index arithmetic is consulted.
+What they pass then stays in the cache, and takes no room in the arena. Softmax, the norms and attention all come out
+this way however a source writes them, since only the kernels' index arithmetic is consulted.
 """
 
 from __future__ import annotations
@@ -14,18 +14,20 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from graphweld.backends.cpu.machine import CACHE_LINE, Machine
-from graphweld.backends.cpu.schedule.nests import Nest, plan_nest, reach
-from graphweld.backends.cpu.schedule.winograd import PATCHES, Winograd
+from graphweld.backends.cpu.schedule.nests import LoopNest, plan_nest, reach
+from graphweld.backends.cpu.schedule.specs import PATCHES, Gemm, Local, Stage, TileFusion
+from graphweld.backends.cpu.schedule.tiles import Blocks
+from graphweld.backends.cpu.schedule.winograd import Winograd
 from graphweld.fusion.buffers import Address, Buffer
 from graphweld.fusion.faults import Fault
 from graphweld.fusion.formula import Formula, Operand
-from graphweld.fusion.indices import Axis, Blocks, typical, unflatten
-from graphweld.fusion.steps import Chain, Launch, Link, Local, Product, bodies, buffers_of, walk
+from graphweld.fusion.indices import Axis, typical, unflatten
+from graphweld.fusion.steps import Launch, bodies, buffers_of, walk
 from graphweld.ir import Dim, dims
 
 _LEAST_BYTES = 128 << 10  # less than this stays in the cache anyway
 _LEAST_BLOCKS = 12  # for threads to share
-_LEAST_TILES = 4  # in a block, to make a product's pass over its right operand worth while
+_LEAST_TILES = 4  # in a block, to make a contraction's pass over its rhs worth while
 _BLOCK_SHARE_OF_L2 = 2
 _LONGEST = 12
 
@@ -38,33 +40,33 @@ class _Access(NamedTuple):
 
 
 class _Member(NamedTuple):
-    launch: Launch  # with the chain's batches and rows as its kernel's first axes
+    launch: Launch  # with the tile fusion's batches and rows as its kernel's first axes
     touched: set[Buffer]
     written: set[Buffer]
-    unruly: set[Buffer]  # those that it touches outside the row at hand
+    cross_row: set[Buffer]  # those that it touches outside the row at hand
 
 
-def form_chains(steps: list[Any], machine: Machine) -> None:
+def fuse_tiles(steps: list[Any], machine: Machine) -> None:
     users = Counter(buffer for step in walk(steps) for buffer in set(buffers_of(step)))
     recast = functools.cache(functools.partial(_recast, machine))  # repeated layers have equal kernels
     for sequence in [steps, *(body for step in walk(steps) for body in bodies(step))]:
         at = 0
         while at < len(sequence):
             members, hoisted = _gather(sequence[at : at + _LONGEST], recast)
-            if len(members) > 1 and (chain := _chain(members, users, machine)):
-                sequence[at : at + len(members) + len(hoisted)] = [*hoisted, chain]
+            if len(members) > 1 and (fused := _tile_fusion(members, users, machine)):
+                sequence[at : at + len(members) + len(hoisted)] = [*hoisted, fused]
                 at += len(hoisted)
             at += 1
 
 
-def _gather(steps: Sequence[Any], recast: Callable[..., Nest | Product | None]) -> tuple[list[_Member], list[Launch]]:
-    """The chain that starts with the first step, and the kernels in its way that can run before it."""
+def _gather(steps: Sequence[Any], recast: Callable[..., LoopNest | Gemm | None]) -> tuple[list[_Member], list[Launch]]:
+    """The tile fusion that starts with the first step, and the kernels in its way that can run before it."""
     members: list[_Member] = []
     hoisted: list[Launch] = []
     passed: list[Launch] = []
     may_fail = False
     for step in steps:
-        if not isinstance(step, Launch) or not isinstance(step.kernel, Nest | Product):
+        if not isinstance(step, Launch) or not isinstance(step.kernel, LoopNest | Gemm):
             break
         if not members and not (space := _row_space(step.kernel)):
             break
@@ -84,27 +86,27 @@ def _gather(steps: Sequence[Any], recast: Callable[..., Nest | Product | None]) 
             continue
         kernel = recast(step.kernel, *space)
         member = kernel and _as_member(dataclasses.replace(step, kernel=kernel), *space)
-        if not member or any(shared & other.unruly for other in (*members, member)):
+        if not member or any(shared & other.cross_row for other in (*members, member)):
             break
         members.append(member)
         hoisted, passed = hoisted + passed, []
     return members, hoisted
 
 
-def _row_space(kernel: Nest | Product) -> tuple[Axis, Axis] | None:
-    if isinstance(kernel, Product):
+def _row_space(kernel: LoopNest | Gemm) -> tuple[Axis, Axis] | None:
+    if isinstance(kernel, Gemm):
         return kernel.batch, kernel.row
-    if kernel.formula.folds and kernel.lanes == 1:
+    if kernel.formula.reductions and kernel.lanes == 1:
         return Axis("·batch", 1), Axis("·row", dims.product(axis.extent for axis in kernel.formula.axes))
     return None
 
 
-def _recast(machine: Machine, kernel: Nest | Product, batch: Axis, row: Axis) -> Nest | Product | None:
+def _recast(machine: Machine, kernel: LoopNest | Gemm, batch: Axis, row: Axis) -> LoopNest | Gemm | None:
     """The kernel with these as its first axes, if it can run well by blocks of such rows."""
-    if isinstance(kernel, Product):
-        # Each block reads all of the right operand, which must therefore stay near.
+    if isinstance(kernel, Gemm):
+        # Each block reads all of the rhs, which must therefore stay near.
         weights = typical(kernel.depth * kernel.columns * dims.product(tap.extent for tap in kernel.taps))
-        is_near = weights * kernel.right.dtype.itemsize <= machine.l2_bytes * 3 // 4
+        is_near = weights * kernel.rhs.dtype.itemsize <= machine.l2_bytes * 3 // 4
         return kernel if is_near and not kernel.method and (kernel.batch, kernel.row) == (batch, row) else None
     formula = None if kernel.is_serial or kernel.is_transposing else _by_rows(kernel.formula, batch, row)
     return None if formula is None or (len(formula.axes) == 2 and kernel.lanes > 1) else plan_nest(formula, machine, 2)
@@ -112,8 +114,8 @@ def _recast(machine: Machine, kernel: Nest | Product, batch: Axis, row: Axis) ->
 
 def _as_member(launch: Launch, batch: Axis, row: Axis) -> _Member:
     accesses = list(_accesses(launch))
-    unruly = {access.buffer for access in accesses if not _stays_in_row(access, batch, row)}
-    return _Member(launch, set(buffers_of(launch)), {access.buffer for access in accesses if access.writes}, unruly)
+    cross_row = {access.buffer for access in accesses if not _stays_in_row(access, batch, row)}
+    return _Member(launch, set(buffers_of(launch)), {access.buffer for access in accesses if access.writes}, cross_row)
 
 
 def _by_rows(formula: Formula, batch: Axis, row: Axis) -> Formula | None:
@@ -140,14 +142,14 @@ def _accesses(launch: Launch) -> Iterator[_Access]:
         assert isinstance(address, Address)
         return _Access(address.buffer, address.offset + offset, guards, writes)
 
-    if isinstance(kernel, Product):
-        yield access(0, kernel.left.offset, kernel.left.guards)
+    if isinstance(kernel, Gemm):
+        yield access(0, kernel.lhs.offset, kernel.lhs.guards)
         yield access(1, 0)
         if isinstance(kernel.method, Winograd) and not kernel.method.multiplies:
             yield access(PATCHES, 0, writes=True)
         formulas = [formula for _, formula in kernel.epilogue]
     else:
-        assert isinstance(kernel, Nest)
+        assert isinstance(kernel, LoopNest)
         formulas = [kernel.formula]
     for formula in formulas:
         yield from (access(term.operand, term.offset, term.guards) for term in formula.terms if term.op == "load")
@@ -162,16 +164,16 @@ def _stays_in_row(access: _Access, batch: Axis, row: Axis) -> bool:
     return is_steady and length * batch.extent * row.extent == access.buffer.size
 
 
-def _chain(members: Sequence[_Member], users: Counter[Buffer], machine: Machine) -> Launch | None:
+def _tile_fusion(members: Sequence[_Member], users: Counter[Buffer], machine: Machine) -> Launch | None:
     kernels: list[Any] = [member.launch.kernel for member in members]
-    batch, row = kernels[0].formula.axes[:2] if isinstance(kernels[0], Nest) else (kernels[0].batch, kernels[0].row)
+    batch, row = kernels[0].formula.axes[:2] if isinstance(kernels[0], LoopNest) else (kernels[0].batch, kernels[0].row)
     inside = Counter(buffer for member in members for buffer in member.touched)
     written = [buffer for member in members for buffer in buffers_of(member.launch) if buffer in member.written]
     passed = [buffer for buffer in dict.fromkeys(written) if inside[buffer] > 1]
     total = sum(typical(buffer.nbytes) for buffer in passed)
     rows, batches = typical(row.extent), typical(batch.extent)
-    unit = math.lcm(*(kernel.tiling.rows for kernel in kernels if isinstance(kernel, Product)))
-    least = _LEAST_TILES if any(isinstance(kernel, Product) for kernel in kernels) else 1
+    unit = math.lcm(*(kernel.tiling.rows for kernel in kernels if isinstance(kernel, Gemm)))
+    least = _LEAST_TILES if any(isinstance(kernel, Gemm) for kernel in kernels) else 1
     if total < _LEAST_BYTES or batches * (rows // (unit * least)) < _LEAST_BLOCKS:
         return None
     fitting = machine.l2_bytes // _BLOCK_SHARE_OF_L2 * rows * batches // total
@@ -184,10 +186,10 @@ def _chain(members: Sequence[_Member], users: Counter[Buffer], machine: Machine)
     locals = [operand for operand in everything if isinstance(operand, Address) and operand.buffer in starts]
     operands: list[Operand] = [operand for operand in everything if operand not in locals]
     numbers = {operand: at for at, operand in enumerate([*operands, *locals])}
-    links = tuple(_link(member.launch, blocks, numbers, len(operands)) for member in members)
+    stages = tuple(_stage(member.launch, blocks, numbers, len(operands)) for member in members)
     places = tuple(Local(x.buffer.dtype, starts[x.buffer], x.offset, lengths[x.buffer]) for x in locals)
     nodes = list(dict.fromkeys(node for member in members for node in member.launch.nodes))
-    return Launch(Chain(batch.extent, blocks, links, places, local_bytes), operands, nodes)
+    return Launch(TileFusion(batch.extent, blocks, stages, places, local_bytes), operands, nodes)
 
 
 def _place(sizes: dict[Buffer, Dim], members: Sequence[_Member]) -> tuple[dict[Buffer, Dim], Dim]:
@@ -217,17 +219,17 @@ def _may_replace(member: _Member, old: Buffer, new: Buffer) -> bool:
     kernel = member.launch.kernel
     if old not in member.touched:
         return True
-    if not isinstance(kernel, Nest) or kernel.formula.folds or kernel.is_transposing or old.dtype != new.dtype:
+    if not isinstance(kernel, LoopNest) or kernel.formula.reductions or kernel.is_transposing or old.dtype != new.dtype:
         return False
     accesses = [access for access in _accesses(member.launch) if access.buffer in (old, new)]
     return len({access.offset for access in accesses}) == 1 and all(x.writes == (x.buffer is new) for x in accesses)
 
 
-def _link(launch: Launch, blocks: Blocks, numbers: dict[Operand, int], first_local: int) -> Link:
+def _stage(launch: Launch, blocks: Blocks, numbers: dict[Operand, int], first_local: int) -> Stage:
     kernel, operands = launch.kernel, tuple(numbers[operand] for operand in launch.operands)
-    if isinstance(kernel, Nest):
-        return Link(dataclasses.replace(kernel, blocks=blocks), operands)
-    assert isinstance(kernel, Product)
+    if isinstance(kernel, LoopNest):
+        return Stage(dataclasses.replace(kernel, blocks=blocks), operands)
+    assert isinstance(kernel, Gemm)
     far = frozenset(at for at in kernel.far if operands[at] < first_local)
     tiling = dataclasses.replace(kernel.tiling, blocks=blocks)
-    return Link(dataclasses.replace(kernel, tiling=tiling, far=far), operands)
+    return Stage(dataclasses.replace(kernel, tiling=tiling, far=far), operands)

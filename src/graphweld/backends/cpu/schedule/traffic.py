@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from graphweld.backends.cpu.schedule.nests import Nest
+from graphweld.backends.cpu.schedule.nests import LoopNest
+from graphweld.backends.cpu.schedule.specs import Kernel, TileFusion
 from graphweld.fusion.buffers import Address, Buffer
 from graphweld.fusion.formula import Formula
-from graphweld.fusion.steps import Chain, Kernel, Launch, Opaque
+from graphweld.fusion.steps import Launch, Opaque
 from graphweld.ir import Dim, dims
 
 
@@ -24,10 +25,10 @@ def _accesses(kernel: Kernel, numbers: Sequence[int]) -> Iterator[tuple[int, Dim
     """An operand's number, and at most how many of its elements are touched. None is all of them."""
     if isinstance(kernel, Opaque):
         yield from ((number, None) for number in numbers)
-    elif isinstance(kernel, Chain):
-        for link in kernel.links:
-            yield from (access for access in _accesses(link.kernel, link.operands) if access[0] in numbers)
-    elif isinstance(kernel, Nest):
+    elif isinstance(kernel, TileFusion):
+        for stage in kernel.stages:
+            yield from (access for access in _accesses(stage.kernel, stage.operands) if access[0] in numbers)
+    elif isinstance(kernel, LoopNest):
         yield from _in_formula(kernel.formula, numbers)
     else:
         runs = kernel.batch.extent * kernel.depth * dims.product(tap.extent for tap in kernel.taps)

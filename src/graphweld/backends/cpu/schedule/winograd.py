@@ -14,16 +14,16 @@ from typing import NamedTuple
 import numpy as np
 
 from graphweld.backends.cpu.machine import CACHE_LINE, Machine
+from graphweld.fusion.contractions import Contraction, ConvSpace
 from graphweld.fusion.indices import typical
-from graphweld.ir import Array, Node, Shape, dims
+from graphweld.ir import Array, Shape, dims
 from graphweld.ir.types import F32
+from graphweld.ops.windows import Window
 
 # Each of these is used with both signs, beside 0 and infinity. Points whose squares are 1/2 and 2 keep all
 # coefficients near 1, which makes the error several times smaller than the customary 1 and 2 do.
 MAGNITUDES = {2: (1.0,), 4: (math.sqrt(0.5), math.sqrt(2))}
 
-PLAIN_FILTERS, GAINS, PATCHES = 3, 4, 5  # the kernel's operands after a product's usual ones
-# These keep energies, and their products with gains, out of the denormals, which are slow.
 LEAST_ENERGY, _LEAST_GAIN, _MOST_GAIN = 2.0**-124, 1.0, 2.0**60
 
 _MEMORY_BYTES_PER_CYCLE = 6  # for one core. A model's weights seldom stay in a cache from call to call
@@ -57,20 +57,27 @@ def apart(rows: int, length: int) -> int:
     return (-(-rows * length // line) | 1) * line
 
 
-def choose_winograd(node: Node, weights: Array | None, machine: Machine) -> Winograd | None:
-    """The fastest patch size for a convolution with these constant weights, or None if the direct way wins."""
-    plain = {"groups": 1, "strides": (1, 1), "dilations": (1, 1)}
-    if (
-        weights is None
-        or weights.dtype != F32
-        or weights.shape[2:] != (3, 3)
-        or min(weights.shape[:2]) < _LEAST_CHANNELS
-    ):
+class PatchSpace(ConvSpace):
+    """The rows are patches. The window is two larger than a patch, and moves a whole patch at a time."""
+
+    def __init__(self, kernel: Contraction, method: Winograd) -> None:
+        super().__init__(kernel)
+        self.row_shape, side = method.patches, method.size + 2
+        self._set_axes(self.depth.extent, self.column.extent)
+        overhangs = [count * method.size - extent for count, extent in zip(method.patches[1:], method.image[1:])]
+        pads = tuple((before, after + more) for (before, after), more in zip(self.window.pads, overhangs))
+        self.window = Window((side, side), (method.size, method.size), pads, (1, 1))
+        self.taps = tuple(tap._replace(extent=side) for tap in self.taps)
+
+
+def choose_winograd(kernel: Contraction, weights: Array | None, machine: Machine) -> Winograd | None:
+    """The fastest patch size for a contraction with these constant weights, or None if the direct way wins."""
+    window = kernel.window
+    if weights is None or window is None or weights.dtype != F32 or min(weights.shape[:2]) < _LEAST_CHANNELS:
         return None
-    if any(node.attrs[key] != value for key, value in plain.items()) or not np.isfinite(weights.sum()):
+    if (kernel.groups, window.sizes, window.strides, window.dilations) != (1, (3, 3), (1, 1), (1, 1)):
         return None
-    (outputs, inputs), lanes = weights.shape[:2], machine.lanes(F32)
-    image = (node.output.shape[0], *node.output.shape[2:])
+    (outputs, inputs), lanes, image = weights.shape[:2], machine.lanes(F32), kernel.space.row_shape
 
     def cycles(choice: Winograd | None) -> float:
         rows, products = typical(dims.product(choice.patches if choice else image)), choice.points if choice else 9
@@ -79,7 +86,8 @@ def choose_winograd(node: Node, weights: Array | None, machine: Machine) -> Wino
         memory = products * inputs * outputs * F32.itemsize / _MEMORY_BYTES_PER_CYCLE
         return max(arithmetic, memory) + min(arithmetic, memory) / 4  # the two overlap, but not wholly
 
-    return min([None, *(Winograd(size, image) for size in MAGNITUDES)], key=cycles)
+    best = min([None, *(Winograd(size, image) for size in MAGNITUDES)], key=cycles)
+    return best if best and np.isfinite(weights.sum()) else None
 
 
 def points_of(size: int) -> list[float]:

@@ -1,0 +1,66 @@
+"""`schedule`: replaces the kernels of a fused graph with the CPU's own."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+from graphweld.backends.cpu.machine import Machine
+from graphweld.backends.cpu.schedule.gemm import GemmScheduler
+from graphweld.backends.cpu.schedule.nests import plan_nest
+from graphweld.backends.cpu.schedule.packing import Packer
+from graphweld.backends.cpu.schedule.specs import Gemm
+from graphweld.backends.cpu.schedule.tile_fusion import fuse_tiles
+from graphweld.fusion.buffers import Address, Buffer
+from graphweld.fusion.contractions import Contraction
+from graphweld.fusion.steps import Branch, Define, FusedGraph, Launch, Loop, Map, Require, Step, walk, written_by
+from graphweld.ir import dims
+
+
+def schedule(fused: FusedGraph, machine: Machine) -> FusedGraph:
+    packer = Packer()
+    steps = list(_with_gemms(fused.steps, machine, packer))
+    nest = functools.cache(plan_nest)  # repeated layers have equal formulas
+    for launch in (step for step in walk(steps) if isinstance(step, Launch)):
+        if isinstance(kernel := launch.kernel, Map):
+            (formula,), launch.operands = packer.share([kernel.formula], launch.operands)
+            launch.kernel = nest(formula, machine, kernel.ordered, is_serial=kernel.is_serial)
+        elif isinstance(kernel, Gemm):
+            formulas, launch.operands = packer.share([formula for _, formula in kernel.epilogue], launch.operands)
+            launch.kernel = dataclasses.replace(kernel, epilogue=tuple(zip((x for x, _ in kernel.epilogue), formulas)))
+    fuse_tiles(steps, machine)
+    return dataclasses.replace(fused, steps=steps)
+
+
+def _with_gemms(
+    steps: Sequence[Step], machine: Machine, packer: Packer, loop: Loop | None = None, hoisted: list[Step] | None = None
+) -> Iterator[Step]:
+    """Copies the steps. If they are a loop's body, an rhs that the loop does not change is packed in `hoisted`."""
+    changed = {buffer for step in walk(steps) for buffer in written_by(step)} if loop else set()
+    for step in steps:
+        if isinstance(step, Launch) and isinstance(step.kernel, Contraction):
+            is_invariant = loop is not None and _is_invariant(step, loop, changed)
+            gemm = GemmScheduler(step, machine, packer, is_rhs_invariant=is_invariant)
+            gemm.schedule()
+            if hoisted is not None:
+                hoisted += gemm.hoisted
+            yield from gemm.launches
+        elif isinstance(step, Branch):
+            yield Branch(step.flag, *(list(_with_gemms(arm, machine, packer)) for arm in (step.then, step.otherwise)))
+        elif isinstance(step, Loop):
+            before: list[Step] = []
+            body = list(_with_gemms(step.body, machine, packer, step, before))
+            yield from (*before, dataclasses.replace(step, body=body))
+        else:
+            yield dataclasses.replace(step)
+        if isinstance(step, Require | Define) or (isinstance(step, Loop) and step.flag):
+            loop = None  # what follows may rely on this step's condition or size
+
+
+def _is_invariant(contraction: Launch, loop: Loop, changed: set[Buffer]) -> bool:
+    address, view = contraction.operands[1], contraction.kernel.rhs
+    assert isinstance(address, Address)
+    return address.buffer not in changed and loop.counter not in dims.symbols(address.offset) | dims.symbols(
+        view.offset
+    )

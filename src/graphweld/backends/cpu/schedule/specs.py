@@ -1,0 +1,100 @@
+"""The CPU's kernels as plain data, from which `kernels/` generates code. Equal ones compile once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from graphweld.backends.cpu.microkernels import Packing
+from graphweld.backends.cpu.schedule.nests import LoopNest
+from graphweld.backends.cpu.schedule.tiles import Blocks, Tiling
+from graphweld.backends.cpu.schedule.winograd import Winograd
+from graphweld.fusion.contractions import Epilogue
+from graphweld.fusion.indices import Axis
+from graphweld.fusion.steps import Opaque
+from graphweld.ir import Dim, DType
+
+# A GEMM's operands: the lhs, the rhs, those of the epilogue, and then these, counted from the end.
+ZEROS, PLAIN_FILTERS, GAINS, PATCHES = -1, -2, -3, -4
+
+
+@dataclass(frozen=True)
+class Lhs:
+    """Where a contraction's lhs has the run of `depth` elements for one batch, row and tap."""
+
+    offset: Dim
+    guards: tuple[Dim, ...]  # where one fails, the run is zeros
+    step: Dim
+
+
+@dataclass(frozen=True)
+class Rhs:
+    """A contraction's rhs, for one batch: packed panels, or contiguous rows or columns `stride` apart."""
+
+    form: Packing
+    dtype: DType
+    offset: Dim
+    stride: Dim
+
+
+class Depthwise(NamedTuple):
+    """How a depthwise convolution's window moves along a line."""
+
+    taps: int
+    stride: int
+    dilation: int
+    before: Dim  # padding
+    inputs: Dim
+    outputs: Dim
+    pixel_step: int  # in the input
+    group: int  # channels that read one another
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """A tiled kernel for a contraction."""
+
+    dtype: DType
+    batch: Axis
+    row: Axis
+    columns: Dim
+    taps: tuple[Axis, ...]
+    depth: Dim
+    lhs: Lhs
+    rhs: Rhs
+    tiling: Tiling
+    epilogue: Epilogue = ()
+    far: frozenset[int] = frozenset()  # the epilogue's operands that are too large to be in a near cache
+    method: Winograd | Depthwise | None = None  # these two have rows and taps of their own kind
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One kernel of a tile fusion, and the numbers of its operands among the tile fusion's."""
+
+    kernel: LoopNest | Gemm
+    operands: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Local:
+    """An operand that lives in a thread's scratch area, and holds one block of rows at a time."""
+
+    dtype: DType
+    start: Dim  # in bytes
+    offset: Dim
+    row_length: Dim
+
+
+@dataclass(frozen=True)
+class TileFusion:
+    """Kernels that run one after another on each block of rows. `locals` are numbered after the launch's operands."""
+
+    batches: Dim
+    blocks: Blocks
+    stages: tuple[Stage, ...]
+    locals: tuple[Local, ...]
+    local_bytes: Dim
+
+
+Kernel: TypeAlias = LoopNest | Gemm | Opaque | TileFusion
