@@ -1,4 +1,4 @@
-"""Lining up the tensors of two runs by their values, whatever their names and layouts."""
+"""Matches the tensors of two runs by their values, whatever their names and layouts."""
 
 from __future__ import annotations
 

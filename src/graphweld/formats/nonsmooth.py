@@ -1,4 +1,4 @@
-"""Functions with a kink or a pole that several dialects share. The gradient there is PyTorch's."""
+"""Non-smooth functions that several dialects share, such as clamp. At a corner or a pole, the gradient is PyTorch's."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Sizes, types and attributes as data that JSON can hold, and back. Nothing in that data is ever executed."""
+"""Serializes sizes, types and attributes as data that JSON can hold. Nothing in that data is ever executed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Drawing the arrays."""
+"""Samples random arrays from the chosen ranges."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The Python values that a trace takes for granted: whether they still hold, and which ones the traced code changes."""
+"""Guards on the Python values that a trace assumes: whether they still hold, and which the traced code changes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Refuses to export a module whose Python would make its later calls differ from the one that is traced."""
+"""Refuses to export a module that is not pure: one whose later calls would differ from the call that is traced."""
 
 from __future__ import annotations
 

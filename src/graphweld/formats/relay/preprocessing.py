@@ -1,4 +1,4 @@
-"""Rewrites that bring a printout into the grammar. Every line keeps its number."""
+"""Preprocessing: rewrites a printout so that the grammar can parse it. Every line keeps its number."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One look over a program before it runs, so that a refusal can name everything that is lacking."""
+"""Finds all that the entry function uses before it runs, so that one refusal can list everything that is missing."""
 
 from __future__ import annotations
 

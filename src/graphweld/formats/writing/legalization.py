@@ -1,4 +1,4 @@
-"""The one step that leaves a graph with only the operations that a dialect has."""
+"""Legalization: leaves a graph with only the operations that a dialect has."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Fusion groups, as nodes that hold a region. A dialect with no row for `group` gets the nodes in its place."""
+"""Outlining: a fusion group becomes one node with a region. A dialect with no row for `group` inlines it again."""
 
 from __future__ import annotations
 
