@@ -108,6 +108,9 @@ class Interpreter:
         attrs = {key: attr if key == "symbol" else with_sizes(attr, self.sizes) for key, attr in node.attrs.items()}
         if op in _CONTROL:
             return getattr(self, f"_{op.name}")(*operands, **attrs)
+        if isinstance(op, ops.Recurrent):
+            steps = op.decomposition(*(value.type for value in node.inputs), **node.attrs)
+            return Interpreter(self.precision, self.sizes).run(steps, operands)
         if isinstance(op, ops.Composite):
             # One operation, so even "strict" rounds only its results.
             inner = Interpreter("default" if self.precision == "strict" else self.precision, self.sizes)

@@ -137,6 +137,67 @@ def _rotary(x, cos, sin, interleaved=False):
     return result
 
 
+_ACTIVATIONS = {
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+    "hard_sigmoid": lambda x, alpha, beta: (x * alpha + beta).clamp(0, 1),
+}
+
+
+def _bounded(x, bound):
+    return x if bound is None else x.clamp(-bound, bound)
+
+
+def _activations(activations, clip):
+    return [lambda x, f=f, clip=clip: _ACTIVATIONS[f[0]](_bounded(x, clip), *f[1:]) for f in activations]
+
+
+def _item_by_item(step, x, states, lengths, reverse):
+    outputs, states = x.new_zeros(*x.shape[:2], states[0].shape[1]), [state.clone() for state in states]
+    for item in range(x.shape[1]):
+        own = [state[item].clone() for state in states]
+        for at in range(len(x) if lengths is None else lengths[item])[:: -1 if reverse else 1]:
+            own = step(x[at, item], *own)
+            outputs[at, item] = own[0]
+        for state, last in zip(states, own):
+            state[item] = last
+    return [outputs, *states]
+
+
+def _rnn(x, h, w, r, wb=None, rb=None, lengths=None, *, reverse=False, activations=(("tanh",),), clip=None):
+    (f,) = _activations(activations, clip)
+    return _item_by_item(lambda x, h: [f(F.linear(x, w, wb) + F.linear(h, r, rb))], x, [h], lengths, reverse)
+
+
+def _gru(x, h, w, r, wb=None, rb=None, lengths=None, *, order="run", reverse=False, clip=None, reset_after=True):
+    f, g = _activations([("sigmoid",), ("tanh",)], clip)
+
+    def step(x, h):
+        fresh, old = (dict(zip(order, y.chunk(3))) for y in (F.linear(x, w, wb), F.linear(h, r, rb)))
+        reset, update = (f(fresh[gate] + old[gate]) for gate in "ru")
+        kept = reset * old["n"] if reset_after else F.linear(reset * h, r, rb).chunk(3)[order.index("n")]
+        return [(1 - update) * g(fresh["n"] + kept) + update * h]
+
+    return _item_by_item(step, x, [h], lengths, reverse)
+
+
+def _lstm(x, h, c, w, r, wb=None, rb=None, p=None, projection=None, lengths=None, *, order="ifco", **options):
+    activations = options.get("activations", [("sigmoid",), ("tanh",), ("tanh",)])
+    f, g, k = *_activations(activations[:2], options.get("clip")), *_activations(activations[2:], None)
+    peep = dict(zip(order.replace("c", ""), [0] * 3 if p is None else p.chunk(3)))
+
+    def step(x, h, c):
+        total = dict(zip(order, (F.linear(x, w, wb) + F.linear(h, r, rb)).chunk(4)))
+        taken = f(total["i"] + peep["i"] * c)
+        kept = 1 - taken if options.get("coupled") else f(total["f"] + peep["f"] * c)
+        c = _bounded(kept * c + taken * g(total["c"]), options.get("cell_clip"))
+        h = f(total["o"] + peep["o"] * c) * k(c)
+        return [h if projection is None else projection @ h, c]
+
+    return _item_by_item(step, x, [h, c], lengths, options.get("reverse"))
+
+
 _SAME_NAME = """abs add atan2 ceil cos erf erfc exp expm1 floor less less_equal log log1p maximum minimum mul neg
 not_equal pow relu reshape round sigmoid sin sqrt sub tanh trunc"""
 
@@ -192,6 +253,9 @@ REFERENCES = {name: getattr(torch, name) for name in _SAME_NAME.split()} | {
     "rotary": _rotary,
     "linear": F.linear,
     "log_softmax": lambda x, axis=-1: F.log_softmax(x, axis),
+    "lstm": _lstm,
+    "gru": _gru,
+    "rnn": _rnn,
     "mean": lambda x, axes=None, keepdims=False: x.mean(axes, keepdims),
     "pad": _pad,
     "pool": _pool,

@@ -184,7 +184,7 @@ def test_recurrent_layers_are_loops(layer, compilations):
         for x in (torch.randn(5, 7, 3), torch.randn(30, 40, 3)):
             assert_close(fast(x), layer(x))
     (graph,) = compilations
-    assert "scan" in str(graph)
+    assert type(layer).__name__.lower() in {node.op.name for node in graph.body.nodes}
 
 
 def test_other_back_ends_see_recurrent_layers_as_before():

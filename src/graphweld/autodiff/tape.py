@@ -27,6 +27,7 @@ def record(
     region: Region, arguments: Sequence[Value], sources: Collection[int], targets: Collection[int]
 ) -> tuple[list[Value], Pullback]:
     """Builds the region's results, and the pullback from those at `targets` to the parameters at `sources`."""
+    region = ops.with_explicit_loops(region)
     active = active_values(region, sources, targets)
     tape: list[tuple[Node, Pullback]] = []
 

@@ -117,7 +117,7 @@ def diff(
 ) -> Diff:
     refuse_if_random(a)
     refuse_if_random(b)
-    a, b = (graph.with_body(ops.without_slopes(graph.body)) for graph in (a, b))
+    a, b = (graph.with_body(ops.with_explicit_loops(ops.without_slopes(graph.body))) for graph in (a, b))
     first, second, narrow = Side.of(a), Side(b, names), narrow_type(b) or narrow_type(a)
     tolerance = (NARROW_TOLERANCE if narrow else TOLERANCE) if tolerance is None else tolerance
     result, inputs = measure(first.runner(precision), second.runner(precision), feed, tolerance)

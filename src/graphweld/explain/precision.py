@@ -58,7 +58,7 @@ def assess(
 ) -> Assessment:
     """`progress(stage, done, total)` hears how far the work has come."""
     refuse_if_random(graph)
-    graph = graph.with_body(ops.without_slopes(graph.body))
+    graph = graph.with_body(ops.with_explicit_loops(ops.without_slopes(graph.body)))
     progress = progress or (lambda *_: None)
     waiting = set(filter(_computes, graph.body.walk()))
     total = len(waiting)
@@ -103,7 +103,7 @@ def assess(
 
 def errors_by_place(graph: Graph, inputs: Mapping[str, Array]) -> dict[Origin, float]:
     """How far each operation's result is from float64's, with everything in float16."""
-    graph = graph.with_body(ops.without_slopes(graph.body))
+    graph = graph.with_body(ops.with_explicit_loops(ops.without_slopes(graph.body)))
     exact: dict[Node, list[Array]] = defaultdict(list)
     for tensor in reversed(record(graph, inputs, "float64").tensors):
         if tensor.node and _computes(tensor.node):

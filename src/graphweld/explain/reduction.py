@@ -41,7 +41,7 @@ def reduce_case(case: Case, fails: Callable[[Case], bool], progress: Callable[[i
             remedy="Reduce this one by hand, with --output.",
         )
     _drop_nodes(cutter, case.nodes, attempt)
-    while any(_open(latest, node, attempt) for node in latest.nodes if node.regions):
+    while any(_open(latest, node, attempt) for node in latest.nodes):
         _drop_nodes(Cutter(latest), latest.nodes, attempt)
     return latest
 
@@ -53,6 +53,10 @@ def _drop_nodes(cutter: Cutter, nodes: Sequence[Node], attempt: Test) -> None:
 
 def _open(case: Case, node: Node, attempt: Test) -> bool:
     """Whether the case still fails with something simpler in a loop's or a branch's place."""
+    if isinstance(node.op, ops.Recurrent):
+        return attempt(Case(case.graph.with_body(ops.with_explicit_loops(case.graph.body, [node])), case.inputs))
+    if not node.regions:
+        return False
     if node.op is ops.branch:
         branch = Branch(case, node)
         return any(attempt(branch.inlined(arm)) for arm in branch.arms) or any(

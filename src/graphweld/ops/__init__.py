@@ -2,9 +2,9 @@
 
 # ruff: noqa: F401
 from graphweld.ir.builder import constant, missing, require
-from graphweld.ops.activations import clamp, gelu, log_softmax, relu, safe_softmax, softmax
+from graphweld.ops.activations import clamp, clip, gelu, log_softmax, relu, safe_softmax, softmax
 from graphweld.ops.arithmetic import Elementwise
-from graphweld.ops.composite import Composite
+from graphweld.ops.composite import Composite, with_gaps
 from graphweld.ops.contractions import conv, matmul
 from graphweld.ops.control import branch, check, define_size, scan, while_loop
 from graphweld.ops.elementwise import (
@@ -52,6 +52,7 @@ from graphweld.ops.indexing import gather, indices_along, positions, scatter, ta
 from graphweld.ops.layers import batch_norm, group_norm, layer_norm, linear, mean, per_channel, rms_norm, stop_gradient
 from graphweld.ops.quantization import compressed_weight, dequantize, quantize, unpack
 from graphweld.ops.ranking import suppress, top_k
+from graphweld.ops.recurrent import Recurrent, gru, lstm, rnn, with_explicit_loops
 from graphweld.ops.reductions import arg_reduce, cumulate, pool, reduce
 from graphweld.ops.selection import compact
 from graphweld.ops.slopes import with_slopes, without_slopes

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from graphweld.ir import Builder, Op, Region, TensorType, Value, current
+from graphweld.ir import Builder, Node, Op, Region, TensorType, Value, current
 from graphweld.ops.precision import working_type
 from graphweld.ops.samples import Sample
 
@@ -23,10 +23,10 @@ class Composite(Op):
         super().__init__(function.__name__)
         self.function, self._samples = function, samples
         self.__doc__ = function.__doc__
-        self._signature = inspect.signature(function)
+        self.signature = inspect.signature(function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        bound = self._signature.bind(*args, **kwargs)
+        bound = self.signature.bind(*args, **kwargs)
         bound.apply_defaults()
         attrs = {key: _frozen(attr) for key, attr in bound.kwargs.items()}
         absent = tuple(at for at, operand in enumerate(bound.args) if operand is None)
@@ -47,6 +47,14 @@ class Composite(Op):
 
     def samples(self) -> Iterable[Sample]:
         return self._samples
+
+
+def with_gaps(node: Node) -> list[Value | None]:
+    """A composite's operands, with None for those that it was not given."""
+    operands: list[Value | None] = list(node.inputs)
+    for at in node.attrs["absent"] or ():
+        operands.insert(at, None)
+    return operands
 
 
 def _trace(op: Composite, types: tuple[TensorType, ...], attrs: tuple[tuple[str, Any], ...], spelling: str) -> Region:

@@ -30,7 +30,7 @@ def widen(region: Region, *, strict: bool) -> Region:
     """A region of the same type, without composites. With `strict`, every node's results are rounded."""
     with Builder() as builder:
         arguments = [widened(builder.parameter(param.type)) for param in region.params]
-        results = inline(region, arguments, partial(_visit, strict=strict))
+        results = inline(ops.with_explicit_loops(region), arguments, partial(_visit, strict=strict))
         narrowed = []
         for result, declared in zip(results, region.results):
             with builder.at(declared.node.origin if declared.node else builder.origin):

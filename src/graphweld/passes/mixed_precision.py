@@ -39,6 +39,7 @@ def to_half(graph: Graph, keep: Collection[str] = ()) -> Graph:
     source's name or ours. Operations on a constant that float16 cannot hold stay too, with a note, and
     so does arithmetic on constants that ends in integers.
     """
+    graph = graph.with_body(ops.with_explicit_loops(graph.body, [n for n in graph.body.walk() if _is_mixed(n, keep)]))
     known = {name for node in graph.body.walk() for name in _names(node)}
     if unknown := [name for name in keep if name not in known]:
         close = difflib.get_close_matches(unknown[0], known) or sorted({node.op.name for node in graph.body.walk()})
@@ -71,6 +72,14 @@ def read_keep_list(path: str | Path) -> list[str]:
 def _names(node: Node) -> set[str]:
     weight = node.attrs["name"] if node.op in (ops.constant, ops.missing) else None
     return {name for name in (node.origin.name, node.origin.operation, node.op.name, weight) if name}
+
+
+def _is_mixed(node: Node, keep: Collection[str]) -> bool:
+    """Whether the node is a recurrent layer, and `keep` names some kind of operation inside it."""
+    if not isinstance(node.op, ops.Recurrent):
+        return False
+    steps = node.op.decomposition(*(x.type for x in node.inputs), **node.attrs)
+    return any(inner.op.name in keep for inner in steps.walk())
 
 
 def _out_of_range(body: Region) -> list[Node]:

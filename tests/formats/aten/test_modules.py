@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import graphweld as gw
+from graphweld.formats.aten import Tensor, call
 from tests.formats.aten.printing import assert_same
-from tests.graphs import normal
+from tests.graphs import normal, trace
 
 
 def cnn():
@@ -53,6 +54,17 @@ def check_torchscript(module, graph, x):
 def test_traced(name):
     module, x = made(name)
     check_torchscript(module, torch.jit.trace(module, x, check_trace=False).inlined_graph, x)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize(("reverse", "has_biases", "batch_first"), [(False, True, False), (True, False, True)])
+def test_a_layer_of_onednn(reverse, has_biases, batch_first):
+    shapes = (5, 3, 4), (24, 4), (24, 6), (24,), (24,), (3, 6), (3, 6)
+    arrays = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+    options = reverse, [], 2, 6, 1, has_biases, False, batch_first, False
+    expected = torch.mkldnn_rnn_layer(*map(torch.tensor, arrays), *options)[:3]
+    graph = trace(lambda *xs: [y.value for y in call("mkldnn_rnn_layer", [*map(Tensor, xs), *options])[:3]], *arrays)
+    assert_same(gw.interpret(graph, *arrays), expected)
 
 
 @pytest.mark.parametrize("name", ["cnn", "lstm_cell", "gru_cell"])

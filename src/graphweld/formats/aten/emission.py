@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,11 @@ from graphweld.formats.writing.dialect import (
     sliced_axis,
     unwrapped_indices,
 )
+from graphweld.formats.writing.recurrence import LAYERS, bias_or_zeros, has_plain_shapes, layer_of, native_layer
 from graphweld.formats.writing.substitutes.tensors import cropped_afterwards
 from graphweld.ir import Array, DType, Node, Op, TensorType, Value
 from graphweld.ir.types import BOOL, FLOATS, I64, SIGNED, U8, U64
+from graphweld.ops.recurrent import RELU, SIGMOID, TANH
 
 _INTEGERS = SIGNED | {U8}  # PyTorch can store wider unsigned integers, but hardly compute with them
 _NUMBERS = FLOATS | _INTEGERS
@@ -52,6 +54,7 @@ def aten_dialect(name: str) -> Dialect:
         dialect.row(*emitted, **options)(rule)
     dialect.substitute(ops.constant)(_from_literals)
     dialect.substitute(ops.conv_transpose)(cropped_afterwards)
+    dialect.substitute(*LAYERS)(_as_stack_of_one)
     return dialect
 
 
@@ -299,14 +302,6 @@ def _gelu(node: Node, x: Value) -> Call:
     return Call("gelu.default", x, approximate="tanh" if node.attrs["approximate"] else "none")
 
 
-def _with_gaps(node: Node) -> list[Value | None]:
-    """A composite's operands, with None for those that it was not given."""
-    operands: list[Value | None] = list(node.inputs)
-    for at in node.attrs["absent"] or ():
-        operands.insert(at, None)
-    return operands
-
-
 def _is_dense_layer(node: Node) -> bool:
     x, weight, *bias = node.inputs
     return x.dtype in FLOATS and weight.rank == 2 and all(vector.shape == weight.shape[:1] for vector in bias)
@@ -314,13 +309,13 @@ def _is_dense_layer(node: Node) -> bool:
 
 @_row(ops.linear, when=_is_dense_layer)
 def _linear(node: Node, *_: Value) -> Call:
-    return Call("linear.default", *_with_gaps(node))
+    return Call("linear.default", *ops.with_gaps(node))
 
 
 @_row(ops.layer_norm, when=normalises_last_axes)
 def _layer_norm(node: Node, x: Value, *_: Value) -> Call:
     shape = list(x.shape[-len(node.attrs["axes"]) :])
-    return Call("layer_norm.default", x, shape, *_with_gaps(node)[1:], float(node.attrs["epsilon"]), False)
+    return Call("layer_norm.default", x, shape, *ops.with_gaps(node)[1:], float(node.attrs["epsilon"]), False)
 
 
 @_row(ops.rms_norm, when=lambda node: normalises_last_axes(node) and len({x.dtype for x in node.inputs}) == 1)
@@ -338,7 +333,7 @@ def _is_sdpa(node: Node) -> bool:
 @_row(ops.attention, when=_is_sdpa)
 def _attention(node: Node, *_: Value) -> Call:
     scale = None if node.attrs["scale"] is None else float(node.attrs["scale"])
-    arguments = *_with_gaps(node)[:4], 0.0, bool(node.attrs["causal"])
+    arguments = *ops.with_gaps(node)[:4], 0.0, bool(node.attrs["causal"])
     return Call("scaled_dot_product_attention.default", *arguments, scale=scale, enable_gqa=bool(node.attrs["grouped"]))
 
 
@@ -349,4 +344,40 @@ def _group_norm(node: Node, x: Value) -> Call:
 
 @_row(ops.batch_norm, when=normalises_channels)
 def _batch_norm(node: Node, *_: Value) -> Call:
-    return Call("batch_norm.default", *_with_gaps(node), False, 0.0, float(node.attrs["epsilon"]), False)
+    return Call("batch_norm.default", *ops.with_gaps(node), False, 0.0, float(node.attrs["epsilon"]), False)
+
+
+_RECURRENT: dict[tuple[Op, Any], str] = {
+    (ops.lstm, (SIGMOID, TANH, TANH)): "lstm",
+    (ops.gru, (SIGMOID, TANH)): "gru",
+    (ops.rnn, (TANH,)): "rnn_tanh",
+    (ops.rnn, (RELU,)): "rnn_relu",
+}
+
+
+def _as_stack_of_one(node: Node, x: Value, *rest: Value) -> Sequence[Value] | None:
+    """ATen's recurrent operations run a stack of layers, so their states have one more axis."""
+    layer = layer_of(node, "ifco" if node.op is ops.lstm else "run")
+    target = _RECURRENT.get((node.op, layer.activations))
+    extras = layer.lengths, layer.peephole, layer.clip, layer.cell_clip
+    if not target or any(extra is not None for extra in extras) or layer.coupled or layer.reset_after is False:
+        return None
+    if not has_plain_shapes(node) or (layer.projection and layer.h.shape == layer.c.shape):  # sizes show a projection
+        return None
+    biases = [layer.input_bias, layer.hidden_bias]
+    biases = [bias_or_zeros(bias, layer.hidden_weight) for bias in biases] if any(biases) else []
+    x = ops.flip(x, 0) if layer.reverse else x
+    states = [ops.unsqueeze(state, 0) for state in layer.states]
+    weights = layer.input_weight, layer.hidden_weight, *biases, layer.projection
+    types = [y.type for y in (node.outputs[0], *states)]
+    outputs, *final = native_layer([x, *states, *weights], types, target=target, has_biases=bool(biases))
+    final = [ops.squeeze(state, 0) for state in final]
+    return [ops.flip(outputs, 0) if layer.reverse else outputs, *final]
+
+
+@_row(native_layer)
+def _recurrent(node: Node, x: Value, *rest: Value) -> Call:
+    count = len(node.outputs) - 1
+    state, weights = list(rest[:count]) if count > 1 else rest[0], list(rest[count:])
+    options = node.attrs["has_biases"], 1, 0.0, False, False, False
+    return Call(f"{node.attrs['target']}.input", x, state, weights, *options)

@@ -110,6 +110,8 @@ class _Decoder:
                 return _typed(data, bool)
             case Kind.FLOAT:
                 return float.fromhex(data)
+            case Kind.ACTIVATIONS:
+                return tuple((_typed(name, str), *map(float.fromhex, numbers)) for name, *numbers in _typed(data, list))
             case Kind.INTEGER:
                 return _integer(data)
             case Kind.INTEGERS:

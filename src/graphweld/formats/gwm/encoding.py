@@ -120,6 +120,8 @@ class Encoding:
                 return bool(value)
             case Kind.FLOAT:
                 return float(value).hex()
+            case Kind.ACTIVATIONS:
+                return [[name, *(float(number).hex() for number in numbers)] for name, *numbers in value]
             case Kind.DTYPE:
                 return value.name
             case Kind.SIZE | Kind.NEW_SIZE:

@@ -16,6 +16,7 @@ from graphweld.ops.elementwise import ARITHMETIC
 class Kind(enum.StrEnum):
     """What an attribute holds."""
 
+    ACTIVATIONS = "activations"
     ARRAY = "array"
     AXES = "axes"  # of the first operand, distinct and counted from the front
     AXIS = "axis"
@@ -55,7 +56,9 @@ def _row(operands: str, **attributes: Attribute) -> Signature:
 
 _COMBINE = Choice(("sum", "prod", "max", "min"))
 _WINDOW = {"strides": Kind.INTEGERS, "pads": Kind.PADS, "dilations": Kind.INTEGERS}
-_AFFINE = {"dtype": Kind.DTYPE, "axis": Nullable(Kind.INTEGER), "blocks": Nullable(Kind.INTEGERS)}
+_AFFINE: dict[str, Attribute] = {"dtype": Kind.DTYPE, "axis": Nullable(Kind.INTEGER), "blocks": Nullable(Kind.INTEGERS)}
+_WEIGHTS = "input_weight hidden_weight input_bias? hidden_bias?"
+_RECURRENT: dict[str, Attribute] = {"reverse": Kind.FLAG, "activations": Kind.ACTIVATIONS, "clip": Nullable(Kind.FLOAT)}
 
 OPERATIONS: dict[str, Signature] = {
     "constant": _row("", value=Kind.ARRAY, name=Nullable(Kind.TEXT)),
@@ -125,6 +128,15 @@ OPERATIONS: dict[str, Signature] = {
     "dequantize": _row("x scale zero_point?", **_AFFINE),
     "unpack": _row("x", bits=Kind.COUNT, shape=Kind.INTEGERS, signed=Kind.FLAG),
     "compressed_weight": _row("x", name=Nullable(Kind.TEXT)),
+    "lstm": _row(
+        f"x h c {_WEIGHTS} peephole? projection? lengths?",
+        order=Kind.TEXT,
+        **_RECURRENT,
+        cell_clip=Nullable(Kind.FLOAT),
+        coupled=Kind.FLAG,
+    ),
+    "gru": _row(f"x h {_WEIGHTS} lengths?", order=Kind.TEXT, **_RECURRENT, reset_after=Kind.FLAG),
+    "rnn": _row(f"x h {_WEIGHTS} lengths?", **_RECURRENT),
 }
 
 WIDENING = "widening_"  # before the name of a matmul or a conv that has an accumulator

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from graphweld import ops
-from graphweld.formats.mil import control, ranks  # noqa: F401  (they add to the table)
+from graphweld.formats.mil import control, ranks, recurrence  # noqa: F401  (they add to the table)
 from graphweld.formats.mil.blobs import BlobFile
 from graphweld.formats.mil.builder import FunctionBuilder, Operand, literal, narrowed, type_of
 from graphweld.formats.mil.emission import MIL, before_renamings, number_in

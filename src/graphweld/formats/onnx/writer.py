@@ -12,6 +12,7 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from graphweld import ops
 from graphweld.formats import stand_ins
+from graphweld.formats.onnx import recurrence  # noqa: F401  (it adds to the table)
 from graphweld.formats.onnx.emission import IR_VERSION, ONNX, OPSET
 from graphweld.formats.onnx.tensors import WEIGHT
 from graphweld.formats.writing import Names, Written, legalize, weight_name, writes_as_outputs

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats.writing.dialect import filling
-from graphweld.ir import Node, Op, Region, Value, dims
+from graphweld.formats.writing.dialect import filling, sliced_axis
+from graphweld.ir import Dim, Node, Op, Region, Value, dims
 from graphweld.ir.copying import copy_node, rebuild
 from graphweld.ir.types import INTEGERS, NARROW_FLOATS
 from graphweld.ops.precision import widened
@@ -82,6 +82,20 @@ def _is_all(x: Value, number: float) -> bool:
     return bool(array.size and array.flat[0] == number and array.tobytes() == np.full_like(array, number).tobytes())
 
 
+def _slice(node: Node, x: Value) -> Value | None:
+    """One whole operand of a concat, as when a recurrent layer's biases are read back."""
+    joined, cut = x.made_by(ops.concat), sliced_axis(node)
+    if not (joined and cut):
+        return None
+    axis = joined.attrs["axis"]
+    start: Dim = 0
+    for part in joined.inputs:
+        if cut == (axis, start, part.shape[axis], 1):
+            return part
+        start += part.shape[axis]
+    return None
+
+
 def _gather(node: Node, x: Value, *indices: Value) -> Value | None:
     """One known index is a slice."""
     source = indices[0].made_by(ops.constant)
@@ -103,6 +117,7 @@ _RULES: dict[Op, Callable[..., Value | None]] = {
     ops.div: _divide,
     ops.mul: _multiply,
     ops.add: _add,
+    ops.slice: _slice,
     ops.gather: _gather,
     ops.scatter: _scatter,
 }
