@@ -8,7 +8,7 @@ from functools import partial
 from graphweld import ops
 from graphweld.errors import GraphError
 from graphweld.formats.aten.creation import native_dropout
-from graphweld.formats.aten.scalars import Values
+from graphweld.formats.aten.scalars import Ints, Values
 from graphweld.formats.aten.table import row
 from graphweld.formats.aten.views import select
 from graphweld.formats.tables import only
@@ -77,7 +77,7 @@ def mkldnn_rnn_layer(
     hx_: Value,
     cx_: Value,
     reverse: bool,
-    batch_sizes: list[int],
+    batch_sizes: Ints,
     mode: int,
     hidden_size: int,
     num_layers: int,
