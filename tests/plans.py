@@ -3,7 +3,7 @@
 import graphweld as gw
 from graphweld.backends.interface import find_backend
 from graphweld.compiler.pipeline import to_program
-from graphweld.fusion.kinds import is_view
+from graphweld.constants import is_view
 from tests.graphs import shared
 
 

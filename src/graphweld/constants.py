@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,13 @@ import numpy as np
 from graphweld import ops
 from graphweld.interpreter import Interpreter
 from graphweld.ir import Array, Dim, Expr, Node, Op, Value, dims
-from graphweld.ir.types import BOOL, FLOATS, INTEGERS, NARROW_FLOATS, extremes
+from graphweld.ir.types import BOOL, F32, FLOATS, INTEGERS, NARROW_FLOATS, extremes
 
 # A constant with more elements than this is a weight: it is not read without need, and stays as narrow as it is.
 _LARGE = 4096
 
-# NumPy evaluates these on arrays of any type, size expressions included.
-_MOVES = (ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.concat)
+_VIEWS = (ops.reshape, ops.transpose, ops.broadcast, ops.slice)
+_MOVES = (*_VIEWS, ops.concat)  # NumPy evaluates these on arrays of any type, size expressions included
 
 
 def evaluate(value: Value, resolve: Callable[[Value], Value | Array | None] = lambda value: value) -> Array | None:
@@ -55,7 +55,8 @@ def fold(node: Node, operands: Sequence[Array], precision: str = "strict") -> li
             return None
         result = np.asarray(result, object)
         return [result if any(isinstance(size, Expr) for size in result.flat) else result.astype(node.output.dtype)]
-    if node.op in _MOVES and operands[0].dtype != node.output.dtype:  # a weight stays as narrow as it is stored
+    if node.op in _MOVES and (operands[0].dtype != node.output.dtype or node.output.dtype in NARROW_FLOATS):
+        # A weight stays as narrow as it is stored.
         return [np.asarray(node.op.evaluate(*operands, **node.attrs))]
     return Interpreter(precision).run_node(node, operands)
 
@@ -97,6 +98,24 @@ def splat_value(value: Value) -> Any:
         return None
     first = array.flat[0]
     return first.item() if array.size == 1 or (array == first).all() else None
+
+
+def is_view(node: Node) -> bool:
+    """Whether reading the result costs no more than reading the operand."""
+    return node.op in _VIEWS or (
+        node.op is ops.cast and node.inputs[0].dtype in NARROW_FLOATS and node.output.dtype == F32
+    )
+
+
+def viewed_literal(value: Value, captured: Mapping[Value, Value] = {}) -> Array | None:
+    """The elements of a view of a constant, as narrow as they are stored. `captured` leads out of regions."""
+
+    def resolve(value: Value) -> Value | None:
+        while value in captured or (value.node and value.node.op is ops.cast and is_view(value.node)):
+            value = value.node.inputs[0] if value.node else captured[value]
+        return value if value.made_by(ops.constant, *_VIEWS) else None
+
+    return evaluate(value, resolve)
 
 
 def narrow_source(value: Value) -> Value | None:

@@ -13,8 +13,8 @@ import numpy as np
 
 from graphweld.backends.interface import Backend, Program
 from graphweld.compiler.driver import CompiledGraph
+from graphweld.constants import is_view
 from graphweld.errors import Origin
-from graphweld.fusion.kinds import is_view
 from graphweld.fusion.steps import Launch
 from graphweld.ir import Array, Node
 from graphweld.ir.arguments import match_arguments

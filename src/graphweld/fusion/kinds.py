@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from graphweld import ops
-from graphweld.ir import Array, Node, Value
-from graphweld.ir.types import F32, F64, NARROW_FLOATS
+from graphweld.constants import is_view
+from graphweld.ir import Node, Value
+from graphweld.ir.types import F32, F64
 
-VIEWS = (ops.reshape, ops.transpose, ops.broadcast, ops.slice)
 REDUCTIONS = (ops.reduce, ops.pool, ops.conv, ops.matmul)  # the last two only where `is_contraction` says no
 OPAQUE = (ops.top_k, ops.suppress, ops.cumulate)  # these have kernels of their own, on dense operands
 
@@ -18,13 +16,6 @@ OPAQUE = (ops.top_k, ops.suppress, ops.cumulate)  # these have kernels of their 
 _LEAST_GROUP_OUTPUTS = 4
 _SMALL_GROUPS = (1, 2, 4, 8, 16)
 _MOST_UNROLLED_TAPS = 32
-
-
-def is_view(node: Node) -> bool:
-    """Whether reading the result costs no more than reading the operand."""
-    return node.op in VIEWS or (
-        node.op is ops.cast and node.inputs[0].dtype in NARROW_FLOATS and node.output.dtype == F32
-    )
 
 
 def is_contraction(node: Node) -> bool:
@@ -63,19 +54,3 @@ def viewed(value: Value) -> Value:
     while value.node and is_view(value.node):
         value = value.node.inputs[0]
     return value
-
-
-def known_array(value: Value, captured: dict[Value, Value]) -> Array | None:
-    """The elements of a view of a constant, as narrow as they are stored. `captured` leads out of regions."""
-    views = []
-    while value in captured or (value.node and is_view(value.node) and value.type.is_static):
-        if value.node and value.node.op in VIEWS:
-            views.append(value.node)
-        value = value.node.inputs[0] if value.node else captured[value]
-    constant = value.made_by(ops.constant)
-    if not constant or any(not isinstance(at, int) for view in views for at in view.attrs.get("starts", ())):
-        return None
-    array = constant.attrs["value"]
-    for view in reversed(views):
-        array = view.op.evaluate(array, **view.attrs)
-    return np.asarray(array)

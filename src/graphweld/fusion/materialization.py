@@ -10,8 +10,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from graphweld import ops
+from graphweld.constants import is_view
 from graphweld.fusion.indices import matching_runs, typical
-from graphweld.fusion.kinds import OPAQUE, REDUCTIONS, is_contraction, is_view, viewed
+from graphweld.fusion.kinds import OPAQUE, REDUCTIONS, is_contraction, viewed
 from graphweld.ir import Node, Region, Value, dims
 
 _MOST_GUARDED_PIECES = 4  # a longer concat is written piece by piece, not chosen from at every element

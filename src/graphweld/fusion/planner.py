@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from graphweld import ops
+from graphweld.constants import viewed_literal
 from graphweld.fusion.buffers import Address, Buffer, Layout, Placement, dense_strides, new_placement
 from graphweld.fusion.contractions import Contraction, View
 from graphweld.fusion.faults import Fault
@@ -14,7 +15,7 @@ from graphweld.fusion.formula import Store
 from graphweld.fusion.fuser import Fuser
 from graphweld.fusion.groups import Group
 from graphweld.fusion.indices import axes_for, note_batches
-from graphweld.fusion.kinds import OPAQUE, captures, is_contraction, is_depthwise, known_array
+from graphweld.fusion.kinds import OPAQUE, captures, is_contraction, is_depthwise
 from graphweld.fusion.magnitudes import variable_sizes
 from graphweld.fusion.materialization import choose_materialized
 from graphweld.fusion.steps import Branch, Check, Define, FusedGraph, Launch, Loop, Opaque, Require, bodies, buffers_of
@@ -153,7 +154,7 @@ class _Planner:
         """Each operand is read where it lies if that can be done, and otherwise from a copy."""
         (a, b), is_conv = node.inputs, node.op is ops.conv
         order = self.env.layouts[node.output].order if is_conv else None  # an image lies as its result does
-        weights = known_array(b, self.env.captured)
+        weights = viewed_literal(b, self.env.captured)
         if weights is None:
             rhs_address, rhs = self._view(b, may_be_narrow=True) or _view_of(b, self.fuser.dense(b))
         else:

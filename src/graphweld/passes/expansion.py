@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from graphweld import ops
-from graphweld.fusion.kinds import is_contraction, known_array
+from graphweld.constants import viewed_literal
 from graphweld.ir import Graph, Node, Op, Region, Value, dims
 from graphweld.ir.copying import copy_node, rebuild
 from graphweld.ir.types import F32, F64, FLOATS, I64
@@ -76,22 +76,25 @@ def _erf(node: Node, x: Value) -> Sequence[Value] | None:
     """Exporters write gelu with a division. erf never magnifies an error, so the faster product does as well."""
     quotient = x.made_by(ops.div)
     spread = quotient and quotient.inputs[1].made_by(ops.broadcast)
-    divisor = known_array(spread.inputs[0], {}) if spread else None
+    divisor = viewed_literal(spread.inputs[0]) if spread else None
     if quotient is None or divisor is None or divisor.size != 1 or not 1 <= abs(divisor.item()) <= 2:
         return None
     return copy_node(node, [quotient.inputs[0] * (1 / divisor.item())])
 
 
-def conv_for_channels_last(node: Node, x: Value, weight: Value) -> Sequence[Value] | None:
-    """For a back end whose vectors run along the channels."""
-    if not is_contraction(node):  # it reads one tap of many output channels at once, so those go last in memory
-        if (array := known_array(weight, {})) is None:
-            return None
-        return copy_node(node, [x, ops.move_axis(ops.cast(ops.constant(np.moveaxis(array, 0, -1)), x.dtype), -1, 0)])
-    if node.attrs["groups"] > 1 or not isinstance(x.shape[1], int) or x.shape[1] >= _FEW_CHANNELS:
+def pad_narrow_image(conv: Node, x: Value, weight: Value) -> Sequence[Value] | None:
+    """With channels last and its padding in memory, a whole row of a window is one run."""
+    if conv.attrs["groups"] > 1 or not isinstance(x.shape[1], int) or x.shape[1] >= _FEW_CHANNELS:
         return None
-    *others, last = node.attrs["pads"]  # with its padding in memory, a whole row of a window is one run
-    return copy_node(node, [ops.pad(x, [(0, 0)] * (x.rank - 1) + [last]), weight], pads=(*others, (0, 0)))
+    *others, last = conv.attrs["pads"]
+    return copy_node(conv, [ops.pad(x, [(0, 0)] * (x.rank - 1) + [last]), weight], pads=(*others, (0, 0)))
+
+
+def store_outputs_last(conv: Node, x: Value, weight: Value) -> Sequence[Value] | None:
+    """For a kernel that reads one tap of many output channels at once."""
+    if (array := viewed_literal(weight)) is None:
+        return None
+    return copy_node(conv, [x, ops.move_axis(ops.cast(ops.constant(np.moveaxis(array, 0, -1)), x.dtype), -1, 0)])
 
 
 _PORTABLE: Expansions = {

@@ -42,10 +42,9 @@ class CpuBackend:
             raise InputError(f"this processor cannot run code for {self.name}", remedy=remedy)
 
     def expansions(self) -> Expansions:
-        from graphweld import ops
-        from graphweld.passes.expansion import conv_for_channels_last
+        from graphweld.backends.cpu.schedule.layouts import EXPANSIONS
 
-        return {ops.conv: conv_for_channels_last}
+        return EXPANSIONS
 
     def layouts(self, body: Region) -> Mapping[Value, Layout]:
         from graphweld.backends.cpu.schedule.layouts import choose_layouts

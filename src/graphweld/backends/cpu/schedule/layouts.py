@@ -12,12 +12,17 @@ from graphweld import ops
 from graphweld.backends.cpu.machine import CACHE_LINE
 from graphweld.fusion.buffers import Layout, Order, dense_strides, row_major
 from graphweld.fusion.indices import matching_runs, typical
-from graphweld.fusion.kinds import captures
+from graphweld.fusion.kinds import captures, is_contraction
 from graphweld.ir import Node, Region, Shape, Value
+from graphweld.passes.expansion import Expansions, pad_narrow_image, store_outputs_last
 
 # Where operands disagree, the firmer choice wins.
 _ANY, _GIVEN, _COMPUTED = range(3)
 _LONG_ROW = 64
+
+EXPANSIONS: Expansions = {
+    ops.conv: lambda node, *inputs: (pad_narrow_image if is_contraction(node) else store_outputs_last)(node, *inputs)
+}
 
 
 class _Choice(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from graphweld.backends.cpu.schedule.nests import LoopNest
 from graphweld.backends.cpu.schedule.specs import Depthwise, Gemm, Kernel, TileFusion
 from graphweld.backends.cpu.schedule.winograd import Winograd
-from graphweld.fusion.kinds import is_view
+from graphweld.constants import is_view
 from graphweld.fusion.steps import Branch, Define, FusedGraph, Launch, Loop, Opaque, Step, walk
 from graphweld.ir import Dim, dims
 
