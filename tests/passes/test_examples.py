@@ -17,7 +17,10 @@ TRANSFORMS = {"batching", "mixed_precision", "scanning", "streaming"}  # they ch
 PASSES = sorted({module.name for module in pkgutil.iter_modules(passes.__path__)} - SUPPORT - TRANSFORMS)
 
 
-def run_alone(module, region):
+def run_alone(module, graph):
+    region = graph.body
+    if hasattr(module, "expand"):
+        return module.expand(graph, {}).body
     if hasattr(module, "widen"):
         return rewrite(module.widen(region, strict=False), Rules())
     if hasattr(module, "find_rewrites"):
@@ -33,7 +36,7 @@ def test_docstring_example(name):
 
     def show(function, shape=(2, 3)):
         before = trace(function, normal(*shape))
-        after = before.with_body(run_alone(module, before.body))
+        after = before.with_body(run_alone(module, before))
         assert_equivalent(after, before, [normal(*shape)])
         print(f"before: {expression(before.body)}\nafter:  {expression(after.body)}")
 

@@ -1,5 +1,9 @@
 """The last rewrites before fusion, which restate a few primitives in forms that kernels run well.
 
+>>> show(lambda x: ops.erf(x / 2))
+before: erf(div(x, 2))
+after:  erf(mul(x, 0.5))
+
 They are not simplifications, so they run once and nothing tidies up after them. A back end may add its own.
 """
 
