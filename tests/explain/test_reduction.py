@@ -3,9 +3,9 @@ import pytest
 
 import graphweld as gw
 from graphweld import ops
-from graphweld.explain.cutting import Case
-from graphweld.explain.opening import Loop
 from graphweld.explain.reduction import reduce_case
+from graphweld.explain.region_reduction import Loop
+from graphweld.explain.subgraphs import Case
 from graphweld.interpreter import Interpreter
 from tests.graphs import normal, trace
 from tests.random_graphs import random_graph

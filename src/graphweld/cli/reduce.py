@@ -19,7 +19,7 @@ from graphweld.cli.options import Destination, Machine, Source
 from graphweld.errors import InputError
 
 if TYPE_CHECKING:
-    from graphweld.explain.cutting import Case
+    from graphweld.explain.subgraphs import Case
 
 _DEFAULT_FILE = Path("reduced.onnx")
 _CANNOT_RUN = (126, 127)  # the shell's statuses for a command that is not there
@@ -40,8 +40,8 @@ def reduce(
 ) -> int:
     """Shrink a model while a command still fails on it, or else while compiled code and the interpreter disagree."""
     from graphweld.cli.job import Job
-    from graphweld.explain.cutting import Case
     from graphweld.explain.reduction import reduce_case
+    from graphweld.explain.subgraphs import Case
 
     file = destination.file or _DEFAULT_FILE
     for output in (file, _inputs_beside(file)):

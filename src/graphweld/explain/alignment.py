@@ -66,7 +66,7 @@ class Alignment:
         return error <= self.tolerances[a]
 
 
-def line_up(
+def align(
     first: Sequence[Tensor], second: Sequence[Tensor], tolerances: Mapping[Tensor, float], *, exact_infinities: bool
 ) -> Alignment:
     alignment = Alignment(tolerances, exact_infinities)

@@ -15,7 +15,7 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.errors import Origin
-from graphweld.explain.alignment import distance, line_up
+from graphweld.explain.alignment import align, distance
 from graphweld.explain.comparison import NARROW_TOLERANCE, TOLERANCE, relative_error, weakness
 from graphweld.explain.divergence import Divergence, hidden_changes, locate
 from graphweld.explain.hazards import Hazard, survey
@@ -219,7 +219,7 @@ def _compare(
     floor = min(max(max(errors, default=0.0) / _GROWTH, _FINEST), TOLERANCE) if differing else TOLERANCE
     tolerances = {tensor: allowance(noise.get(tensor, 0.0), floor) for tensor in recording.tensors}
     is_range_at_fault = any(np.isfinite(a.array).all() != np.isfinite(b.array).all() for a, b in differing)
-    alignment = line_up(recording.tensors, other.tensors, tolerances, exact_infinities=is_range_at_fault)
+    alignment = align(recording.tensors, other.tensors, tolerances, exact_infinities=is_range_at_fault)
     divergence, suspects = locate(differing, alignment) if differing else (None, [])
     hidden = [] if differing else list(hidden_changes(recording, other, alignment))
     measured = alignment.errors | {b: alignment.error(a, b) for a, b in suspects}

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 from graphweld import ops
 from graphweld.errors import InputError
-from graphweld.explain.cutting import Case, Cutter, computes
-from graphweld.explain.opening import Branch, Loop
+from graphweld.explain.region_reduction import Branch, Loop
+from graphweld.explain.subgraphs import Case, SubgraphExtractor, computes
 from graphweld.ir import Node, Region
 
 Item = TypeVar("Item")
@@ -34,21 +34,21 @@ def reduce_case(case: Case, fails: Callable[[Case], bool], progress: Callable[[i
         progress(len(candidate.all_nodes))
         return True
 
-    cutter = Cutter(case)
-    if not attempt(cutter.cut(case.nodes)):
+    extractor = SubgraphExtractor(case)
+    if not attempt(extractor.cut(case.nodes)):
         raise InputError(
             "the failure goes away when the sizes are fixed and written inputs become outputs",
             remedy="Reduce this one by hand, with --output.",
         )
-    _drop_nodes(cutter, case.nodes, attempt)
+    _drop_nodes(extractor, case.nodes, attempt)
     while any(_open(latest, node, attempt) for node in latest.nodes):
-        _drop_nodes(Cutter(latest), latest.nodes, attempt)
+        _drop_nodes(SubgraphExtractor(latest), latest.nodes, attempt)
     return latest
 
 
-def _drop_nodes(cutter: Cutter, nodes: Sequence[Node], attempt: Test) -> None:
-    kept = _minimise(nodes, lambda nodes: attempt(cutter.cut(nodes)))
-    _minimise(cutter.exposed(kept), lambda outputs: attempt(cutter.cut(kept, outputs)))
+def _drop_nodes(extractor: SubgraphExtractor, nodes: Sequence[Node], attempt: Test) -> None:
+    kept = _minimize(nodes, lambda nodes: attempt(extractor.cut(nodes)))
+    _minimize(extractor.exposed(kept), lambda outputs: attempt(extractor.cut(kept, outputs)))
 
 
 def _open(case: Case, node: Node, attempt: Test) -> bool:
@@ -72,7 +72,7 @@ def _open(case: Case, node: Node, attempt: Test) -> bool:
 def _thin(body: Region, keeping: Callable[[Sequence[Node]], Case | None], attempt: Test) -> bool:
     """For a failure that needs the loop or the branch itself, but perhaps little of what is in it."""
     nodes = [node for node in body.nodes if computes(node)]
-    return len(_minimise(nodes, lambda kept: attempt(keeping(kept)))) < len(nodes)
+    return len(_minimize(nodes, lambda kept: attempt(keeping(kept)))) < len(nodes)
 
 
 def _fewer_steps(loop: Loop) -> Iterator[Case | None]:
@@ -86,7 +86,7 @@ def _fewer_steps(loop: Loop) -> Iterator[Case | None]:
         yield loop.unrolled(steps)
 
 
-def _minimise(items: Sequence[Item], fails: Callable[[Sequence[Item]], bool]) -> Sequence[Item]:
+def _minimize(items: Sequence[Item], fails: Callable[[Sequence[Item]], bool]) -> Sequence[Item]:
     pieces = 2
     while len(items) > 1:
         pieces = min(pieces, len(items))

@@ -158,5 +158,5 @@ def unknown_operations(first_uses: Mapping[str, Origin]) -> UnsupportedError:
     return UnsupportedError(
         f"unsupported operations: {', '.join(places)}",
         where=next(iter(first_uses.values()))._replace(operation=None, name=None),
-        remedy="Check their spelling, or express the model with the operations listed in docs/operations.md.",
+        remedy="Use a variant of the model without them, or export it with the operations in docs/operations.md.",
     )

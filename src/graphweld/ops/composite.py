@@ -57,13 +57,13 @@ def with_gaps(node: Node) -> list[Value | None]:
     return operands
 
 
-def _trace(op: Composite, types: tuple[TensorType, ...], attrs: tuple[tuple[str, Any], ...], spelling: str) -> Region:
+def _trace(op: Composite, types: tuple[TensorType, ...], attrs: tuple[tuple[str, Any], ...], attrs_text: str) -> Region:
     # Symbols of one name may have other bounds in another graph, so only static traces are shared.
-    return (_shared_trace if all(type.is_static for type in types) else _new_trace)(op, types, attrs, spelling)
+    return (_shared_trace if all(type.is_static for type in types) else _new_trace)(op, types, attrs, attrs_text)
 
 
-def _new_trace(op: Composite, types: Sequence[TensorType], attrs: Sequence[tuple[str, Any]], spelling: str) -> Region:
-    """`spelling` keeps attributes apart in the cache that compare equal, as 0.0 and -0.0 do."""
+def _new_trace(op: Composite, types: Sequence[TensorType], attrs: Sequence[tuple[str, Any]], attrs_text: str) -> Region:
+    """`attrs_text` keeps attributes apart in the cache that compare equal, as 0.0 and -0.0 do."""
     options = dict(attrs)
     with Builder() as builder:
         operands: list[Value | None] = [builder.parameter(type) for type in types]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphweld import ops
+from graphweld.formats.aten.elementwise import FLOAT_FUNCTIONS
 from graphweld.formats.writing import Dialect, of_dtypes, unbroadcast
 from graphweld.formats.writing.dialect import (
     crops,
@@ -73,9 +74,7 @@ def _plain(op: Op, target: str, dtypes: Collection[DType], **kwargs: Any) -> Non
 
 
 _op: Op
-for _op in (ops.floor, ops.ceil, ops.trunc, ops.round, ops.sqrt, ops.exp, ops.expm1, ops.log, ops.log1p, ops.tanh):
-    _plain(_op, f"{_op}.default", FLOATS)
-for _op in (ops.sigmoid, ops.erf, ops.erfc, ops.sin, ops.cos, ops.atan2, ops.relu):
+for _op in (*FLOAT_FUNCTIONS, ops.floor, ops.ceil, ops.trunc, ops.round, ops.atan2, ops.relu):
     _plain(_op, f"{_op}.default", FLOATS)
 for _dtypes, _targets in (
     (_NUMBERS, {ops.mul: "mul.Tensor", ops.rem: "fmod.Tensor", ops.pow: "pow.Tensor_Tensor", ops.neg: "neg.default"}),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from graphweld.backends.cpu.llvm import emission as spelling
+from graphweld.backends.cpu.llvm import emission
 from graphweld.backends.cpu.llvm.emission import integers, suffix, type_name, type_of
 from graphweld.backends.cpu.llvm.scopes import Scopes
 from graphweld.backends.cpu.loops.program import (
@@ -75,7 +75,7 @@ class _FunctionEmitter:
         )
 
     def text(self, register: Register) -> str:
-        return self.registers[register] if register.literal is None else spelling.constant(register)
+        return self.registers[register] if register.literal is None else emission.constant(register)
 
     def typed(self, *registers: Register) -> str:
         return ", ".join(f"{type_of(register)} {self.text(register)}" for register in registers)
@@ -167,11 +167,11 @@ class _FunctionEmitter:
 
     def instruction(self, instruction: Instruction) -> Any:
         opcode, result, operands = instruction.opcode, instruction.result, instruction.operands
-        if opcode in spelling.ARITHMETIC:
+        if opcode in emission.ARITHMETIC:
             a, b = operands
-            return self.scopes.value(f"{spelling.arithmetic(opcode, a.dtype)} {self.typed(a)}, {self.text(b)}")
-        if opcode in spelling.INTRINSICS:
-            name = f"llvm.{spelling.INTRINSICS[opcode]}.{suffix(operands[0])}"
+            return self.scopes.value(f"{emission.arithmetic(opcode, a.dtype)} {self.typed(a)}, {self.text(b)}")
+        if opcode in emission.INTRINSICS:
+            name = f"llvm.{emission.INTRINSICS[opcode]}.{suffix(operands[0])}"
             return self.invoke(name, result, [self.typed(operand) for operand in operands])
         return getattr(self, f"_{opcode}")(result, instruction.detail, *operands)
 
@@ -228,7 +228,7 @@ class _FunctionEmitter:
 
     def _convert(self, result: Register, detail: None, x: Register) -> str:
         type, text = type_of(x), self.text(x)
-        for opcode, to in spelling.conversion(x.dtype, result.dtype, x.lanes):
+        for opcode, to in emission.conversion(x.dtype, result.dtype, x.lanes):
             type, text = to, self.scopes.value(f"{opcode} {type} {text} to {to}")
         # A float that does not fit gives poison, which must not spread from lanes that a kernel discards.
         return self.scopes.value(f"freeze {type} {text}") if x.dtype.kind == "f" != result.dtype.kind else text

@@ -13,14 +13,11 @@ from graphweld.fusion.formula import Formula, Store, Term
 from graphweld.fusion.indices import Axis, typical
 from graphweld.ir import Dim, dims
 from graphweld.ir.types import F32, F64
+from graphweld.ops.elementwise import ARITHMETIC, exp
 
 # Rough cycles for a vector. Whatever is not listed takes one.
-_CYCLES = {
-    **dict.fromkeys(("literal", "after", "bitcast"), 0),
-    **dict.fromkeys(("div", "sqrt"), 6),
-    **dict.fromkeys(("exp", "exp_nonpositive", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc"), 16),
-    **dict.fromkeys(("pow", "rem", "sin", "cos", "atan2"), 40),
-}
+_CYCLES = {op.name: op.cost for op in ARITHMETIC}
+_CYCLES |= {"exp_nonpositive": exp.cost, "literal": 0, "after": 0, "bitcast": 0}
 _SHUFFLED_CYCLES = 4  # for a vector that is loaded across the grain and transposed in registers
 _NANOSECONDS_PER_CYCLE = 0.5  # allows for data that is not in the nearest cache
 _LIGHT_CYCLES = 12  # a body this short is unrolled, by way of vectors wider than the machine's

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.errors import Error
-from graphweld.explain.cutting import Case, Cutter, computes
+from graphweld.explain.subgraphs import Case, SubgraphExtractor, computes
 from graphweld.interpreter import Interpreter
 from graphweld.ir import Array, Builder, Graph, Node, Region, TensorType, Value, verify
 from graphweld.ir.copying import inline, sized
@@ -50,7 +50,7 @@ class _Edit:
             names = (*old.input_names, *(name for name in self.inputs if name not in old.input_names))
             case = Case(Graph(body, names, (*old.output_names, *self.outputs)), self.inputs)
             verify(case.graph)
-            return Cutter(case).cut(case.nodes)
+            return SubgraphExtractor(case).cut(case.nodes)
         except Error:
             return None
 
@@ -77,9 +77,9 @@ class Branch:
     """A branch as it ran. The arm that was not taken can still be what a tool fails to read or compile."""
 
     def __init__(self, case: Case, node: Node) -> None:
-        self.case, self.node, self.cutter = case, node, Cutter(case)
+        self.case, self.node, self.extractor = case, node, SubgraphExtractor(case)
         self.bodies: list[Region] = [node.attrs["then"], node.attrs["otherwise"]]
-        self.arms = self.bodies if self.cutter.arrays[node.inputs[0]] else self.bodies[::-1]  # the taken one first
+        self.arms = self.bodies if self.extractor.arrays[node.inputs[0]] else self.bodies[::-1]  # the taken one first
 
     def inlined(self, arm: Region) -> Case | None:
         return _Edit(self.case, self.node).finish(lambda operands: inline(arm, operands[1:]))
@@ -90,8 +90,8 @@ class Branch:
         fed, extra = part.params[len(arm.params) :], part.results[count:]
 
         def replacement(operands: Sequence[Value]) -> Sequence[Value]:
-            recorder = _Recorder(self.cutter.sizes, arm, fed)
-            recorder.run(arm, [self.cutter.arrays[value] for value in self.node.inputs[1:]])
+            recorder = _Recorder(self.extractor.sizes, arm, fed)
+            recorder.run(arm, [self.extractor.arrays[value] for value in self.node.inputs[1:]])
             given = [edit.give(x, recorder.history[0][x]) for x in fed]
 
             def run(body: Region) -> Sequence[Value]:
@@ -110,7 +110,7 @@ class Loop:
     """A loop as it ran. Any run of its `steps` can start from the values that were carried into it."""
 
     def __init__(self, case: Case, node: Node) -> None:
-        self.case, self.node, self.cutter = case, node, Cutter(case)
+        self.case, self.node, self.extractor = case, node, SubgraphExtractor(case)
         self.body: Region = node.attrs["body"]
         self.flags = int(node.op is ops.while_loop)  # before the carried values, among operands and the body's results
         self.carried, self.scanned = node.attrs["carried"], node.attrs.get("scanned", 0)
@@ -155,8 +155,8 @@ class Loop:
         return edit.finish(replacement) if all(map(_is_fixed, body.params + body.results)) else None
 
     def _record(self, wanted: Collection[Value]) -> list[dict[Value, Array]]:
-        recorder = _Recorder(self.cutter.sizes, self.body, wanted)
-        recorder.run_node(self.node, [self.cutter.arrays[value] for value in self.node.inputs])
+        recorder = _Recorder(self.extractor.sizes, self.body, wanted)
+        recorder.run_node(self.node, [self.extractor.arrays[value] for value in self.node.inputs])
         return recorder.history
 
     def _number(self, step: int) -> int:
@@ -185,7 +185,7 @@ class Loop:
         old = self.node.outputs
         edit.expose([*old[: self.carried], *rows], [*state, *stacks])
         if steps != self.steps:
-            stacks = [edit.give(x, self.cutter.arrays[x]) for x in old[self.carried :]]
+            stacks = [edit.give(x, self.extractor.arrays[x]) for x in old[self.carried :]]
         return [*state, *stacks][: len(old)]
 
 

@@ -46,7 +46,7 @@ def _within(nodes: Sequence[Node]) -> Iterator[Node]:
     return Region((), tuple(nodes), ()).walk()
 
 
-class Cutter:
+class SubgraphExtractor:
     def __init__(self, case: Case) -> None:
         self.graph = graph = case.graph
         arrays, self.sizes = match_arguments(graph.inputs, (), [case.inputs])
