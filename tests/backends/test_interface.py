@@ -11,6 +11,7 @@ import graphweld as gw
 from graphweld import ops
 from graphweld.backends import interface
 from graphweld.compiler import pipeline
+from graphweld.fusion.buffers import Layout
 from graphweld.runtime.executable import Executable, Stats
 from tests.graphs import trace
 
@@ -29,6 +30,13 @@ class Toy:
     def require_runnable(self):
         if self.name == "toy:0":
             raise gw.InputError("there is no device 0")
+
+    def expansions(self):
+        return {}
+
+    def layouts(self, body):
+        values = [*body.params, *(value for node in body.walk() for value in node.outputs)]
+        return {value: Layout(tuple(range(value.rank))) for value in values}
 
     def schedule(self, fused, source, progress):
         code, stats = self.name.removeprefix("toy:").encode(), Stats(1, 0, 0, 1, 0)

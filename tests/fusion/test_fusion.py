@@ -39,7 +39,7 @@ def test_an_update_in_place_is_one_kernel_with_no_temporary():
         return weight - mean / (ops.sqrt(square) + 1e-8) * 1e-3, mean, square
 
     work = scheduled(writing(trace(adam, *[normal(300, 70)] * 4), "x0", "x2", "x3"))
-    assert (len(work.launches), work.driver.arena.nbytes) == (1, 0)
+    assert (len(work.launches), work.launcher.arena.nbytes) == (1, 0)
 
 
 def test_the_ssds_backbone_has_no_kernel_for_a_scale_bias_residual_or_relu():

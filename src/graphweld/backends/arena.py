@@ -10,7 +10,7 @@ from graphweld.fusion.buffers import Buffer
 from graphweld.fusion.indices import typical
 from graphweld.fusion.steps import Define, FusedGraph, Loop, Require, Step, bodies, buffers_of, walk
 from graphweld.ir import Dim, dims
-from graphweld.system import CACHE_LINE
+from graphweld.system import aligned
 
 _FIRST_STEPS = 64  # the room for the rows of a loop with no fixed length, until a call needs more
 _AMPLE = (
@@ -54,10 +54,6 @@ class Arena:
     def add_limit(self, name: str, first: int) -> None:
         self.rooms[name] = f"·room{len(self.rooms)}"
         self.limits[name] = dims.symbol(self.rooms[name]) + first
-
-
-def aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % CACHE_LINE
 
 
 def plan_arena(plan: FusedGraph) -> Arena:

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 from graphweld.ir import DType
 
-CACHE_LINE = 64
-
 
 @dataclass(frozen=True)
 class Machine:

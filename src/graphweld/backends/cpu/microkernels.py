@@ -14,9 +14,10 @@ from typing import Literal, NamedTuple
 
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.loops import ADDRESS, INDEX, Function, Pointer, Reg
-from graphweld.backends.cpu.machine import CACHE_LINE, Machine
+from graphweld.backends.cpu.machine import Machine
 from graphweld.ir import Dim, DType, dims
 from graphweld.ir.types import BF16, BOOL, F16, F32, F64, U8
+from graphweld.system import CACHE_LINE
 
 # How the rhs lies: packed in panels of one tile's width, or in place with contiguous rows or columns.
 Packing = Literal["panels", "rows", "columns"]

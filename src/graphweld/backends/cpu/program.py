@@ -11,7 +11,7 @@ from graphweld import system
 from graphweld.backends.arena import plan_arena
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.host import CLOCK, nanoseconds
-from graphweld.backends.cpu.kernels.driver import Driver
+from graphweld.backends.cpu.kernels.launcher import Launcher
 from graphweld.backends.cpu.kernels.sizes import FrameLayout, measure
 from graphweld.backends.cpu.llvm import machine_code
 from graphweld.backends.cpu.llvm.emitter import emit_module
@@ -38,25 +38,25 @@ class CpuProgram:
         self.source, self.target, self.progress = source, target, progress
         self.plan = plan = schedule(fused, target.machine)
         self.launches = launches = [step for step in walk(plan.steps) if isinstance(step, Launch)]
-        self.driver = Driver(plan, plan_arena(plan), _weight_offsets(plan), FrameLayout(plan), target.machine)
+        self.launcher = Launcher(plan, plan_arena(plan), _weight_offsets(plan), FrameLayout(plan), target.machine)
         done = itertools.count()
-        self.driver.around_launch = lambda *_: nullcontext(progress("generating", next(done), len(launches)))
+        self.launcher.around_launch = lambda *_: nullcontext(progress("generating", next(done), len(launches)))
         self._format_function = functools.cache(format_function)
 
     def functions(self) -> list[k.Function]:
         """`measure` and `run`."""
-        driver = self.driver
-        run = driver.run()
-        scratch = [routine.scratch_bytes for routine in driver.kernels.routines]
-        return [measure(driver.arena, scratch, driver.layout), run]
+        launcher = self.launcher
+        run = launcher.run()
+        scratch = [routine.scratch_bytes for routine in launcher.kernels.routines]
+        return [measure(launcher.arena, scratch, launcher.layout), run]
 
     @property
     def is_parallel(self) -> bool:
         """Known once the functions have been generated."""
-        return any(routine.tasks != 1 for routine in self.driver.kernels.routines)
+        return any(routine.tasks != 1 for routine in self.launcher.kernels.routines)
 
     def packed_weights(self) -> Array:
-        offsets = self.driver.weights
+        offsets = self.launcher.weights
         memory = system.allocate(max((offset + _nbytes(buffer) for buffer, offset in offsets.items()), default=0))
         for done, (buffer, offset) in enumerate(offsets.items()):
             self.progress("packing", done, len(offsets))
@@ -65,10 +65,10 @@ class CpuProgram:
 
     @system.needing_memory("compiling this graph")
     def executable(self, timings: Array | None = None) -> Executable:
-        graph, plan, driver = self.source, self.plan, self.driver
+        graph, plan, launcher = self.source, self.plan, self.launcher
         if timings is not None:
             rows = {id(launch): row.ctypes.data for launch, row in zip(self.launches, timings)}
-            driver.around_launch = lambda launch, _: _timed(rows[id(launch)])
+            launcher.around_launch = lambda launch, _: _timed(rows[id(launch)])
         functions = self.functions()
         with helpers() as beside:  # LLVM and NumPy both work without the interpreter's lock
             compiling = beside.submit(machine_code.object_code, functions, self.target)
@@ -83,11 +83,11 @@ class CpuProgram:
             graph.outputs,
             tuple(graph.written),
             late=tuple(graph.output_names[at] for at in plan.late),
-            symbols=tuple(driver.layout.symbols),
-            faults=tuple(driver.layout.faults),
+            symbols=tuple(launcher.layout.symbols),
+            faults=tuple(launcher.layout.faults),
             is_parallel=self.is_parallel,
             is_brief=isinstance(flops, int) and flops < _BRIEF_FLOPS and not (self.is_parallel or has_loops),
-            stats=Stats(len(self.launches), driver.arena.nbytes, weights.nbytes, len(code), flops),
+            stats=Stats(len(self.launches), launcher.arena.nbytes, weights.nbytes, len(code), flops),
         )
 
     def text(self, stage: str) -> str:
@@ -101,7 +101,7 @@ class CpuProgram:
         return describe(launch.kernel)
 
     def listing(self, launch: Launch) -> list[str]:
-        return list(map(self._format_function, reachable(self.driver.kernel_of(launch)[0])))
+        return list(map(self._format_function, reachable(self.launcher.kernel_of(launch)[0])))
 
     def cost(self, launch: Launch, sizes: Mapping[str, int]) -> tuple[int, int]:
         value = functools.partial(dims.evaluate, values=sizes)

@@ -10,7 +10,7 @@ from tests.plans import dump, scheduled
 
 
 def test_the_ssds_arena_is_under_64_mb():
-    assert scheduled(dump("ssd512")).driver.arena.nbytes < 64e6
+    assert scheduled(dump("ssd512")).launcher.arena.nbytes < 64e6
 
 
 def test_a_long_chain_takes_turns_in_two_buffers():
@@ -21,7 +21,7 @@ def test_a_long_chain_takes_turns_in_two_buffers():
         return x
 
     x = normal(4096)
-    assert 0 < scheduled(trace(function, x)).driver.arena.nbytes <= 2 * x.nbytes
+    assert 0 < scheduled(trace(function, x)).launcher.arena.nbytes <= 2 * x.nbytes
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])

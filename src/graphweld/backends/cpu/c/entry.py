@@ -19,9 +19,9 @@ from graphweld.backends.cpu.c.interface import Code, Interface, Role, Tensor
 from graphweld.backends.cpu.c.processor_check import define_is_supported
 from graphweld.backends.cpu.host import c_call, c_int, ieee_mode, nanoseconds, pointer, random_bits, word
 from graphweld.backends.cpu.kernels.frame import Status, Word
-from graphweld.backends.cpu.machine import CACHE_LINE
 from graphweld.ir import Dim
 from graphweld.ir.types import I32, I64, U8
+from graphweld.system import CACHE_LINE
 
 _LARGEST_SIZE = 2**48  # no memory holds more, and sums of such sizes do not overflow
 SLACK = CACHE_LINE  # added to the workspace, so that it can be aligned

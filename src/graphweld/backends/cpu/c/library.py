@@ -63,7 +63,7 @@ def build(graph: Graph, lower: Callable[[Graph], CpuProgram], options: LibraryOp
             f"the weights take {weights.nbytes:,} bytes, and a C library holds at most {MOST_WEIGHT_BYTES:,}",
             remedy="Convert them to 16 bits, or save the model with -o FILE.gwm.",
         )
-    frame = Frame(Word.SIZES + len(program.driver.layout.symbols), rooms)
+    frame = Frame(Word.SIZES + len(program.launcher.layout.symbols), rooms)
     faults = tuple(f"{fault.where}: {fault.problem}".removeprefix(": ") for fault in _without_folders(program))
     tensors = _tensors(graph, fields, program.plan.late)
     threads = threads if program.is_parallel else 1
@@ -132,15 +132,15 @@ def _without_folders(program: CpuProgram) -> list[Fault]:
     """A library is shipped, so its messages name the model's file but not where that was."""
     return [
         replace(fault, where=fault.where._replace(file=fault.where.file and Path(fault.where.file).name))
-        for fault in program.driver.layout.faults
+        for fault in program.launcher.layout.faults
     ]
 
 
 def _rooms(program: CpuProgram, maximum: int | None) -> dict[int, int]:
     """The frame's words that give sizes with no bound their room, which a C call cannot add to."""
-    arena, layout = program.driver.arena, program.driver.layout
+    arena, layout = program.launcher.arena, program.launcher.layout
     extents = [size for sizes in arena.slots.values() for size in sizes]
-    extents += [arena.most(routine.scratch_bytes) for routine in program.driver.kernels.routines]
+    extents += [arena.most(routine.scratch_bytes) for routine in program.launcher.kernels.routines]
     costly = set(arena.rooms.values()) & {name for extent in extents for name in dims.symbols(extent)}
     if costly and maximum is None:
         raise InputError(

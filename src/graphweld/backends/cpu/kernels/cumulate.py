@@ -10,10 +10,11 @@ from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.kernels.routine import Routine
 from graphweld.backends.cpu.kernels.tasks import split
 from graphweld.backends.cpu.loops import Pointer, Reg
-from graphweld.backends.cpu.machine import CACHE_LINE, Machine
+from graphweld.backends.cpu.machine import Machine
 from graphweld.ir import Dim, DType, TensorType, dims
 from graphweld.ir.types import BOOL, F64, FLOATS, U8
 from graphweld.ops.reductions import identity
+from graphweld.system import CACHE_LINE
 
 _COMBINE: dict[str, Callable[[Reg, Reg], Reg]] = {
     "sum": operator.add,

@@ -124,7 +124,7 @@ class Evaluator:
         return arithmetic.apply(term.op, *args)
 
     def _fail_if(self, term: Term, condition: Reg) -> None:
-        """A fault's operand is its number. The kernel goes on, harmlessly, and the driver stops after it."""
+        """A fault's operand is its number. The kernel goes on, harmlessly, and the launcher stops after it."""
         with k.when(k.any_lane(condition)):
             self.frame.view(k.ADDRESS)[Word.FAULT] = self.operands[term.operand].base
 

@@ -12,13 +12,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from graphweld.backends.arena import aligned
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.kernels.evaluation import Evaluator
 from graphweld.backends.cpu.kernels.routine import Routine, remembered
 from graphweld.backends.cpu.kernels.tasks import Split, rows_of, share, split
 from graphweld.backends.cpu.loops import ADDRESS, Pointer
-from graphweld.backends.cpu.machine import CACHE_LINE, Machine
+from graphweld.backends.cpu.machine import Machine
 from graphweld.backends.cpu.microkernels import Tile, find_microkernel
 from graphweld.backends.cpu.schedule.nests import epilogue_lanes
 from graphweld.backends.cpu.schedule.specs import ZEROS, Gemm
@@ -26,6 +25,7 @@ from graphweld.fusion.formula import Formula
 from graphweld.fusion.indices import Axis, ample, typical
 from graphweld.ir import Dim, DType, Shape, dims
 from graphweld.ir.types import BOOL, F32, F64, U8
+from graphweld.system import CACHE_LINE, aligned
 
 _SEVERAL_PANELS = 3  # of which most are whole
 _EPILOGUE_STEPS = 8  # what an epilogue costs, as steps of depth

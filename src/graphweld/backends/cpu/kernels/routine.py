@@ -1,4 +1,4 @@
-"""What a kernel generator hands to the driver."""
+"""What a kernel generator hands to the launcher."""
 
 from __future__ import annotations
 

@@ -11,7 +11,6 @@ from graphweld.backends.arena import CEILING, Arena
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.kernels.frame import Status, Word
 from graphweld.backends.cpu.loops import ADDRESS, Function, Pointer, Reg
-from graphweld.backends.cpu.machine import CACHE_LINE
 from graphweld.errors import UnsupportedError
 from graphweld.fusion.faults import Fault
 from graphweld.fusion.magnitudes import LARGEST
@@ -19,6 +18,7 @@ from graphweld.fusion.steps import FusedGraph
 from graphweld.ir import Dim, dims
 from graphweld.ir.arguments import bound_margins
 from graphweld.ir.types import BOOL, F64, I64
+from graphweld.system import CACHE_LINE
 
 SCRATCH = "·scratch"  # what the scratch areas are called when they are treated as a slot
 _MOST_BYTES = 2**56  # more than any address space, and far from where sums of sizes overflow

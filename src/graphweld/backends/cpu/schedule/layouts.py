@@ -9,12 +9,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from graphweld import ops
-from graphweld.backends.cpu.machine import CACHE_LINE
 from graphweld.fusion.buffers import Layout, Order, dense_strides, row_major
 from graphweld.fusion.indices import matching_runs, typical
 from graphweld.fusion.kinds import captures, is_contraction
 from graphweld.ir import Node, Region, Shape, Value
 from graphweld.passes.expansion import Expansions, pad_narrow_image, store_outputs_last
+from graphweld.system import CACHE_LINE
 
 # Where operands disagree, the firmer choice wins.
 _ANY, _GIVEN, _COMPUTED = range(3)

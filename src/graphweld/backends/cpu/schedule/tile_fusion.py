@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from graphweld.backends.cpu.machine import CACHE_LINE, Machine
+from graphweld.backends.cpu.machine import Machine
 from graphweld.backends.cpu.schedule.nests import LoopNest, plan_nest, reach
 from graphweld.backends.cpu.schedule.specs import PATCHES, Gemm, Local, Stage, TileFusion
 from graphweld.backends.cpu.schedule.tiles import Blocks
@@ -24,6 +24,7 @@ from graphweld.fusion.formula import Formula, Operand
 from graphweld.fusion.indices import Axis, typical, unflatten
 from graphweld.fusion.steps import Launch, bodies, buffers_of, walk
 from graphweld.ir import Dim, dims
+from graphweld.system import CACHE_LINE
 
 _LEAST_BYTES = 128 << 10  # less than this stays in the cache anyway
 _LEAST_BLOCKS = 12  # for threads to share

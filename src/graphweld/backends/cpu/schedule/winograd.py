@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphweld.backends.cpu.machine import CACHE_LINE, Machine
+from graphweld.backends.cpu.machine import Machine
 from graphweld.fusion.contractions import Contraction, ConvSpace
 from graphweld.fusion.indices import typical
 from graphweld.ir import Array, Shape, dims
 from graphweld.ir.types import F32
 from graphweld.ops.windows import Window
+from graphweld.system import CACHE_LINE
 
 # Each of these is used with both signs, beside 0 and infinity. Points whose squares are 1/2 and 2 keep all
 # coefficients near 1, which makes the error several times smaller than the customary 1 and 2 do.

@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from graphweld.backends.arena import Arena
 from graphweld.backends.cpu import loops as k
-from graphweld.backends.cpu.kernels.catalogue import KernelTable
 from graphweld.backends.cpu.kernels.frame import Status, Word
 from graphweld.backends.cpu.kernels.routine import Routine
 from graphweld.backends.cpu.kernels.sizes import SCRATCH, FrameLayout, make_room, refuse_overflow
+from graphweld.backends.cpu.kernels.table import KernelTable
 from graphweld.backends.cpu.loops import ADDRESS, Function, Pointer, Reg
 from graphweld.backends.cpu.machine import Machine
 from graphweld.fusion.buffers import Address, Buffer
@@ -23,7 +23,7 @@ from graphweld.ir.types import I64, U8
 _STEPS_PER_FUNCTION = 24  # LLVM's time grows faster than a function's length
 
 
-class Driver:
+class Launcher:
     def __init__(
         self, plan: FusedGraph, arena: Arena, weights: Mapping[Buffer, int], layout: FrameLayout, machine: Machine
     ) -> None:
