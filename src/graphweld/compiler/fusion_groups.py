@@ -11,7 +11,7 @@ from graphweld.backends.interface import find_backend
 from graphweld.compiler.pipeline import schedule
 from graphweld.constants import broadcast_literal
 from graphweld.errors import Origin
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.formats.writing.outlining import outline
 from graphweld.fusion.steps import Launch
 from graphweld.ir import Graph, Node, Region, Value, current
@@ -49,7 +49,7 @@ def _marked(region: Region, marks: dict[Node, Origin]) -> Region:
     def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         with current().at(marks[node]):
             if node.op is ops.missing:
-                shape = [recipes.fixed(size) for size in node.output.shape]
+                shape = [common.fixed(size) for size in node.output.shape]
                 return [ops.constant(np.zeros(shape, node.output.dtype))]
             return copy_node(node, inputs, **{key: _marked(inner, marks) for key, inner in node.regions.items()})
 

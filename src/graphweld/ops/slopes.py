@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from graphweld.errors import GraphError
 from graphweld.ir import Node, Region, Value
 from graphweld.ir.copying import copy_node, rebuild
-from graphweld.ir.types import BOOL
+from graphweld.ir.types import BOOL, FLOATS
 from graphweld.ops.composite import composite
 from graphweld.ops.samples import Sample, bools, floats
+from graphweld.ops.sources import scalar
 
 
 @composite(Sample(floats(3, 19), floats(3, 19), floats(19), floats(3, 1), bools(3, 19)))
@@ -22,6 +23,11 @@ def with_slopes(y: Value, *pairs: Value) -> Value:
     if len(pairs) % 2 or any(slope.dtype not in (y.dtype, BOOL) for slope in pairs[1::2]):
         raise GraphError(f"with_slopes needs pairs of a tensor and a slope, which is {y.dtype} or bool")
     return y
+
+
+def differentiated_as(y: Value, twin: Value) -> Value:
+    """`y`, with the gradient of `twin`, which is not computed."""
+    return with_slopes(y, twin, scalar(True, BOOL)) if y.dtype in FLOATS else y
 
 
 def without_slopes(region: Region) -> Region:

@@ -7,7 +7,7 @@ import pytest
 
 import graphweld as gw
 from graphweld import ops
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.ir import TensorType, symbol
 from graphweld.passes.mixed_precision import to_half
 from graphweld.training.building import Group, step_graph
@@ -160,7 +160,7 @@ def test_a_training_step(dialect, tmp_path):
 
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_random_bits_are_fresh_and_uniform(dialect, tmp_path):
-    graph = trace(lambda: recipes.uniform([4000], np.dtype("float32")))
+    graph = trace(lambda: common.uniform([4000], np.dtype("float32")))
     (drawn,) = run_outside(graph, dialect, [], tmp_path)
     assert np.histogram(drawn, 4, (0, 1))[0].min() > 800
     assert not np.array_equal(drawn, *gw.interpret(trip(graph, dialect, tmp_path / "trip")[0]))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from graphweld import ops
-from graphweld.formats import nonsmooth, recipes
 from graphweld.formats.aten.elementwise import unary
 from graphweld.formats.aten.scalars import Operand, convert, promote
 from graphweld.formats.aten.table import row
 from graphweld.ir import DType, Value
+from graphweld.ops import activations
 from graphweld.ops.precision import rounded_once, widened
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -21,13 +21,13 @@ def gelu(self: Value, approximate: str = "none") -> Value:
 @row(result="pointwise")
 @rounded_once
 def leaky_relu(self: Value, negative_slope: float = 0.01) -> Value:
-    return ops.select(self > 0, self, self * negative_slope)
+    return activations.leaky_relu(self, negative_slope)
 
 
 @row("prelu", "_prelu_kernel", result="pointwise")
 def prelu(self: Value, weight: Value) -> Value:
     slope = ops.per_channel(weight, self.rank) if self.rank > 1 and weight.rank == 1 else weight
-    return ops.select(self > 0, self, self * slope)
+    return activations.leaky_relu(self, slope)
 
 
 @row(result="pointwise")
@@ -45,7 +45,7 @@ def celu(self: Value, alpha: float = 1) -> Value:
 @row("graphweld.flat_clamp", result="pointwise")
 def flat_clamp(self: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     low, high = (None if bound is None else convert(bound, self.dtype) for bound in (min, max))
-    return nonsmooth.clamp(self, low, high, flat_at_bounds=True)
+    return ops.clip(self, low, high, flat_at_bounds=True)
 
 
 @row(result="pointwise")
@@ -82,11 +82,11 @@ def glu(self: Value, dim: int = -1) -> Value:
 
 
 def _hard_sigmoid(x: Value) -> Value:
-    return nonsmooth.saturate(x + 3, 6) / 6
+    return activations.relu6(x + 3) / 6
 
 
 def _log_sigmoid(x: Value) -> Value:
-    return -recipes.softplus(-x)
+    return -activations.softplus(-x)
 
 
 @row(result="pointwise")
@@ -96,9 +96,9 @@ def log_sigmoid_forward(self: Value) -> tuple[Value, Value]:
 
 
 unary("relu", ops.relu, promote)
-unary("relu6", lambda x: nonsmooth.saturate(x, 6), promote)
+unary("relu6", activations.relu6, promote)
 unary("selu", lambda x: elu(x, _SELU_ALPHA, _SELU_SCALE))
-unary("silu", lambda x: x * ops.sigmoid(x))
+unary("silu", activations.silu)
 unary("mish", rounded_once(lambda x: x * ops.tanh(softplus(x))))
 unary("hardsigmoid", _hard_sigmoid)
 unary("hardswish", lambda x: x * _hard_sigmoid(x))

@@ -7,7 +7,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.formats.aten.elementwise import scaled
 from graphweld.formats.aten.scalars import Ints, Operand, known, promote
 from graphweld.formats.aten.table import row
@@ -125,7 +125,7 @@ def convolution(
         pads = [(pad, pad) for pad in per_axis(None if padding == "valid" else padding, count, 0)]
     if transposed:
         window = Window.of(weight.shape[2:], strides, pads, dilations)
-        y = recipes.conv_transpose(x, weight, window, groups, per_axis(output_padding, count, 0))
+        y = common.conv_transpose(x, weight, window, groups, per_axis(output_padding, count, 0))
     else:
         y = ops.conv(x, weight, strides, pads, dilations, groups)
     y = y if bias is None else y + ops.per_channel(bias, y.rank)

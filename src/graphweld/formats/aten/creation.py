@@ -8,7 +8,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.formats.aten import layout
 from graphweld.formats.aten.scalars import (
     Dims,
@@ -46,8 +46,8 @@ def _factories(name: str, make: Callable[[Dims, DType], Value]) -> None:
 _factories("zeros", lambda size, dtype: ops.full(size, 0, dtype))
 _factories("empty", lambda size, dtype: ops.full(size, 0, dtype))
 _factories("ones", lambda size, dtype: ops.full(size, 1, dtype))
-_factories("rand", recipes.uniform)
-_factories("randn", recipes.normal)
+_factories("rand", common.uniform)
+_factories("randn", common.normal)
 
 
 @row("empty_strided", "empty_permuted")
@@ -165,12 +165,12 @@ def eye(n: Dim, *arguments: Any, dtype: DType | None = None) -> Value:
 
 @row()
 def tril(self: Value, diagonal: Dim = 0) -> Value:
-    return ops.select(ops.positions(self.shape, -1) - ops.positions(self.shape, -2) <= diagonal, self, 0)
+    return common.triangle(self, diagonal, upper=False)
 
 
 @row()
 def triu(self: Value, diagonal: Dim = 0) -> Value:
-    return ops.select(ops.positions(self.shape, -1) - ops.positions(self.shape, -2) >= diagonal, self, 0)
+    return common.triangle(self, diagonal, upper=True)
 
 
 @row()
@@ -252,17 +252,17 @@ for _name, _dtype in {
 @row(result="pointwise")
 def bernoulli(self: Value, p: float | Value | None = None, generator: None = None) -> Value:
     chance = convert(self if p is None else p, F32)
-    return ops.cast(recipes.uniform(list(self.shape), F32) < chance, self.dtype)
+    return ops.cast(common.uniform(list(self.shape), F32) < chance, self.dtype)
 
 
 @row(result="pointwise")
 def uniform(self: Tensor, low: float = 0, high: float = 1, generator: None = None) -> Value:
-    return recipes.uniform(list(self.shape), self.dtype) * (high - low) + low
+    return common.uniform(list(self.shape), self.dtype) * (high - low) + low
 
 
 @row("normal_functional", result="pointwise")
 def normal_like(self: Tensor, mean: float = 0, std: float = 1, generator: None = None) -> Value:
-    return recipes.normal(list(self.shape), self.dtype) * std + mean
+    return common.normal(list(self.shape), self.dtype) * std + mean
 
 
 @row("normal_")
@@ -275,12 +275,12 @@ def fill_normally(self: Tensor, mean: float = 0, std: float = 1, generator: None
 @row()
 def normal(mean: Operand, std: Operand = 1.0, size: Dims | None = None, dtype: DType | None = None) -> Value:
     centre, spread = (convert(x, dtype or result_type(mean, std, 0.0)) for x in (mean, std))
-    return recipes.normal([*(size or ops.broadcast_shape(centre.shape, spread.shape))], centre.dtype) * spread + centre
+    return common.normal([*(size or ops.broadcast_shape(centre.shape, spread.shape))], centre.dtype) * spread + centre
 
 
 @row()
 def randint(low: Dim, high: Dim, size: Dims, dtype: DType | None = None, *placement: Any) -> Value:
-    return ops.cast(ops.cast(recipes.uniform(size, F64) * (high - low), I64) + low, dtype or I64)
+    return ops.cast(ops.cast(common.uniform(size, F64) * (high - low), I64) + low, dtype or I64)
 
 
 @row("randint")
@@ -292,7 +292,7 @@ def randint_from_zero(high: Dim, size: Dims, dtype: DType | None = None, *placem
 def native_dropout(input: Value, p: float, train: bool | None) -> tuple[Value, Value]:
     if train is False:
         return input, ops.full(input.shape, True, BOOL)
-    keep = recipes.uniform(list(input.shape), F32) >= p
+    keep = common.uniform(list(input.shape), F32) >= p
     return input * ops.cast(keep, input.dtype) * (1 / (1 - p) if p < 1 else 0), keep
 
 

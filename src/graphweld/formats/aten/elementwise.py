@@ -10,9 +10,10 @@ import ml_dtypes
 
 from graphweld import ops
 from graphweld.errors import GraphError
-from graphweld.formats import elementary, nonsmooth, recipes
+from graphweld.formats import common
 from graphweld.formats.aten.scalars import Operand, convert, known, promote, promote_to_float, result_type
 from graphweld.formats.aten.table import row
+from graphweld.formats.common import elementary
 from graphweld.ir import DType, Expr, Value, dims
 from graphweld.ir.types import BOOL, F32, FLOATS, I64, NARROW_FLOATS
 from graphweld.ops.precision import rounded_once, widened, working_type
@@ -175,7 +176,7 @@ def power(self: Operand, exponent: Operand) -> Value:
 def clamp(self: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     dtype = result_type(self, *(bound for bound in (min, max) if bound is not None))
     low, high = (None if bound is None else convert(bound, dtype) for bound in (min, max))
-    return nonsmooth.clamp(ops.cast(self, dtype), low, high)
+    return ops.clip(ops.cast(self, dtype), low, high)
 
 
 @row(result="pointwise")
@@ -251,7 +252,7 @@ def _times_logarithm(logarithm: Callable[[Value], Value]) -> Callable[[Value, Va
     def apply(x: Value, y: Value) -> Value:
         product = ops.select(ops.equal(x, 0) & ops.equal(y, y), 0, x * logarithm(y))
         is_moot = ops.equal(x, 0) & ~(logarithm(y) > -math.inf)
-        return nonsmooth.differentiated_as(product, ops.select(is_moot, 0, x) * logarithm(ops.select(is_moot, 1, y)))
+        return ops.differentiated_as(product, ops.select(is_moot, 0, x) * logarithm(ops.select(is_moot, 1, y)))
 
     return apply
 
@@ -288,7 +289,7 @@ unary("sign sgn", _sign, promote)
 unary("bitwise_not", ops.bit_not, promote)
 unary("logical_not", ops.bit_not, _as_bools)
 
-binary("remainder", _on_sizes(_if_positive(lambda a, b: a % b), recipes.floor_mod))
+binary("remainder", _on_sizes(_if_positive(lambda a, b: a % b), common.floor_mod))
 binary("fmod", ops.rem)
 binary("maximum", ops.maximum)
 binary("minimum", ops.minimum)

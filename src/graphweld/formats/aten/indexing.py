@@ -7,7 +7,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
-from graphweld.formats import nonsmooth, recipes
+from graphweld.formats import common
 from graphweld.formats.aten.elementwise import div, scaled
 from graphweld.formats.aten.scalars import Operand, convert
 from graphweld.formats.aten.table import row
@@ -82,7 +82,7 @@ def scatter_reduce(self: Value, dim: int, index: Value, src: Value, reduce: str,
         return result
     # In PyTorch an element that was left out still counts in a tie, and its share of the gradient is lost.
     rivals = ops.select(ops.equal(self, result) & ops.not_equal(self, cleared), ops.stop_gradient(self), cleared)
-    return nonsmooth.differentiated_as(result, scatter(rivals, dim, index, src, reduce))
+    return ops.differentiated_as(result, scatter(rivals, dim, index, src, reduce))
 
 
 def _kind(reduce: str) -> str:
@@ -123,13 +123,13 @@ def index_fill(self: Value, dim: int, index: Value, value: Operand) -> Value:
 
 @row()
 def nonzero(self: Value) -> Value:
-    return ops.narrow(ops.stack(recipes.nonzero(_with_an_axis(self)), 1), 1, 0, self.rank)
+    return ops.narrow(ops.stack(common.nonzero(_with_an_axis(self)), 1), 1, 0, self.rank)
 
 
 @row()
 def masked_select(self: Value, mask: Value) -> Value:
     shape = ops.broadcast_shape(self.shape, mask.shape, (1,))
-    return ops.gather(ops.broadcast(self, shape), recipes.nonzero(ops.broadcast(mask, shape)))
+    return ops.gather(ops.broadcast(self, shape), common.nonzero(ops.broadcast(mask, shape)))
 
 
 @row()
@@ -152,7 +152,7 @@ class _Advanced:
             elif not isinstance(index, Tensor):
                 raise GraphError(f"an index must be a tensor or None, not {index!r}")
             elif index.dtype in (BOOL, U8):
-                by_axis += recipes.nonzero(ops.relabel(index.value, x.shape[len(by_axis) :][: len(index.shape)]))
+                by_axis += common.nonzero(ops.relabel(index.value, x.shape[len(by_axis) :][: len(index.shape)]))
             else:
                 by_axis.append(ops.wrap_index(index.value, x.shape[len(by_axis)]))
         axes = [axis for axis, index in enumerate(by_axis) if index is not None]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from graphweld import ops
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.formats.aten.scalars import Dims, Ints
 from graphweld.formats.aten.table import call, row
 from graphweld.formats.aten.tensors import Tensor
@@ -17,7 +17,7 @@ from graphweld.ir.types import F32, F64, I8, I64, U64
 
 @row("prims.inductor_seeds")
 def seeds(count: int, device: Any = None) -> Value:
-    return ops.cast(recipes.uniform([count], F64) * 2.0**53, I64)
+    return ops.cast(common.uniform([count], F64) * 2.0**53, I64)
 
 
 @row("prims.inductor_seed")
@@ -34,12 +34,12 @@ def look_up_seed(seeds: Tensor, index: int) -> Tensor:
 def random(size: Dims, seed: Value, mode: str, align_dtype: Any = None) -> Value:
     """The same seed gives the same numbers, which is how a backward graph finds a dropout mask again."""
     note("inductor_random does not draw PyTorch's numbers, so seeds from a run in PyTorch give other masks")
-    return choose("mode", mode, {"rand": recipes.uniform, "randn": recipes.normal})(size, F32, ops.cast(seed, U64))
+    return choose("mode", mode, {"rand": common.uniform, "randn": common.normal})(size, F32, ops.cast(seed, U64))
 
 
 @row("prims.inductor_randint")
 def random_integers(low: Dim, high: Dim, size: Dims, seed: Value) -> Value:
-    return ops.cast(recipes.uniform(size, F64, ops.cast(seed, U64)) * (high - low), I64) + low
+    return ops.cast(common.uniform(size, F64, ops.cast(seed, U64)) * (high - low), I64) + low
 
 
 @row("prims.inductor_force_stride_order")

@@ -6,12 +6,12 @@ import ml_dtypes
 
 from graphweld import ops
 from graphweld.errors import UnsupportedError
-from graphweld.formats import nonsmooth, recipes
 from graphweld.formats.aten.scalars import Dims, promote
 from graphweld.formats.aten.table import row
 from graphweld.formats.aten.tensors import Tensor
 from graphweld.ir import Dim, Value, dims
 from graphweld.ir.types import F64, FLOATS
+from graphweld.ops import activations
 from graphweld.ops.precision import rounded_once, widened, with_any_parameters, working_type
 
 _NONE, _MEAN, _SUM = range(3)  # ATen's codes for a loss's reduction
@@ -244,7 +244,7 @@ def binary_cross_entropy_with_logits(
     self: Value, target: Value, weight: Value | None = None, pos_weight: Value | None = None, reduction: int = _MEAN
 ) -> Value:
     x, y = promote(self, target)
-    surprise = recipes.softplus(-x)
+    surprise = activations.softplus(-x)
     surprise = surprise if pos_weight is None else surprise * ((ops.cast(pos_weight, y.dtype) - 1) * y + 1)
     return _weighted((1 - y) * x + surprise, weight, reduction)
 
@@ -254,7 +254,7 @@ def huber_loss(self: Value, target: Value, reduction: int = _MEAN, delta: float 
     error = ops.sub(*promote(self, target))
     size = ops.abs(error)
     losses = ops.select(size < delta, size * size * 0.5, (size - delta / 2) * delta)
-    return _reduced(ops.with_slopes(losses, error, nonsmooth.clamp(error, -delta, delta)), reduction)
+    return _reduced(ops.with_slopes(losses, error, ops.clip(error, -delta, delta)), reduction)
 
 
 @row()

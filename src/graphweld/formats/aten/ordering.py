@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from graphweld import ops
-from graphweld.formats import nonsmooth
 from graphweld.formats.aten.indexing import embedding
 from graphweld.formats.aten.reductions import topk
 from graphweld.formats.aten.scalars import Operand, promote
@@ -46,7 +45,7 @@ def median(self: Value) -> Value:
     if self.dtype not in FLOATS:
         return middle
     ties = ops.equal(self, middle) | _is_nan(self)
-    return nonsmooth.differentiated_as(middle, ops.reduce(ops.select(ties, self, -math.inf), "max"))
+    return ops.differentiated_as(middle, ops.reduce(ops.select(ties, self, -math.inf), "max"))
 
 
 def _running(kind: str) -> None:
@@ -150,6 +149,6 @@ def embedding_bag(
     sizes = ops.scatter(ops.full((count + 1, 1), 0, I64), [bags], ops.scalar(1, I64), "sum")
     totals = ops.scatter(empty, [bags], rows, kind)
     if mode == _MAX:
-        totals = nonsmooth.differentiated_as(totals, _first_winners(rows, bags, totals))
+        totals = ops.differentiated_as(totals, _first_winners(rows, bags, totals))
     totals = totals / ops.cast(sizes, weight.dtype) if mode == _MEAN else totals
     return ops.narrow(ops.select(sizes > 0, totals, 0), 0, 0, count), None, None, None

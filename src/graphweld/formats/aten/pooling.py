@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from graphweld import ops
-from graphweld.formats import interpolation, recipes
+from graphweld.formats import common
 from graphweld.formats.aten.contractions import per_axis
 from graphweld.formats.aten.scalars import Dims, Ints
 from graphweld.formats.aten.table import row
-from graphweld.formats.scaling import scaled_size
+from graphweld.formats.common import interpolation, scaled_size
 from graphweld.formats.tables import choose, only
 from graphweld.ir import Dim, Value, dims
 from graphweld.ir.types import F32, F64, I64
@@ -41,22 +41,8 @@ def _winners(x: Value, best: Value, window: Window) -> Value:
     return found
 
 
-def _pools(count: int) -> None:
-    @row(f"max_pool{count}d_with_indices")
-    def max_pool_with_indices(
-        self: Value,
-        kernel_size: Ints,
-        stride: Ints | None = None,
-        padding: Ints | None = None,
-        dilation: Ints | None = None,
-        ceil_mode: bool = False,
-    ) -> tuple[Value, Value]:
-        window = _window(per_axis(kernel_size, count), stride, padding, dilation)
-        window = recipes.with_overhang(self, window) if ceil_mode else window
-        best = ops.pool(self, "max", *window)
-        return best, _winners(self, best, window)
-
-    @row(f"max_pool{count}d")
+def _max_pool(count: int, suffix: str) -> None:
+    @row(f"max_pool{count}d{suffix}")
     def max_pool(
         self: Value,
         kernel_size: Ints,
@@ -64,8 +50,16 @@ def _pools(count: int) -> None:
         padding: Ints | None = None,
         dilation: Ints | None = None,
         ceil_mode: bool = False,
-    ) -> Value:
-        return recipes.pool(self, "max", _window(per_axis(kernel_size, count), stride, padding, dilation), ceil_mode)
+    ) -> Value | tuple[Value, Value]:
+        window = _window(per_axis(kernel_size, count), stride, padding, dilation)
+        window = common.with_overhang(self, window) if ceil_mode else window
+        best = ops.pool(self, "max", *window)
+        return (best, _winners(self, best, window)) if suffix else best
+
+
+def _pools(count: int) -> None:
+    _max_pool(count, "")
+    _max_pool(count, "_with_indices")
 
     @row(f"avg_pool{count}d")
     def avg_pool(
@@ -79,8 +73,8 @@ def _pools(count: int) -> None:
     ) -> Value:
         window = _window(per_axis(kernel_size, count), stride, padding)
         if divisor_override is None:
-            return recipes.pool(self, "mean", window, ceil_mode, count_include_pad)
-        return ops.pool(self, "sum", *(recipes.with_overhang(self, window) if ceil_mode else window)) / divisor_override
+            return common.pool(self, "mean", window, ceil_mode, count_include_pad)
+        return common.pool(self, "sum", window, ceil_mode) / divisor_override
 
     @row(f"adaptive_max_pool{count}d")
     def adaptive_max_pool(self: Value, output_size: Dims) -> tuple[Value, Value]:
@@ -98,7 +92,7 @@ def _pools(count: int) -> None:
 
     @row(f"adaptive_avg_pool{count}d", f"_adaptive_avg_pool{count}d")
     def adaptive_avg_pool(self: Value, output_size: Dims) -> Value:
-        return recipes.adaptive_pool(self, "mean", per_axis(output_size, count))
+        return common.adaptive_pool(self, "mean", per_axis(output_size, count))
 
 
 class _Target(NamedTuple):
@@ -193,9 +187,9 @@ def upsample_linear(self: Value, output_size: Dims | None, align_corners: bool, 
         else:
             source = ops.maximum((at + 0.5) * step - 0.5, 0)
         below = ops.minimum(ops.cast(source, I64), last)
-        share = ops.per_channel(ops.cast(source - ops.cast(below, step.dtype), self.dtype), self.rank, axis)
-        above = ops.select(ops.equal(ops.scalar(size, I64), last + 1), below, ops.minimum(below + 1, last))
-        self = ops.take(self, below, axis) * (1 - share) + ops.take(self, above, axis) * share
+        share = ops.cast(source - ops.cast(below, step.dtype), self.dtype)
+        above = ops.select(ops.equal(ops.scalar(size, I64), last + 1), below, below + 1)
+        self = interpolation.blend(self, axis, interpolation.linear_taps(below, above, share))
     return self
 
 

@@ -6,10 +6,11 @@ import math
 from typing import Any
 
 from graphweld import ops
-from graphweld.formats import elementary, nonsmooth
+from graphweld.formats import common
 from graphweld.formats.aten.elementwise import power
 from graphweld.formats.aten.scalars import Dims, Ints, Operand, promote
 from graphweld.formats.aten.table import row
+from graphweld.formats.common import elementary
 from graphweld.ir import Dim, DType, Value, dims
 from graphweld.ir.types import BOOL, FLOATS, I64, U8
 from graphweld.ops.operands import axes_of
@@ -90,7 +91,7 @@ def _spread_and_mean(x: Value, axes: tuple[int, ...], freedom: Value, root: bool
     scaled = centred * (1 / unit)
     variance = ops.reduce(scaled * scaled, "sum", axes, keepdims=True) / freedom
     if root:
-        return nonsmooth.root(variance) * unit, mean
+        return common.root(variance) * unit, mean
     return ops.with_slopes(variance * unit * unit, x, centred * (2 / freedom)), mean
 
 
@@ -149,7 +150,7 @@ def _norm(x: Value, ord: float, axes: tuple[int, ...], keepdim: bool) -> Value:
     if ord == 0:
         return ops.reduce(ops.cast(x > 0, x.dtype), "sum", axes, keepdim)
     total = ops.reduce(power(x, ord), "sum", axes, keepdim)
-    return total if ord == 1 else nonsmooth.root(total, ord)
+    return total if ord == 1 else common.root(total, ord)
 
 
 @row()
@@ -162,7 +163,7 @@ def norm(
 @row(result="pointwise")
 @rounded_once
 def normalize(input: Value, p: float = 2, dim: Ints | None = None, eps: float = 1e-12) -> Value:
-    return input / nonsmooth.clamp(vector_norm(input, p, [1] if dim is None else dim, keepdim=True), eps, None)
+    return input / ops.clip(vector_norm(input, p, [1] if dim is None else dim, keepdim=True), eps, None)
 
 
 @row("cdist", "_cdist_forward")

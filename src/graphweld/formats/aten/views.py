@@ -7,7 +7,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError
-from graphweld.formats import limits, recipes
+from graphweld.formats import common, limits
 from graphweld.formats.aten import layout
 from graphweld.formats.aten.scalars import Dims, Ints, Number, Operand, Values, convert, promote
 from graphweld.formats.aten.table import call, row
@@ -192,7 +192,7 @@ def diagonal(self: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Valu
 
 @row(result="view")
 def unfold(self: Value, dimension: int, size: int, step: int) -> Value:
-    return recipes.sliding_windows(self, axis_of(dimension, self.rank), size, step)
+    return common.sliding_windows(self, axis_of(dimension, self.rank), size, step)
 
 
 @row()
@@ -295,7 +295,7 @@ def pad_by_mode(self: Value, pad: Dims, mode: str = "constant", value: Operand |
     growth = [[dims.maximum(amount, 0) for amount in pair] for pair in _pairs(self, pad)]
     cuts = [[dims.minimum(amount, 0) for amount in pair] for pair in _pairs(self, pad)]
     if mode != "circular":
-        return ops.pad(recipes.pad_from_inside(self, growth, reflect=mode == "reflect"), cuts)
+        return ops.pad(common.pad_from_inside(self, growth, reflect=mode == "reflect"), cuts)
     x = ops.pad(self, cuts)
     for axis, (before, after) in enumerate(growth):
         if (before, after) != (0, 0):
@@ -317,7 +317,6 @@ _padding("replication", "replicate")
 
 @row()
 def pixel_shuffle(self: Value, upscale_factor: int) -> Value:
-    *batch, channels, height, width = self.shape
-    channels, n = channels // upscale_factor**2, upscale_factor
-    blocks = ops.reshape(self, (dims.product(batch), channels, n, n, height, width))
-    return ops.reshape(ops.transpose(blocks, (0, 1, 4, 2, 5, 3)), (*batch, channels, height * n, width * n))
+    batch, image = self.shape[:-3], self.shape[-3:]
+    spread = common.depth_to_space(ops.reshape(self, (dims.product(batch), *image)), upscale_factor, "CRD")
+    return ops.reshape(spread, (*batch, *spread.shape[1:]))

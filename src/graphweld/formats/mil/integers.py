@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from graphweld import ops
 from graphweld.errors import UnsupportedError
-from graphweld.formats.recipes import clamp
 from graphweld.ir import Dim, Node, Op, Region, Value, dims
 from graphweld.ir.copying import copy_node, rebuild
 from graphweld.ir.types import F16, F32, FLOATS, I32, I64, extremes
@@ -66,7 +65,7 @@ def _name(node: Node) -> str:
 
 def _finite(x: Value) -> Value:
     """No integer holds an infinity, so a model that casts one drops the result, as T5 does with log(0)."""
-    return ops.select(ops.abs(x) < math.inf, x, clamp(x, -_LIMIT / 2, _LIMIT / 2))
+    return ops.select(ops.abs(x) < math.inf, x, ops.clip(x, -_LIMIT / 2, _LIMIT / 2))
 
 
 def _fits(node: Node, inputs: Sequence[Value]) -> Value:

@@ -8,8 +8,8 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.errors import GraphError
+from graphweld.formats.common import fixed
 from graphweld.formats.known import known, shape_tensor
-from graphweld.formats.recipes import fixed
 from graphweld.ir import Dim, Value
 from graphweld.ir.types import I32, INTEGERS
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphweld import ops
-from graphweld.formats.recipes import fixed
+from graphweld.formats.common import fixed
 from graphweld.formats.relay.builder import RELAY, TermBuilder, is_number, literal
 from graphweld.formats.relay.elementwise import BINARY, UNARY
 from graphweld.formats.relay.terms import Term

@@ -6,7 +6,8 @@ import operator
 from collections.abc import Callable
 
 from graphweld import ops
-from graphweld.formats import elementary, nonsmooth, recipes
+from graphweld.formats import common
+from graphweld.formats.common import elementary
 from graphweld.formats.mil.dtypes import dtype_named
 from graphweld.formats.mil.elementwise import BINARY, UNARY
 from graphweld.formats.mil.operations.table import rule
@@ -14,6 +15,7 @@ from graphweld.formats.mil.sizes import exact_on_sizes, sizes_in
 from graphweld.formats.tables import only
 from graphweld.ir import Value
 from graphweld.ir.types import INTEGERS
+from graphweld.ops import activations
 from graphweld.ops.precision import rounded_once
 
 Axes = list[int] | None
@@ -22,11 +24,11 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     **{name: op for name, (op, _) in UNARY.items()},
     **{name: elementary.FUNCTIONS[name] for name in ("acos", "asin", "atan", "atanh", "cosh", "exp2", "sinh", "tan")},
     "identity": lambda x: x,
-    "sign": recipes.sign,
-    "softplus": recipes.softplus,
-    "relu6": lambda x: nonsmooth.saturate(x, 6),
-    "silu": lambda x: x * ops.sigmoid(x),
-    "softsign": lambda x: x / (1 + ops.abs(x)),
+    "sign": common.sign,
+    "softplus": activations.softplus,
+    "relu6": activations.relu6,
+    "silu": activations.silu,
+    "softsign": activations.softsign,
     "square": lambda x: x * x,
 }
 
@@ -37,11 +39,11 @@ def _are_magnitudes(x: Value, y: Value) -> bool:
 
 
 def _floor_divide(x: Value, y: Value) -> Value:
-    return x / y if x.dtype in INTEGERS and _are_magnitudes(x, y) else recipes.floor_divide(x, y)
+    return x / y if x.dtype in INTEGERS and _are_magnitudes(x, y) else common.floor_divide(x, y)
 
 
 def _floor_mod(x: Value, y: Value) -> Value:
-    return ops.rem(x, y) if _are_magnitudes(x, y) else recipes.floor_mod(x, y)
+    return ops.rem(x, y) if _are_magnitudes(x, y) else common.floor_mod(x, y)
 
 
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
@@ -60,7 +62,7 @@ _REDUCTIONS: dict[str, Callable[[Value, Axes, bool], Value]] = {
     "min": lambda x, axes, keep: ops.reduce(x, "min", axes, keep),
     "mean": lambda x, axes, keep: ops.mean(x, axes=axes, keepdims=keep),
     "l1_norm": lambda x, axes, keep: ops.reduce(ops.abs(x), "sum", axes, keep),
-    "l2_norm": rounded_once(lambda x, axes, keep: nonsmooth.root(ops.reduce(x * x, "sum", axes, keep))),
+    "l2_norm": rounded_once(lambda x, axes, keep: common.root(ops.reduce(x * x, "sum", axes, keep))),
     "sum_square": lambda x, axes, keep: ops.reduce(x * x, "sum", axes, keep),
     "log_sum": rounded_once(lambda x, axes, keep: ops.log(ops.reduce(x, "sum", axes, keep))),
     "log_sum_exp": elementary.log_sum_exp,
@@ -113,12 +115,12 @@ def select(cond: Value, a: Value, b: Value) -> Value:
 
 @rule("clip")
 def clip(x: Value, alpha: float, beta: float) -> Value:
-    return nonsmooth.clamp(x, alpha, beta)
+    return ops.clip(x, alpha, beta)
 
 
 @rule("threshold")
 def threshold(x: Value, alpha: float) -> Value:
-    return nonsmooth.clamp(x, alpha, None)
+    return ops.clip(x, alpha, None)
 
 
 @rule("log")
@@ -146,34 +148,21 @@ def gelu(x: Value, mode: str = "EXACT") -> Value:
     return ops.gelu(x, approximate=mode != "EXACT")
 
 
-@rule("leaky_relu")
-def leaky_relu(x: Value, alpha: float = 0.01) -> Value:
-    return ops.select(x > 0, x, x * alpha)
+rule("elu")(activations.elu)
+rule("leaky_relu")(activations.leaky_relu)
+rule("linear_activation")(activations.affine)
+rule("scaled_tanh")(activations.scaled_tanh)
+rule("sigmoid_hard")(activations.hard_sigmoid)
 
 
 @rule("prelu")
 def prelu(x: Value, alpha: Value) -> Value:
-    return ops.select(x > 0, x, x * ops.per_channel(ops.cast(alpha, x.dtype), x.rank))
-
-
-@rule("elu")
-def elu(x: Value, alpha: float = 1.0) -> Value:
-    return ops.select(x > 0, x, alpha * ops.expm1(ops.select(x > 0, 0, x)))  # an overflow would spoil the slope
-
-
-@rule("sigmoid_hard")
-def sigmoid_hard(x: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return nonsmooth.saturate(alpha * x + beta, 1)
-
-
-@rule("linear_activation")
-def linear_activation(x: Value, alpha: float, beta: float = 0.0) -> Value:
-    return alpha * x + beta
+    return activations.leaky_relu(x, ops.per_channel(ops.cast(alpha, x.dtype), x.rank))
 
 
 @rule("clamped_relu")
 def clamped_relu(x: Value, alpha: float, beta: float) -> Value:
-    return nonsmooth.clamp(leaky_relu(x, alpha), None, beta, flat_at_bounds=True)
+    return ops.clip(activations.leaky_relu(x, alpha), None, beta, flat_at_bounds=True)
 
 
 @rule("thresholded_relu")
@@ -181,15 +170,10 @@ def thresholded_relu(x: Value, alpha: float = 1.0) -> Value:
     return ops.select(x < alpha, 0, x)
 
 
-@rule("scaled_tanh")
-def scaled_tanh(x: Value, alpha: float = 1.0, beta: float = 1.0) -> Value:
-    return alpha * ops.tanh(beta * x)
-
-
 @rule("softplus_parametric")
 def softplus_parametric(x: Value, alpha: Value, beta: Value) -> Value:
     alpha, beta = (ops.per_channel(ops.cast(vector, x.dtype), x.rank) for vector in (alpha, beta))
-    return alpha * recipes.softplus(beta * x)
+    return alpha * activations.softplus(beta * x)
 
 
 @rule("softmax")

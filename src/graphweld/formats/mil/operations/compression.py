@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from graphweld import ops
 from graphweld.errors import ReadError
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.formats.known import known
 from graphweld.formats.mil.dtypes import dtype_named
 from graphweld.formats.mil.operations.table import rule
@@ -39,11 +39,11 @@ def constant_cast(source_val: Value, output_dtype: str) -> Value:
 
 def _by_bands(expand: Callable[..., Value], data: Value, *per_block: Value) -> Value:
     """`expand(data, *per_block)`, made of bands of rows if it is large. Each band holds whole blocks."""
-    rows, blocks = recipes.fixed(data.shape[0]), recipes.fixed(per_block[0].shape[0])
+    rows, blocks = common.fixed(data.shape[0]), common.fixed(per_block[0].shape[0])
     if rows % blocks:
         raise ReadError(f"{rows} rows do not make {blocks} equal blocks")
     height = 1 if blocks == 1 else rows // blocks
-    step = height * max(_BAND // (height * recipes.fixed(dims.product(data.shape[1:]))), 1)
+    step = height * max(_BAND // (height * common.fixed(dims.product(data.shape[1:]))), 1)
     bands = []
     for start in range(0, rows, step):
         count = min(step, rows - start)
@@ -59,7 +59,7 @@ def _in_blocks(x: Value, counts: Sequence[Dim]) -> Value:
 
 @rule("constexpr_blockwise_shift_scale")
 def blockwise_shift_scale(data: Value, scale: Value, offset: Value | None = None) -> Value:
-    blocks = [recipes.fixed(extent // count) for extent, count in zip(data.shape, scale.shape, strict=True)]
+    blocks = [common.fixed(extent // count) for extent, count in zip(data.shape, scale.shape, strict=True)]
     return ops.dequantize(data, scale, offset, dtype=scale.dtype, blocks=blocks)
 
 
@@ -81,7 +81,7 @@ def lut_to_dense(indices: Value, lut: Value, shape: list[int] | None = None, vec
         return _spread(ops.reshape(found, (*indices.shape, length)), vector_axis)
 
     if shape is not None:
-        entries = recipes.fixed(lut.type.size)
+        entries = common.fixed(lut.type.size)
         indices = ops.unpack(indices, bits=(entries - 1).bit_length(), shape=shape)
         lut = ops.reshape(lut, [*[1] * len(shape), entries, 1])
     return _by_bands(expand, indices, lut)
@@ -100,7 +100,7 @@ def _spread(vectors: Value, axis: int | None) -> Value:
 @rule("constexpr_sparse_to_dense")
 def sparse_to_dense(nonzero_data: Value, mask: Value, shape: list[int] | None = None) -> Value:
     mask = ops.cast(mask if shape is None else ops.unpack(mask, bits=1, shape=shape), BOOL)
-    present, count = ops.reshape(mask, [-1]), recipes.fixed(nonzero_data.type.size)
+    present, count = ops.reshape(mask, [-1]), common.fixed(nonzero_data.type.size)
     if (flags := known(present)) is not None and flags.sum() != count:
         raise ReadError(f"the mask marks {flags.sum()} elements, but there are {count} values")
     values, used = ops.pad(nonzero_data, [(1, 0)]), ops.scalar(0, I64)  # place 0 serves the absent elements

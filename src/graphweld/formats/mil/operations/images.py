@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from graphweld import ops
-from graphweld.formats import recipes
+from graphweld.formats import common
+from graphweld.formats.common import interpolation, scaled_size
 from graphweld.formats.mil.operations.table import rule
-from graphweld.formats.scaling import scaled_size
 from graphweld.formats.tables import choose, only
 from graphweld.ir import Dim, Value, dims
-from graphweld.ir.types import F32, I32, I64
+from graphweld.ir.types import F32, I32
 
 
 def _grid(extent: Dim, count: Dim, mode: str) -> tuple[Dim, Dim, Dim]:
@@ -34,15 +32,14 @@ def _resized(x: Value, sizes: Sequence[Dim], mode: str, nearest: bool = False) -
     """Places are exact fractions, so that sizes may vary and no rounding picks the wrong neighbour."""
     for axis, count in enumerate(sizes, x.rank - len(sizes)):
         slope, start, unit = _grid(x.shape[axis], count, mode)
-        last = x.shape[axis] - 1
-        places = recipes.clamp(ops.iota(count) * slope + start, 0, last * unit)
-        below = ops.take(x, places / unit, axis)
+        places = ops.clip(ops.iota(count) * slope + start, 0, (x.shape[axis] - 1) * unit)
         if nearest:
-            x = below
+            x = ops.take(x, places / unit, axis)
         else:
-            share = ops.cast(ops.cast(ops.rem(places, unit), F32) / unit, x.dtype)
-            above = ops.take(x, (places + (unit - 1)) / unit, axis)
-            x = below + (above - below) * ops.per_channel(share, x.rank, axis)
+            share = ops.cast(ops.rem(places, unit), F32) / unit
+            x = interpolation.blend(
+                x, axis, interpolation.linear_taps(places / unit, (places + (unit - 1)) / unit, share)
+            )
     return x
 
 
@@ -90,16 +87,6 @@ def resize(
     return _resized(x, sizes, sampling_mode, nearest)
 
 
-def _reflected(at: Value, extent: Dim, padding: str) -> Value:
-    """The pixel that stands for a position, which may be outside the image."""
-    if padding in ("constant", "border"):
-        return recipes.clamp(at, 0, extent - 1)
-    repeats_edge = int(padding == "symmetric")
-    period = dims.maximum(2 * (extent - 1 + repeats_edge), 1)
-    at = recipes.floor_mod(at, ops.scalar(period, I64))
-    return ops.minimum(at, period - repeats_edge - at)
-
-
 @rule("resample")
 def resample(
     x: Value,
@@ -115,27 +102,24 @@ def resample(
     only("padding_mode", padding_mode, "constant", "border", "reflection", "symmetric")
     only("coordinates_mode", coordinates_mode, "unnormalized", "normalized_minus_one_to_one", "normalized_zero_to_one")
 
-    def neighbours(at: Value, extent: Dim) -> list[tuple[Value, Value]]:
-        """The pixels along one axis that contribute to each place, with their shares."""
+    def place(at: Value, extent: Dim) -> Value:
         at = (at + 1) / 2 if coordinates_mode == "normalized_minus_one_to_one" else at
-        if coordinates_mode != "unnormalized":
-            at = at * (extent - 1) if align_corners else at * extent - 0.5
-        if sampling_mode == "nearest":
-            return [(ops.cast(ops.round(at), I64), ops.scalar(1, F32))]
-        below = ops.floor(at)
-        return [(ops.cast(below, I64), 1 - (at - below)), (ops.cast(below, I64) + 1, at - below)]
+        return at if coordinates_mode == "unnormalized" else at * (extent - 1) if align_corners else at * extent - 0.5
 
-    across, down = ops.split(ops.cast(coordinates, F32), -1, [1, 1])
-    pixels, extents = ops.move_axis(x, 1, -1), x.shape[2:]
-    batch = ops.positions(coordinates.shape[:-1], 0)
-    total: Any = 0
-    for (row, high), (column, wide) in itertools.product(*map(neighbours, (down, across), extents)):
-        inside = [_reflected(at, extent, padding_mode) for at, extent in zip((row, column), extents)]
-        found = ops.gather(pixels, [batch, *(ops.squeeze(at, -1) for at in inside)])
-        if padding_mode == "constant":
-            found = ops.select(ops.equal(row, inside[0]) & ops.equal(column, inside[1]), found, padding_value)
-        total = total + found * ops.cast(high * wide, x.dtype)
-    return ops.move_axis(total, -1, 1)
+    def confine(at: Value, extent: Dim) -> Value:
+        if padding_mode in ("constant", "border"):
+            return at if padding_mode == "constant" else ops.clip(at, 0, extent - 1)
+        repeats_edge = int(padding_mode == "symmetric")
+        period = dims.maximum(2 * (extent - 1 + repeats_edge), 1)
+        at = common.floor_mod(at, ops.scalar(period, F32))
+        return ops.minimum(at, period - repeats_edge - at)
+
+    columns = ops.split(ops.cast(coordinates, F32), -1, [1, 1])[::-1]
+    places = [place(ops.squeeze(column, -1), extent) for column, extent in zip(columns, x.shape[2:])]
+    image, batch = ops.move_axis(x, 1, -1), ops.positions(coordinates.shape[:-1], 0)
+    filter = interpolation.LINEAR if sampling_mode == "bilinear" else None
+    first, *rest = interpolation.sample(image, batch, places, filter, confine, padding_value)
+    return ops.move_axis(sum(rest, first), -1, 1)
 
 
 @rule("affine")
@@ -183,13 +167,11 @@ def non_maximum_suppression(
         return [*map(ops.swap_axes, rows), places]
     total = boxes.shape[1]
     best, order = ops.top_k(ops.reduce(scores, "max", 2), total, 1, largest=True)
-    centres, sides = ops.split(ops.cast(recipes.gather_batched(boxes, order, 1, 1), F32), 2, [2, 2])
+    centres, sides = ops.split(ops.cast(common.gather_batched(boxes, order, 1, 1), F32), 2, [2, 2])
     corners = ops.concat([centres - sides / 2, centres + sides / 2], 2)
     classes = ops.take_along(ops.arg_reduce(scores, "max", 2), order, 1) * int(per_class_suppression)
     ranks, count = ops.compact(ops.suppress(corners, classes, best >= score_threshold, iou_threshold, inclusive=False))
     places = ops.pad(ops.take_along(order, ranks, 1), [(0, 0), (0, max_boxes - total)])
     is_filled = ops.iota(max_boxes) < ops.unsqueeze(count, 1)
-    rows = [
-        ops.select(ops.unsqueeze(is_filled, 2), recipes.gather_batched(x, places, 1, 1), 0) for x in (boxes, scores)
-    ]
+    rows = [ops.select(ops.unsqueeze(is_filled, 2), common.gather_batched(x, places, 1, 1), 0) for x in (boxes, scores)]
     return [*rows, ops.cast(ops.select(is_filled, places, -1), I32), ops.cast(ops.minimum(count, max_boxes), I32)]

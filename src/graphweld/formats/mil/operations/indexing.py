@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from graphweld import ops
 from graphweld.errors import UnsupportedError
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.formats.mil.operations.table import rule
 from graphweld.formats.mil.sizes import elements, sizes_in
 from graphweld.formats.tables import choose
@@ -28,7 +28,7 @@ def _bound(at: Dim | Value | None, extent: Dim, step: int) -> Dim | None:
         return at
     if step < 0:
         raise UnsupportedError("a backward slice's bounds depend on data", remedy="Slice forwards, then reverse.")
-    return ops.define_size(recipes.clamp(ops.wrap_index(at, extent), 0, extent), extent)
+    return ops.define_size(ops.clip(ops.wrap_index(at, extent), 0, extent), extent)
 
 
 def _select(x: Value, axis: int, start: Dim | Value | None, stop: Dim | Value | None, step: int, single: bool) -> Value:
@@ -42,7 +42,7 @@ def _selections(
     begin: Value, end: Value, stride: list[int] | None, begin_mask: Mask, end_mask: Mask, squeeze_mask: Mask
 ) -> list[tuple[Dim | Value | None, Dim | Value | None, int, bool]]:
     """For each axis: the start, the stop, the step, and whether one element is taken."""
-    unset = [False] * recipes.fixed(begin.type.size)
+    unset = [False] * common.fixed(begin.type.size)
     starts, stops = (
         [None if is_open else at for at, is_open in zip(elements(bounds), mask or unset, strict=True)]
         for bounds, mask in ((begin, begin_mask), (end, end_mask))
@@ -102,7 +102,7 @@ def sliding_windows(x: Value, axis: int, size: int, stride: int = 1) -> Value:
 
 @rule("reverse_sequence")
 def reverse_sequence(x: Value, lengths: Value, seq_axis: int = 0, batch_axis: int = 0) -> Value:
-    return recipes.reverse_sequence(x, lengths, seq_axis, batch_axis)
+    return common.reverse_sequence(x, lengths, seq_axis, batch_axis)
 
 
 def _along(x: Value, indices: Value, axis: int) -> Value:
@@ -111,7 +111,7 @@ def _along(x: Value, indices: Value, axis: int) -> Value:
 
 @rule("gather")
 def gather(x: Value, indices: Value, axis: int = 0, batch_dims: int = 0, validate_indices: bool = False) -> Value:
-    return recipes.gather_batched(x, _along(x, indices, axis), axis, batch_dims)
+    return common.gather_batched(x, _along(x, indices, axis), axis, batch_dims)
 
 
 @rule("gather_along_axis")
@@ -121,8 +121,7 @@ def gather_along_axis(x: Value, indices: Value, axis: int = 0, validate_indices:
 
 @rule("gather_nd")
 def gather_nd(x: Value, indices: Value, batch_dims: int = 0, validate_indices: bool = False) -> Value:
-    batches = [ops.positions(indices.shape[:-1], axis) for axis in range(batch_dims)]
-    return ops.gather(x, [*batches, *recipes.coordinates(indices, x.shape[batch_dims:])])
+    return common.gather_nd(x, indices, batch_dims)
 
 
 _KINDS = {"update": "set", "add": "sum", "sub": "sum", "mul": "prod", "div": "prod", "max": "max", "min": "min"}
@@ -154,7 +153,7 @@ def scatter_along_axis(
 
 @rule("scatter_nd")
 def scatter_nd(data: Value, indices: Value, updates: Value, mode: str = "add", validate_indices: bool = False) -> Value:
-    return _scatter(data, recipes.coordinates(indices, data.shape), updates, mode)
+    return _scatter(data, common.coordinates(indices, data.shape), updates, mode)
 
 
 @rule("one_hot")
@@ -165,12 +164,11 @@ def one_hot(
     on_value: Value | None = None,
     off_value: Value | None = None,
 ) -> Value:
-    classes = ops.per_channel(ops.iota(*sizes_in(one_hot_vector_size)), indices.rank + 1, axis)
-    is_on = ops.equal(ops.cast(ops.unsqueeze(indices, axis), classes.dtype), classes)
+    (depth,) = sizes_in(one_hot_vector_size)
     on = on_value or ops.scalar(1, off_value.dtype if off_value else "int32")
-    return ops.select(is_on, on, off_value or 0)
+    return common.one_hot(indices, depth, axis, on, off_value or 0)
 
 
 @rule("non_zero")
 def non_zero(x: Value) -> Value:
-    return ops.cast(ops.stack(recipes.nonzero(x), 1), "int32")
+    return ops.cast(ops.stack(common.nonzero(x), 1), "int32")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from graphweld import ops
 from graphweld.errors import UnsupportedError
-from graphweld.formats import nonsmooth, recipes
+from graphweld.formats import common
 from graphweld.formats.mil.operations.table import rule
 from graphweld.formats.tables import only
 from graphweld.ir import Dim, Value
@@ -103,14 +103,14 @@ def conv_transpose(
         (n - 1) * stride + (size - 1) * gap + 1 - sum(pair) for n, size, stride, pair, gap in zip(x.shape[2:], *window)
     ]
     extra = [want - have for want, have in zip(output_shape[2:] if output_shape else natural, natural)]
-    return _biased(recipes.conv_transpose(x, ops.cast(weight, x.dtype), window, groups, extra), bias)
+    return _biased(common.conv_transpose(x, ops.cast(weight, x.dtype), window, groups, extra), bias)
 
 
 @rule("max_pool")
 def max_pool(
     x: Value, kernel_sizes: list[int], pad_type: str, strides: Sizes = None, pad: Sizes = None, ceil_mode: bool = False
 ) -> Value:
-    return recipes.pool(x, "max", _window(x, kernel_sizes, strides, pad_type, pad, None), ceil_mode)
+    return common.pool(x, "max", _window(x, kernel_sizes, strides, pad_type, pad, None), ceil_mode)
 
 
 @rule("avg_pool")
@@ -124,7 +124,7 @@ def avg_pool(
     exclude_padding_from_average: bool = False,
 ) -> Value:
     window = _window(x, kernel_sizes, strides, pad_type, pad, None)
-    return recipes.pool(x, "mean", window, ceil_mode, count_pads=not exclude_padding_from_average)
+    return common.pool(x, "mean", window, ceil_mode, count_pads=not exclude_padding_from_average)
 
 
 @rule("l2_pool")
@@ -133,7 +133,7 @@ def l2_pool(
     x: Value, kernel_sizes: list[int], pad_type: str, strides: Sizes = None, pad: Sizes = None, ceil_mode: bool = False
 ) -> Value:
     window = _window(x, kernel_sizes, strides, pad_type, pad, None)
-    return nonsmooth.root(ops.pool(x * x, "sum", *(recipes.with_overhang(x, window) if ceil_mode else window)))
+    return common.root(common.pool(x * x, "sum", window, ceil_mode))
 
 
 @rule("batch_norm")
@@ -168,5 +168,4 @@ def l2_norm(x: Value, epsilon: float = 1e-6) -> Value:
 @rule("local_response_norm")
 @rounded_once
 def local_response_norm(x: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Value:
-    squares = ops.pool(ops.move_axis(x * x, 1, -1), "sum", [size], [1], [(size // 2, (size - 1) // 2)], [1])
-    return x / ops.pow(k + alpha / size * ops.move_axis(squares, -1, 1), beta)
+    return common.local_response_norm(x, 1, (size // 2, (size - 1) // 2), alpha, beta, k)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphweld import ops
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.formats.mil.operations.table import rule
 from graphweld.formats.mil.sizes import sizes_in
 from graphweld.formats.reading import note
@@ -30,19 +30,19 @@ def _like(x: Value, *parameters: Value | None) -> Value:
 def uniform(shape: Value, low: Value | None = None, high: Value | None = None, seed: int = -1) -> Value:
     _disregard(seed)
     start, end = _wide(low, 0), _wide(high, 1)
-    return _like(recipes.uniform(sizes_in(shape), F32) * (end - start) + start, low, high)
+    return _like(common.uniform(sizes_in(shape), F32) * (end - start) + start, low, high)
 
 
 @rule("random_normal")
 def normal(shape: Value, mean: Value | None = None, stddev: Value | None = None, seed: int = -1) -> Value:
     _disregard(seed)
-    return _like(recipes.normal(sizes_in(shape), F32) * _wide(stddev, 1) + _wide(mean, 0), mean, stddev)
+    return _like(common.normal(sizes_in(shape), F32) * _wide(stddev, 1) + _wide(mean, 0), mean, stddev)
 
 
 @rule("random_bernoulli")
 def bernoulli(shape: Value, prob: Value | None = None, seed: int = -1) -> Value:
     _disregard(seed)
-    return _like(recipes.uniform(sizes_in(shape), F32) < _wide(prob, 0.5), prob)
+    return _like(common.uniform(sizes_in(shape), F32) < _wide(prob, 0.5), prob)
 
 
 @rule("random_categorical")
@@ -51,5 +51,5 @@ def categorical(x: Value, mode: str = "logits", size: int = 1, seed: int = -1) -
     only("mode", mode, "logits", "probs")
     _disregard(seed)
     logits = ops.unsqueeze(ops.cast(x, F32), -2)
-    noise = -ops.log(-ops.log(recipes.uniform((*x.shape[:-1], size, x.shape[-1]), F32)))
+    noise = -ops.log(-ops.log(common.uniform((*x.shape[:-1], size, x.shape[-1]), F32)))
     return _like(ops.arg_reduce((logits if mode == "logits" else ops.log(logits)) + noise, "max", -1), x)

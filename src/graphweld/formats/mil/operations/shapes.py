@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from graphweld import ops
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.formats.known import known, shape_tensor
 from graphweld.formats.mil.operations.table import rule
 from graphweld.formats.mil.sizes import sizes_in
@@ -100,7 +100,7 @@ def pad(x: Value, pad: list[Dim], mode: str = "constant", constant_val: float = 
     pads = [(0, 0)] * (x.rank - len(pad) // 2) + list[Any](zip(pad[::2], pad[1::2], strict=True))
     if mode == "constant":
         return ops.pad(x, pads, constant_val)
-    return recipes.pad_from_inside(x, pads, choose("mode", mode, {"reflect": True, "replicate": False}))
+    return common.pad_from_inside(x, pads, choose("mode", mode, {"reflect": True, "replicate": False}))
 
 
 @rule("crop")
@@ -112,22 +112,22 @@ def crop(x: Value, crop_height: list[int], crop_width: list[int]) -> Value:
 
 @rule("pixel_shuffle")
 def pixel_shuffle(x: Value, upscale_factor: int) -> Value:
-    return recipes.depth_to_space(x, upscale_factor, "CRD")
+    return common.depth_to_space(x, upscale_factor, "CRD")
 
 
 @rule("depth_to_space")
 def depth_to_space(x: Value, block_size: int) -> Value:
-    return recipes.depth_to_space(x, block_size, "DCR")
+    return common.depth_to_space(x, block_size, "DCR")
 
 
 @rule("pixel_unshuffle")
 def pixel_unshuffle(x: Value, downscale_factor: int) -> Value:
-    return recipes.space_to_depth(x, downscale_factor, "CRD")
+    return common.space_to_depth(x, downscale_factor, "CRD")
 
 
 @rule("space_to_depth")
 def space_to_depth(x: Value, block_size: int) -> Value:
-    return recipes.space_to_depth(x, block_size, "DCR")
+    return common.space_to_depth(x, block_size, "DCR")
 
 
 @rule("space_to_batch")
@@ -148,9 +148,8 @@ def batch_to_space(x: Value, block_shape: list[int], crops: list[list[int]]) -> 
 @rule("band_part")
 def band_part(x: Value, lower: int = -1, upper: int = -1) -> Value:
     """Keeps that many diagonals below and above the main one, or all of them for a negative count."""
-    diagonal = ops.positions(x.shape, x.rank - 1) - ops.positions(x.shape, x.rank - 2)
-    x = x if lower < 0 else ops.select(diagonal >= -lower, x, 0)
-    return x if upper < 0 else ops.select(diagonal <= upper, x, 0)
+    x = x if lower < 0 else common.triangle(x, -lower, upper=True)
+    return x if upper < 0 else common.triangle(x, upper, upper=False)
 
 
 @rule("fill")
@@ -172,6 +171,6 @@ def range_1d(start: Value, end: Value, step: Value) -> Value:
     if first is not None and stop is not None and stride is not None:
         if (first, stride) == (0, 1):
             return ops.cast(ops.iota(dims.maximum(stop.item(), 0)), start.dtype)
-        return recipes.arange(start, end, step, start.dtype)
-    count = ops.define_size(ops.maximum(-recipes.floor_divide(start - end, step), 0))
+        return common.arange(start, end, step, start.dtype)
+    count = ops.define_size(ops.maximum(-common.floor_divide(start - end, step), 0))
     return ops.cast(ops.iota(count), start.dtype) * step + start

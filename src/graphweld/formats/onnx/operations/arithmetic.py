@@ -9,13 +9,15 @@ from collections.abc import Callable
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats import elementary, nonsmooth, recipes
+from graphweld.formats import common
+from graphweld.formats.common import elementary
 from graphweld.formats.onnx.elementwise import BINARY, UNARY
 from graphweld.formats.onnx.operations.table import rule, rule_each
 from graphweld.formats.onnx.tensors import dtype_of
 from graphweld.formats.tables import choose
 from graphweld.ir import Value
 from graphweld.ir.types import BOOL, F64, FLOATS, U8
+from graphweld.ops import activations
 from graphweld.ops.activations import exp_sum_less_one
 from graphweld.ops.precision import rounded_once, working_type
 
@@ -34,15 +36,15 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     **{name: op for name, (op, _) in UNARY.items()},
     **{name: elementary.FUNCTIONS[name.lower()] for name in _ELEMENTARY},
     "Expm1": ops.expm1,
-    "HardSwish": rounded_once(lambda x: x * nonsmooth.saturate(x * (1 / 6) + 0.5, 1)),
+    "HardSwish": rounded_once(lambda x: x * activations.hard_sigmoid(x, 1 / 6, 0.5)),
     "IsNaN": lambda x: ops.not_equal(x, x),
     "Log": _log,
     "Log1p": ops.log1p,
-    "Mish": lambda x: x * ops.tanh(recipes.softplus(x)),
+    "Mish": lambda x: x * ops.tanh(activations.softplus(x)),
     "Reciprocal": lambda x: 1 / x,
-    "Sign": recipes.sign,
-    "Softplus": recipes.softplus,
-    "Softsign": lambda x: x / (1 + ops.abs(x)),
+    "Sign": common.sign,
+    "Softplus": activations.softplus,
+    "Softsign": activations.softsign,
 }
 
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
@@ -92,10 +94,10 @@ def power(X: Value, Y: Value) -> Value:
 def mod(A: Value, B: Value, fmod: int = 0) -> Value:
     if fmod:
         return ops.rem(A, B)
-    rest = recipes.floor_mod(A, B)
+    rest = common.floor_mod(A, B)
     if A.dtype not in FLOATS:
         return rest
-    return ops.select(ops.equal(rest, 0), recipes.sign(B) * 0, rest)  # a zero has the divisor's sign too
+    return ops.select(ops.equal(rest, 0), common.sign(B) * 0, rest)  # a zero has the divisor's sign too
 
 
 @rule("BitShift")
@@ -111,7 +113,7 @@ def where(condition: Value, X: Value, Y: Value) -> Value:
     if not (test and softmax and test.inputs == (Y, Y)):
         return result
     twin = ops.safe_softmax(softmax.inputs[0], axis=softmax.attrs["axis"])
-    return nonsmooth.differentiated_as(result, ops.select(condition, X, twin))
+    return ops.differentiated_as(result, ops.select(condition, X, twin))
 
 
 @rule("IsInf")
@@ -121,7 +123,7 @@ def is_inf(X: Value, detect_negative: int = 1, detect_positive: int = 1) -> Valu
 
 @rule("Clip")
 def clip(input: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
-    return nonsmooth.clamp(input, min, max)
+    return ops.clip(input, min, max)
 
 
 @rule("Cast")
@@ -149,44 +151,26 @@ def gelu(X: Value, approximate: str = "none") -> Value:
     return rounded_once(lambda x: 0.5 * x * ops.erfc(x * -math.sqrt(0.5)))(X)
 
 
-@rule("LeakyRelu")
-@rounded_once
-def leaky_relu(X: Value, alpha: float = 0.01) -> Value:
-    return ops.select(X > 0, X, X * alpha)
+rule("Elu")(rounded_once(activations.elu))
+rule("HardSigmoid")(rounded_once(activations.hard_sigmoid))
+rule("LeakyRelu")(rounded_once(activations.leaky_relu))
+rule("ThresholdedRelu")(rounded_once(activations.thresholded_relu))
 
 
 @rule("PRelu")
 def parametric_relu(x: Value, slope: Value, *, opset: int) -> Value:
     if opset < 7 and slope.rank == 1 < x.rank:  # before ONNX broadcast as NumPy does, these were one for each channel
         slope = ops.per_channel(slope, x.rank)
-    return ops.select(x > 0, x, x * slope)
-
-
-@rule("ThresholdedRelu")
-@rounded_once
-def thresholded_relu(X: Value, alpha: float = 1.0) -> Value:
-    return ops.select(alpha < X, X, 0)
-
-
-@rule("Elu")
-@rounded_once
-def elu(X: Value, alpha: float = 1.0) -> Value:
-    return ops.select(X > 0, X, ops.expm1(nonsmooth.clamp(X, None, 0)) * alpha)  # an overflow would spoil the slope
+    return activations.leaky_relu(x, slope)
 
 
 @rule("Selu")
 @rounded_once
 def selu(X: Value, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Value:
-    return elu(X, alpha) * gamma
+    return activations.elu(X, alpha) * gamma
 
 
 @rule("Celu")
 @rounded_once
 def celu(X: Value, alpha: float = 1.0) -> Value:
     return ops.select(X < 0, ops.expm1(ops.minimum(X, 0) / alpha) * alpha, X)
-
-
-@rule("HardSigmoid")
-@rounded_once
-def hard_sigmoid(X: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return nonsmooth.saturate(X * alpha + beta, 1)

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.formats.onnx.operations.fused import flag, plus
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.tensors import CODES
@@ -250,7 +250,7 @@ def rotary_embedding(
     if rotary_embedding_dim not in (0, turned):
         problem = f"rotary_embedding_dim={rotary_embedding_dim} with the cache {cos_cache.type} is not supported"
         raise UnsupportedError(problem, remedy=f"Give the caches {rotary_embedding_dim // 2} columns.")
-    x = input if input.rank == 4 else _heads(input, num_heads or recipes.fixed(input.shape[2] // turned))
+    x = input if input.rank == 4 else _heads(input, num_heads or common.fixed(input.shape[2] // turned))
     if position_ids.rank < 2:
         position_ids = ops.reshape(position_ids, (1, 1)) + ops.iota(x.shape[2])
     result = _rotated(x, position_ids, cos_cache, sin_cache, interleaved=flag("interleaved", interleaved))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphweld import ops
-from graphweld.formats.onnx.operations.indexing import non_zero
+from graphweld.formats import common
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.ir import Value
 from graphweld.ir.types import I64
@@ -28,5 +28,5 @@ def non_max_suppression(
     threshold = 0.0 if iou_threshold is None else ops.reshape(iou_threshold, ())
     kept = ops.suppress(candidates, ops.full(rows, 0, I64), valid, threshold, inclusive=False)
     kept &= ops.cumulate(ops.cast(kept, I64), "sum", 1) <= (max_output_boxes_per_class or 0)
-    image, kind, rank = (ops.squeeze(x, 0) for x in ops.split(non_zero(ops.reshape(kept, scores.shape)), 0, [1] * 3))
+    image, kind, rank = common.nonzero(ops.reshape(kept, scores.shape))
     return ops.stack([image, kind, ops.gather(order, [image, kind, rank])], 1)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
+from graphweld.formats.common import fixed
 from graphweld.formats.onnx.operations.layers import layer_normalization, rms_normalization
 from graphweld.formats.onnx.operations.quantization import dequantize, integer_matmul, quantize, quantize_dynamically
 from graphweld.formats.onnx.operations.table import rule, rule_each
-from graphweld.formats.recipes import fixed
 from graphweld.formats.tables import choose, only
 from graphweld.ir import Value
 from graphweld.ir.types import F32, I32, U8

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from graphweld import ops
 from graphweld.errors import GraphError
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.formats.einsum import einsum as contract
 from graphweld.formats.onnx.operations.shapes import flatten
 from graphweld.formats.onnx.operations.table import rule, rule_each
@@ -196,9 +196,8 @@ def lp_normalization(input: Value, axis: int = -1, p: int = 2) -> Value:
 
 @rule("LRN")
 def local_response(X: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
-    x = widened(X)
-    squares = ops.pool(ops.move_axis(x * x, 1, -1), "sum", [recipes.fixed(size)], pads=[((size - 1) // 2, size // 2)])
-    return ops.cast(x / ops.pow(ops.move_axis(squares, -1, 1) * (alpha / size) + bias, beta), X.dtype)
+    pads = (size - 1) // 2, size // 2
+    return ops.cast(common.local_response_norm(widened(X), 1, pads, alpha, beta, bias), X.dtype)
 
 
 @rule("Dropout")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.tensors import CODES, dtype_of
 from graphweld.ir import Dim, Value
@@ -10,12 +10,12 @@ from graphweld.ir import Dim, Value
 
 @rule("RandomUniform")
 def uniform(shape: list[Dim], dtype: int = 1, high: float = 1.0, low: float = 0.0) -> Value:
-    return recipes.uniform(shape, dtype_of(dtype)) * (high - low) + low
+    return common.uniform(shape, dtype_of(dtype)) * (high - low) + low
 
 
 @rule("RandomNormal")
 def normal(shape: list[Dim], dtype: int = 1, mean: float = 0.0, scale: float = 1.0) -> Value:
-    return recipes.normal(shape, dtype_of(dtype)) * scale + mean
+    return common.normal(shape, dtype_of(dtype)) * scale + mean
 
 
 @rule("RandomUniformLike")

@@ -7,7 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats import elementary, nonsmooth
+from graphweld.formats import common
+from graphweld.formats.common import elementary
 from graphweld.formats.onnx.operations.table import rule_each
 from graphweld.ir import Value
 from graphweld.ir.types import F64, FLOATS
@@ -28,7 +29,7 @@ def _real(x: Value) -> Value:
 
 _REDUCTIONS: dict[str, Callable[[Value, Axes], Value]] = {
     "ReduceL1": lambda x, axes: _sum(ops.abs(x), axes),
-    "ReduceL2": lambda x, axes: nonsmooth.root(_sum(_real(x) * _real(x), axes)),
+    "ReduceL2": lambda x, axes: common.root(_sum(_real(x) * _real(x), axes)),
     "ReduceLogSum": lambda x, axes: ops.log(_sum(_real(x), axes)),
     "ReduceLogSumExp": lambda x, axes: elementary.log_sum_exp(_real(x), axes, True),
     "ReduceMax": lambda x, axes: ops.reduce(x, "max", axes, True),

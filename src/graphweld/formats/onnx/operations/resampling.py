@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats import recipes
-from graphweld.formats.interpolation import LINEAR, Filter, cubic, grid_sample, sample
+from graphweld.formats import common
+from graphweld.formats.common import scaled_size
+from graphweld.formats.common.interpolation import LINEAR, cubic, grid_sample, interpolate, pixels_at, sample
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.operations.windows import Ints, conv, filter_sizes, window_of
 from graphweld.formats.onnx.sizes import sizes as sizes_of
-from graphweld.formats.scaling import scaled_size
 from graphweld.formats.tables import Raw, as_python, choose, only
 from graphweld.ir import Dim, DType, Value, dims
 from graphweld.ir.types import F32, F64, FLOATS, I64, extremes
@@ -60,26 +59,6 @@ def _all_equal(pairs: Sequence[tuple[Dim, Dim]]) -> Value:
     return functools.reduce(ops.bit_and, (ops.equal(ops.scalar(a, I64), b) for a, b in pairs))
 
 
-def _pixels(x: Value, axis: int, places: Value) -> Value:
-    return ops.take(x, ops.cast(recipes.clamp(places, 0, x.shape[axis] - 1), I64), axis)
-
-
-def _filtered(x: Value, axis: int, places: Value, filter: Filter, shrink: float, exclude_outside: bool) -> Value:
-    reach = math.ceil(filter.radius / shrink)
-    taps = [ops.floor(places) + offset for offset in range(1 - reach, reach + 1)]
-    weights = [filter.weight(ops.abs(tap - places) * shrink) for tap in taps]
-    if exclude_outside:
-        weights = [ops.select((tap >= 0) & (tap < x.shape[axis]), weight, 0) for tap, weight in zip(taps, weights)]
-    if exclude_outside or shrink < 1:
-        total = sum(weights[1:], weights[0])
-        weights = [weight / total for weight in weights]
-    shares = [ops.per_channel(ops.cast(weight, x.dtype), x.rank, axis) for weight in weights]
-    terms = [_pixels(x, axis, tap) * share for tap, share in zip(taps, shares)]
-    if shrink < 1:  # the outer taps lie beyond the filter at some places, where a NaN must not count
-        terms = [ops.select(ops.equal(share, 0), 0, term) for share, term in zip(shares, terms)]
-    return sum(terms[1:], terms[0])
-
-
 @rule("Resize")
 def resize(
     X: Value,
@@ -112,8 +91,8 @@ def resize(
         counts, factors = sizes_of(sizes), [None] * len(listed)
         policies = {"stretch": None, "not_larger": min, "not_smaller": max}
         if pick := choose("keep_aspect_ratio_policy", keep_aspect_ratio_policy, policies):
-            factor = float(pick(F32.type(recipes.fixed(new) / recipes.fixed(old)) for new, old in zip(counts, extents)))
-            counts = [int(float(F32.type(factor * recipes.fixed(old))) + 0.5) for old in extents]
+            factor = float(pick(F32.type(common.fixed(new) / common.fixed(old)) for new, old in zip(counts, extents)))
+            counts = [int(float(F32.type(factor * common.fixed(old))) + 0.5) for old in extents]
             factors = [factor] * len(listed)
     x = X if mode == "nearest" else widened(X) if X.dtype in FLOATS else ops.cast(X, F64)
     outside = []
@@ -127,10 +106,10 @@ def resize(
             places = ops.select(_all_equal(kept), ops.cast(ops.iota(count), places.dtype), places)
         if mode == "nearest":
             rounding = nearest_mode if opset >= 11 else "floor" if factor >= 1 else "ceil"
-            x = _pixels(x, axis, choose("nearest_mode", rounding, _ROUNDINGS)(places))
+            x = pixels_at(x, axis, choose("nearest_mode", rounding, _ROUNDINGS)(places))
         else:
-            shrink = min(factor or recipes.fixed(count) / recipes.fixed(extent), 1) if antialias else 1
-            x = _filtered(
+            shrink = min(factor or common.fixed(count) / common.fixed(extent), 1) if antialias else 1
+            x = interpolate(
                 x, axis, places, cubic(cubic_coeff_a) if mode == "cubic" else LINEAR, shrink, bool(exclude_outside)
             )
         outside += [ops.per_channel((places < 0) | (places > extent - 1), x.rank, axis)] if is_crop else []
@@ -141,7 +120,7 @@ def resize(
 
 def _narrowed(x: Value, like: Value) -> Value:
     is_rounded = x.dtype in FLOATS and like.dtype not in FLOATS
-    return ops.cast(recipes.clamp(ops.round(x), *extremes(like.dtype)) if is_rounded else x, like.dtype)
+    return ops.cast(ops.clip(ops.round(x), *extremes(like.dtype)) if is_rounded else x, like.dtype)
 
 
 @rule("Upsample")
@@ -175,7 +154,7 @@ def deformable_conv(
         regular = ops.positions(grid, 1 + at) * dilation + ops.positions(grid, 1 + count + at) * stride - before
         places.append(ops.cast(regular, X.dtype) + ops.squeeze(ops.narrow(shifts, 1 + count, at, 1), 1 + count))
     image = ops.move_axis(ops.reshape(X, (grid[0], X.shape[1] // offset_group, *X.shape[2:])), 1, -1)
-    first, *rest = sample(image, ops.positions(grid, 0), places, LINEAR, lambda x, _: x)
+    first, *rest = sample(image, ops.positions(grid, 0), places, LINEAR)
     patches = sum(rest, first) if mask is None else sum(rest, first) * ops.reshape(mask, (*grid, 1))
     depth = dims.product(W.shape[1:])
     columns = ops.reshape(ops.move_axis(patches, -1, 1), (batch, group * depth, *positions))
@@ -209,10 +188,10 @@ def roi_align(
             ops.per_channel(ops.cast(ops.iota(n), X.dtype), 5, at) for n, at in ((bins, axis), (most, axis + 2))
         )
         at, extent = start + bin * width + (step + 0.5) * width / samples, X.shape[axis + 1]
-        places.append(ops.select((at < -1) | (at > extent), -2, recipes.clamp(at, 0, extent - 1)))
+        places.append(ops.select((at < -1) | (at > extent), -2, ops.clip(at, 0, extent - 1)))
         counted, total = counted & (step < samples), total * samples
     batch = ops.per_channel(batch_indices, 5, 0)
-    first, *rest = sample(ops.move_axis(X, 1, -1), batch, places, LINEAR, lambda x, _: x)
+    first, *rest = sample(ops.move_axis(X, 1, -1), batch, places, LINEAR)
     counted, total = ops.unsqueeze(counted, -1), ops.unsqueeze(total, -1)
     if mode == "max":  # of the weighted corners, as ONNX defines it
         values = ops.select(counted, functools.reduce(ops.maximum, rest, first), -np.inf)

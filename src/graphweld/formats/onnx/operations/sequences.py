@@ -8,7 +8,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.formats.known import known
 from graphweld.formats.onnx.operations.table import Subgraph, rule
 from graphweld.formats.onnx.sizes import sizes
@@ -32,7 +32,7 @@ class Rows(Sequence[Value]):
     stacked: Value
 
     def __len__(self) -> int:
-        return recipes.fixed(self.stacked.shape[0])
+        return common.fixed(self.stacked.shape[0])
 
     def __getitem__(self, at: Any) -> Any:
         if isinstance(at, slice):
@@ -99,8 +99,8 @@ def concat_from_sequence(sequence: Sequence[Value], axis: int, new_axis: int = 0
 def split_to_sequence(input: Value, split: Value | None = None, axis: int = 0, keepdims: int = 1) -> list[Value]:
     if split is not None and split.rank:
         return ops.split(input, axis, sizes(split))
-    each = 1 if split is None else recipes.fixed(sizes(split)[0])
-    parts = [ops.slice_range(input, axis, at, at + each) for at in range(0, recipes.fixed(input.shape[axis]), each)]
+    each = 1 if split is None else common.fixed(sizes(split)[0])
+    parts = [ops.slice_range(input, axis, at, at + each) for at in range(0, common.fixed(input.shape[axis]), each)]
     return parts if keepdims or split is not None else [ops.squeeze(part, axis) for part in parts]
 
 

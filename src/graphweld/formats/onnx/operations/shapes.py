@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from graphweld import ops
 from graphweld.errors import GraphError
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.formats.known import known, shape_tensor
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.sizes import as_size, elements, sizes, vector
@@ -188,7 +186,7 @@ def _slice_by_data(data: Value, axis: int, start: Any, end: Any, step: int) -> V
 
     def place(bound: Any, low: int) -> Value:
         index = ops.wrap_index(bound if isinstance(bound, Value) else ops.scalar(bound, I64), extent)
-        return recipes.clamp(index, low, extent - (step < 0))
+        return ops.clip(index, low, extent - (step < 0))
 
     first = place(start, 0)
     span = place(end, 0) - first if step > 0 else first - place(end, -1)
@@ -247,26 +245,24 @@ def pad(
             continue
         if mode == "edge" or (mode == "reflect" and dims.proves(extent - 1 - dims.maximum(before, after))):
             one_axis = [(before, after) if at == axis else (0, 0) for at in range(data.rank)]
-            data = recipes.pad_from_inside(data, one_axis, mode == "reflect")
+            data = common.pad_from_inside(data, one_axis, mode == "reflect")
             continue
         period = ops.scalar(dims.maximum(extent if mode == "wrap" else 2 * extent - 2, 1), I64)
-        place = recipes.floor_mod(ops.iota(before + extent + after) - before, period)
+        place = common.floor_mod(ops.iota(before + extent + after) - before, period)
         data = ops.take(data, place if mode == "wrap" else ops.minimum(place, period - place), axis)
     return data
 
 
 @rule("DepthToSpace")
 def depth_to_space(input: Value, blocksize: int, mode: str = "DCR") -> Value:
-    return recipes.depth_to_space(input, blocksize, mode)
+    return common.depth_to_space(input, blocksize, mode)
 
 
 @rule("SpaceToDepth")
 def space_to_depth(input: Value, blocksize: int, mode: str = "DCR") -> Value:
-    return recipes.space_to_depth(input, blocksize, mode)
+    return common.space_to_depth(input, blocksize, mode)
 
 
 @rule("Trilu")
 def trilu(input: Value, k: Value | None = None, upper: int = 1) -> Value:
-    offset = ops.positions(input.shape, -1) - ops.positions(input.shape, -2)
-    diagonal = ops.constant(np.int64(0)) if k is None else ops.reshape(k, ())
-    return ops.select(offset >= diagonal if upper else offset <= diagonal, input, 0)
+    return common.triangle(input, 0 if k is None else ops.reshape(k, ()), bool(upper))

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
-from graphweld.formats import nonsmooth, recipes
+from graphweld.formats import common
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.tables import only
 from graphweld.ir import Dim, DType, Value, dims
@@ -97,7 +97,7 @@ def conv_transpose(
             before = dims.maximum(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2, 0)
             crops.append((before, total - before))
         window = window._replace(pads=tuple(crops))
-    return biased(recipes.conv_transpose(X, W, window, group, extra), B)
+    return biased(common.conv_transpose(X, W, window, group, extra), B)
 
 
 def _fitted(x: Value, window: Window, ceil_mode: int) -> Window:
@@ -129,13 +129,13 @@ def average_pool(
     window = _fitted(X, window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations), ceil_mode)
     if count_include_pad and window.sizes != tuple(kernel_shape):  # ONNX Runtime's divisor depends on the opset
         raise UnsupportedError(f"{X.type} is smaller than the window that pools it", remedy="Use a larger input.")
-    if ceil_mode and count_include_pad and max(window.dilations) > 1 and recipes.with_overhang(X, window) != window:
+    if ceil_mode and count_include_pad and max(window.dilations) > 1 and common.with_overhang(X, window) != window:
         raise UnsupportedError(
             "a dilated AveragePool that overhangs with count_include_pad is not supported: ONNX's reference counts the "
             "overhang, and ONNX Runtime does not",
             remedy="Turn ceil_mode off, and pad the end if it should count.",
         )
-    return recipes.pool(X, "mean", window, bool(ceil_mode), bool(count_include_pad))
+    return common.pool(X, "mean", window, bool(ceil_mode), bool(count_include_pad))
 
 
 @rule("LpPool")
@@ -150,8 +150,7 @@ def lp_pool(
     strides: Ints = None,
 ) -> Value:
     window = _fitted(X, window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations), ceil_mode)
-    window = recipes.with_overhang(X, window) if ceil_mode else window
-    return nonsmooth.root(ops.pool(ops.pow(ops.abs(X), p), "sum", *window), p)
+    return common.root(common.pool(ops.pow(ops.abs(X), p), "sum", window, bool(ceil_mode)), p)
 
 
 @rule("MaxPool")
@@ -168,7 +167,7 @@ def max_pool(
     outputs: int,
 ) -> tuple[Value, ...]:
     window = _fitted(X, window_of(X.shape[2:], kernel_shape, auto_pad, pads, strides, dilations), ceil_mode)
-    window = recipes.with_overhang(X, window) if ceil_mode else window
+    window = common.with_overhang(X, window) if ceil_mode else window
     peaks = ops.pool(X, "max", *window)
     if outputs == 1:
         return (peaks,)
@@ -238,4 +237,4 @@ def global_max_pool(X: Value) -> Value:
 
 @rule("GlobalLpPool")
 def global_lp_pool(X: Value, p: int = 2) -> Value:
-    return nonsmooth.root(ops.reduce(ops.pow(ops.abs(X), p), "sum", range(2, X.rank), True), p)
+    return common.root(ops.reduce(ops.pow(ops.abs(X), p), "sum", range(2, X.rank), True), p)

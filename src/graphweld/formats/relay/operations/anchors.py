@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.formats.relay.operations.table import rule
 from graphweld.formats.relay.operations.vision import blanked, leading, pick
 from graphweld.ir import Value
@@ -24,7 +24,7 @@ def multibox_prior(
     clip: bool = False,
 ) -> Value:
     """Around each pixel: a square of each size, then the first size in each further ratio."""
-    height, width = map(recipes.fixed, data.shape[2:])
+    height, width = map(common.fixed, data.shape[2:])
     rows, columns = (
         (np.arange(count) + offset) * (step if step > 0 else 1 / count)
         for count, step, offset in zip((height, width), steps, offsets, strict=True)
@@ -56,6 +56,6 @@ def multibox_transform_loc(
     )
     centres, halves = shift * (far - near) + (near + far) / 2, ops.exp(growth) * (far - near) / 2
     boxes = ops.concat([centres - halves, centres + halves], 2)
-    rows = ops.concat([ops.stack([kinds, best], 2), recipes.clamp(boxes, 0, 1) if clip else boxes], 2)
+    rows = ops.concat([ops.stack([kinds, best], 2), ops.clip(boxes, 0, 1) if clip else boxes], 2)
     places, found = ops.compact(best >= threshold)
     return blanked(pick(rows, places), leading(found, count)), ops.cast(found, "int32")

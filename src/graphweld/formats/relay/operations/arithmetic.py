@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from graphweld import ops
-from graphweld.formats import elementary, nonsmooth, recipes
+from graphweld.formats import common
+from graphweld.formats.common import elementary
 from graphweld.formats.einsum import einsum as contract
 from graphweld.formats.relay.elementwise import BINARY, UNARY
 from graphweld.formats.relay.operations.table import rule
@@ -30,7 +31,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "logical_not": ops.bit_not,
     "bitwise_not": ops.bit_not,
     "round": round_away,
-    "sign": recipes.sign,
+    "sign": common.sign,
     "rsqrt": lambda x: 1 / ops.sqrt(x),
     **{name: function for name, function in elementary.FUNCTIONS.items() if name != "exp2"},
     **{f"fast_{op.name}": op for op in (ops.exp, ops.erf, ops.tanh)},
@@ -49,8 +50,8 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
         for name in ("and", "or", "xor")
     },
     "divide": ops.div,
-    "floor_divide": recipes.floor_divide,
-    "floor_mod": recipes.floor_mod,
+    "floor_divide": common.floor_divide,
+    "floor_mod": common.floor_mod,
     "greater": operator.gt,
     "greater_equal": operator.ge,
     "cast_like": lambda x, like: ops.cast(x, like.dtype),
@@ -164,7 +165,7 @@ def clip(data: Value, a_min: float, a_max: float) -> Value:
     if data.dtype not in FLOATS:
         low, high = extremes(data.dtype)
         a_min, a_max = (int(min(max(bound, low), high)) for bound in (a_min, a_max))
-    return nonsmooth.clamp(data, a_min, a_max)
+    return ops.clip(data, a_min, a_max)
 
 
 @rule("where")

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats import interpolation, recipes
+from graphweld.formats import common
+from graphweld.formats.common import interpolation
 from graphweld.formats.relay.operations.shapes import layout_transform
 from graphweld.formats.relay.operations.table import OPERATIONS, rule
 from graphweld.formats.tables import Raw, choose, only
 from graphweld.ir import Array, Value, dims
 from graphweld.ir.types import F32, FLOATS
+from graphweld.ops.precision import working_type
 
 _IS_NEAREST = {"nearest_neighbor": True, "linear": False, "bilinear": False, "trilinear": False}
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
@@ -27,7 +28,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 
 def _places(extent: dims.Dim, count: int, mode: str) -> Array:
     """Where `count` samples fall along an axis, rounded to float32 at the same steps as in TVM."""
-    at, old = np.arange(count, dtype=F32), F32.type(recipes.fixed(extent))
+    at, old = np.arange(count, dtype=F32), F32.type(common.fixed(extent))
     scale = old / max(count, 1)
     places = {
         "half_pixel": (at + 0.5) * scale - 0.5,
@@ -39,18 +40,13 @@ def _places(extent: dims.Dim, count: int, mode: str) -> Array:
     return choose("coordinate_transformation_mode", mode, places)
 
 
-def _cubic(x: Value, axis: int, places: Array, alpha: float, exclude_outside: bool) -> Value:
-    taps, last = np.floor(places) + np.arange(-1, 3)[:, None], recipes.fixed(x.shape[axis]) - 1
-    d = np.abs(taps - places)
-    weights = np.where(d <= 1, ((alpha + 2) * d - (alpha + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * alpha)
-    if exclude_outside:
-        weights *= (taps >= 0) & (taps <= last)
-        weights /= weights.sum(0)
-    first, *rest = (
-        recipes.interpolate(x, axis, tap) * ops.per_channel(ops.constant(weight, x.dtype), x.rank, axis)
-        for tap, weight in zip(taps, weights)
-    )
-    return sum(rest, first)
+def _linear(x: Value, axis: int, places: Array) -> Value:
+    """Places outside read the edge, and whole ones only copy."""
+    places = np.clip(places, 0, common.fixed(x.shape[axis]) - 1)
+    below, above = (ops.constant(whole, "int64") for whole in (np.floor(places), np.ceil(places)))
+    if not (places % 1).any():
+        return ops.take(x, below, axis)
+    return interpolation.blend(x, axis, interpolation.linear_taps(below, above, ops.constant(places % 1, x.dtype)))
 
 
 @rule("image.resize")
@@ -77,11 +73,12 @@ def resize(
     for axis, count in zip(range(2, x.rank), size, strict=True):
         places = _places(x.shape[axis], count, mode)
         if method.endswith("cubic"):
-            x = _cubic(x, axis, places, cubic_alpha, cubic_exclude)
+            at, cubic = ops.constant(places, working_type(x.dtype)), interpolation.cubic(cubic_alpha)
+            x = interpolation.interpolate(x, axis, at, cubic, exclude_outside=cubic_exclude)
         elif choose("method", method, _IS_NEAREST):
-            x = recipes.interpolate(x, axis, choose("rounding_method", rounding, _ROUNDINGS)(places))
+            x = _linear(x, axis, choose("rounding_method", rounding, _ROUNDINGS)(places))
         else:
-            x = recipes.interpolate(x, axis, places)
+            x = _linear(x, axis, places)
     return layout_transform(ops.cast(x, out_dtype or data.dtype), plain, layout or plain)
 
 
@@ -136,15 +133,10 @@ def crop_and_resize(
         steps, last = ops.per_channel(ops.cast(ops.iota(count), boxes.dtype), 3, at + 1), extent - 1
         place = corners[at] * last + steps * ((corners[at + 2] - corners[at]) * last / max(count - 1, 1))
         is_inside &= (place >= 0) & (place <= last)
-        place = recipes.clamp(place, 0, last)
+        place = ops.clip(place, 0, last)
         place = ops.floor(place + 0.5) if choose("method", method, _IS_NEAREST) else place
-        share = place - ops.floor(place)
-        taps.append([(ops.floor(place), 1 - share), (ops.ceil(place), share)])
-    batch = ops.per_channel(box_indices, 3, 0)
-    first, *rest = (
-        ops.gather(image, [ops.cast(at, "int64") for at in (batch, y, x)]) * ops.unsqueeze(down * across, -1)
-        for (y, down), (x, across) in itertools.product(*taps)
-    )
+        taps.append(interpolation.linear_taps(ops.floor(place), ops.ceil(place), place - ops.floor(place)))
+    first, *rest = interpolation.corners(image, ops.per_channel(ops.cast(box_indices, "int64"), 3, 0), taps)
     result = ops.select(ops.unsqueeze(is_inside, -1), sum(rest, first), extrapolation_value)
     return layout_transform(ops.cast(result, out_dtype or data.dtype), "NHWC", layout)
 
@@ -169,13 +161,13 @@ def roi_align(
     mode: str = "avg",
 ) -> Value:
     """A region is a row (image, x1, y1, x2, y2). The sampling is that of ONNX's first RoiAlign."""
-    from graphweld.formats.onnx.operations import resampling
+    from graphweld.formats.onnx.operations.resampling import roi_align as onnx_roi_align
 
     only("mode", mode, "avg")
     images, corners = ops.split(rois, 1, [1, 4])
     regions = layout_transform(data, layout, "NCHW"), corners, ops.cast(ops.squeeze(images, 1), "int64")
     height, width = pooled_size
-    result = resampling.roi_align(*regions, None, mode, height, width, max(sample_ratio, 0), spatial_scale, opset=10)
+    result = onnx_roi_align(*regions, None, mode, height, width, max(sample_ratio, 0), spatial_scale, opset=10)
     return layout_transform(result, "NCHW", layout)
 
 
@@ -190,7 +182,7 @@ def upsampling(
     align_corners: bool = False,
 ) -> Value:
     scales = {"H": scale_h or scale, "W": scale_w or scale}
-    size = [round(recipes.fixed(data.shape[layout.index(axis)]) * factor) for axis, factor in scales.items()]
+    size = [round(common.fixed(data.shape[layout.index(axis)]) * factor) for axis, factor in scales.items()]
     return resize(data, size, None, layout, method, "align_corners" if align_corners else "asymmetric")
 
 
@@ -210,5 +202,5 @@ def upsampling3d(
     coordinate_transformation_mode: str = "half_pixel",
 ) -> Value:
     scales = zip("DHW", (scale_d, scale_h, scale_w))
-    size = [round(recipes.fixed(data.shape[layout.index(axis)]) * factor) for axis, factor in scales]
+    size = [round(common.fixed(data.shape[layout.index(axis)]) * factor) for axis, factor in scales]
     return resize(data, size, None, layout, method, coordinate_transformation_mode)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from graphweld import ops
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.formats.known import known, shape_tensor
 from graphweld.formats.printed_types import Printed
 from graphweld.formats.relay.operations import shapes
@@ -21,7 +21,7 @@ _COMBINING = {"update": "set", "add": "sum", "mul": "prod", "min": "min", "max":
 
 def _rows(x: Value) -> list[Value]:
     """The rows of `x`, which are often there from before they were stacked."""
-    count, joined = recipes.fixed(x.shape[0]), x.made_by(ops.concat)
+    count, joined = common.fixed(x.shape[0]), x.made_by(ops.concat)
     is_stack = joined and joined.attrs["axis"] == 0 and all(part.shape[0] == 1 for part in joined.inputs)
     rows = joined.inputs if joined and is_stack else ops.split(x, 0, [1] * count)
     return [ops.reshape(node.inputs[0] if (node := row.made_by(ops.reshape)) else row, x.shape[1:]) for row in rows]
@@ -33,10 +33,10 @@ def take(data: Value, indices: Value, axis: int | None = None, batch_dims: int =
     data, axis = (ops.reshape(data, [-1]), 0) if axis is None else (data, axis)
     extent, indices = data.shape[axis_of(axis, data.rank)], ops.cast(indices, I64)
     if mode == "clip":
-        indices = recipes.clamp(indices, 0, extent - 1)
+        indices = ops.clip(indices, 0, extent - 1)
     elif mode == "wrap":
-        indices = recipes.floor_mod(indices, ops.scalar(extent, I64))
-    return recipes.gather_batched(data, indices, axis, batch_dims)
+        indices = common.floor_mod(indices, ops.scalar(extent, I64))
+    return common.gather_batched(data, indices, axis, batch_dims)
 
 
 @rule("gather")
@@ -109,9 +109,7 @@ def searchsorted(sequence: Value, values: Value, right: bool = False, dtype: str
 @rule("unique")
 def unique(data: Value, sorted: bool = True, return_counts: bool = False) -> tuple[Value, ...]:
     """The values, their first places, each element's group, and how many there are. Zeros fill the rest."""
-    from graphweld.formats.onnx.operations import indexing  # slow to import, and seldom needed
-
-    values, *places = indexing.unique(data, None, sorted)
+    values, *places = common.unique(data, None, sorted)
     count = values.shape[0]
     values, firsts, groups, counts = (
         ops.pad(x, [(0, data.shape[0] - x.shape[0])]) for x in (values, *(ops.cast(x, I32) for x in places))
@@ -125,20 +123,18 @@ def sliding_window(data: Value, axis: int, window_shape: list[int], strides: lis
     """The axes from `axis` on become the windows' positions, and then the places in a window."""
     first = axis_of(axis, data.rank)
     for at, size, stride in zip(range(first, data.rank), window_shape, strides, strict=True):
-        data = recipes.sliding_windows(data, at, size, stride)
+        data = common.sliding_windows(data, at, size, stride)
     return data
 
 
 @rule("one_hot")
 def one_hot(indices: Value, on: Value, off: Value, depth: Dim, axis: int = -1, dtype: str = "float32") -> Value:
-    is_hot = ops.equal(ops.unsqueeze(ops.cast(indices, I64), -1), ops.iota(depth))
-    return ops.move_axis(ops.select(is_hot, ops.cast(on, dtype), ops.cast(off, dtype)), -1, axis)
+    return common.one_hot(indices, depth, axis, ops.cast(on, dtype), ops.cast(off, dtype))
 
 
 @rule("trilu")
 def trilu(data: Value, k: Value, upper: bool = True) -> Value:
-    above = ops.positions(data.shape, -1) - ops.positions(data.shape, -2) - ops.cast(k, I64)
-    return ops.select(above >= 0 if upper else above <= 0, data, 0)
+    return common.triangle(data, ops.cast(k, I64), upper)
 
 
 @rule("sequence_mask")
@@ -150,12 +146,12 @@ def sequence_mask(data: Value, valid_length: Value, mask_value: float = 0, axis:
 @rule("reverse_sequence")
 def reverse_sequence(data: Value, seq_lengths: Value, seq_axis: int = 1, batch_axis: int = 0) -> Value:
     lengths = ops.minimum(ops.cast(seq_lengths, I64), data.shape[seq_axis])
-    return recipes.reverse_sequence(data, lengths, seq_axis, batch_axis)
+    return common.reverse_sequence(data, lengths, seq_axis, batch_axis)
 
 
 @rule("argwhere")
 def argwhere(condition: Value) -> Value:
-    columns = recipes.nonzero(condition) if condition.rank > 1 else [recipes.flat_nonzero(condition)]
+    columns = common.nonzero(condition) if condition.rank > 1 else [common.flat_nonzero(condition)]
     return ops.cast(ops.stack(columns, 1), I32)
 
 
@@ -182,15 +178,15 @@ def dynamic_strided_slice(
         extent = data.shape[axis]
         if step == 1 and first is not None and first[at] == 0:
             whole = ops.select(stop < 0, extent, stop) if by_size else ops.wrap_index(stop, extent)
-            kept = stop if _is_within(stop, extent) else recipes.clamp(whole, 0, extent)
+            kept = stop if _is_within(stop, extent) else ops.clip(whole, 0, extent)
             data = ops.narrow(data, axis, 0, _size(kept, printed, axis, extent))
             continue
         limits = (0, extent) if step > 0 else (-1, extent - 1)
-        start = recipes.clamp(ops.wrap_index(start, extent), *limits)
+        start = ops.clip(ops.wrap_index(start, extent), *limits)
         stop = (
             ops.select(stop < 0, extent, start + ops.minimum(stop, extent)) if by_size else ops.wrap_index(stop, extent)
         )
-        span = (recipes.clamp(stop, *limits) - start) * (1 if step > 0 else -1)
+        span = (ops.clip(stop, *limits) - start) * (1 if step > 0 else -1)
         count = _size(ops.maximum(span + abs(step) - 1, 0) / abs(step), printed, axis, extent)
         data = ops.take(data, ops.iota(count) * step + start, axis)
     return data

@@ -7,13 +7,14 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.formats.reading import note
 from graphweld.formats.relay.operations.shapes import layout_transform
 from graphweld.formats.relay.operations.table import rule
 from graphweld.formats.tables import choose, only
 from graphweld.ir import Dim, DType, Value, dims
 from graphweld.ir.types import F64, FLOATS, as_dtype, extremes
+from graphweld.ops import activations
 from graphweld.ops.operands import axis_of
 from graphweld.ops.precision import rounded_once, with_any_parameters
 from graphweld.ops.windows import Window
@@ -57,7 +58,7 @@ def _conv_transpose(
     elif weight.shape[0] == weight.shape[1] and kernel_layout[0] not in "IO":
         note(f"the I of a transposed convolution's {kernel_layout} is taken for its input, as since TVM 0.9")
     extra = extra or [0] * len(window.sizes)
-    return recipes.conv_transpose(ops.cast(data, dtype), ops.cast(weight, dtype), window, groups, extra)
+    return common.conv_transpose(ops.cast(data, dtype), ops.cast(weight, dtype), window, groups, extra)
 
 
 def _add_convolution(names: Sequence[str], build: Callable[..., Value], plain: str, plain_kernel: str) -> None:
@@ -102,7 +103,7 @@ def _add_pools(space: str, name: str, kind: str) -> None:
     ) -> Value:
         window = _window(pool_size * (len(space) // len(pool_size)), strides, padding, dilation)
         data = layout_transform(data, layout, plain)
-        result = recipes.pool(data, kind, window, ceil_mode, count_include_pad)
+        result = common.pool(data, kind, window, ceil_mode, count_include_pad)
         if ceil_mode:  # unlike PyTorch, Relay keeps a last window that holds only padding
             counts = [
                 dims.ceil_div(extent + sum(pads) - (size - 1) * gap - 1, stride) + 1
@@ -118,9 +119,9 @@ def _add_pools(space: str, name: str, kind: str) -> None:
         sizes = output_size * (len(space) // len(output_size)) if output_size else data.shape[2:]
         if kind == "mean" and data.dtype not in FLOATS and set(sizes) != {1}:
             # A mean of means would round once for each axis. The nudge keeps a whole mean from falling just short.
-            result = ops.cast(recipes.adaptive_pool(ops.cast(data, F64), kind, sizes) * (1 + 2**-45), data.dtype)
+            result = ops.cast(common.adaptive_pool(ops.cast(data, F64), kind, sizes) * (1 + 2**-45), data.dtype)
         else:
-            result = recipes.adaptive_pool(data, kind, sizes)
+            result = common.adaptive_pool(data, kind, sizes)
         return layout_transform(result, plain, out_layout or layout)
 
     @rule(f"nn.global_{name}_pool{len(space)}d")
@@ -260,9 +261,7 @@ def group_norm(
 @rule("nn.lrn")
 @rounded_once
 def lrn(data: Value, size: int = 5, axis: int = 1, bias: float = 2, alpha: float = 1e-4, beta: float = 0.75) -> Value:
-    squares = ops.move_axis(data * data, axis, -1)
-    near = ops.pool(squares, "sum", [size], pads=[(size // 2, (size - 1) // 2)])
-    return data / ops.pow(bias + alpha / size * ops.move_axis(near, -1, axis), beta)
+    return common.local_response_norm(data, axis, (size // 2, (size - 1) // 2), alpha, beta, bias)
 
 
 @rule("nn.cross_entropy")
@@ -306,12 +305,12 @@ def log_softmax(data: Value, axis: int = -1) -> Value:
 
 @rule("nn.leaky_relu")
 def leaky_relu(data: Value, alpha: float = 0.25) -> Value:
-    return ops.select(data > 0, data, data * alpha)
+    return activations.leaky_relu(data, alpha)
 
 
 @rule("nn.prelu")
 def prelu(data: Value, alpha: Value, axis: int = 1) -> Value:
-    return ops.select(data > 0, data, data * ops.per_channel(alpha, data.rank, axis))
+    return activations.leaky_relu(data, ops.per_channel(alpha, data.rank, axis))
 
 
 @rule("nn.dropout", "nn.dropout_raw")

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from graphweld import ops
-from graphweld.formats import recipes
 from graphweld.formats.relay.operations.table import OPERATIONS, rule
 from graphweld.formats.tables import choose, only
 from graphweld.ir import Value
@@ -18,7 +17,7 @@ _Q = 31  # the fraction bits of a fixed-point multiplier
 
 
 def _saturated(x: Value, dtype: Any) -> Value:
-    return ops.cast(recipes.clamp(x, *extremes(as_dtype(dtype))), dtype)
+    return ops.cast(ops.clip(x, *extremes(as_dtype(dtype))), dtype)
 
 
 def _rounding_shift(product: Value, places: Any, ties_away: bool = False) -> Value:
@@ -29,7 +28,7 @@ def _rounding_shift(product: Value, places: Any, ties_away: bool = False) -> Val
 def _rescaled(x: Value, ratio: Value, ties_away: bool = False) -> Value:
     """`x` times a ratio that is rounded to 31 significant bits."""
     exponent = ops.floor(ops.log(ops.abs(ratio)) / math.log(2)) + 1
-    places = _Q - ops.cast(recipes.clamp(exponent, -_Q, _Q - 1), I64)
+    places = _Q - ops.cast(ops.clip(exponent, -_Q, _Q - 1), I64)
     multiplier = round_away(ratio * ops.cast(ops.shift_left(ops.scalar(1, I64), places), F64))
     return _rounding_shift(ops.cast(x, I64) * ops.cast(multiplier, I64), places, ties_away)
 
@@ -67,7 +66,7 @@ def simulated_quantize(
 ) -> Value:
     """What is left of `data` after quantising it. Kind 0 only marks a value."""
     only("rounding", rounding, "round")
-    return round_away(recipes.clamp(data / scale, low, high)) * scale if kind else data
+    return round_away(ops.clip(data / scale, low, high)) * scale if kind else data
 
 
 @rule("qnn.dequantize")
@@ -155,7 +154,7 @@ for _name in ("add", "subtract", "mul"):
 for _op in (ops.sqrt, ops.exp, ops.erf, ops.sigmoid, ops.tanh, ops.log, ops.abs):
     _add_unary(_op.name, _op)
 _add_unary("rsqrt", lambda x: 1 / ops.sqrt(x))
-_add_unary("hardswish", lambda x: x * recipes.clamp(x + 3, 0, 6) / 6)
+_add_unary("hardswish", lambda x: x * ops.clip(x + 3, 0, 6) / 6)
 
 
 @rule("qnn.avg_pool2d")

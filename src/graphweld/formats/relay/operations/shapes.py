@@ -8,7 +8,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError
-from graphweld.formats import recipes
+from graphweld.formats import common
 from graphweld.formats.known import known, shape_tensor
 from graphweld.formats.relay.operations.table import OPERATIONS, rule
 from graphweld.formats.tables import Raw, choose, only
@@ -184,7 +184,7 @@ def broadcast_to(data: Value, shape: list[Dim], dtype: str = "") -> Value:
 def pad(data: Value, pad_value: Value | float = 0, *, pad_width: list[list[int]], pad_mode: str = "constant") -> Value:
     if pad_mode == "constant":
         return ops.pad(data, pad_width, ops.cast(pad_value, data.dtype) if isinstance(pad_value, Value) else pad_value)
-    return recipes.pad_from_inside(data, pad_width, choose("pad_mode", pad_mode, {"reflect": True, "edge": False}))
+    return common.pad_from_inside(data, pad_width, choose("pad_mode", pad_mode, {"reflect": True, "edge": False}))
 
 
 @rule("nn.mirror_pad")
@@ -236,13 +236,13 @@ def _axes(layout: str) -> list[tuple[str, int]]:
 
 @rule("nn.depth_to_space")
 def depth_to_space(data: Value, block_size: int, layout: str = "NCHW", mode: str = "DCR") -> Value:
-    moved = recipes.depth_to_space(layout_transform(data, layout, "NCHW"), block_size, mode)
+    moved = common.depth_to_space(layout_transform(data, layout, "NCHW"), block_size, mode)
     return layout_transform(moved, "NCHW", layout)
 
 
 @rule("nn.space_to_depth")
 def space_to_depth(data: Value, block_size: int, layout: str = "NCHW", mode: str = "DCR") -> Value:
-    moved = recipes.space_to_depth(layout_transform(data, layout, "NCHW"), block_size, "DCR")
+    moved = common.space_to_depth(layout_transform(data, layout, "NCHW"), block_size, "DCR")
     return layout_transform(moved, "NCHW", layout)
 
 
@@ -304,7 +304,7 @@ def arange(
     if known(end) is None and (origin := known(first)) is not None and known(stride) == 1 and end.dtype in INTEGERS:
         count = ops.define_size(ops.maximum(end - origin.item(), 0))
         return ops.cast(ops.iota(count) + origin.item(), dtype)
-    return recipes.arange(first, end, stride, dtype)
+    return common.arange(first, end, stride, dtype)
 
 
 @rule("shape_of")

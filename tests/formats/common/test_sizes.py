@@ -8,7 +8,7 @@ import pytest
 
 import graphweld as gw
 from graphweld import ops
-from graphweld.formats.scaling import scaled_size
+from graphweld.formats.common import scaled_size
 from graphweld.ir import TensorType, symbol
 from graphweld.ir.types import F32, F64
 from tests.formats.onnx.peer import assert_agrees, model_of, peer, read

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 
 import graphweld as gw
 from graphweld import ops
-from graphweld.formats.elementary import FUNCTIONS
+from graphweld.formats.common.elementary import FUNCTIONS
 from tests.graphs import trace
 
 

@@ -1,4 +1,4 @@
-"""A size times a scale, rounded as the source's floats round it."""
+"""Sizes that must be fixed, and sizes that are scaled as the source's floats round them."""
 
 from __future__ import annotations
 
@@ -6,11 +6,19 @@ import math
 from fractions import Fraction
 
 from graphweld import ops
-from graphweld.errors import GraphError
+from graphweld.errors import GraphError, UnsupportedError
 from graphweld.ir import Builder, Dim, DType, Expr, current, dims
 from graphweld.ir.types import F32
 
 _FINEST = 1000  # a larger denominator would leave the products of sizes little room in a writer's 32 bits
+
+
+def fixed(size: Dim) -> int:
+    if not isinstance(size, int):
+        raise UnsupportedError(
+            f"this operation needs a fixed size, not {size}", remedy="Fix it with shapes= or --shape."
+        )
+    return size
 
 
 def scaled_size(extent: Dim, scale: float, dtype: DType) -> Dim:
