@@ -14,7 +14,7 @@ import numpy as np
 
 from graphweld.errors import GraphError
 from graphweld.ir import Array, Dim, DType, Node, Op, TensorType, Value, current
-from graphweld.ir.types import F16, F32, F64, I8, I16, I32, NARROW_FLOATS, NUMBERS, U8, U16
+from graphweld.ir.types import F16, F32, F64, I8, I16, I32, NARROW_FLOATS, NUMBERS, U8, U16, as_dtype
 from graphweld.ops.elementwise import cast
 from graphweld.ops.operands import common_dtype, same_size
 from graphweld.ops.samples import Sample, floats, ints
@@ -27,7 +27,10 @@ _OPERAND_TYPES = {I32: {I8, U8, I16, U16}, F32: NARROW_FLOATS}  # of each accumu
 
 def _emit(op: Op, a: Value, b: Value, accumulator: Any, **attrs: Any) -> Value:
     if accumulator is not None:
-        a, b = cast(a, accumulator), cast(b, accumulator)
+        if {a.dtype, b.dtype} <= _OPERAND_TYPES.get(as_dtype(accumulator), set()):
+            attrs["accumulator"] = as_dtype(accumulator)
+        else:
+            a, b = cast(a, accumulator), cast(b, accumulator)
     return current().emit(op, [a, b], **attrs)[0]
 
 

@@ -16,6 +16,7 @@ from functools import partial
 from graphweld import ops
 from graphweld.ir import Builder, Node, Region, TensorType, Value, current
 from graphweld.ir.copying import copy_node, inline
+from graphweld.ops.contractions import without_accumulator
 from graphweld.ops.precision import widened, working_type
 
 # Their results are elements of their operands, which need no second rounding.
@@ -51,6 +52,8 @@ def _visit(node: Node, inputs: Sequence[Value], *, strict: bool) -> Sequence[Val
         return [widened(ops.cast(inputs[0], node.output.dtype))]
     if op is ops.bitcast:
         return [widened(ops.bitcast(ops.cast(inputs[0], node.inputs[0].dtype), node.output.dtype))]
+    if op in (ops.matmul, ops.conv) and (product := without_accumulator(node, *inputs)):
+        return [product]  # no kernel takes narrow operands yet
     results: Sequence[Value]
     if op is ops.size_value:
         results = copy_node(node, [], dtype=working_type(node.output.dtype))

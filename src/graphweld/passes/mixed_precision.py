@@ -25,6 +25,7 @@ from graphweld.ir.copying import copy_node
 from graphweld.ir.types import F16, F32, FLOATS
 
 _MOVES_OF_FIRST = (ops.gather, ops.stop_gradient, ops.with_slopes)
+_FIXED_TYPES = (ops.bitcast, ops.size_value, ops.quantize, ops.dequantize)  # a scale may vanish in float16
 _MOVES = (ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.concat, ops.pad, *_MOVES_OF_FIRST)
 _FLEXIBLE = (ops.constant, ops.missing, ops.cast)  # they give either type at no cost
 _LARGEST = float(np.finfo(F16).max)
@@ -166,7 +167,7 @@ class _TypeAssignment:
     """Which float32 values stay float32."""
 
     def __init__(self, body: Region, kept: set[Node], writes: Sequence[Value]) -> None:
-        self.kept = kept | {node for node in body.walk() if node.op in (ops.bitcast, ops.size_value)}
+        self.kept = kept | {node for node in body.walk() if node.op in _FIXED_TYPES or "accumulator" in node.attrs}
         self.wide = set(body.params)
         self._uses: dict[Value, set[DType]] = defaultdict(set, {value: {F32} for value in writes})
         passages: list[_Passage] = []

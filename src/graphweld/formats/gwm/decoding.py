@@ -11,7 +11,7 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.errors import Error, GraphError, Origin, ReadError, UnsupportedError
-from graphweld.formats.gwm.operations import OPERATIONS, Attribute, Choice, Kind, Nullable
+from graphweld.formats.gwm.operations import OPERATIONS, WIDENING, Attribute, Choice, Kind, Nullable
 from graphweld.ir import Array, Builder, Dim, DType, Graph, Op, Region, TensorType, Value, current, dims, verify
 from graphweld.ir.types import BOOL, DTYPES, I64
 from graphweld.ops.windows import Window
@@ -75,7 +75,7 @@ class _Decoder:
         name = _typed(record["op"], str)
         if name not in OPERATIONS:
             raise UnsupportedError(f"this release has no stored operation {name!r:.60}", remedy="Upgrade graphweld.")
-        op, (roles, kinds) = Op.by_name[name], OPERATIONS[name]
+        op, (roles, kinds) = Op.by_name[name.removeprefix(WIDENING)], OPERATIONS[name]
         numbers = _typed(record["inputs"], list)
         absent = tuple(at for at, number in enumerate(numbers) if number is None)
         is_open = bool(roles) and roles[-1].endswith("...")

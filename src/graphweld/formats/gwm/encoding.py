@@ -12,7 +12,7 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.errors import Origin, UnsupportedError
-from graphweld.formats.gwm.operations import OPERATIONS, Attribute, Choice, Kind, Nullable
+from graphweld.formats.gwm.operations import OPERATIONS, WIDENING, Attribute, Choice, Kind, Nullable
 from graphweld.ir import Array, Builder, Dim, Graph, Node, Region, Value, dims
 from graphweld.ir.copying import inline
 from graphweld.ops.precision import widened
@@ -47,7 +47,7 @@ class Encoding:
             "origins": list(map(without_folder, self._origins)),
         }
         if graph.state:
-            initial = graph.weights
+            initial = graph.initial_state
             document["state"] = {name: self._array(initial[name]) for name in graph.state}
         self.text = json.dumps(document, separators=(",", ":")).encode()
 
@@ -98,13 +98,14 @@ class Encoding:
         inputs: list[int | None] = list(operands)
         for at in node.attrs.get("absent") or ():
             inputs.insert(at, None)
-        kinds = OPERATIONS[node.op.name].attributes
+        row = WIDENING + node.op.name if "accumulator" in node.attrs else node.op.name
+        kinds = OPERATIONS[row].attributes
         if extra := node.attrs.keys() - {"absent", *kinds}:
             problem = f"the attributes {sorted(extra)} of {node.op} cannot be stored"
             raise UnsupportedError(problem, where=origin, remedy="Ship the source.")
         attrs = {name: self._attribute(kind, node.attrs[name]) for name, kind in kinds.items()}
         place = self._origins.setdefault(origin, len(self._origins))
-        return {"op": node.op.name, "inputs": inputs, "attrs": attrs, "origin": place}
+        return {"op": row, "inputs": inputs, "attrs": attrs, "origin": place}
 
     def _attribute(self, kind: Attribute, value: Any) -> Any:
         match kind:

@@ -34,7 +34,7 @@ from graphweld.ops.operands import axes_of
 if TYPE_CHECKING:
     from graphweld.formats.onnx.writer import Writer
 
-OPSET, IR_VERSION = 20, 9
+OPSET = 20
 
 ONNX = Dialect("onnx", fold_limit=SHAPE_SIZED)
 row = ONNX.row

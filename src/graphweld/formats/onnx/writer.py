@@ -12,8 +12,8 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from graphweld import ops
 from graphweld.formats import stand_ins
-from graphweld.formats.onnx import recurrence  # noqa: F401  (it adds to the table)
-from graphweld.formats.onnx.emission import IR_VERSION, ONNX, OPSET
+from graphweld.formats.onnx import quantization, recurrence  # noqa: F401  (they add to the table)
+from graphweld.formats.onnx.emission import ONNX, OPSET
 from graphweld.formats.onnx.tensors import WEIGHT
 from graphweld.formats.writing import Names, Written, legalize, weight_name, writes_as_outputs
 from graphweld.formats.writing.emitter import Emitter, symbols_used
@@ -33,11 +33,10 @@ def write(graph: Graph, path: Path | None) -> Written:
     assert path is not None
     graph.require_complete()
     writer = Writer(legalize(writes_as_outputs(graph), ONNX))
+    main = writer.main()
+    opsets = [helper.make_opsetid("", writer.opset)]
     model = helper.make_model(
-        writer.main(),
-        opset_imports=[helper.make_opsetid("", OPSET)],
-        ir_version=IR_VERSION,
-        producer_name="graphweld",
+        main, opset_imports=opsets, ir_version=helper.find_min_ir_version_for(opsets), producer_name="graphweld"
     )
     helper.set_model_props(model, stand_ins.metadata(graph))
     beside = path.with_name(f"{path.name}.data")
@@ -86,6 +85,7 @@ class Writer(Emitter):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph, ONNX, Names(_safe))
+        self.opset = OPSET  # a row may raise it
         self.nodes: list[NodeProto] = []
         self.weights: dict[str, Array] = {}
 

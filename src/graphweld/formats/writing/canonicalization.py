@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graphweld import ops
+from graphweld.constants import evaluate, literal
 from graphweld.formats.writing.dialect import filling, sliced_axis
 from graphweld.ir import Dim, Node, Op, Region, Value, dims
 from graphweld.ir.copying import copy_node, rebuild
 from graphweld.ir.types import INTEGERS, NARROW_FLOATS
+from graphweld.ops.contractions import without_accumulator
 from graphweld.ops.precision import widened
 
 
@@ -111,6 +113,19 @@ def _scatter(node: Node, x: Value, updates: Value, *indices: Value) -> Value | N
     return ops.scatter(x, indices, updates) if node.attrs["kind"] == "append" else None
 
 
+def _unpack(node: Node, x: Value) -> Value | None:
+    """Packed integers are written a byte each, unless the bytes are themselves a named weight."""
+    source = x.made_by(ops.constant)
+    if source is None or source.attrs["name"] is not None:
+        return None
+    return ops.constant(evaluate(copy_node(node, [x])[0]))
+
+
+def _compressed_weight(node: Node, x: Value) -> Value:
+    """Unpacked integers keep their name. A dequantised weight is written as its parts, under theirs."""
+    return x if (array := literal(x)) is None else ops.constant(array, name=node.attrs["name"])
+
+
 _RULES: dict[Op, Callable[..., Value | None]] = {
     ops.reshape: _reshape,
     ops.broadcast: _broadcast,
@@ -120,4 +135,8 @@ _RULES: dict[Op, Callable[..., Value | None]] = {
     ops.slice: _slice,
     ops.gather: _gather,
     ops.scatter: _scatter,
+    ops.unpack: _unpack,
+    ops.compressed_weight: _compressed_weight,
+    ops.matmul: without_accumulator,
+    ops.conv: without_accumulator,
 }
