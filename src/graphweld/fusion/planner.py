@@ -14,6 +14,7 @@ from graphweld.fusion.faults import Fault
 from graphweld.fusion.formula import Store
 from graphweld.fusion.fuser import Fuser
 from graphweld.fusion.groups import Group
+from graphweld.fusion.in_place import InPlace, untransposed
 from graphweld.fusion.indices import axes_for, note_batches
 from graphweld.fusion.kinds import OPAQUE, captures, is_contraction, is_depthwise
 from graphweld.fusion.magnitudes import variable_sizes
@@ -33,6 +34,7 @@ def fuse(graph: Graph, choose_layouts: Callable[[Region], Mapping[Value, Layout]
     plan.sizes = variable_sizes(body)
     note_batches(plan.inputs)
     planner = _Planner(plan, choose_layouts(body))
+    planner.in_place.analyse(body)
     placements = planner.env.placements
     placements |= {param: new_placement(param.type, tensor=at) for at, param in enumerate(body.params)}
     targets = []
@@ -83,6 +85,7 @@ class _Planner:
         self.given_symbols = {name for type in plan.inputs for size in type.shape for name in dims.symbols(size)}
         self.env = Environment(layouts)
         self.fuser = Fuser(self.env)
+        self.in_place = InPlace()
         self._wanted: dict[Value, Placement] = {}  # where a region's results must end up
         self._counters: list[Dim] = []  # of the loops around this region
         self._depth = 0
@@ -95,7 +98,7 @@ class _Planner:
         fuser.steps, fuser.barrier = [], fuser.now()
         self._wanted |= zip(region.results, targets)
         updates = region.results[len(targets) :]
-        materialized = choose_materialized(region, updates)
+        materialized = choose_materialized(region, [*updates, *self.in_place.early_reads[region]])
         for node in region.nodes:
             env.captured.update(captures(node))
             if node.op in _OWN_RULES or (node.op is ops.concat and node.output in materialized):
@@ -105,7 +108,7 @@ class _Planner:
             elif node.output in materialized:
                 self._compute(node)
         for value, target in zip(region.results, targets):
-            if env.placements.get(value) != target:
+            if self._found_at(value) != target:
                 fuser.write(value, target)
         if pending := [
             (value, target) for value, target in zip(updates, written) if env.placements.get(value) != target
@@ -128,6 +131,16 @@ class _Planner:
         """Where the value must end up anyway, if that is contiguous along the right axis, or else a new buffer."""
         own, wanted = new_placement(value.type, self.env.layouts[value]), self._wanted.get(value)
         return wanted if wanted and all((a == 1) == (b == 1) for a, b in zip(wanted.strides, own.strides)) else own
+
+    def _found_at(self, value: Value) -> Placement | None:
+        """Where a materialized value, or a transpose of one, already is."""
+        base, axes = untransposed(value)
+        place = self.env.placements.get(base)
+        return place and place._replace(strides=tuple(place.strides[axis] for axis in axes))
+
+    def _overwritten(self, old: Value, new: Value) -> Placement | None:
+        """The place of an operand, if its new value may take that over."""
+        return self._found_at(old) if new in self.in_place.results else None
 
     def _add(self, step: Any, results: Mapping[Value, Placement] = {}, *, is_barrier: bool = False) -> None:
         self.fuser.steps.append(step)
@@ -190,9 +203,8 @@ class _Planner:
 
     def _scatter(self, node: Node) -> None:
         (x, updates, *indices), kind = node.inputs, node.attrs["kind"]
-        if kind == "append" and x.node is None and x in self.env.placements:
-            place = self.env.placements[x]
-        else:
+        place = self.env.placements.get(x) if kind == "append" and x.node is None else self._overwritten(x, node.output)
+        if place is None:
             self.fuser.write(x, place := self._place(node.output))
         if updates.type.size != 0:
             axes, index = axes_for(updates.shape)
@@ -273,20 +285,23 @@ class _Planner:
         self._loop(node, loop, node.inputs[1 : 1 + carried], total, total, total)
 
     def _loop(self, node: Node, loop: Loop, initial: Sequence[Value], count: Dim, row: Dim, total: Dim) -> None:
-        """A carried value has two places, and each step reads the one and writes the other, unless it appends."""
+        """A carried value has two places, and each step reads the one and writes the other, unless it is in place."""
         body, env = node.attrs["body"], self.env
-        pairs = [Buffer(value.dtype, 2 * value.type.size, is_pinned=True) for value in initial]
+        carried: list[tuple[Placement, Dim]] = []  # the first place of each, and how far off the second is
+        for at, (x, result) in enumerate(zip(initial, node.outputs)):
+            if x.node is None and x in env.placements and _only_appends(node, at):
+                carried.append((env.placements[x], 0))
+            elif result in self.in_place.carried:
+                carried.append((self._overwritten(x, result) or new_placement(x.type), 0))
+            else:
+                carried.append((Placement(Buffer(x.dtype, 2 * x.type.size), 0, dense_strides(x.shape)), x.type.size))
+            carried[-1][0].buffer.is_pinned = True
 
         def state(step: Dim) -> list[Placement]:
-            return [
-                env.placements[x]
-                if x.node is None and x in env.placements and _only_appends(node, at)
-                else Placement(pair, step % 2 * x.type.size, dense_strides(x.shape))
-                for at, (pair, x) in enumerate(zip(pairs, initial))
-            ]
+            return [place._replace(offset=place.offset + step % 2 * distance) for place, distance in carried]
 
         for value, target in zip(initial, state(0)):
-            if env.placements.get(value) != target:
+            if self._found_at(value) != target:
                 self.fuser.write(value, target)
         env.counters[body.params[0]] = row
         env.placements |= zip(body.params[1:], state(count))

@@ -165,8 +165,9 @@ class Tracer:
         for value, size in zip(indices, node.inputs[0].shape):
             term = self.read(value, index[:rank], guards)
             given = self.terms[term]
-            if given.op == "index" and not inside([given.offset], [size]):
-                chosen.append(given.offset)
+            known = int(np.frombuffer(given.detail, I64)[0]) if given.op == "literal" else given.offset
+            if given.op in ("index", "literal") and not inside([known], [size]):
+                chosen.append(known)
                 continue
             name = f"·pick{len(self.terms)}"
             checks.append(self.add("pick", I64, term, offset=size, guards=guards, operand=fault, detail=name))
