@@ -121,7 +121,14 @@ def scaling_tables(run: Run) -> list[Table]:
         for row in run["unrolled"]
     ]
     starts = [[command, format_seconds(seconds)] for command, seconds in run["commands"].items()]
-    return [[["unrolled LSTM", *stages, "peak resident memory"], *growth], [["command", "time"], *starts]]
+    ratios = [
+        [name, *(f"{ratio:.1f}" if ratio else "" for ratio in row.values())] for name, row in run["ratios"].items()
+    ]
+    return [
+        [["unrolled LSTM", *stages, "peak resident memory"], *growth],
+        [["times as long, at ten times the graph", *next(iter(run["ratios"].values()))], *ratios],
+        [["command", "time"], *starts],
+    ]
 
 
 def _table(run: Run, title: str, figure: str, spell: Callable[[float], str]) -> Table:

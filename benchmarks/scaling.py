@@ -3,20 +3,40 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import multiprocessing
 import os
+import pkgutil
 import subprocess
 import sys
 import time
+from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
 
 import graphweld as gw
+from benchmarks.growth import CASES, Case
 from benchmarks.memory import peak_bytes
 from benchmarks.report import hardware, scaling_tables
 from graphweld.cli.terminal import table, to_json
 
 _COMMANDS = {"import graphweld": ("-c", "import graphweld"), "graphweld --help": ("-m", "graphweld", "--help")}
 _REPEATS = 5
+_BRIEF_SECONDS = 0.01
+_STAGES = {
+    "graphweld.grad": "gradient",
+    "graphweld.training.step.step_graph": "gradient",
+    "graphweld.compiler.pipeline.lower": "passes",
+    "graphweld.compiler.pipeline.expand": "passes",
+    "graphweld.compiler.pipeline.fuse": "fusion",
+    "graphweld.backends.cpu.program.schedule": "schedule",
+    "graphweld.backends.cpu.program.plan_arena": "arena",
+    "graphweld.backends.cpu.program.CpuProgram.functions": "generate",
+    "graphweld.backends.cpu.llvm.machine_code.object_code": "LLVM",
+}
 
 _STEP = """\
     x{t} = torch.ops.aten.select.int(sequence, 0, {t})
@@ -64,6 +84,37 @@ def measure_compile(steps: int) -> dict[str, float]:
     return {"steps": steps, **stages, "total": marks[-1] - start, "peak_bytes": peak_bytes()}
 
 
+def stage_seconds(case: Case, length: int, rows: int | str) -> Counter[str]:
+    """Processor time, which other programs disturb less than they do the clock."""
+    seconds: Counter[str] = Counter()
+
+    def timed(stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            start = time.thread_time()
+            result = function(*args, **kwargs)
+            seconds[stage] += time.thread_time() - start
+            return result
+
+        return call
+
+    gc.collect()
+    with ExitStack() as patches:
+        for name, stage in _STAGES.items():
+            patches.enter_context(mock.patch(name, timed(stage, pkgutil.resolve_name(name))))
+        start = time.process_time()
+        case.compile(timed("read", case.read)(length, rows))
+        seconds["all"] = time.process_time() - start
+    return seconds
+
+
+def measure_ratios(name: str, rows: int | str) -> dict[str, float | None]:
+    """How many times as long each stage takes on ten times the graph. None if it is too brief to tell."""
+    case = CASES[name]
+    _, short, long = (stage_seconds(case, length, rows) for length in (9, case.length, 10 * case.length))
+    stages = dict.fromkeys(["read", *_STAGES.values(), "all"])
+    return {stage: long[stage] / short[stage] if long[stage] > _BRIEF_SECONDS else None for stage in stages}
+
+
 def measure_command(arguments: tuple[str, ...]) -> float:
     def once() -> float:
         start = time.perf_counter()
@@ -84,8 +135,13 @@ def main() -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
         unrolled = list(fresh.map(measure_compile, options.steps))
+        ratios = {
+            f"{name}, {kind} sizes": fresh.submit(measure_ratios, name, rows).result()
+            for name in CASES
+            for kind, rows in (("fixed", 4), ("variable", "batch"))
+        }
     commands = {command: measure_command(arguments) for command, arguments in _COMMANDS.items()}
-    run = {"hardware": hardware(), "unrolled": unrolled, "commands": commands}
+    run = {"hardware": hardware(), "unrolled": unrolled, "ratios": ratios, "commands": commands}
     print(to_json(run) if options.json else "\n\n".join(map(table, scaling_tables(run))))
 
 
