@@ -34,17 +34,9 @@ CodeCache = Callable[[str, "Backend", Callable[[], bytes]], bytes]  # the code o
 class Backend(Protocol):
     """A back end that is set up for one target."""
 
-    @property
-    def name(self) -> str:
-        """The target's, as `find_backend` takes it."""
-
-    @property
-    def triple(self) -> str:
-        """The platform that the code is for."""
-
-    @property
-    def toolchain(self) -> str:
-        """The version of the code generator. Stored code from another version is not used."""
+    name: str  # the target's, as `find_backend` takes it
+    triple: str  # the platform that the code is for
+    toolchain: str  # the code generator's version; stored code from another is not used
 
     def require_runnable(self) -> None:
         """Raises an `Error` with a remedy if this machine cannot run the target's code."""
@@ -68,9 +60,7 @@ class Backend(Protocol):
 class Program(Protocol):
     """A graph that a back end has scheduled."""
 
-    @property
-    def launches(self) -> Sequence[Launch]:
-        """Its kernels in order, with those inside branches and loops."""
+    launches: list[Launch]  # its kernels in order, with those inside branches and loops
 
     def executable(self, timings: Array | None = None) -> Executable:
         """Generates the code and packs the weights.

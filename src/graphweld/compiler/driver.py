@@ -90,7 +90,7 @@ def _restore(saved: saving.SavedModel, threads: int | None) -> Model:
     return model
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class CompiledGraph:
     """An executable and what it was made from: the `Artifact` that a `Model` is given."""
 

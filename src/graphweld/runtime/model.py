@@ -24,8 +24,7 @@ from graphweld.threads import thread_count
 class Artifact(Protocol):
     """What the compiler hands to a model: its executable, and all that needs a back end, a pass or a format."""
 
-    @property
-    def executable(self) -> Executable: ...
+    executable: Executable
 
     def load(self, threads: int, allocators: Sequence[Allocator]) -> Entry: ...
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from graphweld.backends.cpu import loader
@@ -23,18 +22,11 @@ def for_target(name: str | None) -> Backend:
     return CpuBackend(find_target(name))
 
 
-@dataclass(frozen=True)
 class CpuBackend:
-    target: Target
-    toolchain: str = LLVM_VERSION
+    toolchain = LLVM_VERSION
 
-    @property
-    def name(self) -> str:
-        return self.target.name
-
-    @property
-    def triple(self) -> str:
-        return self.target.triple
+    def __init__(self, target: Target) -> None:
+        self.target, self.name, self.triple = target, target.name, target.triple
 
     def require_runnable(self) -> None:
         if not self.target.runs_here:
