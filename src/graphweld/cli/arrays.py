@@ -50,9 +50,9 @@ def save(path: Path, arrays: Mapping[str, Array]) -> None:
             np.lib.format.write_array(file, array, allow_pickle=False)
             return
         if path.suffix.lower() == ".safetensors":
-            from safetensors.numpy import save as serialise
+            from safetensors.numpy import save as serialize
 
-            file.write(serialise(dict(arrays)))
+            file.write(serialize(dict(arrays)))
             return
         with zipfile.ZipFile(file, "w") as archive:  # np.savez would take an output named "file" for its own option
             for name, array in arrays.items():

@@ -65,7 +65,7 @@ class Branch(Op):
             types = [[value.type for value in values] for values in results]
             raise GraphError(f"the branches give {types[0]} and {types[1]}, which differ in rank or dtype")
         count = len(results[0])
-        varying = self._equalise(arms, results)
+        varying = self._equalize(arms, results)
         for arm, values in zip(arms, results):
             values[:] = [arm.local(value) for value in values]
         shared = list({**arms[0].captured, **arms[1].captured})
@@ -80,7 +80,7 @@ class Branch(Op):
         return [slice(value, [0] * value.rank, shape) for value, shape in zip(outputs, shapes)]
 
     @staticmethod
-    def _equalise(arms: Sequence[Builder], results: Sequence[list[Value]]) -> list[tuple[int, int]]:
+    def _equalize(arms: Sequence[Builder], results: Sequence[list[Value]]) -> list[tuple[int, int]]:
         """Pads results to common shapes, and appends each true size that this hides. Returns where those belong."""
         limits: dict[str, Dim] = {}
         for node in (node for arm in arms for node in arm.nodes if node.attrs.get("symbol") is not None):

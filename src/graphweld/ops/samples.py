@@ -44,10 +44,10 @@ class Sample:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.args, self.kwargs = args, kwargs
 
-    def apply(self, function: Callable[..., Any], realise: Callable[[Operand], Any]) -> Any:
+    def apply(self, function: Callable[..., Any], realize: Callable[[Operand], Any]) -> Any:
         def resolve(arg: Any) -> Any:
             if isinstance(arg, list):
                 return [resolve(item) for item in arg]
-            return realise(arg) if isinstance(arg, Operand) else arg
+            return realize(arg) if isinstance(arg, Operand) else arg
 
         return function(*map(resolve, self.args), **{key: resolve(arg) for key, arg in self.kwargs.items()})

@@ -121,10 +121,10 @@ def masked_scores(
 
 
 def attention_weights(scores: Value, sink: Value | None = None, safe: bool = False) -> Value:
-    normalise = safe_softmax if safe else softmax
+    normalize = safe_softmax if safe else softmax
     if sink is None:
-        return normalise(scores)
-    weights = normalise(concat([scores, broadcast(sink, (*scores.shape[:-1], 1))], -1))
+        return normalize(scores)
+    weights = normalize(concat([scores, broadcast(sink, (*scores.shape[:-1], 1))], -1))
     return narrow(weights, -1, 0, scores.shape[-1])
 
 

@@ -12,13 +12,13 @@ from graphweld.formats.aten.elementwise import FLOAT_FUNCTIONS
 from graphweld.formats.writing import Dialect, of_dtypes, unbroadcast
 from graphweld.formats.writing.dialect import (
     crops,
-    filling,
     has_fixed_crops,
     is_flip,
     is_plain_attention,
-    normalises_channels,
-    normalises_last_axes,
+    normalizes_channels,
+    normalizes_last_axes,
     sliced_axis,
+    splat_of,
     unwrapped_indices,
 )
 from graphweld.formats.writing.recurrence import LAYERS, bias_or_zeros, has_plain_shapes, layer_of, native_layer
@@ -175,9 +175,9 @@ def _concat(node: Node, *xs: Value) -> Call:
     return Call("cat.default", list(xs), node.attrs["axis"])
 
 
-@_row(ops.pad, when=lambda node: node.output.dtype in _NUMBERS and filling(node.inputs[1]) is not None)
+@_row(ops.pad, when=lambda node: node.output.dtype in _NUMBERS and splat_of(node.inputs[1]) is not None)
 def _pad(node: Node, x: Value, fill: Value) -> Call:
-    return Call("constant_pad_nd.default", x, [n for pair in node.attrs["pads"][::-1] for n in pair], filling(fill))
+    return Call("constant_pad_nd.default", x, [n for pair in node.attrs["pads"][::-1] for n in pair], splat_of(fill))
 
 
 class Indices(list[Value]):
@@ -311,13 +311,13 @@ def _linear(node: Node, *_: Value) -> Call:
     return Call("linear.default", *ops.with_gaps(node))
 
 
-@_row(ops.layer_norm, when=normalises_last_axes)
+@_row(ops.layer_norm, when=normalizes_last_axes)
 def _layer_norm(node: Node, x: Value, *_: Value) -> Call:
     shape = list(x.shape[-len(node.attrs["axes"]) :])
     return Call("layer_norm.default", x, shape, *ops.with_gaps(node)[1:], float(node.attrs["epsilon"]), False)
 
 
-@_row(ops.rms_norm, when=lambda node: normalises_last_axes(node) and len({x.dtype for x in node.inputs}) == 1)
+@_row(ops.rms_norm, when=lambda node: normalizes_last_axes(node) and len({x.dtype for x in node.inputs}) == 1)
 def _rms_norm(node: Node, x: Value, scale: Value | None = None) -> Call:
     shape = list(x.shape[-len(node.attrs["axes"]) :])
     return Call("rms_norm.default", x, shape, scale, float(node.attrs["epsilon"]))
@@ -341,7 +341,7 @@ def _group_norm(node: Node, x: Value) -> Call:
     return Call("group_norm.default", x, node.attrs["groups"], None, None, float(node.attrs["epsilon"]), False)
 
 
-@_row(ops.batch_norm, when=normalises_channels)
+@_row(ops.batch_norm, when=normalizes_channels)
 def _batch_norm(node: Node, *_: Value) -> Call:
     return Call("batch_norm.default", *ops.with_gaps(node), False, 0.0, float(node.attrs["epsilon"]), False)
 

@@ -16,12 +16,12 @@ from graphweld.formats.writing import Dialect, of_dtypes, unbroadcast
 from graphweld.formats.writing.dialect import (
     Condition,
     crops,
-    filling,
     has_fixed_crops,
     is_flip,
-    normalises_channels,
-    normalises_last_axes,
+    normalizes_channels,
+    normalizes_last_axes,
     sliced_axis,
+    splat_of,
     unwrapped_indices,
 )
 from graphweld.formats.writing.substitutes.control import by_counting, is_counting
@@ -62,7 +62,7 @@ _plain(ops.rem, "Mod", REAL, fmod=1)
 def _is_short_shift(node: Node) -> bool:
     """ONNX does not say what a shift by the width or more gives."""
     x, amount = node.inputs
-    return x.dtype in (U8, U32, U64) and filling(amount) in range(x.dtype.itemsize * 8)
+    return x.dtype in (U8, U32, U64) and splat_of(amount) in range(x.dtype.itemsize * 8)
 
 
 @row(ops.shift_left, ops.shift_right, when=_is_short_shift, operands=unbroadcast)
@@ -71,7 +71,7 @@ def _shift(out: Writer, node: Node, x: Value, amount: Value) -> None:
 
 
 def _is_arc_tangent(node: Node) -> bool:
-    return node.output.dtype in SINGLE and filling(node.inputs[1]) == 1
+    return node.output.dtype in SINGLE and splat_of(node.inputs[1]) == 1
 
 
 @row(ops.atan2, when=_is_arc_tangent, operands=unbroadcast)
@@ -82,7 +82,7 @@ def _atan(out: Writer, node: Node, y: Value, _: Value) -> None:
 def _widened_norm(node: Node) -> tuple[Node, list[Value]] | None:
     """A float16 LayerNormalization is read as one in float32 between casts. This finds it, and its operands."""
     norm = node.inputs[0].made_by(ops.layer_norm)
-    if norm is None or (norm.output.dtype, node.output.dtype) != (F32, F16) or not normalises_last_axes(norm):
+    if norm is None or (norm.output.dtype, node.output.dtype) != (F32, F16) or not normalizes_last_axes(norm):
         return None
     narrow = [cast.inputs[0] for x in norm.inputs if (cast := x.made_by(ops.cast)) and cast.inputs[0].dtype == F16]
     return (norm, narrow) if len(narrow) == 3 else None
@@ -279,12 +279,12 @@ def _has_all_operands(check: Condition) -> Condition:
     return lambda node: node.output.dtype in SINGLE and node.attrs["absent"] is None and check(node)
 
 
-@row(ops.layer_norm, when=_has_all_operands(normalises_last_axes))
+@row(ops.layer_norm, when=_has_all_operands(normalizes_last_axes))
 def _layer_norm(out: Writer, node: Node, *operands: Value) -> None:
     out.node("LayerNormalization", operands, node, axis=-len(node.attrs["axes"]), epsilon=float(node.attrs["epsilon"]))
 
 
-@row(ops.batch_norm, when=_has_all_operands(normalises_channels))
+@row(ops.batch_norm, when=_has_all_operands(normalizes_channels))
 def _batch_norm(out: Writer, node: Node, *operands: Value) -> None:
     out.node("BatchNormalization", operands, node, epsilon=float(node.attrs["epsilon"]))
 

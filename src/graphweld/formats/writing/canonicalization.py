@@ -1,4 +1,4 @@
-"""Undoing the steps that writing an operation and reading it back add, so that a second trip changes nothing."""
+"""Canonicalization: undoes the steps that a writer and a reader add, so that a second round trip changes nothing."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.constants import evaluate, literal
-from graphweld.formats.writing.dialect import filling, sliced_axis
+from graphweld.formats.writing.dialect import sliced_axis, splat_of
 from graphweld.ir import Dim, Node, Op, Region, Value, dims
 from graphweld.ir.copying import copy_node, rebuild
 from graphweld.ir.types import INTEGERS, NARROW_FLOATS
@@ -45,18 +45,18 @@ def _broadcast(node: Node, x: Value) -> Value | None:
 
 def _divide(node: Node, a: Value, b: Value) -> Value | None:
     """An average is read with its sum in float32, where it cannot overflow."""
-    if a.dtype in NARROW_FLOATS and (pool := a.made_by(ops.pool)) and isinstance(count := filling(b), float):
+    if a.dtype in NARROW_FLOATS and (pool := a.made_by(ops.pool)) and isinstance(count := splat_of(b), float):
         return ops.cast(copy_node(pool, [widened(pool.inputs[0])])[0] / count, a.dtype)
-    return a if filling(b) == 1 else None
+    return a if splat_of(b) == 1 else None
 
 
 def _multiply(node: Node, a: Value, b: Value) -> Value | None:
     """A dialect that pools by averaging writes a sum as the average times the window's size."""
     if (quotient := a.made_by(ops.div)) and (pool := quotient.inputs[0].made_by(ops.pool)):
         taps = dims.product(pool.attrs["sizes"])
-        if a.dtype not in INTEGERS and filling(b) == filling(quotient.inputs[1]) == taps:
+        if a.dtype not in INTEGERS and splat_of(b) == splat_of(quotient.inputs[1]) == taps:
             return pool.output
-    return a if filling(b) == 1 or _is_all(b, 1) else _gelu(a, b)
+    return a if splat_of(b) == 1 or _is_all(b, 1) else _gelu(a, b)
 
 
 def _gelu(a: Value, b: Value) -> Value | None:
@@ -65,12 +65,12 @@ def _gelu(a: Value, b: Value) -> Value | None:
     if not (half and tail and (scaled := tail.inputs[0].made_by(ops.mul))):
         return None
     (x, scale), (factor, same) = scaled.inputs, half.inputs
-    is_gelu = x is same and filling(factor) == 0.5 and filling(scale) == float(x.dtype.type(-math.sqrt(0.5)))
+    is_gelu = x is same and splat_of(factor) == 0.5 and splat_of(scale) == float(x.dtype.type(-math.sqrt(0.5)))
     return ops.gelu(x) if is_gelu else None
 
 
 def _add(node: Node, a: Value, b: Value) -> Value | None:
-    is_zero = filling(b) == 0 if a.dtype in INTEGERS else _is_all(b, -0.0)  # adding 0.0 would change -0.0
+    is_zero = splat_of(b) == 0 if a.dtype in INTEGERS else _is_all(b, -0.0)  # adding 0.0 would change -0.0
     return a if is_zero else None
 
 

@@ -109,16 +109,16 @@ def unwrapped(index: Value, size: Dim) -> Value:
     negative, shifted = test.made_by(ops.less), wrapped.made_by(ops.add)
     if not (negative and shifted and negative.inputs[0] is shifted.inputs[0] is plain):
         return index
-    is_wrap = filling(negative.inputs[1]) == 0 and filling(shifted.inputs[1]) == size
+    is_wrap = splat_of(negative.inputs[1]) == 0 and splat_of(shifted.inputs[1]) == size
     return plain if is_wrap else index
 
 
-def filling(x: Value) -> Any:
+def splat_of(x: Value) -> Any:
     """The one number or size that `x` is made of, if that is plain to see."""
     while source := x.made_by(ops.broadcast):
         x = source.inputs[0]
     if (source := x.made_by(ops.cast)) and x.dtype == U64:  # how a dialect with no such literal gets one
-        return count if isinstance(count := filling(source.inputs[0]), int) and count >= 0 else None
+        return count if isinstance(count := splat_of(source.inputs[0]), int) and count >= 0 else None
     if source := x.made_by(ops.size_value):
         return source.attrs["size"]
     source = x.made_by(ops.constant)
@@ -156,7 +156,7 @@ def has_fixed_crops(node: Node) -> bool:
     return is_fixed and node.output.rank <= 5 and all(x.type.size != 0 for x in (*node.inputs, node.output))
 
 
-def normalises_last_axes(node: Node) -> bool:
+def normalizes_last_axes(node: Node) -> bool:
     """Whether a layer norm or an RMS norm is over the last axes, with a scale and a bias of just their shape."""
     x, *others = node.inputs
     count = len(node.attrs["axes"])
@@ -181,7 +181,7 @@ def is_plain_attention(node: Node) -> bool:
     )
 
 
-def normalises_channels(node: Node) -> bool:
+def normalizes_channels(node: Node) -> bool:
     """Whether a batch norm is along axis 1, with a vector for each of its other operands."""
     x, *others = node.inputs
     return x.rank > 1 and node.attrs["axis"] % x.rank == 1 and all(other.shape == x.shape[1:2] for other in others)

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from graphweld import ops
-from graphweld.formats.writing.dialect import filling
+from graphweld.formats.writing.dialect import splat_of
 from graphweld.formats.writing.substitutes.table import substitute
 from graphweld.ir import Node, Value
 from graphweld.ir.types import F32, F64, I64, U64, UNSIGNED
@@ -16,7 +16,7 @@ from graphweld.ir.types import F32, F64, I64, U64, UNSIGNED
 @substitute(ops.atan2)
 def _refined(node: Node, y: Value, x: Value) -> Value | None:
     """An arc tangent in float32, plus the tangent of its error, which at that size is the error."""
-    if y.dtype != F64 or filling(x) != 1:
+    if y.dtype != F64 or splat_of(x) != 1:
         return None
     slope = ops.minimum(ops.maximum(y, -1e300), 1e300)
     guess = ops.cast(ops.atan2(ops.cast(slope, F32), 1), F64)
@@ -28,8 +28,8 @@ def _by_squaring(node: Node, base: Value, exponent: Value) -> Value | None:
     """Past an exponent of 63, only a base of 0, 1 or -1 has a power that fits, so only its parity matters."""
     if base.dtype != I64:
         return None
-    if filling(exponent) in range(1, 5):
-        return math.prod([base] * (filling(exponent) - 1), start=base)
+    if splat_of(exponent) in range(1, 5):
+        return math.prod([base] * (splat_of(exponent) - 1), start=base)
     rest = ops.select((exponent < 0) | (exponent > 63), ops.abs(ops.rem(exponent, 2)) + 62, exponent)
     result, square = ops.full(base.shape, 1, I64), base
     for _ in range(6):
@@ -41,7 +41,7 @@ def _by_squaring(node: Node, base: Value, exponent: Value) -> Value | None:
 @substitute(ops.shift_right)
 def _shift_as_signed(node: Node, x: Value, amount: Value) -> Value | None:
     """The mask clears the copies of the sign."""
-    if x.dtype != U64 or (count := filling(amount)) not in range(1, 64):
+    if x.dtype != U64 or (count := splat_of(amount)) not in range(1, 64):
         return None
     return ops.cast(ops.shift_right(ops.cast(x, I64), count) & (2 ** (64 - count) - 1), U64)
 
