@@ -55,6 +55,10 @@ class Table:
 
         return register
 
+    def rule_each(self, shared: Rule, variants: Mapping[str, Any]) -> None:
+        """Registers one rule under several names, each with its own first argument."""
+        self._rules.update({name: functools.partial(shared, variant) for name, variant in variants.items()})
+
     def __contains__(self, name: str) -> bool:
         return name in self._rules
 

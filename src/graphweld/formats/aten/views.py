@@ -294,15 +294,9 @@ def pad_by_mode(self: Value, pad: Dims, mode: str = "constant", value: Operand |
     only("mode", mode, "constant", "reflect", "replicate", "circular")
     growth = [[dims.maximum(amount, 0) for amount in pair] for pair in _pairs(self, pad)]
     cuts = [[dims.minimum(amount, 0) for amount in pair] for pair in _pairs(self, pad)]
-    if mode != "circular":
-        return ops.pad(common.pad_from_inside(self, growth, reflect=mode == "reflect"), cuts)
-    x = ops.pad(self, cuts)
-    for axis, (before, after) in enumerate(growth):
-        if (before, after) != (0, 0):
-            x = ops.concat(
-                [ops.narrow(x, axis, x.shape[axis] - before, before), x, ops.narrow(x, axis, 0, after)], axis
-            )
-    return x
+    if mode == "circular":
+        return common.pad_from_inside(ops.pad(self, cuts), growth, "wrap")
+    return ops.pad(common.pad_from_inside(self, growth, "edge" if mode == "replicate" else mode), cuts)
 
 
 def _padding(stem: str, mode: str) -> None:

@@ -1,7 +1,7 @@
 """Operations that several dialects have and the graph does not, written in the graph's own."""
 
 # ruff: noqa: F401
-from graphweld.formats.common.arithmetic import arange, floor_divide, floor_mod, root, sign
+from graphweld.formats.common.arithmetic import arange, cumulate, floor_divide, floor_mod, root, sign
 from graphweld.formats.common.indexing import (
     coordinates,
     flat_nonzero,

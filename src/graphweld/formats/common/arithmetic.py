@@ -1,4 +1,4 @@
-"""Rounding divisions, signs, roots and ranges."""
+"""Rounding divisions, signs, roots, running totals and ranges."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from graphweld import ops
 from graphweld.formats.tables import as_python
 from graphweld.ir import Value, dims
 from graphweld.ir.types import FLOATS
+from graphweld.ops.operands import axis_of
 from graphweld.ops.precision import rounded_once
+from graphweld.ops.reductions import identity
 
 
 def floor_mod(a: Value, b: Value) -> Value:
@@ -39,6 +41,16 @@ def root(total: Value, degree: float = 2) -> Value:
 
     is_zero = ops.equal(total, 0)
     return ops.with_slopes(plain(total), plain(ops.select(is_zero, 1, total)), ~is_zero)
+
+
+def cumulate(x: Value, kind: str, axis: int, exclusive: bool, reverse: bool = False) -> Value:
+    """If `exclusive`, each total leaves out its own element."""
+    axis = axis_of(axis, x.rank)
+    x = ops.flip(x, axis) if reverse else x
+    if exclusive:
+        x = ops.pad(x, [(1, -1) if at == axis else (0, 0) for at in range(x.rank)], identity(kind, x.dtype))
+    totals = ops.cumulate(x, kind, axis)
+    return ops.flip(totals, axis) if reverse else totals
 
 
 def arange(first: Value, end: Value, stride: Value, dtype: Any) -> Value:

@@ -9,20 +9,25 @@ from graphweld.formats.tables import choose
 from graphweld.ir import Dim, Value
 
 
-def pad_from_inside(x: Value, pads: Sequence[Sequence[Dim]], reflect: bool) -> Value:
-    """Pads with a mirror image that leaves out the edge, or else with copies of the edge."""
+def pad_from_inside(x: Value, pads: Sequence[Sequence[Dim]], mode: str) -> Value:
+    """Pads with elements of `x`, in one of NumPy's modes. No pad but an "edge" may be longer than its axis."""
     for axis, (extent, (before, after)) in enumerate(zip(x.shape, pads, strict=True)):
-        if (before, after) == (0, 0):
-            continue
-        if reflect:
-            head, tail = ops.narrow(x, axis, before, before, -1), ops.narrow(x, axis, extent - 2, after, -1)
-        else:
-            head, tail = (
-                ops.broadcast(ops.narrow(x, axis, edge, 1), (*x.shape[:axis], count, *x.shape[axis + 1 :]))
-                for edge, count in ((0, before), (extent - 1, after))
-            )
-        x = ops.concat([head, x, tail], axis)
+        # Where the elements before and after start, and the step between them.
+        first, last, step = {
+            "edge": (0, extent - 1, 0),
+            "reflect": (before, extent - 2, -1),
+            "symmetric": (before - 1, extent - 1, -1),
+            "wrap": (extent - before, 0, 1),
+        }[mode]
+        head, tail = ([_run(x, axis, at, n, step)] if n != 0 else [] for at, n in ((first, before), (last, after)))
+        x = ops.concat([*head, x, *tail], axis)
     return x
+
+
+def _run(x: Value, axis: int, start: Dim, count: Dim, step: int) -> Value:
+    if step:
+        return ops.narrow(x, axis, start, count, step)
+    return ops.broadcast(ops.narrow(x, axis, start, 1), (*x.shape[:axis], count, *x.shape[axis + 1 :]))
 
 
 def triangle(x: Value, diagonal: Value | Dim, upper: bool) -> Value:

@@ -10,7 +10,7 @@ from graphweld.formats import common
 from graphweld.formats.common import elementary
 from graphweld.formats.mil.dtypes import dtype_named
 from graphweld.formats.mil.elementwise import BINARY, UNARY
-from graphweld.formats.mil.operations.table import rule
+from graphweld.formats.mil.operations.table import rule, rule_each
 from graphweld.formats.mil.sizes import exact_on_sizes, sizes_in
 from graphweld.formats.tables import only
 from graphweld.ir import Value
@@ -69,38 +69,26 @@ _REDUCTIONS: dict[str, Callable[[Value, Axes, bool], Value]] = {
 }
 
 
-def _add_unary(name: str, function: Callable[[Value], Value]) -> None:
-    @rule(name)
-    def unary(x: Value) -> Value:
-        return function(x)
+def _unary(function: Callable[[Value], Value], x: Value) -> Value:
+    return function(x)
 
 
-def _add_binary(name: str, function: Callable[[Value, Value], Value]) -> None:
-    @rule(name)
-    def binary(x: Value, y: Value) -> Value:
-        return function(x, y)
+def _binary(function: Callable[[Value, Value], Value], x: Value, y: Value) -> Value:
+    return function(x, y)
 
 
-def _add_reduction(name: str, function: Callable[[Value, Axes, bool], Value]) -> None:
-    @rule(f"reduce_{name}")
-    def reduction(x: Value, axes: Axes = None, keep_dims: bool = False) -> Value:
-        return function(x, axes, keep_dims)
+def _reduce(function: Callable[..., Value], x: Value, axes: Axes = None, keep_dims: bool = False) -> Value:
+    return function(x, axes, keep_dims)
 
 
-def _add_search(kind: str) -> None:
-    @rule(f"reduce_arg{kind}")
-    def search(x: Value, axis: int = -1, keep_dims: bool = False, output_dtype: str = "int32") -> Value:
-        return ops.cast(ops.arg_reduce(x, kind, axis, keep_dims), dtype_named(output_dtype))
+def _arg_reduce(kind: str, x: Value, axis: int = -1, keep_dims: bool = False, output_dtype: str = "int32") -> Value:
+    return ops.cast(ops.arg_reduce(x, kind, axis, keep_dims), dtype_named(output_dtype))
 
 
-for _name, _unary in _UNARY.items():
-    _add_unary(_name, _unary)
-for _name, _binary in _BINARY.items():
-    _add_binary(_name, _binary)
-for _name, _reduction in _REDUCTIONS.items():
-    _add_reduction(_name, _reduction)
-for _name in ("max", "min"):
-    _add_search(_name)
+rule_each(_unary, _UNARY)
+rule_each(_binary, _BINARY)
+rule_each(_reduce, {f"reduce_{name}": function for name, function in _REDUCTIONS.items()})
+rule_each(_arg_reduce, {"reduce_argmax": "max", "reduce_argmin": "min"})
 
 
 @rule("cast")
@@ -183,11 +171,7 @@ def softmax(x: Value, axis: int = -1) -> Value:
 
 @rule("cumsum")
 def cumsum(x: Value, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Value:
-    x = ops.flip(x, axis) if reverse else x
-    if exclusive:
-        x = ops.pad(x, [(1, -1) if at == axis % x.rank else (0, 0) for at in range(x.rank)])
-    totals = ops.cumulate(x, "sum", axis)
-    return ops.flip(totals, axis) if reverse else totals
+    return common.cumulate(x, "sum", axis, exclusive, reverse)
 
 
 @rule("topk")

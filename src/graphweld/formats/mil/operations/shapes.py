@@ -100,7 +100,7 @@ def pad(x: Value, pad: list[Dim], mode: str = "constant", constant_val: float = 
     pads = [(0, 0)] * (x.rank - len(pad) // 2) + list[Any](zip(pad[::2], pad[1::2], strict=True))
     if mode == "constant":
         return ops.pad(x, pads, constant_val)
-    return common.pad_from_inside(x, pads, choose("mode", mode, {"reflect": True, "replicate": False}))
+    return common.pad_from_inside(x, pads, choose("mode", mode, {"reflect": "reflect", "replicate": "edge"}))
 
 
 @rule("crop")

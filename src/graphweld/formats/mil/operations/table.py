@@ -3,4 +3,4 @@
 from graphweld.formats.tables import Table
 
 OPERATIONS = Table()
-rule = OPERATIONS.rule
+rule, rule_each = OPERATIONS.rule, OPERATIONS.rule_each

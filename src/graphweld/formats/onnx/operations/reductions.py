@@ -12,9 +12,8 @@ from graphweld.formats.common import elementary
 from graphweld.formats.onnx.operations.table import rule_each
 from graphweld.ir import Value
 from graphweld.ir.types import F64, FLOATS
-from graphweld.ops.operands import axes_of, axis_of
+from graphweld.ops.operands import axes_of
 from graphweld.ops.precision import widened
-from graphweld.ops.reductions import identity
 
 Axes = tuple[int, ...]
 
@@ -60,13 +59,7 @@ def _position(kind: str, data: Value, axis: int = 0, keepdims: int = 1, select_l
 
 
 def _running(kind: str, x: Value, axis: int | list[int], exclusive: int = 0, reverse: int = 0) -> Value:
-    along = axis_of(np.asarray(axis).item(), x.rank)
-    x = ops.flip(x, along) if reverse else x
-    if exclusive:
-        shifted = ops.pad(x, [(int(at == along), 0) for at in range(x.rank)], identity(kind, x.dtype))
-        x = ops.narrow(shifted, along, 0, x.shape[along])
-    result = ops.cumulate(x, kind, along)
-    return ops.flip(result, along) if reverse else result
+    return common.cumulate(x, kind, np.asarray(axis).item(), bool(exclusive), bool(reverse))
 
 
 rule_each(_reduce, _REDUCTIONS)

@@ -245,7 +245,7 @@ def pad(
             continue
         if mode == "edge" or (mode == "reflect" and dims.proves(extent - 1 - dims.maximum(before, after))):
             one_axis = [(before, after) if at == axis else (0, 0) for at in range(data.rank)]
-            data = common.pad_from_inside(data, one_axis, mode == "reflect")
+            data = common.pad_from_inside(data, one_axis, mode)
             continue
         period = ops.scalar(dims.maximum(extent if mode == "wrap" else 2 * extent - 2, 1), I64)
         place = common.floor_mod(ops.iota(before + extent + after) - before, period)

@@ -4,19 +4,12 @@ A rule takes a node's inputs in order and its attributes by name, so an attribut
 no second rule. It may also name `opset`, and `outputs` for how many are wanted. Several results are a tuple.
 """
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from graphweld.formats.tables import Rule, Table
+from graphweld.formats.tables import Table
 
 OPERATIONS = Table()
-rule = OPERATIONS.rule
+rule, rule_each = OPERATIONS.rule, OPERATIONS.rule_each
 
 Subgraph = Callable[..., list[Any]]  # builds a graph attribute on the given inputs, and returns its outputs
-
-
-def rule_each(shared: Rule, variants: Mapping[str, Any]) -> None:
-    """Registers one rule under several names, each with its own first argument."""
-    for name, variant in variants.items():
-        rule(name)(functools.partial(shared, variant))

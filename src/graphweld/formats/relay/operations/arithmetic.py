@@ -12,11 +12,11 @@ from graphweld.formats import common
 from graphweld.formats.common import elementary
 from graphweld.formats.einsum import einsum as contract
 from graphweld.formats.relay.elementwise import BINARY, UNARY
-from graphweld.formats.relay.operations.table import rule
+from graphweld.formats.relay.operations.table import rule, rule_each
 from graphweld.formats.tables import Raw, choose
 from graphweld.ir import Value, dims
 from graphweld.ir.types import FLOATS, extremes
-from graphweld.ops.operands import axes_of, axis_of
+from graphweld.ops.operands import axes_of
 from graphweld.ops.precision import rounded_once
 from graphweld.ops.quantization import round_away
 
@@ -65,16 +65,12 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
 OF_ONE_DTYPE = {"where", *(name for name in _BINARY if not name.endswith("_like"))}  # their last two operands
 
 
-def _add_unary(name: str, function: Callable[[Value], Value]) -> None:
-    @rule(name)
-    def unary(data: Value) -> Value:
-        return function(data)
+def _unary(function: Callable[[Value], Value], data: Value) -> Value:
+    return function(data)
 
 
-def _add_binary(name: str, function: Callable[[Value, Value], Value]) -> None:
-    @rule(name)
-    def binary(lhs: Value, rhs: Value) -> Value:
-        return function(lhs, rhs)
+def _binary(function: Callable[[Value, Value], Value], lhs: Value, rhs: Value) -> Value:
+    return function(lhs, rhs)
 
 
 def _reduced(x: Value, axis: Axes, exclude: bool) -> tuple[int, ...]:
@@ -82,50 +78,39 @@ def _reduced(x: Value, axis: Axes, exclude: bool) -> tuple[int, ...]:
     return tuple(at for at in range(x.rank) if at not in axes) if exclude and axis is not None else axes
 
 
-def _add_reduction(name: str, kind: str) -> None:
-    @rule(name)
-    def reduction(data: Value, axis: Axes = None, keepdims: bool = False, exclude: bool = False) -> Value:
-        axes = _reduced(data, axis, exclude)
-        return (
-            ops.mean(data, axes=axes, keepdims=keepdims) if kind == "mean" else ops.reduce(data, kind, axes, keepdims)
-        )
+def _reduce(kind: str, data: Value, axis: Axes = None, keepdims: bool = False, exclude: bool = False) -> Value:
+    axes = _reduced(data, axis, exclude)
+    return ops.mean(data, axes=axes, keepdims=keepdims) if kind == "mean" else ops.reduce(data, kind, axes, keepdims)
 
 
-def _add_search(kind: str) -> None:
-    @rule(f"arg{kind}")
-    def search(
-        data: Value, axis: Axes = None, keepdims: bool = False, exclude: bool = False, select_last_index: bool = False
-    ) -> Value:
-        axes = _reduced(data, axis, exclude)
-        if len(axes) == 1 and not select_last_index:
-            return ops.cast(ops.arg_reduce(data, kind, axes[0], keepdims), "int32")
-        kept = [at for at in range(data.rank) if at not in axes]
-        rows = ops.reshape(ops.transpose(data, [*kept, *axes]), [*(data.shape[at] for at in kept), -1])
-        found = ops.arg_reduce(ops.flip(rows, -1) if select_last_index else rows, kind, -1)
-        found = ops.cast(-found + (rows.shape[-1] - 1) if select_last_index else found, "int32")
-        return ops.unsqueeze(found, axes) if keepdims else found
+def _arg_reduce(
+    kind: str,
+    data: Value,
+    axis: Axes = None,
+    keepdims: bool = False,
+    exclude: bool = False,
+    select_last_index: bool = False,
+) -> Value:
+    axes = _reduced(data, axis, exclude)
+    if len(axes) == 1 and not select_last_index:
+        return ops.cast(ops.arg_reduce(data, kind, axes[0], keepdims), "int32")
+    kept = [at for at in range(data.rank) if at not in axes]
+    rows = ops.reshape(ops.transpose(data, [*kept, *axes]), [*(data.shape[at] for at in kept), -1])
+    found = ops.arg_reduce(ops.flip(rows, -1) if select_last_index else rows, kind, -1)
+    found = ops.cast(-found + (rows.shape[-1] - 1) if select_last_index else found, "int32")
+    return ops.unsqueeze(found, axes) if keepdims else found
 
 
-def _add_running(kind: str) -> None:
-    @rule(f"cum{kind}")
-    def running(data: Value, axis: int | None = None, dtype: str = "", exclusive: bool | None = None) -> Value:
-        data = ops.cast(ops.reshape(data, [-1]) if axis is None else data, dtype or data.dtype)
-        axis = axis_of(axis or 0, data.rank)
-        if exclusive:
-            data = ops.pad(data, [(1, -1) if at == axis else (0, 0) for at in range(data.rank)], int(kind == "prod"))
-        return ops.cumulate(data, kind, axis)
+def _cumulate(kind: str, data: Value, axis: int | None = None, dtype: str = "", exclusive: bool | None = None) -> Value:
+    data = ops.cast(ops.reshape(data, [-1]) if axis is None else data, dtype or data.dtype)
+    return common.cumulate(data, kind, axis or 0, bool(exclusive))
 
 
-for _name, _unary in _UNARY.items():
-    _add_unary(_name, _unary)
-for _name, _binary in _BINARY.items():
-    _add_binary(_name, _binary)
-for _name in ("sum", "prod", "max", "min", "mean", "any", "all"):
-    _add_reduction(_name, {"any": "max", "all": "min"}.get(_name, _name))
-for _name in ("max", "min"):
-    _add_search(_name)
-for _name in ("sum", "prod"):
-    _add_running(_name)
+rule_each(_unary, _UNARY)
+rule_each(_binary, _BINARY)
+rule_each(_reduce, {kind: kind for kind in ("sum", "prod", "max", "min", "mean")} | {"any": "max", "all": "min"})
+rule_each(_arg_reduce, {"argmax": "max", "argmin": "min"})
+rule_each(_cumulate, {"cumsum": "sum", "cumprod": "prod"})
 
 
 @rule("variance")

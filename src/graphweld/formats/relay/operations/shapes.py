@@ -184,17 +184,14 @@ def broadcast_to(data: Value, shape: list[Dim], dtype: str = "") -> Value:
 def pad(data: Value, pad_value: Value | float = 0, *, pad_width: list[list[int]], pad_mode: str = "constant") -> Value:
     if pad_mode == "constant":
         return ops.pad(data, pad_width, ops.cast(pad_value, data.dtype) if isinstance(pad_value, Value) else pad_value)
-    return common.pad_from_inside(data, pad_width, choose("pad_mode", pad_mode, {"reflect": True, "edge": False}))
+    only("pad_mode", pad_mode, "reflect", "edge")
+    return common.pad_from_inside(data, pad_width, pad_mode)
 
 
 @rule("nn.mirror_pad")
 def mirror_pad(data: Value, pad_width: list[list[int]], mode: str = "SYMMETRIC") -> Value:
-    skip = choose("mode", mode, {"SYMMETRIC": 0, "REFLECT": 1})
-    for axis, (extent, (before, after)) in enumerate(zip(data.shape, pad_width, strict=True)):
-        edges = (before - 1 + skip, before), (extent - 1 - skip, after)
-        head, tail = ([ops.narrow(data, axis, start, count, -1)] if count else [] for start, count in edges)
-        data = ops.concat([*head, data, *tail], axis)
-    return data
+    only("mode", mode, "SYMMETRIC", "REFLECT")
+    return common.pad_from_inside(data, pad_width, mode.lower())
 
 
 @rule("nn.dilate")

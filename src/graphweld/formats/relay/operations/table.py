@@ -7,4 +7,4 @@ shows that it is from TVM 0.8 or later.
 from graphweld.formats.tables import Table
 
 OPERATIONS = Table()
-rule = OPERATIONS.rule
+rule, rule_each = OPERATIONS.rule, OPERATIONS.rule_each
