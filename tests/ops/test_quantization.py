@@ -8,6 +8,7 @@ import graphweld as gw
 from graphweld import ops
 from graphweld.ir import TensorType
 from graphweld.ir.types import F16, F32, I8, I32, U8
+from graphweld.passes.mixed_precision import to_half
 from graphweld.passes.pipeline import lower
 from tests.formats.onnx.peer import model_of, node_of, peer, read
 from tests.graphs import assert_close, normal, trace
@@ -62,8 +63,10 @@ def test_weights_stay_narrow(source, bits, tmp_path):
 
 def test_a_packed_initializer_is_listed_and_replaced_by_its_integers(tmp_path):
     graph = read(int4_model()[0])
-    gw.save(graph, tmp_path / "again.onnx")
-    for form in (graph, gw.optimize(graph), stored(graph, tmp_path), gw.load(tmp_path / "again.onnx")):
+    paths = [tmp_path / "again.onnx", tmp_path / "again.fx"]
+    for path in paths:
+        gw.save(graph, path)
+    for form in (graph, gw.optimize(graph), stored(graph, tmp_path), *map(gw.load, paths)):
         assert_close(form.weights["q"], NIBBLES)
         assert_close(gw.interpret(form.bind({"q": -NIBBLES}), X)[0], X @ (-NIBBLES * SCALES.repeat(32, 0)))
 
@@ -134,3 +137,9 @@ def test_integer_products_are_exact_in_their_accumulator():
     graph = trace(lambda a, b: ops.matmul(a, b, accumulator=I32), a, b)
     assert [node.op for node in gw.optimize(graph).body.nodes] == [ops.matmul]
     assert_close(gw.compile(graph, threads=1)(a, b)[0], np.full((2, 3), 255 * -128 * 999, I32))
+
+
+def test_integer_sums_are_scaled_in_float32_under_mixed_precision():
+    a, b = np.full((2, 999), 255, U8), np.full((999, 3), -128, I8)
+    graph = trace(lambda a, b: ops.cast(ops.matmul(a, b, accumulator=I32), F32) * 2.0**-12, a, b)
+    assert_close(gw.interpret(to_half(graph), a, b)[0], np.full((2, 3), 255 * -128 * 999 / 4096, F32))

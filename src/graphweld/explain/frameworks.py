@@ -192,7 +192,7 @@ def _scripted(path: Path, graph: Graph, threads: int | None) -> Peer:
 
     torch.set_num_threads(threads or torch.get_num_threads())
     module: Any = None
-    initial = graph.weights
+    initial = graph.initial_state
 
     def run(inputs: Arrays, is_thorough: bool) -> tuple[Sequence[Array], Arrays]:
         nonlocal module

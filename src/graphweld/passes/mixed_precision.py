@@ -22,7 +22,7 @@ from graphweld import ops
 from graphweld.errors import InputError, Origin
 from graphweld.ir import Array, Builder, DType, Graph, Node, Region, TensorType, Value
 from graphweld.ir.copying import copy_node
-from graphweld.ir.types import F16, F32, FLOATS
+from graphweld.ir.types import F16, F32, FLOATS, I32
 
 _MOVES_OF_FIRST = (ops.gather, ops.stop_gradient, ops.with_slopes)
 _FIXED_TYPES = (ops.bitcast, ops.size_value, ops.quantize, ops.dequantize)  # a scale may vanish in float16
@@ -84,7 +84,7 @@ def _is_mixed(node: Node, keep: Collection[str]) -> bool:
 
 
 def _out_of_range(body: Region) -> list[Node]:
-    """The arithmetic on numbers that float16 is known not to hold: some constants, sizes, and random bits."""
+    """The arithmetic on numbers that float16 is known not to hold: some constants, sizes, int32 sums, random bits."""
     large: set[Value] = set()
     found = []
 
@@ -95,7 +95,8 @@ def _out_of_range(body: Region) -> list[Node]:
                     large.update(defines)
             for inner in node.regions.values():
                 visit(inner)
-            if node.op in (ops.entropy, ops.size_value) or (node.op is ops.constant and not _fits(node)):
+            is_wide_integer = node.op in (ops.entropy, ops.size_value) or node.attrs.get("accumulator") == I32
+            if is_wide_integer or (node.op is ops.constant and not _fits(node)):
                 large.add(node.output)
             elif node.regions or node.op in _MOVES:
                 continue

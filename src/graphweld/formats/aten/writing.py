@@ -18,10 +18,12 @@ from graphweld.ir import Array, Graph, Node, TensorType, Value
 class AtenWriter(Emitter):
     def __init__(self, graph: Graph, dialect: Dialect, names: Names, path: Path | None) -> None:
         # Unused weights are declared too, so that the source's file of weights fits what is written.
-        self.constants = {name: TensorType(a.shape, a.dtype) for name, a in graph.weights.items()} | graph.missing
-        self.arrays, self.path = graph.weights, path
+        # A compressed weight is written as its parts instead.
+        compressed = {node.attrs["name"] for node in graph.body.nodes if node.op is ops.compressed_weight}
+        self.arrays, self.path = {name: a for name, a in graph.weights.items() if name not in compressed}, path
+        self.constants = {name: TensorType(a.shape, a.dtype) for name, a in self.arrays.items()} | graph.missing
         graph = legalize(with_large_constants_named(graph) if path else graph, dialect)
-        self.constants |= {name: TensorType(a.shape, a.dtype) for name, a in graph.weights.items()}
+        self.constants |= graph.weight_types
         self.arrays |= graph.weights
         super().__init__(graph, dialect, names)
         self.lines: list[str] = []

@@ -111,9 +111,11 @@ def _with_row_operands(region: Region, dialect: Dialect) -> Region:
 def with_large_constants_named(graph: Graph) -> Graph:
     """The graph with its large anonymous constants made weights, so that they are stored as such."""
     names = Names(str, reserved=(*graph.input_names, *graph.output_names, *graph.weight_types, *graph.missing))
+    packed = {node.inputs[0].node for node in graph.body.nodes if node.op is ops.unpack}  # named once they are unpacked
 
     def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        if node.op is ops.constant and node.attrs["name"] is None and node.attrs["value"].size > MOST_INLINE:
+        is_anonymous = node.op is ops.constant and node.attrs["name"] is None and node not in packed
+        if is_anonymous and node.attrs["value"].size > MOST_INLINE:
             return copy_node(node, inputs, name=names.fresh("const_"))
         return copy_node(node, inputs)
 
