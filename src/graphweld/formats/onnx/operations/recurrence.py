@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from graphweld import ops
-from graphweld.errors import GraphError
+from graphweld.errors import GraphError, UnsupportedError
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.tables import Raw, choose
 from graphweld.ir import Value
@@ -51,12 +51,15 @@ def _directions(
     direction: str = "forward",
     hidden_size: int | None = None,
     layout: int = 0,
+    **unknown: Raw,
 ) -> tuple[Value, ...]:
     """Calls `layer` with each direction's number, operands and attributes. The keywords are those of all three."""
 
     def time_major(x: Value) -> Value:
         return ops.swap_axes(x, 0, 1) if layout else x
 
+    if unknown:
+        raise UnsupportedError(f"a recurrent layer with {', '.join(unknown)} is not supported")
     if any(x.rank != 3 for x in (X, W, R, *filter(None, initial))):
         raise GraphError(f"a recurrent layer needs its input, weights and state in rank 3, and its input is {X.type}")
     if isinstance(R.shape[2], int) and hidden_size not in (None, R.shape[2]):
