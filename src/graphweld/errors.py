@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import NamedTuple
 
 
@@ -19,6 +20,10 @@ class Origin(NamedTuple):
             place = f"line {self.line}"
         what = " = ".join(part for part in (self.name, self.operation) if part)
         return f"{place} ({what})" if place and what else place or what
+
+    def without_folder(self) -> Origin:
+        """For a saved model or a library, which travels and should not tell where its source was kept."""
+        return self._replace(file=self.file and os.path.basename(self.file))
 
 
 class Error(Exception):

@@ -8,7 +8,7 @@ import mmap
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -153,11 +153,6 @@ def needing_memory(what: str) -> Iterator[None]:
 def hold_across_fork(lock: Any) -> None:
     """Has a fork wait for the lock, which a child could otherwise inherit from a thread that it does not have."""
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
-
-
-def after_fork(action: Callable[[], None]) -> None:
-    """Has every child process do this first."""
-    os.register_at_fork(after_in_child=action)
 
 
 def is_private(status: os.stat_result) -> bool:

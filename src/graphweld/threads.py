@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import sys
+import resource
 import threading
 from collections.abc import Callable
 from concurrent import futures
@@ -37,10 +37,6 @@ def can_start_threads() -> bool:
 
 
 def _is_memory_limited() -> bool:
-    if sys.platform == "win32":
-        return False
-    import resource
-
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     return any(limit != resource.RLIM_INFINITY for limit in limits)
 

@@ -13,9 +13,8 @@ from graphweld.ir import Dim, dims
 from graphweld.system import aligned
 
 _FIRST_STEPS = 64  # the room for the rows of a loop with no fixed length, until a call needs more
-_AMPLE = (
-    2**28
-)  # bytes: a size from data gets room for its bound up to this, and beyond it only what it turns out to need
+# A size from data gets room for its bound up to this many bytes, and beyond it only what it turns out to need.
+_AMPLE = 2**28
 CEILING = "·ceiling"  # the limit that stands for _AMPLE, which a caller who cannot allocate lifts like any other
 
 

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import graphweld as gw
-from graphweld.cli import terminal
 from graphweld.cli.job import Job
 from graphweld.cli.options import Other, parse_shapes
 from graphweld.errors import Error, InputError, Origin
@@ -75,8 +74,7 @@ def load_other(job: Job, path: str, other: Other) -> tuple[Graph, Correspondence
     names = correspond(job.graph, graph, renames)
     taken = [f"B takes {len(shared)} constants from A, by name"] if shared else []
     for note in (*(f"in B, {note}" for note in graph.notes), *taken, *names.notes):
-        job.report["notes"].append(note)
-        terminal.tell("note", note)
+        job.note(note)
     return graph, names
 
 

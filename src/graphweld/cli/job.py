@@ -23,7 +23,6 @@ from graphweld.ir.types import DTYPES, F32, F64
 from graphweld.synthetic import random_inputs
 
 _LISTED = 12  # on standard error; --json lists everything
-_STATS = ("kernels", "arena_bytes", "weight_bytes", "code_bytes", "flops")
 
 
 class Job:
@@ -118,11 +117,12 @@ class Job:
         matched = {name: conform(name, array, types) for name, array in arrays.items() if name in types}
         for name, array in matched.items():
             if array.dtype.name != arrays[name].dtype.name:
-                self.report["notes"].append(
-                    note := f"{name} is converted from {arrays[name].dtype.name} to {array.dtype}"
-                )
-                terminal.tell("note", note)
+                self.note(f"{name} is converted from {arrays[name].dtype.name} to {array.dtype}")
         return matched
+
+    def note(self, message: str) -> None:
+        self.report["notes"].append(message)
+        terminal.tell("note", message)
 
     def warn(self, message: str) -> None:
         self.report["warnings"].append(message)
@@ -150,7 +150,8 @@ class Job:
         if absent := {name: type for name, type in wanted.items() if name not in arrays}:
             if not self.source.random:
                 remedy = "Give the values with --inputs FILE.npz, or use stand-ins: --random."
-                raise InputError(f"no value is given for {_briefly(absent)}", where=self._origin, remedy=remedy)
+                where = Origin(None if self.source.model == "-" else self.source.model)
+                raise InputError(f"no value is given for {_briefly(absent)}", where=where, remedy=remedy)
             pairs = [pair for name in arrays.keys() & wanted for pair in zip(wanted[name].shape, arrays[name].shape)]
             sizes = {**(sizes or {}), **(dims.solve(*zip(*pairs)) if pairs else {})}
             drawn = random_inputs(self.graph, self.source.seed, sizes)
@@ -158,10 +159,6 @@ class Job:
             self._list_stand_ins("inputs", {name: TensorType(drawn[name].shape, drawn[name].dtype) for name in absent})
         ordered, _ = match_arguments(wanted, (), [arrays])
         return {name: array.astype(type.dtype, order="C") for (name, type), array in zip(wanted.items(), ordered)}
-
-    @property
-    def _origin(self) -> Origin:
-        return Origin(None if self.source.model == "-" else self.source.model)
 
     def _list_stand_ins(self, kind: str, types: Mapping[str, TensorType]) -> None:
         self.report["stand_ins"][kind] = [describe(name, type.shape, type.dtype) for name, type in types.items()]
@@ -181,7 +178,7 @@ class Job:
             "threads": model.threads,
             "precision": self.machine.precision.value,
             "target": self.machine.target,
-            **{field: _plain(getattr(model.stats, field)) for field in _STATS},
+            **{field: _plain(figure) for field, figure in vars(model.stats).items()},
         }
         return model
 

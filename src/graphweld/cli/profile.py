@@ -47,8 +47,7 @@ def profile(
     limits = limits.better(backend.peak(times.threads))
     kernels = [_facts(at, kernel) for at, kernel in enumerate(times.kernels)]
     job.report |= {"threads": times.threads, "kernel_seconds": times.seconds, "arena_bytes": times.arena_bytes}
-    job.report |= {"peak": {name: getattr(limits, name) for name in ("gflops", "cache_gbps", "memory_gbps")}}
-    job.report["kernels"] = kernels
+    job.report |= {"peak": vars(limits), "kernels": kernels}
 
     if destination.file and destination.file.suffix.lower() in (".html", ".htm"):
         from graphweld.explain.page import write_profile_page

@@ -19,7 +19,7 @@ from graphweld.ir.copying import copy_node, rebuild
 from graphweld.passes.pipeline import lower
 
 
-def with_fusion_groups(graph: Graph, target: str | None = None, *, lowered: bool = True) -> Graph:
+def with_fusion_groups(graph: Graph, *, lowered: bool = True) -> Graph:
     """The graph as it is compiled, with a group for each kernel. Only a writer can take it.
 
     Lowering leaves no 16-bit arithmetic. Without `lowered`, the graph keeps its own operations, and one that takes
@@ -29,7 +29,7 @@ def with_fusion_groups(graph: Graph, target: str | None = None, *, lowered: bool
     # Lowering and the schedule restate nodes, but keep their origins.
     nodes = dict(enumerate(shown.body.walk(), 1))
     marked = shown.with_body(_marked(shown.body, {node: Origin(line=number) for number, node in nodes.items()}))
-    program = schedule(marked if lowered else lower(marked), marked, find_backend(target))
+    program = schedule(marked if lowered else lower(marked), marked, find_backend(None))
     groups = [list(_sources(launch, nodes)) for launch in program.launches]
     return outline(shown, groups if lowered else groups[::-1])
 

@@ -20,7 +20,6 @@ from graphweld.contents import Buffer, contents, is_on_disk, page_out, release
 from graphweld.errors import Error, InputError
 from graphweld.formats import stand_ins
 from graphweld.formats.gwm.archive import Archive
-from graphweld.formats.gwm.encoding import without_folder
 from graphweld.ir import Array
 from graphweld.ir.graph import STAND_INS
 from graphweld.runtime.executable import Executable
@@ -34,7 +33,7 @@ class SavedModel(NamedTuple):
 
 
 def to_archive(executable: Executable, backend: Backend, graph: SerializedGraph, precision: str) -> Archive:
-    faults = tuple(replace(fault, where=without_folder(fault.where)) for fault in executable.faults)
+    faults = tuple(replace(fault, where=fault.where.without_folder()) for fault in executable.faults)
     native = {"build": _build(backend), **replace(executable, faults=faults).serialize()}
     sections = {"code": np.frombuffer(executable.code, np.uint8), "weights": executable.weights}
     return Archive(precision, native, graph._asdict() | sections)

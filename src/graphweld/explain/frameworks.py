@@ -55,11 +55,8 @@ def diff_against(graph: Graph, peer: Peer, feed: Feed, tolerance: float | None, 
     theirs = peer(side.arguments(inputs), True)[1]
     candidates = defaultdict(list)  # a source's operation may be several of ours, of which one gives its result
     for tensor in exact.tensors:
-        if (
-            tensor.node
-            and (array := theirs.get(tensor.origin.name or "")) is not None
-            and array.size == tensor.array.size
-        ):
+        array = theirs.get(tensor.origin.name or "")
+        if tensor.node and array is not None and array.size == tensor.array.size:
             candidates[tensor.origin].append((distance(array, tensor.array), tensor))
     errors = {tensor: error for found in candidates.values() for error, tensor in [min(found, key=lambda x: x[0])]}
     floor = min(tolerance, TOLERANCE) if not result.ok else tolerance
@@ -235,11 +232,9 @@ def _to_torch(array: Array) -> Any:
     """A tensor in the array's memory, so that writes reach it."""
     import torch
 
-    return (
-        torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        if array.dtype.kind == "V"
-        else torch.from_numpy(array)
-    )
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def _from_torch(value: Any) -> Array:

@@ -103,7 +103,7 @@ class Branch:
             edit.expose(extra, results[count:])
             return results[:count]
 
-        return edit.finish(replacement) if all(map(_is_fixed, (*fed, *extra))) else None
+        return edit.finish(replacement) if all(x.type.is_static for x in (*fed, *extra)) else None
 
 
 class Loop:
@@ -152,7 +152,7 @@ class Loop:
             state, stacks = ops.scan(step, len(steps), state, sequences, self.node.attrs.get("reverse", False))
             return self._outputs(edit, steps, state, stacks, self._results(body.results)[1])
 
-        return edit.finish(replacement) if all(map(_is_fixed, body.params + body.results)) else None
+        return edit.finish(replacement) if all(x.type.is_static for x in body.params + body.results) else None
 
     def _record(self, wanted: Collection[Value]) -> list[dict[Value, Array]]:
         recorder = _Recorder(self.extractor.sizes, self.body, wanted)
@@ -198,10 +198,6 @@ def _part(body: Region, kept: Sequence[Node]) -> Region:
     part = Region(body.params, nodes, results).pruned()
     fed = [value for value in part.use_counts() if value.node in dropped]
     return Region((*part.params, *fed), part.nodes, results)
-
-
-def _is_fixed(value: Value) -> bool:
-    return all(isinstance(size, int) for size in value.shape)
 
 
 def _rows(sequence: Value, first: int, count: int) -> Value:

@@ -7,7 +7,7 @@ becomes an input, with the value that it had.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,10 +40,6 @@ class Case:
 
 def computes(node: Node) -> bool:
     return node.op is not ops.constant and node.op not in _SIZES
-
-
-def _within(nodes: Sequence[Node]) -> Iterator[Node]:
-    return Region((), tuple(nodes), ()).walk()
 
 
 class SubgraphExtractor:
@@ -83,7 +79,7 @@ class SubgraphExtractor:
         """None if these nodes make no graph."""
         outputs = self.exposed(nodes) if outputs is None else outputs
         # A size that a loop or a region defines is defined afresh in every cut that has the node.
-        defined = {str(node.attrs["symbol"]) for node in _within(nodes) if "symbol" in node.attrs}
+        defined = {str(node.attrs["symbol"]) for node in Region((), tuple(nodes), ()).walk() if "symbol" in node.attrs}
         copy = sized({name: size for name, size in self.sizes.items() if name not in defined})
         copies: dict[Value, Value] = {}
         inputs: dict[str, Array] = {}

@@ -20,8 +20,9 @@ def load_grammar(beside: str, transformer: Transformer[Any, Any], start: list[st
     return Lark(grammar, parser="lalr", transformer=transformer, start=start)
 
 
-def end_of_braces(text: str, start: int, depth: int = 0) -> int:
+def end_of_braces(text: str, start: int) -> int:
     """Where the first braces after `start` close, or the end of the text if they never do."""
+    depth = 0
     for match in _BRACE.finditer(text, start):
         depth += {"{": 1, "}": -1}.get(match[0], 0)
         if depth <= 0 and match[0] == "}":

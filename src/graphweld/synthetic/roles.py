@@ -143,11 +143,11 @@ def _is_square(step: Step) -> bool:
     if step.op is not ops.mul:
         return False
     a, b = (tensor.base for tensor in step.inputs)
-    return any(x is y or (y.made_by(ops.mul) and x in _factors(y)) for x, y in ((a, b), (b, a)))
+    return a is b or a in _factors(b) or b in _factors(a)
 
 
-def _factors(product: Tensor) -> list[Tensor]:
-    return [tensor.base for tensor in product.maker.inputs] if product.maker else []
+def _factors(tensor: Tensor) -> list[Tensor]:
+    return [factor.base for factor in step.inputs] if (step := tensor.made_by(ops.mul)) else []
 
 
 def index_limits(flow: Dataflow) -> dict[Tensor, int]:

@@ -13,6 +13,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import os
 from collections.abc import Callable
 from enum import IntEnum
 
@@ -92,7 +93,8 @@ def _library() -> Library:
 def _pool(threads: int) -> Array:
     words = immortal(system.allocate(8 * pool_words(threads)).view(I64))
     words[_Pool.THREADS] = threads
-    system.after_fork(lambda: words[_Pool.ASLEEP :].fill(0))  # a child has none of the workers, and starts its own
+    # A child has none of the workers, and starts its own.
+    os.register_at_fork(after_in_child=lambda: words[_Pool.ASLEEP :].fill(0))
     return words
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import PurePath
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,14 +14,10 @@ from graphweld.errors import Origin, UnsupportedError
 from graphweld.formats.gwm.operations import OPERATIONS, WIDENING, Attribute, Choice, Kind, Nullable
 from graphweld.ir import Array, Builder, Dim, Graph, Node, Region, Value, dims
 from graphweld.ir.copying import inline
+from graphweld.ir.graph import without_repeats
 from graphweld.ops.precision import widened
 
 _ALIGNMENT = 64
-
-
-def without_folder(origin: Origin) -> Origin:
-    """A saved model travels, and should not tell where its source was kept."""
-    return origin._replace(file=origin.file and PurePath(origin.file).name)
 
 
 class Encoding:
@@ -44,7 +39,7 @@ class Encoding:
             "notes": graph.notes,
             "sizes": {name: [low, None if high is None else self._size(high)] for name, (low, high) in bounds.items()},
             "body": self._region(graph.body),
-            "origins": list(map(without_folder, self._origins)),
+            "origins": list(map(Origin.without_folder, self._origins)),
         }
         if graph.state:
             initial = graph.initial_state
@@ -138,7 +133,7 @@ class Encoding:
 
     def _array(self, array: Array) -> dict[str, Any]:
         """Repeats along an axis are stored once, and so is memory that several constants share."""
-        once = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+        once = without_repeats(array)
         key = once.ctypes.data, once.shape, once.strides, once.dtype
         if key not in self._arrays:
             self._arrays[key] = self.nbytes, once

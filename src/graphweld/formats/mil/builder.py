@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphweld.errors import Origin, UnsupportedError
+from graphweld.errors import UnsupportedError
 from graphweld.formats.mil.dtypes import element_named
 from graphweld.formats.mil.syntax import Block, Declaration, Literal, Statement, Type, Variable
 from graphweld.formats.writing import Dialect, Names
@@ -71,7 +71,7 @@ class FunctionBuilder:
             try:
                 found = self._dialect.emit(self, node, [operands[value] for value in node.inputs])
             except UnsupportedError as error:
-                error.where = error.where or Origin(*node.origin)
+                error.where = error.where or node.origin
                 raise
             operands.update(zip(node.outputs, found if isinstance(found, list) else [found], strict=True))
         return [operands[value] for value in region.results]

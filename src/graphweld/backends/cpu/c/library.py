@@ -9,7 +9,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +26,6 @@ from graphweld.backends.cpu.program import CpuProgram
 from graphweld.backends.cpu.targets import TARGETS, find_target
 from graphweld.backends.interface import BuiltLibrary, LibraryOptions
 from graphweld.errors import InputError, Origin, UnsupportedError
-from graphweld.fusion.faults import Fault
 from graphweld.ir import Graph, dims
 from graphweld.ir.graph import STAND_INS
 from graphweld.ir.types import I64, TensorType
@@ -63,8 +62,9 @@ def build(graph: Graph, lower: Callable[[Graph], CpuProgram], options: LibraryOp
             f"the weights take {weights.nbytes:,} bytes, and a C library holds at most {MOST_WEIGHT_BYTES:,}",
             remedy="Convert them to 16 bits, or save the model with -o FILE.gwm.",
         )
-    frame = Frame(Word.SIZES + len(program.launcher.layout.symbols), rooms)
-    faults = tuple(f"{fault.where}: {fault.problem}".removeprefix(": ") for fault in _without_folders(program))
+    layout = program.launcher.layout
+    frame = Frame(Word.SIZES + len(layout.symbols), rooms)
+    faults = tuple(f"{fault.where.without_folder()}: {fault.problem}".removeprefix(": ") for fault in layout.faults)
     tensors = _tensors(graph, fields, program.plan.late)
     threads = threads if program.is_parallel else 1
     interface = Interface(name, program.target, threads, tensors, _sizes(graph), faults, STAND_INS in graph.notes)
@@ -126,14 +126,6 @@ def _sizes(graph: Graph) -> tuple[Size, ...]:
         low, high = bounds.get(name, (0, None))
         sizes.append(Size(name, identifier, low or 0, high if isinstance(high, int) else None))
     return tuple(sizes)
-
-
-def _without_folders(program: CpuProgram) -> list[Fault]:
-    """A library is shipped, so its messages name the model's file but not where that was."""
-    return [
-        replace(fault, where=fault.where._replace(file=fault.where.file and Path(fault.where.file).name))
-        for fault in program.launcher.layout.faults
-    ]
 
 
 def _rooms(program: CpuProgram, maximum: int | None) -> dict[int, int]:
