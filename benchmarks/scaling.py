@@ -10,10 +10,11 @@ import pkgutil
 import subprocess
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from threading import get_ident
 from typing import Any
 from unittest import mock
 
@@ -84,21 +85,33 @@ def measure_compile(steps: int) -> dict[str, float]:
     return {"steps": steps, **stages, "total": marks[-1] - start, "peak_bytes": peak_bytes()}
 
 
-def stage_seconds(case: Case, length: int, rows: int | str) -> Counter[str]:
-    """Processor time, which other programs disturb less than they do the clock."""
-    seconds: Counter[str] = Counter()
+def stage_seconds(case: Case, length: int, rows: int | str) -> dict[str, float]:
+    """Processor time, which other programs disturb less than they do the clock.
+
+    Python's cycle collector counts only in "all", since a pause for all stages' objects falls on any one of them.
+    """
+    seconds: defaultdict[str, float] = defaultdict(float)
+    paused: defaultdict[int, float] = defaultdict(float)  # for each thread
+
+    def note_pause(phase: str, _: object) -> None:
+        paused[get_ident()] += time.thread_time() * (1 if phase == "stop" else -1)
+
+    def clock() -> float:
+        return time.thread_time() - paused[get_ident()]
 
     def timed(stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            start = time.thread_time()
+            start = clock()
             result = function(*args, **kwargs)
-            seconds[stage] += time.thread_time() - start
+            seconds[stage] += clock() - start
             return result
 
         return call
 
     gc.collect()
     with ExitStack() as patches:
+        gc.callbacks.append(note_pause)
+        patches.callback(gc.callbacks.remove, note_pause)
         for name, stage in _STAGES.items():
             patches.enter_context(mock.patch(name, timed(stage, pkgutil.resolve_name(name))))
         start = time.process_time()

@@ -12,7 +12,7 @@ from typing import TypeAlias
 # The edges of disjoint stretches of memory, in order: start, stop, start, stop...
 _Stretches: TypeAlias = list[int]
 
-_MOST_SEARCHED = 256  # edges; searching more for every block would take quadratic time
+_MOST_SEARCHED = 64  # edges; searching more for every block would take quadratic time
 
 
 def first_fit(blocks: Sequence[tuple[int, range]]) -> list[int]:

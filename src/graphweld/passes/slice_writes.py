@@ -72,4 +72,4 @@ def _as_write(concat: Node) -> _Write | None:
         else:
             new.append((at, corner[axis]))
         corner[axis] += piece.shape[axis]
-    return _Write(*sources, *new[0]) if len(sources) == len(new) == 1 else None
+    return _Write(sources.pop(), *new[0]) if len(sources) == len(new) == 1 else None
