@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -91,7 +92,7 @@ class Assignments:
             yield
 
     def _start(self, program: Program, path: str, undo: ExitStack) -> Any:
-        """The attribute as the call finds it, with a `_Buffer` for each tensor."""
+        """The attribute as the call finds it, with each tensor as a function that fetches its buffer once traced."""
 
         def stand_in(item: Any) -> Any:
             if isinstance(item, Number | Expr):
@@ -103,7 +104,7 @@ class Assignments:
             example = torch.zeros(item.shape, dtype=getattr(torch, item.dtype.name))
             self._module.register_buffer(name, example, persistent=False)
             undo.callback(delattr, self._module, name)
-            return _Buffer(name)
+            return partial(self._module.get_buffer, name)
 
         return tree_map(
             stand_in, program.attributes.get(path, lambda: _saved(program, path, self._carried[path].get()))
@@ -127,7 +128,7 @@ class Assignments:
     def _begin(self) -> None:
         self._replaced = {path: self._carried[path].get() for path in self._starts}
         for path, start in self._starts.items():
-            self._carried[path].put(tree_map(lambda x: x.of(self._module) if isinstance(x, _Buffer) else x, start))
+            self._carried[path].put(tree_map(lambda x: x() if isinstance(x, partial) else x, start))
         places = dict(_places(self._module)) | self._changed
         self._before = {path: (place.get(), tree_flatten(place.get())) for path, place in places.items()}
 
@@ -146,24 +147,11 @@ class Assignments:
         return (output, ends) if ends else output
 
 
-class _Buffer:
-    """One of the root's, which has no traced value until the call begins."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def of(self, module: nn.Module) -> torch.Tensor:
-        return module.get_buffer(self.name)
-
-
 def _places(root: nn.Module) -> Iterator[tuple[str, _Place]]:
     """The attributes of all modules, and of the objects in which they keep tensors."""
     for prefix, module in root.named_modules():
-        for name in [
-            *(name for name in vars(module) if name not in _BOOKKEEPING),
-            *module._buffers,
-            *module._parameters,
-        ]:
+        plain = [name for name in vars(module) if name not in _BOOKKEEPING]
+        for name in (*plain, *module._buffers, *module._parameters):
             path, place = f"{prefix}.{name}".removeprefix("."), _Place(module, name)
             yield path, place
             held = place.get()

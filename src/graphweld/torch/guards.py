@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -106,17 +106,13 @@ class Guards:
 
         return is_intact
 
-    @contextmanager
-    def trial(self) -> Iterator[Trial]:
-        """Undoes whatever is assigned inside, since a trace is not a call."""
-        trial = Trial(self._reach)
-        try:
-            yield trial
-        finally:
-            trial.undo()
+    def trial(self) -> Trial:
+        return Trial(self._reach)
 
 
-class Trial:
+class Trial(AbstractContextManager["Trial"]):
+    """Undoes whatever is assigned inside it, since a trace is not a call."""
+
     def __init__(self, reach: Reachability) -> None:
         self._before = [(holder, holder.contents()) for holder in reach.holders]
         self._sources = [(name, source, position(source)) for name, source in reach.sources]
@@ -137,7 +133,7 @@ class Trial:
         deeds += [f"changes the items of {each.holder.label}" for each in self.changes() if not each.is_assignment]
         return next(iter(deeds), None)
 
-    def undo(self) -> None:
+    def __exit__(self, *error: object) -> None:
         changed = {change.holder for change in self.changes()}
         for holder, before in self._before:
             if holder in changed:
@@ -145,14 +141,6 @@ class Trial:
         for _, x, copy in self._arrays:
             if x.tobytes() != copy.tobytes():
                 x[...] = copy
-
-
-@dataclass(frozen=True, eq=False)
-class _Same:
-    value: Any
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.value is other.value
 
 
 def _elements(tensor: torch.Tensor) -> bytes:
@@ -166,4 +154,4 @@ def _fact(value: Any, numbers: dict[torch.Tensor, int]) -> Any:
         return numbers.setdefault(value, len(numbers)), type(value), shape, value.dtype, value.requires_grad
     if isinstance(value, tuple):
         return type(value), [_fact(item, numbers) for item in value]
-    return (type(value), repr(value)) if isinstance(value, PLAIN) else _Same(value)
+    return (type(value), repr(value)) if isinstance(value, PLAIN) else id(value)  # `Reachability` keeps it alive

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defi
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from graphweld.formats.aten import live
+from graphweld.formats.aten.layout import inverse
 from graphweld.ir import Array, DType
 from graphweld.ir.types import BF16, U64
 from graphweld.runtime.executable import Allocator
@@ -27,10 +28,6 @@ def memory_order(example: torch.Tensor) -> list[int]:
     moving = [axis for axis in range(example.ndim) if sizes[axis] > 1 and strides[axis]]
     ordered = iter(sorted(moving, key=lambda axis: -strides[axis]))
     return [next(ordered) if axis in moving else axis for axis in range(example.ndim)]
-
-
-def inverse(order: Sequence[int]) -> list[int]:
-    return [order.index(axis) for axis in range(len(order))]
 
 
 def entry(dtype: DType, order: list[int]) -> Callable[[torch.Tensor], Array]:

@@ -23,17 +23,8 @@ PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, t
 
 _LIBRARIES = {*sys.stdlib_module_names, "graphweld", "numpy", "sympy", "torch"}  # taken never to change
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
-_VOLATILE = {
-    "Random",
-    "RandomState",
-    "SystemRandom",
-    "datetime",
-    "default_rng",
-    "perf_counter",
-    "secrets",
-    "time",
-    "urandom",
-}
+_CLOCKS = {"datetime", "perf_counter", "time"}
+_VOLATILE = _CLOCKS | {"Random", "RandomState", "SystemRandom", "default_rng", "secrets", "urandom"}
 _ALWAYS = {"__call__", "__getattr__", "__getitem__", "__wrapped__", "forward", "training"}
 _NEVER = {"__init__", "__repr__", "__setstate__", "_flat_weight_refs", "_flat_weights"}  # the last are an RNN's caches
 _REFLECTION = {"__dict__", "asdict", "attrgetter", "getattr", "vars"}
@@ -49,7 +40,7 @@ class Reachability:
         self.sources: list[tuple[str, Any]] = []  # random generators and iterators
         self.is_volatile = False  # whether a value may come from outside Python, as the time does
         self._names, self._is_reflective = set(_ALWAYS), False
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, Any] = {}  # holding them keeps their ids from being reused
         self._namespaces: list[tuple[Holder, Mapping[str, Any]]] = []
         self._pending = deque(roots.items())
         while self._pending:
@@ -74,7 +65,7 @@ class Reachability:
         return key in self._names if type(holder) is Globals else self._matters(key)
 
     def _visit(self, label: str, value: Any) -> None:
-        if isinstance(value, (*PLAIN, torch.Tensor, logging.Logger)) or not self._is_new(value):
+        if isinstance(value, (*PLAIN, torch.Tensor)) or not self._is_new(value) or isinstance(value, logging.Logger):
             return
         match value:
             case np.ndarray():

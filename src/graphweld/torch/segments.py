@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from graphweld import ops
 from graphweld.errors import Error, UnsupportedError
-from graphweld.formats.aten import Number, Program, Tensor, live
+from graphweld.formats.aten import Number, Program, Tensor, layout, live
 from graphweld.formats.aten.symbolic import bounds
 from graphweld.formats.reading import Request
 from graphweld.ir import Array, Graph, TensorType
@@ -73,7 +73,7 @@ class Segment:
                 order = interop.memory_order(example)
                 shape, dtype = reader.sizes.shape(example), live.dtype_of(example)
                 stored = program.argument(node.name, TensorType([shape[axis] for axis in order], dtype))
-                reader.values[node] = stored.view(stored.value, ops.transpose(stored.value, interop.inverse(order)))
+                reader.values[node] = stored.view(stored.value, ops.transpose(stored.value, layout.inverse(order)))
                 self._enter(node, interop.entry(dtype, order))
             elif _is_count(example):
                 reader.values[node] = reader.sizes.of(example)

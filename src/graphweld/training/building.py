@@ -14,7 +14,7 @@ from graphweld.autodiff.rules.table import zeros_like
 from graphweld.errors import UnsupportedError
 from graphweld.ir import Builder, DType, Graph, TensorType, Value
 from graphweld.ir.types import F64
-from graphweld.training.losses import working_dtype
+from graphweld.ops.precision import widened, working_type
 from graphweld.training.optimizers import Optimizer, Turn
 from graphweld.training.randomness import KEY, is_random, keyed
 
@@ -77,7 +77,7 @@ def step_graph(objective: Graph, groups: Sequence[Group], clip_norm: float | Non
         # The factors come before the gradients, so that each update can join the kernel that makes its gradient.
         updaters = [_Updater(builder, group, inputs, writes) for group in groups]
         found = pull_back({0: ops.full(results[0].shape, 1, results[0].dtype)})
-        gradients = {name: _widened(found.get(places[name]) or zeros_like(inputs[name])) for name in trained}
+        gradients = {name: widened(found.get(places[name]) or zeros_like(inputs[name])) for name in trained}
         if clip_norm is not None:
             gradients = _clipped(gradients, clip_norm)
         for updater in updaters:
@@ -99,14 +99,14 @@ class _Updater:
         writes[group.counts] = counts + 1
         named = {name: _item(settings, at) for at, name in enumerate(optimizer.settings)}
         factors = optimizer.factors(named, ops.cast(writes[group.counts], F64))
-        dtypes = dict.fromkeys(working_dtype(inputs[name].dtype) for name in group.weights)
+        dtypes = dict.fromkeys(working_type(inputs[name].dtype) for name in group.weights)
         self._factors = {(key, dtype): ops.cast(factor, dtype) for key, factor in factors.items() for dtype in dtypes}
 
     def apply(self, gradients: Mapping[str, Value]) -> None:
         group, inputs = self._group, self._inputs
         for at, name in enumerate(group.weights):
-            weight, gradient = _widened(inputs[name]), -gradients[name] if group.maximize else gradients[name]
-            state = {slot: _widened(inputs[slot_name(name, slot)]) for slot in group.optimizer.slots}
+            weight, gradient = widened(inputs[name]), -gradients[name] if group.maximize else gradients[name]
+            state = {slot: widened(inputs[slot_name(name, slot)]) for slot in group.optimizer.slots}
             factor = functools.partial(self._factor, at, weight.dtype)
             weight, updated = group.optimizer.update(Turn(weight, gradient, state, factor))
             changes = {slot_name(name, slot): value for slot, value in updated.items()} | {name: weight}
@@ -119,10 +119,6 @@ class _Updater:
 
 def _item(vector: Value, at: int) -> Value:
     return ops.reshape(ops.narrow(vector, 0, at, 1), ())
-
-
-def _widened(x: Value) -> Value:
-    return ops.cast(x, working_dtype(x.dtype))
 
 
 def _clipped(gradients: Mapping[str, Value], limit: float) -> dict[str, Value]:

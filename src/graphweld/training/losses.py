@@ -7,17 +7,13 @@ from dataclasses import replace
 from graphweld import ops
 from graphweld.autodiff.gradients import constant_types, float_output, input_like, unused_name
 from graphweld.errors import InputError, Origin
-from graphweld.ir import Builder, DType, Graph, TensorType, Value
+from graphweld.ir import Builder, Graph, TensorType, Value
 from graphweld.ir.copying import inline
-from graphweld.ir.types import F32, F64, I64
+from graphweld.ir.types import I64
 from graphweld.ops.operands import axis_of
+from graphweld.ops.precision import widened, working_type
 
 LOSSES = ("cross_entropy", "mse")
-
-
-def working_dtype(dtype: DType) -> DType:
-    """16 bits would lose most of an update."""
-    return F64 if dtype == F64 else F32
 
 
 def objective(graph: Graph, loss: str | None, output: int | str, axis: int) -> Graph:
@@ -42,14 +38,14 @@ def objective(graph: Graph, loss: str | None, output: int | str, axis: int) -> G
 
 
 def _squared_error(builder: Builder, graph: Graph, y: Value) -> Value:
-    y = ops.cast(y, working_dtype(y.dtype))
+    y = widened(y)
     error = y - input_like(builder, graph, y.type)
     return ops.mean(error * error)
 
 
 def _cross_entropy(builder: Builder, graph: Graph, y: Value, axis: int) -> Value:
     axis = axis_of(axis, y.rank)
-    logits, classes = ops.cast(_logits(y, axis), working_dtype(y.dtype)), y.shape[axis]
+    logits, classes = ops.cast(_logits(y, axis), working_type(y.dtype)), y.shape[axis]
     labels = input_like(builder, graph, TensorType((*y.shape[:axis], *y.shape[axis + 1 :]), I64))
     ops.check((labels >= 0) & (labels < classes), f"a label is out of range: labels go from 0 to {classes - 1}")
     # A mask, where a gather would need a serial scatter for its derivative.

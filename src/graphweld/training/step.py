@@ -23,9 +23,10 @@ from graphweld.ir.arguments import as_array, match_arguments
 from graphweld.ir.copying import inline
 from graphweld.ir.graph import StandIn
 from graphweld.ir.types import FLOATS
+from graphweld.ops.precision import working_type
 from graphweld.training.building import RANDOM_KEY, Group, step_graph, with_gradients
 from graphweld.training.choosing import choose_weights
-from graphweld.training.losses import LOSSES, objective, working_dtype
+from graphweld.training.losses import LOSSES, objective
 from graphweld.training.optimizers import Adam, Optimizer, check_setting
 
 
@@ -175,9 +176,8 @@ def _with_wide_weights(goal: Graph, names: Sequence[str]) -> Graph:
     with Builder() as builder:
         arguments = [builder.parameter(param.type) for param in lifted.body.params[:count]]
         for param in lifted.body.params[count:]:
-            arguments.append(
-                ops.cast(builder.parameter(TensorType(param.shape, working_dtype(param.dtype))), param.dtype)
-            )
+            wide = builder.parameter(TensorType(param.shape, working_type(param.dtype)))
+            arguments.append(ops.cast(wide, param.dtype))
         return replace(lifted, body=builder.finish(inline(lifted.body, arguments)))
 
 

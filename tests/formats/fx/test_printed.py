@@ -304,3 +304,14 @@ def test_a_joint_graph_of_pytorch_2_0():
             return pytree.tree_unflatten([mul, None, mul_1, None], self._out_spec)"""
     a, b, g = tensor(2, 3), torch.tensor(3.0), tensor(2, 3, seed=1)
     agree(text, [a, b, g], [a * b, g * b])
+
+
+@pytest.mark.parametrize("options", [{"padding_idx": 1}, {"padding_idx": -1, "scale_grad_by_freq": True}])
+def test_an_embedding_keeps_the_options_that_change_its_gradient(options):
+    layer, ids = nn.Embedding(4, 3, **options), torch.tensor([1, 3, 0, 0, 2])
+    layer(ids).sum().backward()
+    weight = layer.weight.detach().numpy()
+    for module, name in ((layer, "weight"), (nn.Sequential(layer), "0.weight")):
+        text = str(torch.fx.symbolic_trace(module))
+        graph = gw.loads(text, shapes={"input": ((5,), "int64")}, weights={name: weight})
+        np.testing.assert_allclose(gw.interpret(gw.grad(graph, name), ids.numpy())[-1], layer.weight.grad)

@@ -11,11 +11,6 @@ from graphweld.ir import Node, Value
 from graphweld.ir.types import BOOL
 
 
-@derivative(ops.stop_gradient)
-def _stop_gradient(node: Node, at: int, g: Value) -> None:
-    return None
-
-
 @derivative(ops.relu)
 def _relu(node: Node, at: int, g: Value) -> Value:
     return ops.select(node.output <= 0, 0, g)  # the result is kept anyway, so the operand need not be
@@ -32,10 +27,7 @@ def _with_slopes(node: Node, at: int, g: Value) -> Value | None:
 
 @derivative(ops.clamp)
 def _clamp(node: Node, at: int, g: Value) -> Value:
-    operands: list[Value | None] = list(node.inputs)
-    for absent in node.attrs["absent"] or ():
-        operands.insert(absent, None)
-    x, low, high = operands
+    x, low, high = ops.with_gaps(node)
     assert x is not None
     within = ops.less if node.attrs["flat_at_bounds"] else ops.less_equal
     if at == 0:

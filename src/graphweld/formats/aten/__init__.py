@@ -14,7 +14,6 @@ from graphweld.formats.aten import (
     attention,
     backward,
     creation,
-    einsum,
     elementwise,
     indexing,
     inductor,

@@ -9,8 +9,9 @@ from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
 from graphweld.formats import common
 from graphweld.formats.aten.elementwise import scaled
-from graphweld.formats.aten.scalars import Ints, Operand, known, promote
+from graphweld.formats.aten.scalars import Ints, Operand, Values, known, promote
 from graphweld.formats.aten.table import row
+from graphweld.formats.einsum import einsum as contract
 from graphweld.ir import Dim, Value
 from graphweld.ops.windows import Window, same_pads
 
@@ -75,6 +76,11 @@ def baddbmm(self: Value, batch1: Value, batch2: Value, beta: Operand = 1, alpha:
 @row()
 def addbmm(self: Value, batch1: Value, batch2: Value, beta: Operand = 1, alpha: Operand = 1) -> Value:
     return _accumulate(self, ops.reduce(bmm(batch1, batch2), "sum", 0), beta, alpha)
+
+
+@row()
+def einsum(equation: str, tensors: Values, path: Any = None) -> Value:
+    return contract(equation, promote(*tensors))
 
 
 @row("_trilinear")

@@ -1,4 +1,4 @@
-"""Calling an operation as a dump prints it: perhaps without its overload, or by the name of a Python function.
+"""Calling an operation as a file or dump names it: perhaps without its overload, or by the name of a Python function.
 
 The table comes first. What it lacks goes to PyTorch's decompositions, and only then is PyTorch imported.
 """
@@ -39,6 +39,19 @@ def call(name: str, overload: str | None, args: Sequence[Any], kwargs: Mapping[s
     return or_decomposed(functools.partial(table.call, name), name, overload)(args, kwargs)
 
 
+def call_or_decompose(name: str, overload: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Runs an operation that PyTorch itself stored. Its arguments are right, so whatever is refused is decomposed."""
+    try:
+        return table.call(table.row_name("aten", name, overload), args, kwargs)
+    except Error as refusal:
+        if not (pytorch := _pytorch()):
+            raise advise(refusal) from refusal.__cause__
+        try:
+            return pytorch.decompose(name, overload, args, kwargs)
+        except Error as error:
+            raise (refusal if table.supports(name) else error) from None
+
+
 def or_decomposed(function: Target, name: str, overload: str | None) -> Target:
     """`function`, and for arguments that it does not take, the first overload of `name` that does."""
 
@@ -72,7 +85,7 @@ def or_followed(function: Target | None, path: str) -> Target | None:
 def advise(error: Error) -> Error:
     """Says so if an unknown operation might be known with PyTorch."""
     if importlib.util.find_spec("torch") is None:
-        error.remedy = f"{error.remedy} With PyTorch installed, more operations are read."
+        error.remedy = f"{error.remedy or ''} With PyTorch installed, more operations are read.".strip()
     return error
 
 

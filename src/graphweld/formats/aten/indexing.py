@@ -9,6 +9,7 @@ from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
 from graphweld.formats import common
 from graphweld.formats.aten.elementwise import div, scaled
+from graphweld.formats.aten.layout import inverse
 from graphweld.formats.aten.scalars import Operand, convert
 from graphweld.formats.aten.table import row
 from graphweld.formats.aten.tensors import Tensor
@@ -165,10 +166,6 @@ class _Advanced:
         self.result_order = [*ahead, *range(len(block)), *range(ahead.stop, len(self.gathered))]
 
 
-def _inverse(order: Sequence[int]) -> list[int]:
-    return [order.index(axis) for axis in range(len(order))]
-
-
 @row("index", "_unsafe_index")
 def index(self: Value, indices: Sequence[Any]) -> Value:
     plan = _Advanced(self, indices)
@@ -186,9 +183,9 @@ def index_put(
     plan = _Advanced(self, indices)
     updates = ops.squeeze(updates, range(updates.rank - len(plan.gathered)))
     updates = ops.broadcast(updates, [plan.gathered[axis] for axis in plan.result_order])
-    updates = ops.transpose(updates, _inverse(plan.result_order))
+    updates = ops.transpose(updates, inverse(plan.result_order))
     written = ops.scatter(ops.transpose(self, plan.order), plan.indices, updates, "sum" if accumulate else "set")
-    return ops.transpose(written, _inverse(plan.order))
+    return ops.transpose(written, inverse(plan.order))
 
 
 @row()

@@ -26,6 +26,11 @@ def axis_order(strides: Sequence[Dim]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: by_stride(strides[axis]))
 
 
+def inverse(order: Sequence[int]) -> list[int]:
+    """The order of axes that undoes `order`."""
+    return [order.index(axis) for axis in range(len(order))]
+
+
 def _larger_first(a: Dim, b: Dim) -> int:
     if isinstance(a, int) and isinstance(b, int):
         return -int(a > b)

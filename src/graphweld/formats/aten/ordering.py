@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from graphweld import ops
+from graphweld.autodiff.rules.reductions import attains
 from graphweld.formats.aten.indexing import embedding
 from graphweld.formats.aten.reductions import topk
 from graphweld.formats.aten.scalars import Operand, promote
@@ -13,10 +14,6 @@ from graphweld.formats.aten.views import flatten
 from graphweld.formats.tables import only
 from graphweld.ir import Dim, Value, dims
 from graphweld.ir.types import F32, F64, FLOATS, I32, I64
-
-
-def _is_nan(x: Value) -> Value:
-    return ops.not_equal(x, x)
 
 
 @row()
@@ -33,7 +30,7 @@ def median_along(self: Value, dim: int, keepdim: bool = False) -> tuple[Value, .
     if not self.rank:
         return kthvalue(self, 1)
     middle = kthvalue(self, (self.shape[dim] + 1) // 2, dim, keepdim=True)[1]
-    has_nan = ops.reduce(_is_nan(self), "max", dim, keepdims=True)
+    has_nan = ops.reduce(ops.not_equal(self, self), "max", dim, keepdims=True)
     position = ops.select(has_nan, ops.arg_reduce(self, "max", dim, True), middle)
     return tuple(ops.squeeze(x, () if keepdim else dim) for x in (ops.take_along(self, position, dim), position))
 
@@ -44,8 +41,7 @@ def median(self: Value) -> Value:
     middle = median_along(flatten(self), 0)[0]
     if self.dtype not in FLOATS:
         return middle
-    ties = ops.equal(self, middle) | _is_nan(self)
-    return ops.differentiated_as(middle, ops.reduce(ops.select(ties, self, -math.inf), "max"))
+    return ops.differentiated_as(middle, ops.reduce(ops.select(attains(self, middle), self, -math.inf), "max"))
 
 
 def _running(kind: str) -> None:
@@ -55,7 +51,7 @@ def _running(kind: str) -> None:
         if not self.rank:
             return self, ops.scalar(0, I64)
         best = ops.cumulate(self, kind, dim)
-        reached = ops.select(ops.equal(self, best) | _is_nan(self), ops.positions(self.shape, dim), 0)
+        reached = ops.select(attains(self, best), ops.positions(self.shape, dim), 0)
         return best, ops.cumulate(reached, "max", dim)
 
 

@@ -8,16 +8,16 @@ from graphweld import ops
 from graphweld.formats.aten import views
 from graphweld.formats.aten.scalars import Dims, Ints, Operand, promote
 from graphweld.formats.aten.table import call, row
-from graphweld.formats.aten.tensors import Tensor
 from graphweld.ir import Dim, DType, Value
 
 # Those that mean what an ATen operation means, with the same arguments in the same order.
 _SAME = """
-    abs acos add asin atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor cat ceil clone
-    cos cosh eq erf erfc exp exp2 expm1 fill floor fmod ge gt isfinite le log log10 log1p log2 lt maximum minimum mul ne
-    neg pow reciprocal remainder round rsqrt sign sin sinh sqrt squeeze sub tan tanh trunc where convert_element_type
+    abs acos add asin atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor cat ceil clone cos cosh eq erf
+    erfc exp exp2 expm1 fill floor fmod ge gt isfinite le log log10 log1p log2 lt maximum minimum mul ne neg pow
+    reciprocal remainder round rsqrt sign sin sinh sqrt squeeze sub tan tanh trunc var where convert_element_type
 """
 _RENAMED = {"view_of": "alias", "transpose": "permute", "rev": "flip", "copy_to": "copy_", "collapse_view": "flatten"}
+_RENAMED |= {"reshape": "view_copy"}
 
 
 def _synonym(prim: str, name: str) -> None:
@@ -47,16 +47,6 @@ def div(self: Operand, other: Operand) -> Value:
 def multiply_add(a: Operand, b: Operand, c: Operand) -> Value:
     x, y, z = promote(a, b, c)
     return x * y + z
-
-
-@row("prims.var")
-def variance(inp: Tensor, dims: Ints, correction: float | None = 1) -> Tensor:
-    return call("var", [inp, dims, correction])
-
-
-@row("prims.reshape")
-def reshape(a: Value, shape: Dims) -> Value:
-    return ops.reshape(a, shape)
 
 
 @row("prims.broadcast_in_dim", result="view")

@@ -105,11 +105,6 @@ _ACCEPT: dict[str, Callable[[Any], Any]] = {
 }
 
 
-class Bound(NamedTuple):
-    args: list[Any]
-    kwargs: dict[str, Any]
-
-
 class _Parameters(NamedTuple):
     """A function's signature, in the form that a large dump can afford to consult for every node."""
 
@@ -134,11 +129,11 @@ def positional_names(function: Callable[..., Any]) -> list[str]:
     return _parameters(function).positional
 
 
-def bind(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Bound:
-    """The arguments as `function` wants them. Raises `Mismatch`, with the reason, if they do not fit."""
+def bind(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> functools.partial[Any]:
+    """`function` with the arguments as it wants them. Raises `Mismatch`, with the reason, if they do not fit."""
     signature, kinds, positional, counts = _parameters(function)
     if not kwargs and len(args) in counts:
-        return Bound([_accept(name, kinds[name], argument) for name, argument in zip(positional, args)], {})
+        return functools.partial(function, *[_accept(name, kinds[name], x) for name, x in zip(positional, args)])
     named = {
         name if name in kinds else _SYNONYMS.get(name, name): argument
         for name, argument in kwargs.items()
@@ -150,7 +145,7 @@ def bind(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
         raise Mismatch(str(error)) from None
     for name, argument in bound.arguments.items():
         bound.arguments[name] = _accept(name, kinds[name], argument)
-    return Bound([*bound.args], bound.kwargs)
+    return functools.partial(function, *bound.args, **bound.kwargs)
 
 
 def _accept(name: str, kinds: list[str], argument: Any) -> Any:

@@ -72,4 +72,4 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
         bound = bind(OPERATIONS[name], args, kwargs)
     except Mismatch as mismatch:
         raise ReadError(f"{name} cannot take these arguments: {mismatch}", remedy="Check them.") from None
-    return OPERATIONS[name](*bound.args, **bound.kwargs)
+    return bound()

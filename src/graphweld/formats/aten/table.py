@@ -100,7 +100,7 @@ def _run(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             reasons.append(mismatch.with_traceback(None))
             continue
         try:
-            values = function(*bound.args, **bound.kwargs)
+            values = bound()
         except (ArithmeticError, LookupError, ValueError) as error:
             raise GraphError(f"{name} cannot take {_describe(args, kwargs)}: {error}") from error
         tensors = [argument for argument in (*args, *kwargs.values()) if isinstance(argument, Tensor)]

@@ -152,7 +152,7 @@ def _replay(base: Value, views: Sequence[Node]) -> list[Value]:
 def _put_back(base: Value, views: Sequence[Node], value: Value) -> Value:
     for view, source in reversed(list(zip(views, _replay(base, views[:-1])))):
         if view.op is ops.transpose:
-            value = ops.transpose(value, map(view.attrs["axes"].index, range(value.rank)))
+            value = ops.transpose(value, layout.inverse(view.attrs["axes"]))
         elif view.op is ops.gather:
             value = ops.scatter(source, view.inputs[1:], value)
         elif view.op is ops.slice:

@@ -20,7 +20,6 @@ from graphweld.ir import DType
 from graphweld.ir.types import F32, F64, FLOATS, I32
 from graphweld.ops.transformer import attention_scores, head_matmul, masked_scores
 
-_OPERATION = re.compile(r"(?:[\w.]+\.)?(aten|prims|quantized_decomposed|dim_order_ops)\.(\w+)(?:\.(\w+))?")
 _HIGHER_ORDER = re.compile(r"(?:torch\.ops\.higher_order\.)?(\w+)")
 # These matter to autograd, to profilers or to the tracer, but not to any value.
 _BOOKKEEPING = re.compile(
@@ -42,32 +41,14 @@ def resolve(opcode: str, target: str) -> targets.Target | None:
         return dumped.or_followed(targets.resolve(opcode, target), f"Tensor.{target}")
     if opcode != "call_function":
         return None
-    if match := _OPERATION.fullmatch(target):
-        return _operation(target, *match.groups())
     if (match := _HIGHER_ORDER.fullmatch(target)) and match[1] in _TAKING_GRAPHS:
         return functools.partial(_with_graphs, _TAKING_GRAPHS[match[1]])
     if _BOOKKEEPING.fullmatch(target):
         return nothing
-    if target in _PYTHON:
-        return functools.partial(targets.checked, _PYTHON[target])
-    if target == "executorch.exir.memory.view":
-        return functools.partial(aten.call, "view")
-    if target == "executorch.exir.memory.alloc":
-        return nothing  # only ever an `out=`, whose operation also returns its result
-    if target == "torch._check":
-        return lambda args, kwargs: aten.call("_assert", [*args[:1], "a torch._check of the model does not hold"])
+    if target in _SPECIAL:
+        return _SPECIAL[target]
     path = re.sub(r"_C\._(linalg|special)\.\1_", r"\1.", target.replace("_C._nn", "nn.functional"))
     return dumped.or_followed(targets.resolve(opcode, target), path)
-
-
-def _operation(target: str, namespace: str, name: str, overload: str | None) -> targets.Target | None:
-    if namespace != "aten":
-        row = f"{namespace}.{name}"
-        return functools.partial(aten.call, row) if aten.supports(row) else None
-    if function := targets.resolve("call_function", target):
-        return dumped.or_decomposed(function, name, overload)
-    is_known = overload != "dtype" and dumped.is_known(name)
-    return functools.partial(dumped.call, name, overload) if is_known else None
 
 
 def _with_graphs(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -131,10 +112,13 @@ def _limits(type: DType) -> targets.Limits:
     return targets.Limits(*(float(getattr(limits, name)) for name in targets.Limits._fields))
 
 
-_PYTHON: dict[str, Callable[..., Any]] = {
-    "torch.amp.autocast_mode._enter_autocast": _enter_autocast,
-    "torch.Size": _size,
-    "torch.finfo": _limits,
+_SPECIAL: dict[str, targets.Target] = {
+    "torch.amp.autocast_mode._enter_autocast": functools.partial(targets.checked, _enter_autocast),
+    "torch.Size": functools.partial(targets.checked, _size),
+    "torch.finfo": functools.partial(targets.checked, _limits),
+    "torch._check": lambda args, kwargs: aten.call("_assert", [*args[:1], "a torch._check of the model does not hold"]),
+    "executorch.exir.memory.view": functools.partial(aten.call, "view"),
+    "executorch.exir.memory.alloc": nothing,  # only ever an `out=`, whose operation also returns its result
 }
 _TAKING_GRAPHS: dict[str, Callable[..., Any]] = {
     **higher_order.OPERATIONS,

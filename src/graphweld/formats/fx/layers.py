@@ -169,9 +169,9 @@ def _group_norm(
     return aten.call("group_norm", [x, groups, *_scale_and_shift(weight, [channels], affine, bias), eps])
 
 
-def _embedding(x: Tensor, weight: Weight, rows: int, width: int, max_norm: Any = None, **for_training: Any) -> Any:
+def _embedding(x: Tensor, weight: Weight, rows: int, width: int, max_norm: Any = None, **options: Any) -> Any:
     only("max_norm", max_norm, None)
-    return aten.call("embedding", [weight("weight", rows, width), x])
+    return _stateless("torch.nn.functional.embedding", x, weight, weight("weight", rows, width), **options)
 
 
 def _stateless(path: str, x: Tensor, weight: Weight, /, *sizes: Any, **options: Any) -> Any:

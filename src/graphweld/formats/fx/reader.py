@@ -37,7 +37,7 @@ def read(text: str, request: Request) -> Graph:
 def _read(text: str, program: Program) -> Graph:
     graph = _choose(text, program)
     execution = _Execution(program, _functions(graph, text, program))
-    values = _inputs(graph.nodes, program)
+    values = _inputs(graph, program)
     with program.assuming_scalars(_untyped_weights(graph)):
         execution.run(graph, values)
     program.ignore_devices(text)
@@ -196,11 +196,11 @@ def _functions(graph: Parsed, text: str, program: Program) -> dict[tuple[str, st
     return functions
 
 
-def _inputs(nodes: Sequence[Node], program: Program) -> dict[str, Any]:
+def _inputs(graph: Parsed, program: Program) -> dict[str, Any]:
     """A placeholder for a size is no input if a tensor has that size."""
     used: set[str] = set()
-    map_uses([(node.args, node.kwargs) for node in nodes], lambda use: used.add(use.name))
-    placeholders = [node for node in nodes if node.opcode == "placeholder"]
+    map_uses([(node.args, node.kwargs) for node in graph.nodes], lambda use: used.add(use.name))
+    placeholders = _placeholders(graph)
     sizes = _sizes(placeholders, program.request)
     values: dict[str, Any] = {}
     shapeless = []
@@ -244,7 +244,5 @@ def _sizes(placeholders: Sequence[Node], request: Request) -> dict[str, Dim]:
 
 def _tensor(node: Node, sizes: dict[str, Dim], program: Program) -> Tensor | None:
     found = types.annotation(node.type)
-    type = (
-        program.type_of(node.name, found.shape(node.name, sizes), found.dtype) if found else program.type_of(node.name)
-    )
+    type = program.type_of(node.name, *((found.shape(node.name, sizes), found.dtype) if found else ()))
     return None if type is None else program.argument(node.name, type)

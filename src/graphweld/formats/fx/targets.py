@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 from graphweld.errors import GraphError, UnsupportedError
 from graphweld.formats import aten
-from graphweld.formats.aten import Number, Tensor
+from graphweld.formats.aten import Number, Tensor, dumped
+from graphweld.formats.aten.dumped import Target
 from graphweld.formats.aten.signatures import Mismatch, bind
 from graphweld.ir import Expr
 
-Target = Callable[[Sequence[Any], Mapping[str, Any]], Any]
-
-_ATEN = re.compile(r"(?:[\w.]+\.)?(?:aten|prims(?=\.convert_element_type))\.(\w+)(?:\.(\w+))?")
+_OPERATION = re.compile(r"(?:[\w.]+\.)?(aten|prims|quantized_decomposed|dim_order_ops)\.(\w+)(?:\.(\w+))?")
 _MODULES = re.compile(r"math|torch(\.(functional|special|_VF|_C\._nn|_C\._linalg))?")
 _OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "pow", "matmul", "floordiv", "neg", "abs")},
@@ -70,8 +69,8 @@ def resolve(opcode: str, target: str) -> Target | None:
         return functools.partial(checked, _where) if target == "where" else _python(target)
     if opcode != "call_function":
         return None
-    if match := _ATEN.fullmatch(target):
-        return _by_overload(match[1], match[2]) if aten.supports(match[1]) else None
+    if match := _OPERATION.fullmatch(target):
+        return _operation(*match.groups())
     if module in ("operator", "_operator", "builtins"):
         if name in _BUILTINS:
             return functools.partial(checked, _BUILTINS[name])
@@ -96,12 +95,14 @@ def _functional(name: str) -> Target | None:
     return call
 
 
-def _by_overload(name: str, overload: str | None) -> Target | None:
-    if (name, overload) == ("view", "dtype"):
+def _operation(namespace: str, name: str, overload: str | None) -> Target | None:
+    if namespace != "aten":
+        return functools.partial(aten.call, row) if aten.supports(row := f"{namespace}.{name}") else None
+    if not dumped.is_known(name) or (overload == "dtype" and (name == "view" or not aten.supports(name))):
         return None
-    if overload is not None and overload.startswith(("dim", "correction")):
-        return _python(name)
-    return functools.partial(aten.call, name)
+    if (overload or "").startswith(("dim", "correction")) and (function := _python(name)):
+        return dumped.or_decomposed(function, name, overload)
+    return functools.partial(dumped.call, name, overload)
 
 
 def _python(name: str) -> Target | None:
@@ -127,7 +128,7 @@ def checked(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
         bound = bind(function, args, kwargs)
     except Mismatch as mismatch:
         raise UnsupportedError(f"cannot take these arguments: {mismatch}", remedy="Print an ATen graph.") from None
-    return function(*bound.args, **bound.kwargs)
+    return bound()
 
 
 def _subscript(x: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None]]:
@@ -194,14 +195,15 @@ def _channel_dropout(input: Any, p: float = 0.5, training: bool = True, inplace:
 
 def _embedding(
     input: Any,
-    weight: Any,
-    padding_idx: Any = None,
+    weight: Tensor,
+    padding_idx: int | None = None,
     max_norm: None = None,
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Any:
-    return aten.call("embedding", [weight, input])
+    padding = -1 if padding_idx is None else padding_idx if padding_idx >= 0 else padding_idx + weight.shape[0]
+    return aten.call("embedding", [weight, input, padding, scale_grad_by_freq])
 
 
 def _max_pool(count: int) -> Callable[..., Any]:

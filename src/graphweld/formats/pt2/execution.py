@@ -7,7 +7,7 @@ from typing import Any
 
 from graphweld.errors import UnsupportedError
 from graphweld.formats.aten import Program, Tensor
-from graphweld.formats.aten.fallback import call_or_decompose
+from graphweld.formats.aten.dumped import call_or_decompose
 from graphweld.formats.fx import higher_order, targets
 from graphweld.formats.printed_types import Printed, contradiction
 from graphweld.formats.pt2.archive import dtype_name, dtype_of

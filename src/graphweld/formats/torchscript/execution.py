@@ -17,7 +17,6 @@ from graphweld import ops
 from graphweld.errors import Error, Origin, ReadError, UnsupportedError
 from graphweld.formats import aten
 from graphweld.formats.aten import Number, Program, Tensor, control, dumped
-from graphweld.formats.aten.fallback import call_or_decompose
 from graphweld.formats.aten.scalars import python_dtype
 from graphweld.formats.aten.tensors import new_list, reading
 from graphweld.formats.printed_types import Printed, contradiction, note_if_rounded
@@ -97,11 +96,7 @@ def is_known(kind: str, graph: Block) -> bool:
         return all(is_known(node.kind, graph.subgraphs[kind]) for node in graph.subgraphs[kind].nodes)
     if (name := _table_name(kind)) is None:
         return kind.startswith("onnx::") and _exported().supports(kind.removeprefix("onnx::"))
-    return name in _PRIMITIVES or aten.supports(name) or _is_in_pytorch(kind)
-
-
-def _is_in_pytorch(kind: str) -> bool:
-    return kind.startswith("aten::") and dumped.is_known(kind.removeprefix("aten::"))
+    return name in _PRIMITIVES or (dumped.is_known if kind.startswith("aten::") else aten.supports)(name)
 
 
 def can_try(node: Node, graph: Block) -> bool:
@@ -186,7 +181,7 @@ class Execution:
         if node.overload is None:
             result = dumped.call(name, None, [operands] if is_spread else operands, attributes)
         else:
-            result = call_or_decompose(name, node.overload, operands, attributes)
+            result = dumped.call_or_decompose(name, node.overload, operands, attributes)
         type = node.results[0].type if len(node.results) == 1 else None
         if type is None or (isinstance(result, list) and type.is_tensor and type.name != "?"):
             return result if isinstance(result, list | tuple) else [result] * len(node.results[:1])
@@ -213,9 +208,7 @@ class Execution:
         if isinstance(value, PrintedTensor):
             return self._tensor(value, type, name)
         if isinstance(value, np.ndarray):
-            if value.ndim:
-                return self.program.weight(name, array=value)
-            return self._number(name, value)
+            return self.program.weight(name, array=value) if value.ndim else self._number(name, value)
         if value == ["<Tensors>"]:
             return self._weight_list(name)
         if isinstance(value, list | tuple):

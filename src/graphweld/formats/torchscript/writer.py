@@ -14,6 +14,7 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.formats.aten.emission import Call, Indices, aten_dialect
+from graphweld.formats.aten.scalars import DTYPE_CODES, PRINTED_DTYPES
 from graphweld.formats.aten.writing import AtenWriter
 from graphweld.formats.writing import Names, Written, group
 from graphweld.formats.writing.emitter import symbols_used
@@ -21,18 +22,12 @@ from graphweld.formats.writing.files import HEADER_KEY
 from graphweld.formats.writing.naming import identifier
 from graphweld.formats.writing.substitutes.control import by_counting, is_counting
 from graphweld.ir import Dim, Expr, Graph, Node, TensorType, Value, dims
-from graphweld.ir.types import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64
 
 TORCHSCRIPT = aten_dialect("torchscript")
 TORCHSCRIPT.substitute(ops.scan)(by_counting)
 
 _KEYWORDS = {*keyword.kwlist, "NoneType", "Ellipsis"}
-# Each element type's printed name, and its number as an argument.
-_DTYPES = {
-    **{U8: ("Byte", 0), I8: ("Char", 1), I16: ("Short", 2), I32: ("Int", 3), I64: ("Long", 4), BOOL: ("Bool", 11)},
-    **{F16: ("Half", 5), F32: ("Float", 6), F64: ("Double", 7), BF16: ("BFloat16", 15)},
-    **{U16: ("UInt16", 27), U32: ("UInt32", 28), U64: ("UInt64", 29)},
-}
+_DTYPE_NAMES = {dtype: name for name, dtype in PRINTED_DTYPES.items()}
 _ARITHMETIC = {"+": "aten::add", "*": "aten::mul", "//": "aten::floordiv", "min": "prim::min", "max": "prim::max"}
 _ENDLESS = 2**63 - 1
 
@@ -52,7 +47,8 @@ def _variable(name: str) -> str:
 
 
 def _type(type: TensorType) -> str:
-    return f"{_DTYPES[type.dtype][0]}({', '.join(str(size) if isinstance(size, int) else '*' for size in type.shape)})"
+    sizes = (str(size) if isinstance(size, int) else "*" for size in type.shape)
+    return f"{_DTYPE_NAMES[type.dtype]}({', '.join(sizes)})"
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -101,7 +97,7 @@ class _Writer(AtenWriter):
         if isinstance(x, list) and not (x and all(isinstance(item, int | float) for item in x)):
             item = "Tensor?" if isinstance(x, Indices) else "Tensor" if x and isinstance(x[0], Value) else "int"
             return self.assign(f"{item}[]", "prim::ListConstruct", list(map(self._argument, x)))
-        type, attribute = _constant(_DTYPES[x][1] if isinstance(x, np.dtype) else x)
+        type, attribute = _constant(DTYPE_CODES[x] if isinstance(x, np.dtype) else x)
         return self.once((type, attribute), lambda: self.assign(type, f"prim::Constant{attribute}"))
 
     def number(self, size: int) -> str:
