@@ -107,6 +107,13 @@ def is_view(node: Node) -> bool:
     )
 
 
+def viewed(value: Value) -> Value:
+    """What a chain of views looks at."""
+    while value.node and is_view(value.node):
+        value = value.node.inputs[0]
+    return value
+
+
 def viewed_literal(value: Value, captured: Mapping[Value, Value] = {}) -> Array | None:
     """The elements of a view of a constant, as narrow as they are stored. `captured` leads out of regions."""
 

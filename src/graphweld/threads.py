@@ -13,15 +13,15 @@ from typing import Any
 from graphweld import system
 from graphweld.errors import InputError
 
-_MOST_THREADS = 1024  # more is a mistake, and a pool's threads are never ended
+MOST_THREADS = 1024  # more is a mistake, and a pool's threads are never ended
 
 
 def thread_count(threads: Any) -> int:
     """The `threads` option, checked, or by default every core that the process may use."""
     if threads is None:
-        return min(system.usable_cores(), _MOST_THREADS)
-    if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= int(threads) <= _MOST_THREADS:
-        remedy = f"Pass a whole number from 1 to {_MOST_THREADS}, or leave it out to use every core."
+        return min(system.usable_cores(), MOST_THREADS)
+    if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= int(threads) <= MOST_THREADS:
+        remedy = f"Pass a whole number from 1 to {MOST_THREADS}, or leave it out to use every core."
         raise InputError(f"threads cannot be {threads!r}", remedy=remedy)
     return int(threads)
 

@@ -33,6 +33,13 @@ class View(NamedTuple):
         return dims.substitute(self.offset, {axis.name: at for axis, at in zip(axes_for(self.shape)[0], index)})
 
 
+class BlockCodes(NamedTuple):
+    """The rhs holds the codes of a `block_matmul`. Its scales and zero points are the next two operands."""
+
+    bits: int
+    rounds: bool
+
+
 @dataclass(frozen=True)
 class Contraction:
     """Its operands are the lhs, the rhs, and then those of the epilogue."""
@@ -44,6 +51,7 @@ class Contraction:
     window: Window | None = None  # of a convolution
     groups: int = 1
     is_depthwise: bool = False
+    blocks: BlockCodes | None = None
     epilogue: Epilogue = ()
 
     @property

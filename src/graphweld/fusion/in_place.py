@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graphweld import ops
-from graphweld.fusion.kinds import is_view
+from graphweld.constants import is_view
 from graphweld.ir import Node, Region, Value
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphweld import ops
-from graphweld.constants import is_view
 from graphweld.ir import Node, Value
 from graphweld.ir.types import F32, F64
 
-REDUCTIONS = (ops.reduce, ops.pool, ops.conv, ops.matmul)  # the last two only where `is_contraction` says no
+REDUCTIONS = (ops.reduce, ops.pool, ops.conv, ops.matmul, ops.block_matmul)  # unless `is_contraction` says so
 OPAQUE = (ops.top_k, ops.suppress, ops.cumulate)  # these have kernels of their own, on dense operands
 
 # With fewer outputs to a group, a convolution's vectors run across the groups instead.
@@ -20,7 +19,9 @@ _MOST_UNROLLED_TAPS = 32
 
 def is_contraction(node: Node) -> bool:
     """Whether the node becomes a `Contraction`. Other products are reductions in a formula."""
-    if node.op not in (ops.matmul, ops.conv) or node.output.dtype not in (F32, F64):
+    if node.op is ops.block_matmul:
+        return True
+    if node.op not in (ops.matmul, ops.conv) or not (node.output.dtype in (F32, F64) or "accumulator" in node.attrs):
         return False
     if any(value.type.size == 0 for value in node.inputs):
         return False
@@ -47,10 +48,3 @@ def captures(node: Node) -> Iterator[tuple[Value, Value]]:
         outer = node.inputs[node.attrs["carried"] + node.attrs.get("scanned", 1) :] if node.regions else ()
     for region in node.regions.values():
         yield from zip(reversed(region.params), reversed(outer))
-
-
-def viewed(value: Value) -> Value:
-    """What a chain of views looks at."""
-    while value.node and is_view(value.node):
-        value = value.node.inputs[0]
-    return value

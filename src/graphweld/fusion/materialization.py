@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from graphweld import ops
-from graphweld.constants import is_view
+from graphweld.constants import is_view, viewed
 from graphweld.fusion.indices import matching_runs, typical
-from graphweld.fusion.kinds import OPAQUE, REDUCTIONS, is_contraction, viewed
+from graphweld.fusion.kinds import OPAQUE, REDUCTIONS, is_contraction
 from graphweld.ir import Node, Region, Value, dims
 
 _MOST_GUARDED_PIECES = 4  # a longer concat is written piece by piece, not chosen from at every element
@@ -82,7 +82,7 @@ def _reads(node: Node, count: float) -> Iterator[tuple[Value, float]]:
 
 
 def _window(node: Node) -> dims.Dim:
-    if node.op is ops.matmul:
+    if node.op in (ops.matmul, ops.block_matmul):
         return node.inputs[0].shape[-1]
     return dims.product(node.attrs["sizes"] if node.op is ops.pool else node.inputs[1].shape[1:])
 

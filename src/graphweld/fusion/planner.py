@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from graphweld import ops
 from graphweld.constants import viewed_literal
 from graphweld.fusion.buffers import Address, Buffer, Layout, Placement, dense_strides, new_placement
-from graphweld.fusion.contractions import Contraction, View
+from graphweld.fusion.contractions import BlockCodes, Contraction, View
 from graphweld.fusion.faults import Fault
 from graphweld.fusion.formula import Store
 from graphweld.fusion.fuser import Fuser
@@ -155,6 +156,9 @@ class _Planner:
         value, place = node.output, self._place(node.output)
         if is_contraction(node) and value.type.size != 0:
             kernel, operands = self._contraction(node)
+            if node.op is ops.block_matmul:
+                kernel = dataclasses.replace(kernel, blocks=BlockCodes(node.attrs["bits"], node.attrs["rounds"]))
+                operands += [self.env.constant(viewed_literal(x, self.env.captured)).address for x in node.inputs[2:]]
             space, group = kernel.space, self.fuser.start(contraction=kernel, operands=operands, nodes={node: None})
             part, index = point = group.add_part([space.batch, space.row, space.column]), space.result()
             part.tracer.contraction = value
@@ -165,7 +169,7 @@ class _Planner:
 
     def _contraction(self, node: Node) -> tuple[Contraction, list[Address]]:
         """Each operand is read where it lies if that can be done, and otherwise from a copy."""
-        (a, b), is_conv = node.inputs, node.op is ops.conv
+        (a, b, *_), is_conv = node.inputs, node.op is ops.conv
         order = self.env.layouts[node.output].order if is_conv else None  # an image lies as its result does
         weights = viewed_literal(b, self.env.captured)
         if weights is None:

@@ -1,7 +1,7 @@
 """Matrix products and convolutions.
 
 Either may name an `accumulator`, as JAX's `preferred_element_type` does: the operands are converted to that type, which
-is also the result's. A node has the attribute only to sum narrower integers in int32, or 16-bit floats in float32.
+is also the result's. A node has the attribute only if an operand is narrower, and then it is int32 or float32.
 """
 
 from __future__ import annotations
@@ -22,12 +22,12 @@ from graphweld.ops.views import broadcast, broadcast_shape, relabel, squeeze, un
 from graphweld.ops.windows import Window
 
 _LONG_SUM = 1 << 13  # terms, beyond which a sum in float32 may drift
-_OPERAND_TYPES = {I32: {I8, U8, I16, U16}, F32: NARROW_FLOATS}  # of each accumulator
+_OPERAND_TYPES = {I32: {I8, U8, I16, U16}, F32: NARROW_FLOATS | {F32, I8}}  # of each accumulator
 
 
 def _emit(op: Op, a: Value, b: Value, accumulator: Any, **attrs: Any) -> Value:
     if accumulator is not None:
-        if {a.dtype, b.dtype} <= _OPERAND_TYPES.get(as_dtype(accumulator), set()):
+        if {F32} != {a.dtype, b.dtype} <= _OPERAND_TYPES.get(as_dtype(accumulator), set()):
             attrs["accumulator"] = as_dtype(accumulator)
         else:
             a, b = cast(a, accumulator), cast(b, accumulator)

@@ -19,12 +19,16 @@ from graphweld.ir import DType, Value, dims
 from graphweld.ir.types import F16, F32, F64, FLOATS, I8, I16, I32, INTEGERS, U8, extremes
 from graphweld.ops import elementwise as ew
 from graphweld.ops.composite import composite
+from graphweld.ops.contractions import matmul
 from graphweld.ops.layers import per_channel
 from graphweld.ops.operands import axis_of, same_size
+from graphweld.ops.reductions import reduce
 from graphweld.ops.samples import Operand, Sample, floats, ints
 from graphweld.ops.views import broadcast, concat, merge_axes, narrow, pad, relabel, reshape, unsqueeze
 
 Blocks = tuple[int, ...] | None
+
+SMALLEST_BLOCK = 1e-36  # a block below this rounds to zeros, since its reciprocal could overflow
 
 
 def aligned(parameter: Value, x: Value, axis: int | None = None, blocks: Blocks = None) -> Value:
@@ -161,6 +165,31 @@ def unpack(x: Value, *, bits: int, shape: tuple[int, ...], signed: bool = False)
     fields = reshape(narrow(merge_axes(concat(columns, 1), 0), 0, 0, count), shape)
     sign = 2 ** (bits - 1)
     return ew.cast(fields ^ sign, I8) - sign if signed else fields
+
+
+@composite(Sample(floats(3, 40), size=16), Sample(floats(2, 3, 32, dtype=F16), size=32))
+def round_blocks(x: Value, *, size: int) -> Value:
+    """`x` with the precision of int8: each block of the last axis is rounded to 127ths of its largest magnitude."""
+    *others, length = x.shape
+    count, wide = dims.ceil_div(length, size), ew.cast(x, F64 if x.dtype == F64 else F32)
+    blocks = reshape(pad(wide, [*[(0, 0)] * len(others), (0, count * size - length)]), (*others, count, size))
+    top = reduce(ew.abs(blocks), "max", -1, keepdims=True)
+    rounded = ew.round(blocks * ew.select(top > SMALLEST_BLOCK, 127 / top, 0)) * (top / 127)
+    return ew.cast(relabel(narrow(merge_axes(rounded, x.rank - 1), x.rank - 1, 0, length), x.shape), x.dtype)
+
+
+@composite(
+    Sample(floats(7, 64), ints(64, 19, low=0, high=16, dtype=U8), _scales(2, 19), _scales(2, 19), bits=4, rounds=False)
+)
+def block_matmul(x: Value, codes: Value, scale: Value, zero_point: Value, *, bits: int, rounds: bool) -> Value:
+    """`x` times a matrix of unsigned `codes` with a scale for each block of each column. Only lowering builds it.
+
+    With `rounds`, `x` first goes through `round_blocks`, so that the sums can be made in integers.
+    """
+    size = codes.shape[0] // scale.shape[0]
+    assert isinstance(size, int)
+    weight = dequantize(codes, scale, zero_point, dtype=x.dtype, blocks=(size, 1))
+    return matmul(round_blocks(x, size=size) if rounds else x, weight)
 
 
 @composite(Sample(floats(3, 19), name=None))

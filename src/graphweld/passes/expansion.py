@@ -4,7 +4,7 @@
 before: erf(div(x, 2))
 after:  erf(mul(x, 0.5))
 
-They are not simplifications, so they run once and nothing tidies up after them. A back end may add its own.
+They are not simplifications, so they run once and nothing tidies up after them. A back end's own are tried first.
 """
 
 from __future__ import annotations
@@ -28,11 +28,10 @@ _FEW_INDICES = 1 << 14  # a scatter with no more than this adds them up in float
 
 
 def expand(graph: Graph, extra: Expansions) -> Graph:
-    expansions = {**_PORTABLE, **extra}
-
     def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        if node.op in expansions and (results := expansions[node.op](node, *inputs)) is not None:
-            return results
+        for expansions in (extra, _PORTABLE):
+            if node.op in expansions and (results := expansions[node.op](node, *inputs)) is not None:
+                return results
         return copy_node(node, inputs, **{key: expanded(region) for key, region in node.regions.items()})
 
     def expanded(region: Region) -> Region:

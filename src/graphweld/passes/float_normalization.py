@@ -14,8 +14,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from graphweld import ops
+from graphweld.constants import viewed_literal
 from graphweld.ir import Builder, Node, Region, TensorType, Value, current
 from graphweld.ir.copying import copy_node, inline
+from graphweld.ir.types import FLOATS
 from graphweld.ops.contractions import without_accumulator
 from graphweld.ops.precision import widened, working_type
 
@@ -28,7 +30,7 @@ _EXACT = (
 
 
 def widen(region: Region, *, strict: bool) -> Region:
-    """A region of the same type, without composites. With `strict`, every node's results are rounded."""
+    """A region of the same type, with composites decomposed. With `strict`, every node's results are rounded."""
     with Builder() as builder:
         arguments = [widened(builder.parameter(param.type)) for param in region.params]
         results = inline(ops.with_explicit_loops(region), arguments, partial(_visit, strict=strict))
@@ -52,12 +54,12 @@ def _visit(node: Node, inputs: Sequence[Value], *, strict: bool) -> Sequence[Val
         return [widened(ops.cast(inputs[0], node.output.dtype))]
     if op is ops.bitcast:
         return [widened(ops.bitcast(ops.cast(inputs[0], node.inputs[0].dtype), node.output.dtype))]
-    if op in (ops.matmul, ops.conv) and (product := without_accumulator(node, *inputs)):
-        return [product]  # no kernel takes narrow operands yet
+    if op in (ops.matmul, ops.conv) and inputs[1].dtype in FLOATS and (product := without_accumulator(node, *inputs)):
+        return [product]
     results: Sequence[Value]
     if op is ops.size_value:
         results = copy_node(node, [], dtype=working_type(node.output.dtype))
-    elif isinstance(op, ops.Composite):
+    elif isinstance(op, ops.Composite) and not _has_kernel(node):
         decomposition = op.working_decomposition(*(value.type for value in node.inputs), **node.attrs)
         results = inline(decomposition, inputs, partial(_visit, strict=False))
     else:
@@ -65,6 +67,11 @@ def _visit(node: Node, inputs: Sequence[Value], *, strict: bool) -> Sequence[Val
     if not strict or op in _EXACT:
         return results
     return [widened(ops.cast(result, declared.dtype)) for result, declared in zip(results, node.outputs)]
+
+
+def _has_kernel(node: Node) -> bool:
+    """Whether a composite stays whole, for fusion to make a contraction of it."""
+    return node.op is ops.block_matmul and all(viewed_literal(x) is not None for x in node.inputs[1:])
 
 
 def _inner(region: Region, strict: bool) -> Region:

@@ -16,6 +16,7 @@ from graphweld.passes import (
     loop_invariant_code_motion,
     matmul_batching,
     pad_fusion,
+    quantized_products,
     scale_bias_fusion,
     slice_writes,
     view_simplification,
@@ -62,7 +63,7 @@ def lower(graph: Graph, precision: str = "default") -> Graph:
     """The graph as the compiler wants it: optimised, made of primitives, and with no 16-bit arithmetic."""
     if precision not in PRECISIONS:
         raise InputError(f"there is no precision {precision!r}", remedy=f"Choose one of {', '.join(PRECISIONS)}.")
-    body = constant_folding.decompress_weights(graph.body)
+    body = constant_folding.decompress_weights(quantized_products.apply(graph.body, strict=precision == "strict"))
     return graph.with_body(_simplify(widen(body, strict=precision == "strict"), _LOWERING_RULES))
 
 

@@ -34,9 +34,9 @@ class CpuBackend:
             raise InputError(f"this processor cannot run code for {self.name}", remedy=remedy)
 
     def expansions(self) -> Expansions:
-        from graphweld.backends.cpu.schedule.layouts import EXPANSIONS
+        from graphweld.backends.cpu.schedule.expansions import expansions
 
-        return EXPANSIONS
+        return expansions(self.target.machine)
 
     def layouts(self, body: Region) -> Mapping[Value, Layout]:
         from graphweld.backends.cpu.schedule.layouts import choose_layouts

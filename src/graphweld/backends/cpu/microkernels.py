@@ -1,22 +1,24 @@
 """The innermost loops of GEMMs, and the table that lists them. One function serves every GEMM with the same tile.
 
 Each takes a table with a pointer for each tap and row of the lhs, and leaves its sums in a small tile in memory, where
-the epilogue finds them. A new dot instruction is a row of `MICROKERNELS` and a generator.
+the epilogue finds them. A new dot instruction is a row of `MICROKERNELS` and a function in `dots`.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from graphweld.backends.cpu import dots
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.loops import ADDRESS, INDEX, Function, Pointer, Reg
 from graphweld.backends.cpu.machine import Machine
-from graphweld.ir import Dim, DType, dims
-from graphweld.ir.types import BF16, BOOL, F16, F32, F64, U8
+from graphweld.ir import Array, Dim, DType, dims
+from graphweld.ir.types import BF16, BOOL, F16, F32, F64, I8, I16, I32, U8
 from graphweld.system import CACHE_LINE
 
 # How the rhs lies: packed in panels of one tile's width, or in place with contiguous rows or columns.
@@ -48,22 +50,35 @@ class Microkernel(NamedTuple):
     rhs: DType
     accumulator: DType
     packings: tuple[Packing, ...]
-    choose_tile: Callable[[Machine, DType, int, int, int | None], TileShape]  # for rows, columns and any given width
+    choose_tile: Callable[[Machine, Microkernel, int, int, int | None], TileShape]  # for rows, columns and any width
     generate: Callable[[Tile], Function]
+    dot: Callable[[Reg, Reg, Reg], Reg] = dots.fma
+    depth_group: int = 1  # how many elements of the depth one step takes
     features: frozenset[str] = frozenset()  # that the processor must have
+    largest_weight: float = math.inf  # it is exact only if no element of the rhs exceeds this in magnitude
+    multiplies: int = 1  # instructions in one `dot`
+    temporaries: int = 0  # registers that it needs
 
 
-def find_microkernel(machine: Machine, lhs: DType, rhs: DType, packing: Packing) -> Microkernel:
+def find_microkernel(
+    machine: Machine, lhs: DType, rhs: DType, packing: Packing, weights: Array | None = None
+) -> Microkernel | None:
+    """The first row for these operands. `weights` are the rhs, if that is constant."""
+
+    def is_exact(row: Microkernel) -> bool:
+        if row.largest_weight == math.inf:
+            return True
+        return weights is not None and -row.largest_weight <= weights.min() and weights.max() <= row.largest_weight
+
     fitting = (row for row in MICROKERNELS if (row.lhs, row.rhs) == (lhs, rhs) and packing in row.packings)
-    return next(row for row in fitting if row.features <= machine.features)
+    return next((row for row in fitting if row.features <= machine.features and is_exact(row)), None)
 
 
 class Tile(NamedTuple):
     """What a microkernel is specialised for. A stride that is None comes as an argument."""
 
     machine: Machine
-    dtype: DType
-    rhs_dtype: DType
+    kind: Microkernel
     rows: int
     width: int  # the distance between the rows of the sums
     vectors: int = 1
@@ -72,6 +87,10 @@ class Tile(NamedTuple):
     is_masked: bool = False  # the rhs may end within these vectors
     prefetches: int = 0  # lines at each step
     splits: int = 1
+
+    @property
+    def dtype(self) -> DType:
+        return self.kind.accumulator
 
 
 class _Call(NamedTuple):
@@ -94,7 +113,7 @@ class _Call(NamedTuple):
 
 
 def _define(name: str, tile: Tile, body: Callable[[_Call], None]) -> Function:
-    rhs = [tile.rhs_dtype]
+    rhs = [tile.kind.rhs]
     parameters = [ADDRESS], *[INDEX] * 5, rhs, INDEX, INDEX, [tile.dtype], BOOL, [U8], INDEX, ADDRESS
     return k.function(name, *parameters)(lambda *arguments: body(_Call(*arguments)))
 
@@ -116,13 +135,14 @@ def _interleaved(count: Dim, splits: int) -> Iterator[tuple[int, Dim]]:
         yield 0, at
 
 
-def _outer_product_tile(machine: Machine, dtype: DType, rows: int, columns: int, width: int | None) -> TileShape:
+def _outer_product_tile(machine: Machine, kind: Microkernel, rows: int, columns: int, width: int | None) -> TileShape:
     """The tile of m rows and v vectors that covers the result in the fewest cycles."""
-    lanes = machine.lanes(dtype)
+    lanes = machine.lanes(kind.accumulator)
     vectors = -(-columns // lanes)
 
     def step(m: int, v: int) -> float:
-        limits = m * v / machine.fma_ports, (m + v) / machine.load_ports, v * machine.vector_bytes / _L2_BYTES_PER_CYCLE
+        arithmetic = m * v * kind.multiplies / machine.fma_ports
+        limits = arithmetic, (m + v) / machine.load_ports, v * machine.vector_bytes / _L2_BYTES_PER_CYCLE
         return max(*limits, machine.fma_latency) + _LOOP_CYCLES
 
     def total(tile: tuple[int, int]) -> float:
@@ -133,7 +153,7 @@ def _outer_product_tile(machine: Machine, dtype: DType, rows: int, columns: int,
         (m, v)
         for v in ([width // lanes] if width else range(min(_MOST_VECTORS, vectors), 0, -1))
         for m in range(min(MOST_ROWS, rows), 0, -1)
-        if m * v + v + 1 <= machine.registers
+        if m * v + v + 1 + kind.temporaries <= machine.registers
     ]
     m, v = min(tiles, key=lambda tile: total(tile) * (_ODD_WIDTH_COST if tile[1] % 2 else 1))
     # A lone tile reads each weight once, so it waits for memory, which serves several places faster than one.
@@ -148,8 +168,11 @@ def _pieces(count: int, size: int) -> list[tuple[int, int]]:
 
 @functools.lru_cache(maxsize=256)
 def outer_products(tile: Tile) -> Function:
-    """Sums, over the depth, one element of each row times a few vectors of the rhs."""
-    lanes = tile.machine.lanes(tile.dtype)
+    """Sums, over the depth, one group of elements of each row times a few vectors of the rhs."""
+    kind, lanes = tile.kind, tile.machine.lanes(tile.dtype)
+    word = kind.lhs if kind.depth_group == 1 else I32  # a group, which is broadcast as one
+    rhs_dtype = kind.rhs if kind.rhs.itemsize == kind.lhs.itemsize else kind.lhs
+    length = lanes * kind.depth_group
     places = [(row, vector * lanes + k.lane(lanes)) for row in range(tile.rows) for vector in range(tile.vectors)]
 
     def body(call: _Call) -> None:
@@ -160,16 +183,16 @@ def outer_products(tile: Tile) -> Function:
         wanted = -(-tile.machine.fma_ports * tile.machine.fma_latency // len(places))
         banks = [[k.Var(k.literal(0, tile.dtype, lanes)) for _ in places] for _ in range(min(tile.splits, wanted))]
         for tap, runs in _live_taps(call, tile.rows):
-            lhs_runs = [Pointer(run, tile.dtype, first * step).view(tile.dtype) for run in runs]
+            lhs_runs = [Pointer(run, word, first * step).view(word) for run in runs]
             for split, at in _interleaved(depth, tile.splits):
-                start, totals = rhs + (tap * depth + at) * stride + k.lane(lanes), banks[split % len(banks)]
-                vectors = [k.convert(k.load(start + v * lanes, mask), tile.dtype) for v, mask in enumerate(masks)]
+                start, totals = rhs + (tap * depth + at) * stride + k.lane(length), banks[split % len(banks)]
+                vectors = [k.convert(k.load(start + v * length, mask), rhs_dtype) for v, mask in enumerate(masks)]
                 for line in range(tile.prefetches):
                     k.prefetch(call.ahead + (tap * depth + at) * call.ahead_step + line * CACHE_LINE, 2)
                 for row, lhs in enumerate(lhs_runs):
-                    element = k.splat(lhs[at * step], lanes)
+                    element = k.bitcast(k.splat(lhs[at * step], lanes), kind.lhs)
                     for total, vector in zip(totals[row * tile.vectors :], vectors):
-                        total.value = k.fma(element, vector, total.value)
+                        total.value = kind.dot(total.value, element, vector)
         totals, *others = banks
         for bank in others:
             for total, other in zip(totals, bank):
@@ -183,8 +206,8 @@ def outer_products(tile: Tile) -> Function:
     return _define(f"tile_{tile.rows}x{tile.vectors * lanes}", tile, body)
 
 
-def _dot_product_tile(machine: Machine, dtype: DType, rows: int, columns: int, width: int | None) -> TileShape:
-    m, lanes = min(rows, DOT_SIDE, (machine.registers - 2) // (DOT_SIDE + 1)), machine.lanes(dtype)
+def _dot_product_tile(machine: Machine, kind: Microkernel, rows: int, columns: int, width: int | None) -> TileShape:
+    m, lanes = min(rows, DOT_SIDE, (machine.registers - 2) // (DOT_SIDE + 1)), machine.lanes(kind.accumulator)
     return TileShape(m, _MOST_VECTORS * lanes, _LONGEST_SUM * lanes, 2 * max(m, DOT_SIDE))
 
 
@@ -222,10 +245,22 @@ def _zero_unless(mask: Reg | None, x: Reg) -> Reg:
     return x if mask is None else k.select(mask, x, 0)
 
 
-_FLOAT_PAIRS = (F32, F32), (F32, F16), (F32, BF16), (F64, F64)  # a narrow rhs is widened as it is loaded
+def _integers(lhs: DType, dot: Callable[[Reg, Reg, Reg], Reg], *features: str, **facts: Any) -> Microkernel:
+    group = I32.itemsize // lhs.itemsize
+    return Microkernel(
+        lhs, I8, I32, ("panels",), _outer_product_tile, outer_products, dot, group, frozenset(features), **facts
+    )
+
+
+_FLOAT_PAIRS = (F32, F32), (F32, F16), (F32, BF16), (F32, I8), (F64, F64)  # a narrow rhs is widened as it is loaded
 
 # The first row that fits is used.
 MICROKERNELS = (
     *(Microkernel(a, b, a, ("panels", "rows"), _outer_product_tile, outer_products) for a, b in _FLOAT_PAIRS),
     *(Microkernel(a, b, a, ("columns",), _dot_product_tile, dot_products) for a, b in _FLOAT_PAIRS),
+    _integers(U8, dots.vpdpbusd, "avx512vnni"),
+    _integers(U8, dots.vpdpbusd, "avxvnni"),
+    _integers(U8, dots.pmaddubsw, "avx2", largest_weight=64, multiplies=2, temporaries=1),  # 2 * 255 * 64 < 2 ** 15
+    _integers(I16, dots.pmaddwd, "avx2", temporaries=1),
+    _integers(I16, dots.plain, temporaries=4),
 )

@@ -18,7 +18,7 @@ from graphweld.backends.cpu.machine import Machine
 from graphweld.backends.cpu.schedule.specs import ZEROS, Depthwise, Gemm
 from graphweld.fusion.indices import typical
 from graphweld.ir import Dim, DType, dims
-from graphweld.ir.types import I64
+from graphweld.ir.types import F32, I32, I64
 
 _NANOSECONDS_PER_TAP = 0.25  # for one vector
 
@@ -41,7 +41,7 @@ class DepthwiseGenerator(GemmGenerator):
         channels = dims.minimum(spec.columns - panel * width, width)
         weights = Pointer(self.operands[1].base, spec.rhs.dtype, panel * self.taps * line.taps * line.group * width)
         shape = line._replace(before=0, inputs=0, outputs=0), pixels, width, spec.columns % self.lanes == 0
-        variant = functools.partial(_tile, self.machine, spec.dtype, spec.rhs.dtype, *shape)
+        variant = functools.partial(_tile, self.machine, spec.dtype, spec.lhs.dtype, spec.rhs.dtype, *shape)
         for row in k.loop(self.rows, below=self.most_rows, name="line"):
             for tile in k.loop(dims.ceil_div(line.outputs, pixels), name="tile"):
                 first = tile * pixels * line.stride - line.before
@@ -59,7 +59,8 @@ class DepthwiseGenerator(GemmGenerator):
 @remembered
 def _tile(
     machine: Machine,
-    dtype: DType,
+    result_dtype: DType,
+    pixel_dtype: DType,
     weight_dtype: DType,
     line: Depthwise,
     pixels: int,
@@ -67,13 +68,14 @@ def _tile(
     is_whole: bool,
     is_at_edge: bool,
 ) -> Function:
+    dtype = F32 if result_dtype == I32 else result_dtype  # which holds such short sums exactly, and multiplies faster
     lanes = machine.lanes(dtype)
     uses: dict[int, list[tuple[int, int]]] = {}  # for each input pixel: which output it goes to, by which tap
     for pixel in range(pixels):
         for tap in range(line.taps):
             uses.setdefault(pixel * line.stride + tap * line.dilation, []).append((pixel, tap))
 
-    @k.function("depthwise", [ADDRESS], INDEX, INDEX, ADDRESS, I64, INDEX, INDEX, INDEX, [weight_dtype], [dtype])
+    @k.function("depthwise", [ADDRESS], INDEX, INDEX, ADDRESS, I64, INDEX, INDEX, INDEX, [weight_dtype], [result_dtype])
     def function(
         table: Pointer,
         table_apart: Dim,
@@ -93,17 +95,18 @@ def _tile(
             for y in k.loop(lines, name="line"):
                 # A group that is wider than a vector may have begun in an earlier one.
                 begun = (channel + lane - k.lane(lanes)) % line.group if line.group > lanes else 0
-                source = Pointer(table[y * table_apart], dtype, first * line.pixel_step + channel + lane - begun)
+                source = Pointer(table[y * table_apart], pixel_dtype, first * line.pixel_step + channel + lane - begun)
                 with k.when(k.not_equal(source.base, padding)):
                     for member in _members(line.group, lanes):
                         filters = weights + (y * line.taps * line.group + member) * width + lane
                         taps = [cast(k.load(filters + tap * line.group * width), dtype) for tap in range(line.taps)]
                         for at, users in sorted(uses.items()):
                             x = _spread(source + at * line.pixel_step, lanes, line.group, member, mask, is_inside[at])
+                            x = k.convert(x, dtype)
                             for pixel, tap in users:
                                 totals[pixel].value = k.fma(x, taps[tap], totals[pixel].value)
             for pixel, total in enumerate(totals):
-                sums[pixel * width + lane] = total.value
+                sums[pixel * width + lane] = k.convert(total.value, result_dtype)
 
     return function
 

@@ -18,7 +18,7 @@ from graphweld.backends.cpu.kernels.routine import Routine, remembered
 from graphweld.backends.cpu.kernels.tasks import Split, rows_of, share, split
 from graphweld.backends.cpu.loops import ADDRESS, Pointer
 from graphweld.backends.cpu.machine import Machine
-from graphweld.backends.cpu.microkernels import Tile, find_microkernel
+from graphweld.backends.cpu.microkernels import Tile
 from graphweld.backends.cpu.schedule.nests import epilogue_lanes
 from graphweld.backends.cpu.schedule.specs import ZEROS, Gemm
 from graphweld.fusion.formula import Formula
@@ -33,7 +33,7 @@ _MOST_FLOAT32_BLOCKS = 32  # adding up more blocks in float32 could drift by ove
 _CACHED_BYTES = 256 << 10  # an rhs no larger than this is not worth prefetching
 
 
-def _cases(count: Dim, possible: Sequence[int]) -> Iterator[int]:
+def cases(count: Dim, possible: Sequence[int]) -> Iterator[int]:
     """Emits the loop's body for each value that `count` may have, and runs the one that it has."""
     for value in possible:
         if len(possible) == 1:
@@ -43,7 +43,7 @@ def _cases(count: Dim, possible: Sequence[int]) -> Iterator[int]:
                 yield value
 
 
-def _piece_sizes(total: Dim, size: int) -> list[int]:
+def piece_sizes(total: Dim, size: int) -> list[int]:
     if not isinstance(total, int):
         return [size] if total % size == 0 else list(range(size, 0, -1))
     return [size] * (total >= size) + [total % size] * bool(total % size)
@@ -100,15 +100,17 @@ class GemmGenerator:
         """How many panels of one block must stay in one task."""
         return 1
 
+    @property
+    def may_go_by_panels(self) -> bool:
+        """Each thread takes a run of items. It should read a part of the larger operand, and all of the smaller."""
+        return self.summed_taps * typical(self.spec.columns) > typical(self.spec.row.extent)
+
     def routine(self, *, by_blocks: bool = False) -> Routine:
         """With `by_blocks`, each task is one block of rows of one batch."""
         spec, unit = self.spec, self.panels if by_blocks else self.fewest_items()
         units = spec.batch.extent * self.blocks * (1 if unit == self.panels else self.panels)
         work = Split(units, units) if by_blocks else split(units, self.nanoseconds() * typical(unit))
-        # Each thread takes a run of items. It should read a part of the larger operand, and all of the smaller.
-        is_by_panels = (
-            unit == 1 and self.blocks != 1 and self.summed_taps * typical(spec.columns) > typical(spec.row.extent)
-        )
+        is_by_panels = unit == 1 and self.blocks != 1 and self.may_go_by_panels
         sizes = [aligned(dtype.itemsize * count) for dtype, count in self.areas().values()]
 
         def body(operands: Sequence[Pointer], task: Dim, scratch: Pointer, frame: Pointer) -> None:
@@ -145,7 +147,7 @@ class GemmGenerator:
     def list_runs(self, batch: Dim, row: Dim, table: Pointer, apart: int) -> None:
         """Writes the address of one row's run for each tap, `apart` entries from one another."""
         spec = self.spec
-        lhs, zeros = Pointer(self.operands[0].base, spec.dtype), self.operands[ZEROS].base
+        lhs, zeros = Pointer(self.operands[0].base, spec.lhs.dtype), self.operands[ZEROS].base
 
         def list_taps(taps: Sequence[Axis], values: dict[str, Dim], number: Dim) -> None:
             if taps:
@@ -174,7 +176,11 @@ class GemmGenerator:
 
     def multiply(self, batch: Dim, panel: Dim) -> None:
         spec, tiling, rhs = self.spec, self.tiling, self.spec.rhs
-        apart = {"panels": self.taps * spec.depth, "rows": 1, "columns": rhs.stride}[rhs.form] * tiling.width
+        apart = {
+            "panels": self.taps * spec.depth * rhs.stride,
+            "rows": tiling.width,
+            "columns": rhs.stride * tiling.width,
+        }
         origin = Pointer(self.operands[1].base, rhs.dtype, dims.substitute(rhs.offset, {spec.batch.name: batch}))
         whole, blocks, size = self._depth_blocks()
         is_deep = k.holds(blocks - _MOST_FLOAT32_BLOCKS - 1 if self.may_be_deep else -1)
@@ -182,7 +188,7 @@ class GemmGenerator:
             part, following = (block * size, dims.minimum(whole - block * size, size)), blocks - 1 - block
             first_tap, taps, first, depth = (*part, 0, spec.depth) if self.taps > 1 else (0, 1, *part)
             done, table = first_tap * spec.depth + first, self.scratch["table"] + first_tap * self.most_rows
-            source = origin + panel * apart + done * (1 if rhs.form == "columns" else rhs.stride)
+            source = origin + panel * apart[rhs.form] + done * (1 if rhs.form == "columns" else rhs.stride)
             sums, resumes = self.scratch["sums"], k.holds(block - 1)
 
             def before(top: Dim, count: Dim, following: Dim = following) -> None:
@@ -216,20 +222,24 @@ class GemmGenerator:
         rows, columns = self.rows, dims.minimum(spec.columns - panel * tiling.width, tiling.width)
         # While it works, each tile fetches its share of what follows in the rhs.
         tiles, steps = -(-tiling.blocks.typical_rows // tiling.rows), span[0] * span[2]
-        is_large = typical(self.taps * spec.depth * spec.columns) * rhs.dtype.itemsize > _CACHED_BYTES
-        looks_ahead = rhs.form == "panels" and is_large and tiles > 1
-        pace = -(-tiling.width * rhs.dtype.itemsize // tiles) * looks_ahead
+        step_bytes = typical(rhs.stride) * rhs.dtype.itemsize if rhs.form == "panels" else 0
+        looks_ahead = self.rhs_bytes(step_bytes) > _CACHED_BYTES and tiles > 1
+        pace = -(-step_bytes // tiles) * looks_ahead
         padding = self.operands[ZEROS].base if spec.lhs.guards and not spec.method else k.NULL
         for tile in k.loop(dims.ceil_div(rows, tiling.rows), below=self.most_rows // tiling.rows, name="tile"):
             top = tile * tiling.rows
             count = dims.minimum(rows - top, tiling.rows)
-            ahead = (source + steps * tiling.width).view(U8) + tile * steps * pace
+            ahead = source.view(U8) + steps * (step_bytes + tile * pace)
             lhs = table + top, self.most_rows, *span, spec.lhs.step
             target = sums + top * tiling.width, resumes
             before(top, count)
             for microkernel in self._microkernels(count, columns, -(-pace // CACHE_LINE)):
                 k.call(microkernel, *lhs, source, rhs.stride, columns, *target, ahead, pace, padding)
             yield top, count
+
+    def rhs_bytes(self, step_bytes: int) -> int:
+        """How much the microkernels read of the rhs, from wherever it is."""
+        return typical(self.taps * self.spec.depth * self.panels) * step_bytes
 
     def anticipate(self, batch: Dim, top: Dim, rows: Dim, panel: Dim) -> None:
         """Prefetches what the epilogue will touch. A tile's rows are too short for the hardware to foresee."""
@@ -256,21 +266,22 @@ class GemmGenerator:
 
     def _microkernels(self, rows: Dim, columns: Dim, prefetches: int) -> Iterator[k.Function]:
         spec, tiling, rhs = self.spec, self.tiling, self.spec.rhs
-        generate = find_microkernel(self.machine, spec.dtype, rhs.dtype, rhs.form).generate
-        for count in _cases(rows, _piece_sizes(spec.row.extent, tiling.rows)):
-            tile = Tile(self.machine, spec.dtype, rhs.dtype, count, tiling.width)
+        assert spec.microkernel
+        generate = spec.microkernel.generate
+        for count in cases(rows, piece_sizes(spec.row.extent, tiling.rows)):
+            tile = Tile(self.machine, spec.microkernel, count, tiling.width)
             if rhs.form == "columns":
                 yield generate(tile)
                 continue
             is_packed = rhs.form == "panels"
             tile = tile._replace(
                 lhs_step=1 if spec.lhs.step == 1 else None,
-                rhs_stride=tiling.width if is_packed else None,
+                rhs_stride=typical(rhs.stride) if is_packed else None,
                 prefetches=prefetches,
                 splits=tiling.splits,
             )
             if isinstance(spec.columns, int):
-                for width in _cases(columns, _piece_sizes(spec.columns, tiling.width)):
+                for width in cases(columns, piece_sizes(spec.columns, tiling.width)):
                     is_masked = not is_packed and width % self.lanes != 0
                     yield generate(tile._replace(vectors=-(-width // self.lanes), is_masked=is_masked))
             else:

@@ -19,6 +19,7 @@ from graphweld.ir import Dim, dims
 from graphweld.ir.arguments import bound_margins
 from graphweld.ir.types import BOOL, F64, I64
 from graphweld.system import CACHE_LINE
+from graphweld.threads import MOST_THREADS
 
 SCRATCH = "·scratch"  # what the scratch areas are called when they are treated as a slot
 _MOST_BYTES = 2**56  # more than any address space, and far from where sums of sizes overflow
@@ -95,7 +96,7 @@ def measure(arena: Arena, scratch: Sequence[Dim], layout: FrameLayout) -> Functi
             return [frame[layout.capacity(slot)]] if guesses else []
 
         frame[Word.SCRATCH_BYTES] = each = room([*certain, *capacity(SCRATCH, guessed)], _PAGE)
-        with k.when(each > _MOST_BYTES / frame[Word.THREADS]):
+        with k.when(each > _MOST_BYTES // MOST_THREADS):
             k.finish(Status.TOO_LARGE)
         frame[layout.word(*dims.symbols(layout.arena_start))] = start = each * frame[Word.THREADS]
         end = k.index(min(arena.fixed_bytes, _MOST_BYTES))

@@ -7,6 +7,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.backends.cpu import loops as k
+from graphweld.backends.cpu.kernels.blockwise import blockwise_generator
 from graphweld.backends.cpu.kernels.cumulate import cumulate
 from graphweld.backends.cpu.kernels.depthwise import DepthwiseGenerator
 from graphweld.backends.cpu.kernels.frame import KERNEL_PARAMETERS
@@ -21,17 +22,18 @@ from graphweld.backends.cpu.kernels.winograd import WinogradGenerator
 from graphweld.backends.cpu.loops import ADDRESS, Function, Pointer
 from graphweld.backends.cpu.machine import Machine
 from graphweld.backends.cpu.schedule.nests import LoopNest
-from graphweld.backends.cpu.schedule.specs import Depthwise, Kernel, TileFusion
+from graphweld.backends.cpu.schedule.specs import Blockwise, Depthwise, Gemm, Kernel, TileFusion
 from graphweld.backends.cpu.schedule.winograd import Winograd
 from graphweld.fusion.indices import typical, unflatten
 from graphweld.fusion.steps import Opaque
 from graphweld.ir import Dim, DType, dims
 
 _OPAQUE: dict[Any, Callable[..., Routine]] = {ops.top_k: top_k, ops.suppress: suppress, ops.cumulate: cumulate}
-_GENERATORS: dict[type, type[GemmGenerator]] = {
+_GENERATORS: dict[type, Callable[[Machine, Gemm], GemmGenerator]] = {
     type(None): GemmGenerator,
     Winograd: WinogradGenerator,
     Depthwise: DepthwiseGenerator,
+    Blockwise: blockwise_generator,
 }
 
 

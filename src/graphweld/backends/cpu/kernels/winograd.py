@@ -20,7 +20,7 @@ from graphweld.backends.cpu.kernels.gemm import GemmGenerator
 from graphweld.backends.cpu.kernels.routine import remembered
 from graphweld.backends.cpu.loops import ADDRESS, INDEX, Function, Pointer, Reg
 from graphweld.backends.cpu.machine import Machine
-from graphweld.backends.cpu.microkernels import Tile, outer_products
+from graphweld.backends.cpu.microkernels import Microkernel, Tile
 from graphweld.backends.cpu.schedule.specs import GAINS, PATCHES, PLAIN_FILTERS, Gemm
 from graphweld.backends.cpu.schedule.winograd import LEAST_ENERGY, MAGNITUDES, Winograd, apart, points_of
 from graphweld.fusion.indices import typical, unflatten
@@ -98,7 +98,13 @@ class WinogradGenerator(GemmGenerator):
             with k.otherwise():
                 self.list_runs(batch, row, self.scratch["patch"], 1)
                 filters = Pointer(self.operands[PLAIN_FILTERS].base, F32, panel * 9 * spec.depth * width)
-                k.call(_direct(self.machine, size, width), self.scratch["patch"], filters, spec.depth, pixels)
+                k.call(
+                    _direct(self.machine, spec.microkernel, size, width),
+                    self.scratch["patch"],
+                    filters,
+                    spec.depth,
+                    pixels,
+                )
             first, lines, count = self._results(row)
             corner = k.as_index(k.index(first))
             for line in k.loop(lines, below=size):
@@ -190,9 +196,9 @@ def _forward(machine: Machine, size: int, channels: int, table_apart: int, targe
 
 
 @remembered
-def _direct(machine: Machine, size: int, width: int) -> Function:
+def _direct(machine: Machine, kind: Microkernel, size: int, width: int) -> Function:
     """The plain convolution of one patch, given the addresses of its pixels."""
-    microkernel = outer_products(Tile(machine, F32, F32, size, width, width // machine.lanes(F32), rhs_stride=width))
+    microkernel = kind.generate(Tile(machine, kind, size, width, width // machine.lanes(F32), rhs_stride=width))
 
     @k.function(f"winograd{size}_direct", [ADDRESS], [F32], INDEX, [F32])
     def function(patch: Pointer, filters: Pointer, depth: Dim, pixels: Pointer) -> None:

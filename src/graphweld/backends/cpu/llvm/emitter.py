@@ -195,6 +195,9 @@ class _FunctionEmitter:
             return self.call(self.text(operands[-1]), result, self.typed(*operands[:-1]))
         return self.call(self.module.names[callee], result, self.typed(*operands))
 
+    def _intrinsic(self, result: Register, name: str, *operands: Register) -> str:
+        return self.invoke(f"llvm.{name}", result, [self.typed(operand) for operand in operands])
+
     def _function(self, result: Register, function: Function) -> str:
         return self.module.names[function]
 

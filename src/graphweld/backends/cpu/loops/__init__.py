@@ -31,6 +31,7 @@ from graphweld.backends.cpu.loops.values import (
     fma,
     holds,
     index,
+    intrinsic,
     literal,
     maximum,
     minimum,

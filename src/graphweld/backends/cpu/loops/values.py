@@ -178,7 +178,13 @@ def convert(x: Reg, dtype: DType) -> Reg:
 
 
 def bitcast(x: Reg, dtype: DType) -> Reg:
-    return x if x.dtype == dtype else compute("bitcast", dtype, x.lanes, [x])
+    """The same bits. If the type has another width, so many more or fewer lanes."""
+    return x if x.dtype == dtype else compute("bitcast", dtype, x.lanes * x.dtype.itemsize // dtype.itemsize, [x])
+
+
+def intrinsic(name: str, dtype: DType, lanes: int, *operands: Reg) -> Reg:
+    """One of a processor's own instructions, by LLVM's name for it."""
+    return compute("intrinsic", dtype, lanes, operands, name)
 
 
 def holds(*margins: Dim) -> Reg:

@@ -6,17 +6,23 @@ import dataclasses
 from collections.abc import Sequence
 
 from graphweld.backends.cpu.machine import Machine
-from graphweld.backends.cpu.microkernels import DOT_SIDE, Packing, find_microkernel
+from graphweld.backends.cpu.microkernels import DOT_SIDE, Microkernel, Packing, find_microkernel
 from graphweld.backends.cpu.schedule.packing import Packer
-from graphweld.backends.cpu.schedule.specs import Depthwise, Gemm, Lhs, Rhs
-from graphweld.backends.cpu.schedule.tiles import Tiling, choose_line_tiling, choose_patch_tiling, choose_tiling
+from graphweld.backends.cpu.schedule.specs import Blockwise, Depthwise, Gemm, Lhs, Rhs
+from graphweld.backends.cpu.schedule.tiles import (
+    Tiling,
+    choose_blockwise_tiling,
+    choose_line_tiling,
+    choose_patch_tiling,
+    choose_tiling,
+)
 from graphweld.backends.cpu.schedule.winograd import PatchSpace, Winograd, apart, channel_gains, choose_winograd
 from graphweld.fusion.buffers import Address, Buffer, dense_strides
 from graphweld.fusion.contractions import Contraction, DepthwiseSpace, MatmulSpace, View
-from graphweld.fusion.formula import Formula, Store, Term
+from graphweld.fusion.formula import Formula, Operand, Store, Term
 from graphweld.fusion.indices import Axis, Guards, ample, axes_for, inside, typical, unflatten, window_guards
 from graphweld.fusion.steps import Launch, Map
-from graphweld.ir import Dim, DType, Shape, dims
+from graphweld.ir import Array, Dim, DType, Shape, dims
 from graphweld.ir.types import F32
 from graphweld.ops.windows import Window
 
@@ -44,6 +50,8 @@ class GemmScheduler:
     def schedule(self) -> None:
         if method := choose_winograd(self.kernel, self.weights, self.machine):
             self._winograd(method)
+        elif self.kernel.blocks:
+            self._blockwise(*self.kernel.blocks)
         elif isinstance(self.space, DepthwiseSpace):
             self._depthwise(self.space)
         else:
@@ -58,13 +66,14 @@ class GemmScheduler:
     def _direct(self) -> None:
         space, dtype = self.space, self.kernel.dtype
         source, lhs = self._read_lhs(space)
-        address, rhs, tiling = self._read_rhs(lhs)
+        address, rhs, kind, tiling = self._read_rhs(lhs)
         taps, depth = [tap for tap in space.taps if tap.extent != 1], space.depth.extent
         while taps and _continues_run(taps[-1], depth, lhs):
             tap = taps.pop()
             lhs, depth = dataclasses.replace(lhs, offset=_at_zero(lhs.offset, [tap])), depth * tap.extent
-        gemm = Gemm(dtype, space.batch, space.row, space.column.extent, tuple(taps), depth, lhs, rhs, tiling)
-        self._launch(gemm, source, address, self.packer.zeros(dtype, typical(depth)) if lhs.guards else source)
+        sizes = space.batch, space.row, space.column.extent, tuple(taps), depth // kind.depth_group
+        gemm = Gemm(dtype, *sizes, lhs, rhs, tiling, kind)
+        self._launch(gemm, source, address, self.packer.zeros(lhs.dtype, typical(depth)) if lhs.guards else source)
 
     def _depthwise(self, space: DepthwiseSpace) -> None:
         """Its rows are the image's lines, and its taps the window's lines."""
@@ -76,24 +85,39 @@ class GemmScheduler:
         across = Window(*(field[:-1] for field in window))  # type: ignore[arg-type]
         source = across.source(position, [tap.counter for tap in space.taps[:-1]])
         address, offset = _rebased(self.lhs, self.kernel.lhs.at((image, 0, *source, 0)), [line, *space.taps])
-        lhs = Lhs(offset, window_guards(across, source, space.image[2:-1]), 1)
+        lhs = Lhs(self.kernel.lhs.dtype, offset, window_guards(across, source, space.image[2:-1]), 1)
         sizes = window.sizes[-1], window.strides[-1], window.dilations[-1], window.pads[-1][0]
         method = Depthwise(*sizes, space.image[-1], extents[-1], channels, group)
         tiling = choose_line_tiling(self.machine, dtype, line.extent, extents[-1], channels)
         weights, rhs = self._packed(tiling.width)
-        gemm = Gemm(dtype, space.batch, line, channels, space.taps[:-1], group, lhs, rhs, tiling, method=method)
+        gemm = Gemm(dtype, space.batch, line, channels, space.taps[:-1], group, lhs, rhs, tiling, None, method=method)
         self._launch(gemm, address, weights, self.packer.zeros(dtype, 1))
+
+    def _blockwise(self, bits: int, rounds: bool) -> None:
+        space, codes, (scales, zeros) = self.space, self.weights, (_constant(x) for x in self._others[:2])
+        assert codes is not None
+        source, lhs = self._read_lhs(space)
+        kind = find_microkernel(self.machine, F32, F32, "panels")
+        assert kind
+        tiling = choose_blockwise_tiling(self.machine, kind, space.row.extent, codes.shape[1], rounds)
+        self._others[:2] = (self.packer.panels(x, 0, tiling.width) if x.ndim else source for x in (scales, zeros))
+        zero_point = zeros.dtype if zeros.ndim else float(zeros)
+        method = Blockwise(bits, len(codes) // len(scales), scales.dtype, zero_point, rounds)
+        rhs = Rhs("panels", F32, 0, tiling.width)
+        gemm = Gemm(F32, space.batch, space.row, codes.shape[1], (), len(codes), lhs, rhs, tiling, kind, method=method)
+        self._launch(gemm, source, self.packer.codes(codes, bits, tiling.width), source)
 
     def _winograd(self, method: Winograd) -> None:
         assert self.weights is not None
         space, (columns, depth), packer = PatchSpace(self.kernel, method), self.weights.shape[:2], self.packer
         source, lhs = self._read_lhs(space)
-        tiling = choose_patch_tiling(self.machine, space.row.extent, columns, depth, method.points)
+        kind = self._microkernel(F32, "panels")
+        tiling = choose_patch_tiling(self.machine, kind, space.row.extent, columns, depth, method.points)
         matrices = space.matrices(self.weights)
         filters, plain = (packer.panels(matrices, 1, tiling.width, size) for size in (method.size, 0))
         extras = [Address(Buffer(F32, depth, constant=channel_gains(self.weights))), plain, packer.zeros(F32, depth)]
         rhs = Rhs("panels", F32, 0, tiling.width)
-        gemm = Gemm(F32, space.batch, space.row, columns, space.taps, depth, lhs, rhs, tiling, method=method)
+        gemm = Gemm(F32, space.batch, space.row, columns, space.taps, depth, lhs, rhs, tiling, kind, method=method)
         if typical(tiling.blocks.count) < _ENOUGH_BLOCKS and columns > tiling.width:
             # The threads must share the blocks, so a kernel of its own transforms each once.
             plane = apart(tiling.blocks.most, depth + -depth % self.machine.lanes(F32))
@@ -108,30 +132,32 @@ class GemmScheduler:
         step = space.stride(view.at(index), space.depth)
         assert step is not None
         # A strided lhs that is read many times must not crowd into a few sets of the cache.
-        if step * view.dtype.itemsize % _ALIASING_BYTES == 0 and typical(space.column.extent) >= _MANY_COLUMNS:
+        reads_runs = view.dtype != self.kernel.dtype or self.kernel.blocks
+        thrashes = step * view.dtype.itemsize % _ALIASING_BYTES == 0 and typical(space.column.extent) >= _MANY_COLUMNS
+        if thrashes or (step != 1 and reads_runs):
             axes, counters = axes_for(view.shape)
-            self.launches.append(copy := self._copy(address, view, counters, axes))
+            self.launches.append(copy := self._copy(address, view, view.dtype, counters, axes))
             address, step = _target(copy), 1
             view = view._replace(offset=dims.dot(counters, dense_strides(view.shape)))
         offset = _at_zero(view.at(index), [space.depth])
         address, offset = _rebased(address, offset, [space.batch, space.row, *space.taps])
-        return address, Lhs(offset, guards, step)
+        return address, Lhs(view.dtype, offset, guards, step)
 
-    def _read_rhs(self, lhs: Lhs) -> tuple[Address, Rhs, Tiling]:
-        space = self.space
+    def _microkernel(self, rhs: DType, packing: Packing) -> Microkernel:
+        kind = find_microkernel(self.machine, self.kernel.lhs.dtype, rhs, packing, self.weights)
+        assert kind, "the expansions leave only what some microkernel takes"
+        return kind
 
-        def tiling_for(dtype: DType, packing: Packing, width: int | None = None) -> Tiling:
-            microkernel = find_microkernel(self.machine, self.kernel.dtype, dtype, packing)
-            sizes = space.batch.extent, space.row.extent, space.column.extent
-            return choose_tiling(self.machine, microkernel, *sizes, width)
-
-        if self.weights is not None:
-            tiling = tiling_for(self.weights.dtype, "panels", self.packer.width(space.matrices(self.weights)))
-        elif not self.is_rhs_invariant and (found := self._in_place(lhs)):
-            return *found, tiling_for(found[1].dtype, found[1].form)
-        else:
-            tiling = tiling_for(self.kernel.dtype, "panels")
-        return *self._packed(tiling.width), tiling
+    def _read_rhs(self, lhs: Lhs) -> tuple[Address, Rhs, Microkernel, Tiling]:
+        space, weights = self.space, self.weights
+        sizes = space.batch.extent, space.row.extent, space.column.extent
+        if weights is None and not self.is_rhs_invariant and (found := self._in_place(lhs)):
+            kind = self._microkernel(found[1].dtype, found[1].form)
+            return *found, kind, choose_tiling(self.machine, kind, *sizes)
+        kind = self._microkernel(self.kernel.dtype if weights is None else weights.dtype, "panels")
+        width = None if weights is None else self.packer.width(space.matrices(weights))
+        tiling = choose_tiling(self.machine, kind, *sizes, width)
+        return *self._packed(tiling.width, kind.depth_group), kind, tiling
 
     def _in_place(self, lhs: Lhs) -> tuple[Address, Rhs] | None:
         """The rhs as it lies, if it is best read so."""
@@ -148,7 +174,7 @@ class GemmScheduler:
             return address, Rhs("rows", dtype, offset, down)
         return None
 
-    def _packed(self, width: int) -> tuple[Address, Rhs]:
+    def _packed(self, width: int, depth_group: int = 1) -> tuple[Address, Rhs]:
         """The rhs in panels: packed now if it is constant, and otherwise by a kernel."""
         space = self.space
         panel, within = Axis("·panel", dims.ceil_div(space.column.extent, width)), Axis("·within", width)
@@ -158,26 +184,38 @@ class GemmScheduler:
             distinct = matrices[
                 tuple(slice(None if stride else 1) for stride in matrices.strides[:rank])
             ]  # if broadcast
-            address = self.packer.panels(distinct, rank, width)
+            address = self.packer.panels(distinct, rank, width, depth_group=depth_group)
             number = dims.dot(space.batches, dense_strides(distinct.shape[:rank]))
         else:
             column = panel.counter * width + within.counter
             copy = self._copy(
-                self.rhs, self.kernel.rhs, space.rhs(column), axes, inside([column], [space.column.extent])
+                self.rhs,
+                self.kernel.rhs,
+                self.kernel.dtype,
+                space.rhs(column),
+                axes,
+                inside([column], [space.column.extent]),
             )
             (self.hoisted if self.is_rhs_invariant else self.launches).append(copy)
             address, number = _target(copy), space.batch.counter
         start = number * dims.product(axis.extent for axis in axes[1:])
-        return address, Rhs("panels", address.buffer.dtype, start, width)
+        return address, Rhs("panels", address.buffer.dtype, start, width * depth_group)
 
-    def _copy(self, source: Address, view: View, index: Shape, axes: Sequence[Axis], guards: Guards = ()) -> Launch:
-        """A kernel that fills a new buffer over `axes` with a view's elements, widened to the result's type."""
-        dtype, shape = self.kernel.dtype, tuple(axis.extent for axis in axes)
+    def _copy(
+        self, source: Address, view: View, dtype: DType, index: Shape, axes: Sequence[Axis], guards: Guards = ()
+    ) -> Launch:
+        """A kernel that fills a new buffer over `axes` with a view's elements, as `dtype`."""
+        shape = tuple(axis.extent for axis in axes)
         terms = [Term("load", view.dtype, (), view.at(index), guards, 0)]
         terms += [Term("cast", dtype, (0,))] * (view.dtype != dtype)
         store = Store(1, dims.dot([axis.counter for axis in axes], dense_strides(shape)), len(terms) - 1)
         target = Address(Buffer(dtype, dims.product(shape)))
         return Launch(Map(Formula(tuple(axes), tuple(terms), (store,))), [source, target], self.nodes[:1])
+
+
+def _constant(operand: Operand) -> Array:
+    assert isinstance(operand, Address) and operand.buffer.constant is not None
+    return operand.buffer.constant
 
 
 def _target(copy: Launch) -> Address:

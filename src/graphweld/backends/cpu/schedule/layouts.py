@@ -11,18 +11,13 @@ from typing import NamedTuple
 from graphweld import ops
 from graphweld.fusion.buffers import Layout, Order, dense_strides, row_major
 from graphweld.fusion.indices import matching_runs, typical
-from graphweld.fusion.kinds import captures, is_contraction
+from graphweld.fusion.kinds import captures
 from graphweld.ir import Node, Region, Shape, Value
-from graphweld.passes.expansion import Expansions, pad_narrow_image, store_outputs_last
 from graphweld.system import CACHE_LINE
 
 # Where operands disagree, the firmer choice wins.
 _ANY, _GIVEN, _COMPUTED = range(3)
 _LONG_ROW = 64
-
-EXPANSIONS: Expansions = {
-    ops.conv: lambda node, *inputs: (pad_narrow_image if is_contraction(node) else store_outputs_last)(node, *inputs)
-}
 
 
 class _Choice(NamedTuple):
@@ -64,7 +59,7 @@ def _choose(node: Node, result: Value, operands: list[_Choice]) -> _Choice:
     op, plain = node.op, row_major(result.rank)
     if op is ops.conv:
         return _Choice((0, *range(2, result.rank), 1), _COMPUTED)
-    if op is ops.matmul:
+    if op in (ops.matmul, ops.block_matmul):
         return _Choice(plain, _COMPUTED)
     if op is ops.transpose:
         return operands[0]._replace(order=tuple(map(node.attrs["axes"].index, operands[0].order)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -19,10 +20,14 @@ _SHARED_BYTES = 1 << 20  # a smaller constant is worth a second copy in a better
 
 @dataclass(eq=False)
 class Panels(Buffer):
-    """A constant of [*batch, *depth, columns], stored as [*batch, panel, *depth, width]. Zeros fill the last panel."""
+    """A constant of [*batch, *depth, columns], stored as [*batch, panel, *depth, width, depth group].
+
+    A depth group is the neighbours along the depth that one instruction multiplies. Zeros fill the last panel.
+    """
 
     shape: tuple[int, ...] = ()  # as stored
     batch_rank: int = 0
+    bits: int = 0  # of each code, if a depth group is the codes that share a word
     winograd: int = 0  # the patch size for which the filters are transformed, if they are
 
 
@@ -33,12 +38,17 @@ def fill(buffer: Buffer, target: Array) -> None:
     if not isinstance(buffer, Panels):
         target.reshape(constant.shape)[...] = constant
         return
-    columns, width = constant.shape[-1], buffer.shape[-1]
+    columns, width = constant.shape[-1], buffer.shape[-2]
+    if buffer.bits:
+        fields = constant.reshape(-1, 8 // buffer.bits, 4, columns)
+        constant = functools.reduce(np.bitwise_or, (fields[:, at] << at * buffer.bits for at in range(fields.shape[1])))
+        constant = constant.reshape(-1, columns)
+    groups = np.moveaxis(constant.reshape(*constant.shape[:-2], -1, buffer.shape[-1], columns), -2, -1)
     for start, panel in zip(range(0, columns, width), np.moveaxis(target.reshape(buffer.shape), buffer.batch_rank, 0)):
         if buffer.winograd:
-            transform_filters(buffer.winograd, constant[..., start : start + width], panel[..., : columns - start])
+            transform_filters(buffer.winograd, constant[..., start : start + width], panel[..., : columns - start, 0])
         else:
-            panel[..., : columns - start] = constant[..., start : start + width]
+            panel[..., : columns - start, :] = groups[..., start : start + width, :]
 
 
 class Packer:
@@ -55,12 +65,26 @@ class Packer:
         """The width at which these are already packed."""
         return self._widths.get(identity(matrices))
 
-    def panels(self, matrices: Array, batch_rank: int, width: int, winograd: int = 0) -> Address:
+    def panels(self, matrices: Array, batch_rank: int, width: int, winograd: int = 0, depth_group: int = 1) -> Address:
         depth = ((winograd + 2) ** 2, matrices.shape[-2]) if winograd else matrices.shape[batch_rank:-1]
-        shape = (*matrices.shape[:batch_rank], -(-matrices.shape[-1] // width), *depth, width)
-        buffer = Panels(matrices.dtype, math.prod(shape), None, matrices, False, shape, batch_rank, winograd)
-        self._widths[identity(matrices)] = width
-        return Address(self._buffers.setdefault((identity(matrices), batch_rank, width, winograd), buffer))
+        shape = (
+            *matrices.shape[:batch_rank],
+            -(-matrices.shape[-1] // width),
+            *depth[:-1],
+            depth[-1] // depth_group,
+            width,
+            depth_group,
+        )
+        buffer = Panels(matrices.dtype, math.prod(shape), None, matrices, False, shape, batch_rank, 0, winograd)
+        if depth_group == 1:
+            self._widths[identity(matrices)] = width
+        return Address(self._buffers.setdefault((identity(matrices), shape, winograd), buffer))
+
+    def codes(self, matrix: Array, bits: int, width: int) -> Address:
+        """Panels in which the codes are packed as `Blockwise` says."""
+        shape = -(-matrix.shape[1] // width), len(matrix) * bits // 32, width, 4
+        buffer = Panels(matrix.dtype, math.prod(shape), None, matrix, False, shape, 0, bits)
+        return Address(self._buffers.setdefault((identity(matrix), shape, "codes"), buffer))
 
     def share(self, formulas: Sequence[Formula], operands: Sequence[Operand]) -> tuple[list[Formula], list[Operand]]:
         """Has a kernel read a large matrix from its panels, if it is packed anyway, as a tied embedding is."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from graphweld.backends.cpu.schedule.nests import LoopNest
-from graphweld.backends.cpu.schedule.specs import Depthwise, Gemm, Kernel, TileFusion
+from graphweld.backends.cpu.schedule.specs import Blockwise, Depthwise, Gemm, Kernel, TileFusion
 from graphweld.backends.cpu.schedule.winograd import Winograd
 from graphweld.constants import is_view
 from graphweld.fusion.steps import Branch, Define, FusedGraph, Launch, Loop, Opaque, Step, walk
@@ -49,16 +49,24 @@ def describe(kernel: Kernel) -> str:
             for reduction in kernel.formula.reductions
         )
         return f"loops {loops}{reductions}, {kernel.lanes} lanes" + ", transposing" * kernel.is_transposing
-    sizes = [kernel.row.extent, dims.product(tap.extent for tap in kernel.taps) * kernel.depth, kernel.columns]
+    sizes = [kernel.row.extent, dims.product(tap.extent for tap in kernel.taps) * _depth(kernel), kernel.columns]
     batches = f"{kernel.batch.extent} times " * (kernel.batch.extent != 1)
     tiling, rhs = kernel.tiling, kernel.rhs
     if isinstance(method := kernel.method, Depthwise):
         image, window = [kernel.row.extent, method.outputs, kernel.columns], [sizes[1] // method.group, method.taps]
         return f"depthwise {image}, window {window}" + f", groups of {method.group}" * (method.group > 1)
+    if isinstance(method, Blockwise):
+        arithmetic = "int8" if method.rounds else "float32"
+        return f"product {sizes}, tile {tiling.rows}x{tiling.width}, {arithmetic} by {method.bits}-bit blocks"
     if method:
         stage = "" if method.transforms == method.multiplies else " transform" if method.transforms else " product"
         return f"Winograd F({method.size}, 3){stage} {sizes}, tile {tiling.rows}x{tiling.width}"
-    return f"product {batches}{sizes}, tile {tiling.rows}x{tiling.width}, {rhs.dtype} {rhs.form}"
+    lhs = f"{kernel.lhs.dtype} by " * (kernel.lhs.dtype != kernel.dtype)
+    return f"product {batches}{sizes}, tile {tiling.rows}x{tiling.width}, {lhs}{rhs.dtype} {rhs.form}"
+
+
+def _depth(gemm: Gemm) -> Dim:
+    return gemm.depth * (gemm.microkernel.depth_group if gemm.microkernel else 1)
 
 
 def arithmetic(steps: Sequence[Step]) -> Dim:
@@ -83,7 +91,7 @@ def kernel_arithmetic(kernel: Kernel) -> Dim:
     if isinstance(kernel, Gemm):
         axes = kernel.batch, kernel.row, *kernel.taps
         along = kernel.method.outputs * kernel.method.taps if isinstance(kernel.method, Depthwise) else 1
-        return 2 * kernel.columns * kernel.depth * along * dims.product(axis.extent for axis in axes)
+        return 2 * kernel.columns * _depth(kernel) * along * dims.product(axis.extent for axis in axes)
     if isinstance(kernel, Opaque):
         return 0
     formula = kernel.formula

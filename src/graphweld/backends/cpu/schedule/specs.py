@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from graphweld.backends.cpu.microkernels import Packing
+from graphweld.backends.cpu.microkernels import Microkernel, Packing
 from graphweld.backends.cpu.schedule.nests import LoopNest
 from graphweld.backends.cpu.schedule.tiles import Blocks, Tiling
 from graphweld.backends.cpu.schedule.winograd import Winograd
@@ -16,12 +16,14 @@ from graphweld.ir import Dim, DType
 
 # A GEMM's operands: the lhs, the rhs, those of the epilogue, and then these, counted from the end.
 ZEROS, PLAIN_FILTERS, GAINS, PATCHES = -1, -2, -3, -4
+SCALES, ZERO_POINTS = 2, 3  # these come before the epilogue's, with `Blockwise`
 
 
 @dataclass(frozen=True)
 class Lhs:
     """Where a contraction's lhs has the run of `depth` elements for one batch, row and tap."""
 
+    dtype: DType
     offset: Dim
     guards: tuple[Dim, ...]  # where one fails, the run is zeros
     step: Dim
@@ -50,6 +52,19 @@ class Depthwise(NamedTuple):
     group: int  # channels that read one another
 
 
+class Blockwise(NamedTuple):
+    """Weights of a few bits, with a scale and a zero point for each block of a column.
+
+    A 32-bit word holds consecutive codes of one column. Code d is in byte d % 4, as that byte's field d // 4.
+    """
+
+    bits: int
+    size: int  # of a block
+    scale_dtype: DType
+    zero_point: DType | float  # the type of its operand, or the number that it always is
+    rounds: bool  # the lhs is rounded to int8, and the sums of a block are integers
+
+
 @dataclass(frozen=True)
 class Gemm:
     """A tiled kernel for a contraction."""
@@ -59,13 +74,14 @@ class Gemm:
     row: Axis
     columns: Dim
     taps: tuple[Axis, ...]
-    depth: Dim
+    depth: Dim  # in steps of the microkernel
     lhs: Lhs
     rhs: Rhs
     tiling: Tiling
+    microkernel: Microkernel | None
     epilogue: Epilogue = ()
     far: frozenset[int] = frozenset()  # the epilogue's operands that are too large to be in a near cache
-    method: Winograd | Depthwise | None = None  # these two have rows and taps of their own kind
+    method: Winograd | Depthwise | Blockwise | None = None  # the first two have rows and taps of their own kind
 
 
 @dataclass(frozen=True)

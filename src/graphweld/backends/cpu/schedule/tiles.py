@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from graphweld.backends.cpu.machine import Machine
-from graphweld.backends.cpu.microkernels import MOST_ROWS, Microkernel, find_microkernel
+from graphweld.backends.cpu.microkernels import MOST_ROWS, Microkernel
 from graphweld.fusion.indices import ample, typical
 from graphweld.ir import Dim, DType, dims
 from graphweld.ir.types import F32
@@ -17,6 +17,8 @@ _WIDEST_LINE_PANEL = 256  # channels, so that a tile's sums and inputs stay in t
 _LEAST_TILES = 8  # in a block that is cut smaller for the sake of threads
 _LEAST_PATCHES = 18  # in a block, to make a pass over the filters worth while
 _LEAST_BLOCKS = 32  # so that threads can balance their loads
+_ROUNDED_ROWS = 32
+_ROUNDED_CYCLES = 0.2  # for one vector and one element of the depth
 _NANOSECONDS_PER_CYCLE = 0.3
 
 
@@ -62,7 +64,7 @@ class Tiling:
 def choose_tiling(
     machine: Machine, microkernel: Microkernel, batches: Dim, rows: Dim, columns: Dim, width: int | None = None
 ) -> Tiling:
-    tile = microkernel.choose_tile(machine, microkernel.accumulator, ample(rows), ample(columns), width)
+    tile = microkernel.choose_tile(machine, microkernel, ample(rows), ample(columns), width)
     others = typical(batches * dims.ceil_div(columns, tile.width))
     blocks = Blocks.of(
         rows, tile.rows, machine.l2_bytes // _L2_BYTES_PER_ROW, -(-_LEAST_BLOCKS // others), _LEAST_TILES
@@ -70,14 +72,29 @@ def choose_tiling(
     return Tiling(tile.rows, tile.width, blocks, tile.block_depth, tile.cycles * _NANOSECONDS_PER_CYCLE, tile.splits)
 
 
-def choose_patch_tiling(machine: Machine, patches: Dim, columns: int, depth: int, points: int) -> Tiling:
+def choose_patch_tiling(
+    machine: Machine, microkernel: Microkernel, patches: Dim, columns: int, depth: int, points: int
+) -> Tiling:
     """For Winograd's method, where a block's patches and sums at all points should stay in the cache together."""
-    tiling = choose_tiling(machine, find_microkernel(machine, F32, F32, "panels"), 1, patches, columns)
+    tiling = choose_tiling(machine, microkernel, 1, patches, columns)
     fitting = machine.l2_bytes // 2 // (points * (depth + tiling.width) * F32.itemsize)
     # Large filters come from farther away, and need more rows to make that worth while.
     is_large = points * depth * columns * F32.itemsize > machine.l2_bytes
     most = max(fitting, _LEAST_PATCHES * (2 if is_large else 1))
     return dataclasses.replace(tiling, blocks=Blocks.of(patches, tiling.rows, most))
+
+
+def choose_blockwise_tiling(
+    machine: Machine, microkernel: Microkernel, rows: Dim, columns: int, rounds: bool
+) -> Tiling:
+    """Blocks of rows are long if each decodes the weights again, and short if each rounds its own rows."""
+    if not rounds:
+        return choose_tiling(machine, microkernel, 1, rows, columns)
+    vectors = 2 if ample(rows) > 2 else 4
+    m = min(ample(rows), MOST_ROWS, (machine.registers - vectors - 3) // vectors)
+    m = -(-ample(rows) // -(-ample(rows) // m))
+    blocks = Blocks.of(rows, m, _ROUNDED_ROWS, _LEAST_BLOCKS // 2, 2)
+    return Tiling(m, vectors * machine.lanes(F32), blocks, 0, m * vectors * _ROUNDED_CYCLES * _NANOSECONDS_PER_CYCLE)
 
 
 def choose_line_tiling(machine: Machine, dtype: DType, lines: Dim, pixels: Dim, channels: int) -> Tiling:

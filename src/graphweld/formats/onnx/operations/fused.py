@@ -172,7 +172,8 @@ def packed_matmul(
     if g_idx is not None:  # it names the block of each column
         scales, zeros = (ops.take(x, ops.narrow(g_idx, 0, 0, K), 1) if x.rank else x for x in (scales, zeros))
     weight = ops.dequantize(unpacked(B, K), scales, zeros, dtype=scales.dtype, blocks=(1, 1 if g_idx else block_size))
-    return ops.linear(A, weight, bias)
+    is_int8 = accuracy_level == 4 and g_idx is None  # the file allows products of int8 activations
+    return ops.linear(ops.round_blocks(A, size=block_size) if is_int8 else A, weight, bias)
 
 
 def _requantized(result: Value, like: Value, scale: Value, zero_point: Value | None) -> Value:
