@@ -14,6 +14,7 @@ import platformdirs
 import graphweld as gw
 from benchmarks.catalogue import GROUPS, find_case, runners_for
 from benchmarks.contest import contest
+from benchmarks.quantized import QUANTIZED, is_accurate
 from benchmarks.report import hardware, tables
 from benchmarks.runners import PEER_TARGETS, RUNNERS
 from benchmarks.workloads import DUMPS
@@ -45,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     if not options.dumps.is_dir() and set(options.workloads) & set(GROUPS["dumps"]):
         parser.error(f"the reference dumps are not in {options.dumps}; name their folder with --dumps")
     packages = {"torch"}.union(*(RUNNERS[runner].packages for runner in options.runners))
-    if set(options.workloads) & set(GROUPS["onnx"]):
+    if set(options.workloads) & {*GROUPS["onnx"], *GROUPS["quantized"]}:
         packages |= {"transformers", "silero_vad"}
     if absent := [package for package in packages if not importlib.util.find_spec(package)]:
         parser.error(f"not installed: {', '.join(absent)}; `make bench` sets everything up")
@@ -71,7 +72,9 @@ def main() -> int:
     results = run["results"] = {}
     for name in options.workloads:
         case = find_case(name, options.dumps.resolve(), cache / name, options.target)
-        runners = runners_for(case, options.runners)
+        if not (runners := runners_for(case, options.runners)):
+            print(f"skipping {name}, which none of these runners can run on this processor", file=sys.stderr)
+            continue
         print(f"{'preparing' if options.prepare else 'measuring'} {name}", file=sys.stderr)
         case.prepare(runners)
         if options.prepare:
@@ -90,6 +93,8 @@ def main() -> int:
         for runner, result in row.items()
         if result["failure"]
     ]
+    inexact = [name for name, row in results.items() if name in QUANTIZED and not is_accurate(row)]
+    failures += [f"{name} on graphweld: its error is too far above the peers'" for name in inexact]
     for failure in failures:
         print(f"failed: {failure}", file=sys.stderr)
     return 1 if failures else 0

@@ -23,6 +23,9 @@ class Case:
     folder: Path
     target: str | None = None  # graphweld's
 
+    precision = "default"  # graphweld's
+    is_exact = True  # whether the peers are held to fp32
+
     def graph(self) -> gw.Graph:
         return self.workload.load(self.dumps, weights=self.folder / "constants.npz")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from xml.sax.saxutils import escape
 
@@ -30,6 +31,12 @@ def ratio_chart(title: str, ratios: Mapping[str, tuple[float, str]]) -> str:
         parts.append(_text(end + 6, y + 14, f"{ratio:.2f}x {remark}", "start"))
     frame = f'width="{_WIDTH}" height="{bottom + 12}" font-family="sans-serif" font-size="13" fill="{_INK}"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', *parts, "</svg>\n"])
+
+
+def read_ratios(chart: str) -> dict[str, tuple[float, str]]:
+    """What `ratio_chart` drew."""
+    bars = re.findall(r'"end">(\w+)</text>.*?>([\d.]+)x (\w+)</text>', chart, re.DOTALL)
+    return {name: (float(ratio), remark) for name, ratio, remark in bars}
 
 
 def _text(x: float, y: float, words: str, anchor: str) -> str:

@@ -24,10 +24,6 @@ class ModelCase(Case):
     workload: Model
 
     @property
-    def int8(self) -> Path:
-        return self.folder / "int8.onnx"
-
-    @property
     def fused(self) -> Path:
         return self.folder / "fused.onnx"
 
@@ -62,11 +58,7 @@ class ModelCase(Case):
             silero.write_converted(self.converted)
         if "onnxruntime_fixed" in runners:
             silero.write_fixed(self.fixed)
-        exports = {
-            "openvino": self._export_openvino,
-            "onnxruntime_fused": self._export_fused,
-            "onnxruntime_int8": self._export_int8,
-        }
+        exports = {"openvino": self._export_openvino, "onnxruntime_fused": self._export_fused}
         for user, export in exports.items():
             done = self.folder / f"{export.__name__}.done"
             if any(runner.startswith(user) for runner in runners) and not done.exists():
@@ -105,8 +97,3 @@ class ModelCase(Case):
         from onnxruntime.transformers.optimizer import optimize_model
 
         optimize_model(str(self.onnx), *self.workload.transformer, opt_level=0).save_model_to_file(str(self.fused))
-
-    def _export_int8(self) -> None:
-        from onnxruntime.quantization import quantize_dynamic
-
-        quantize_dynamic(self.onnx, self.int8)

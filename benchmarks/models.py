@@ -46,7 +46,7 @@ MODELS = {
     model.name: model
     for model in (
         Model("resnet50", "resnet50", (1,), extras=("graphweld_torch",)),
-        Model("minilm", "minilm", (1, 128), transformer=_MINILM, extras=("graphweld_torch", "onnxruntime_int8")),
+        Model("minilm", "minilm", (1, 128), transformer=_MINILM, extras=("graphweld_torch",)),
         Model("minilm_variable", "minilm", (1, 128), variable_axes=("batch", "length"), transformer=_MINILM),
         Model("lstm_sequence", "recurrent", ("LSTM", 512, 100, 64)),
         Model("silero", "silero", published="silero_vad.onnx", threads=1, extras=_FOR_STREAMS),

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import math
 import os
 import platform
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.chart import ratio_chart
+from benchmarks.chart import ratio_chart, read_ratios
+from benchmarks.quantized import QUANTIZED, is_accurate
 from benchmarks.runners import RUNNERS, best_peer
 from graphweld.atomic import replacing
 from graphweld.explain.timing import format_seconds
@@ -29,9 +31,20 @@ HEADLINES = {
     "lstm_sequence": "LSTM, 100 steps",
     "silero": "Silero VAD, one frame",
 }
+QUANTIZED_HEADLINES = {
+    "minilm_int8": "MiniLM, int8",
+    "minilm_int4": "MiniLM, int4",
+    "resnet50_qdq": "ResNet-50, int8",
+    "mobilenet_v2_qdq": "MobileNetV2, int8",
+    "vit_base_int8": "ViT-base, int8",
+    "minilm_bf16": "MiniLM, bf16",
+    "resnet50_bf16": "ResNet-50, bf16",
+}
 
 Run = Mapping[str, Any]  # as `--json` prints it
 Table = list[list[str]]
+
+_RATIO = "best peer / ours"
 
 
 def hardware() -> str:
@@ -43,7 +56,18 @@ def hardware() -> str:
 
 
 def tables(run: Run) -> list[Table]:
-    return [speed_table(run), start_table(run), memory_table(run), error_table(run)]
+    exact, quantized = _split(run)
+    times = [make(part) for make, part in ((speed_table, exact), (quantized_table, quantized)) if part["results"]]
+    return [*times, start_table(run), memory_table(run), error_table(run)]
+
+
+def _only(run: Run, names: Container[str]) -> Run:
+    return {**run, "results": {name: row for name, row in run["results"].items() if name in names}}
+
+
+def _split(run: Run) -> tuple[Run, Run]:
+    """The workloads in fp32, and the others."""
+    return _only(run, run["results"].keys() - QUANTIZED.keys()), _only(run, QUANTIZED)
 
 
 def ratios(run: Run) -> dict[str, tuple[float, str]]:
@@ -51,7 +75,8 @@ def ratios(run: Run) -> dict[str, tuple[float, str]]:
     found = {}
     for name, row in run["results"].items():
         seconds = {runner: result["seconds"] for runner, result in row.items()}
-        if seconds.get("graphweld") and (peer := best_peer(seconds, run["target"])):
+        counts = seconds.get("graphweld") and (name not in QUANTIZED or is_accurate(row))
+        if counts and (peer := best_peer(seconds, run["target"])):
             found[name] = seconds[peer] / seconds["graphweld"], peer
     return found
 
@@ -67,10 +92,11 @@ def with_fastest_forms(run: Run) -> Run:
     return {**run, "results": results}
 
 
-def headline_table(run: Run) -> Table:
-    leads = ratios(run)
-    names = [name for name in HEADLINES if name in leads]
-    return [[HEADLINES[name] for name in names], [f"{leads[name][0]:.2f}x" for name in names]]
+def headline_table(table: Table, titles: Mapping[str, str]) -> Table:
+    """The ratios in a table of times."""
+    leads = {cells[0]: cells[table[0].index(_RATIO)] for cells in table[1:]}
+    names = [name for name in titles if leads.get(name, "-") != "-"]
+    return [[titles[name] for name in names], [leads[name] for name in names]]
 
 
 def speed_table(run: Run) -> Table:
@@ -82,7 +108,17 @@ def speed_table(run: Run) -> Table:
             peak = 1e9 * run["peak_gflops"] * ours["threads"] / run["threads"]
             share = f"{ours['facts']['flops'] / ours['seconds'] / peak:.0%}"
         cells += [f"{leads[name][0]:.2f}x" if name in leads else "-", share]
-    return [[*header, "best peer / ours", "share of peak"], *rows]
+    return [[*header, _RATIO, "share of peak"], *rows]
+
+
+def quantized_table(run: Run) -> Table:
+    leads, runners = ratios(run), ("graphweld", "onnxruntime", "openvino")
+    rows = [["time per call", *runners, _RATIO, "graphweld in fp32", "errors, in that order"]]
+    for name, row in run["results"].items():
+        *times, fp32 = (_cell(row.get(r), "seconds", format_seconds) for r in (*runners, "graphweld_fp32"))
+        errors = ", ".join(_cell(row.get(runner), "error", "{:.2g}".format) for runner in runners)
+        rows.append([name, *times, f"{leads[name][0]:.2f}x" if name in leads else "-", fp32, errors])
+    return rows
 
 
 def start_table(run: Run) -> Table:
@@ -134,7 +170,7 @@ def scaling_tables(run: Run) -> list[Table]:
 def _table(run: Run, title: str, figure: str, spell: Callable[[float], str]) -> Table:
     results = run["results"]
     columns = {}
-    for runner in (runner for runner in RUNNERS if any(runner in row for row in results.values())):
+    for runner in (r for r in RUNNERS if r != "graphweld_fp32" and any(r in row for row in results.values())):
         columns[runner] = runner, figure
         if any(row.get(runner, {}).get(f"cached_{figure}") for row in results.values()):
             columns[f"{runner} (cached)"] = runner, f"cached_{figure}"
@@ -172,20 +208,51 @@ def markdown(table: Table) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows)) if rows else "None."
 
 
-def sections(runs: Sequence[Run], chart: str) -> Iterator[tuple[str, list[str]]]:
-    """The paragraphs for each marker. The first run is the main one."""
+def read_table(page: str, marker: str) -> Table:
+    """The table that `markdown` wrote at a marker."""
+    text = page.partition(f"<!-- {marker} -->")[2].partition(f"<!-- /{marker} -->")[0]
+    rows = [line[2:-2].split(" | ") for line in text.splitlines() if line.startswith("| ")]
+    return rows[:1] + rows[2:]
+
+
+def updated(old: Table, new: Table, names: Container[str]) -> Table:
+    """Replaces the whole rows of the named workloads, each in its place, and keeps the others."""
+    if not old:
+        return new
+    header = list(old[0])
+    for before, title in itertools.pairwise(new[0]):
+        if title not in header:
+            header.insert(header.index(before) + 1, title)
+    rows = [dict(zip(old[0], cells)) for cells in old[1:] if cells[0] not in names]
+    rows += [dict(zip(new[0], cells)) for cells in new[1:]]
+    order = [cells[0] for cells in (*old[1:], *new[1:])]
+    rows.sort(key=lambda row: order.index(row[header[0]]))
+    return [header, *([row.get(title, "-") for title in header] for row in rows)]
+
+
+def sections(runs: Sequence[Run], chart: str, kept: str = "") -> Iterator[tuple[str, list[str]]]:
+    """The paragraphs for each marker. The first run is the main one. Other workloads keep their rows of `kept`."""
     main, *others = runs
+    exact, quantized = _split(main)
+
+    def text(marker: str, table: Table) -> str:
+        return markdown(updated(read_table(kept, marker), table, main["results"]))
+
     machine = f"{main['hardware']}."
+    if kept and machine not in kept:
+        raise ValueError("the page's figures are from another machine, so they cannot be kept")
     if main.get("peak_gflops"):
         limits = "{peak_gflops:.0f} GFLOP/s, {cache_gbps:.0f} GB/s from cache and {memory_gbps:.0f} GB/s from memory"
         machine += f" Measured limits on {_setting(main['threads'], None)}: {limits.format_map(main)}."
     yield "hardware", [machine]
-    yield "speed", [f"![The best peer's time over graphweld's]({chart})", markdown(speed_table(main))]
-    yield "losses", [markdown(loss_table(runs))]
-    yield "settings", [f"### {_setting(r['threads'], r['target'])}\n\n{markdown(speed_table(r))}" for r in others]
-    few = {**main, "results": {name: row for name, row in main["results"].items() if name in HEADLINES}}
-    yield "start", [markdown(start_table(few))]
-    yield "memory", [markdown(memory_table(few))]
+    yield "speed", [f"![The best peer's time over graphweld's]({chart})", text("speed", speed_table(exact))]
+    yield "quantized", [text("quantized", quantized_table(quantized))]
+    yield "losses", [text("losses", loss_table(runs))]
+    if others or not kept:
+        yield "settings", [f"### {_setting(r['threads'], r['target'])}\n\n{markdown(speed_table(r))}" for r in others]
+    few = _only(main, {*HEADLINES, "minilm_int8", "minilm_int4", "resnet50_qdq"})
+    yield "start", [text("start", start_table(few))]
+    yield "memory", [text("memory", memory_table(few))]
 
 
 def fill(page: str, marker: str, paragraphs: Sequence[str]) -> str:
@@ -202,6 +269,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, metavar="RESULTS.json", help="the main setting comes first")
     parser.add_argument("--page", type=Path, default=PAGE)
+    parser.add_argument("--update", action="store_true", help="keep the rows of the workloads that the files lack")
     options = parser.parse_args()
     chart, outputs = options.page.with_suffix(".svg"), {}
     try:
@@ -209,12 +277,16 @@ def main() -> None:
         for run in (run for run in saved if "unrolled" in run):
             page = fill(page, "scaling", list(map(markdown, scaling_tables(run))))
         if runs := merge(with_fastest_forms(run) for run in saved if "unrolled" not in run):
-            for marker, paragraphs in sections(runs, chart.name):
+            for marker, paragraphs in sections(runs, chart.name, page if options.update else ""):
                 page = fill(page, marker, paragraphs)
             title = f"The best peer's time over graphweld's: fp32, {_setting(runs[0]['threads'], runs[0]['target'])}"
-            outputs[chart] = ratio_chart(title, ratios(runs[0]))
+            leads = ratios(_split(runs[0])[0])
+            outputs[chart] = ratio_chart(title, read_ratios(chart.read_text() if options.update else "") | leads)
             if options.page == PAGE:
-                outputs[README] = fill(README.read_text(), "speed", [markdown(headline_table(runs[0]))])
+                outputs[README] = README.read_text()
+                for marker, titles in (("speed", HEADLINES), ("quantized", QUANTIZED_HEADLINES)):
+                    if table := read_table(page, marker):
+                        outputs[README] = fill(outputs[README], marker, [markdown(headline_table(table, titles))])
     except (OSError, ValueError) as error:
         parser.error(str(error))
     except (KeyError, TypeError) as error:

@@ -22,7 +22,7 @@ class Ready(NamedTuple):
 def graphweld(case: Case, threads: int) -> Ready:
     import graphweld as gw
 
-    model = gw.compile(case.graph(), threads, target=case.target)
+    model = gw.compile(case.graph(), threads, target=case.target, precision=case.precision)
     inputs = case.arrays("inputs").values()
     sizes = {str(dim): n for type, x in zip(model.inputs.values(), inputs) for dim, n in zip(type.shape, x.shape)}
     facts = {name: int(getattr(model.stats.at(sizes), name)) for name in ("flops", "arena_bytes", "kernels")}
@@ -95,7 +95,7 @@ def openvino(case: Case, threads: int, *, exact: bool = True) -> Ready:
     import openvino
 
     options = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
-    if exact:  # or it computes in bf16 where the processor can
+    if exact and case.is_exact:  # or it computes in bf16 where the processor can
         options["INFERENCE_PRECISION_HINT"] = "f32"
     request = openvino.Core().compile_model(case.openvino, "CPU", options).create_infer_request()
     inputs = list(case.arrays("inputs").values())
@@ -116,6 +116,7 @@ class Runner:
 
 RUNNERS = {
     "graphweld": Runner(graphweld, is_peer=False, has_cache=True),
+    "graphweld_fp32": Runner(lambda case, threads: graphweld(case.fp32, threads), is_peer=False, is_extra=True),
     "graphweld_torch": Runner(graphweld_torch, is_peer=False, is_extra=True, takes_target=False),
     "pytorch": Runner(pytorch),
     "inductor": Runner(inductor),
@@ -123,13 +124,13 @@ RUNNERS = {
     "openvino": Runner(openvino, ("openvino", "onnxscript"), trains=False),
 }
 _EXTRA = partial(dataclasses.replace, RUNNERS["onnxruntime"], is_extra=True)
-_INEXACT = partial(dataclasses.replace, is_peer=False, is_exact=False)
 RUNNERS |= {
     "onnxruntime_fused": _EXTRA(start=partial(onnxruntime, file="fused")),
     "onnxruntime_fixed": _EXTRA(start=partial(onnxruntime_bound, file="fixed")),
     "onnxruntime_converted": _EXTRA(start=partial(onnxruntime_bound, file="converted")),
-    "onnxruntime_int8": _INEXACT(RUNNERS["onnxruntime"], start=partial(onnxruntime, file="int8"), is_extra=True),
-    "openvino_default": _INEXACT(RUNNERS["openvino"], start=partial(openvino, exact=False)),
+    "openvino_default": dataclasses.replace(
+        RUNNERS["openvino"], start=partial(openvino, exact=False), is_peer=False, is_exact=False
+    ),
 }
 
 # What holds oneDNN (in OpenVINO and PyTorch), ATen, Inductor and MKL to a target. ONNX Runtime has no such switch.
