@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+import graphweld as gw
 from graphweld import ops
 from graphweld.interpreter import interpret
 from graphweld.ir import verify
@@ -29,6 +30,26 @@ def optimized(function, *arrays, types=None):
     assert_equivalent(lower(graph), graph, arrays)
     assert_equivalent(result := optimize(graph), graph, arrays)
     return result
+
+
+def product_kinds(graph):
+    """How the lowered graph multiplies: "blocks", "integer", floats by "bytes", or "float"."""
+    kinds = {"int32": "integer", "float32": "bytes", "None": "float"}
+    return {
+        "blocks" if node.op is ops.block_matmul else kinds[str(node.attrs.get("accumulator"))]
+        for node in lower(graph.exposed()).body.walk()
+        if node.op in (ops.matmul, ops.conv, ops.block_matmul)
+    }
+
+
+def assert_narrow(graph, stored_bytes, products, arrays, expected, tolerance=1e-4):
+    """The compiled graph is right, holds little more than its file's weights, and has only these kinds of product."""
+    model = gw.compile(graph, threads=1)
+    for actual, wanted in zip(model(*arrays), expected, strict=True):
+        assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
+        assert np.abs(actual.astype(float) - wanted).max() <= tolerance * np.abs(wanted.astype(float)).max()
+    assert product_kinds(graph) <= set(products.split("|"))
+    assert model.stats.weight_bytes / stored_bytes <= 1.15
 
 
 def counts(graph):

@@ -21,6 +21,8 @@ def run_alone(module, graph):
     region = graph.body
     if hasattr(module, "expand"):
         return module.expand(graph, {}).body
+    if hasattr(module, "apply"):
+        return module.apply(region, strict=False)
     if hasattr(module, "widen"):
         return rewrite(module.widen(region, strict=False), Rules())
     if hasattr(module, "find_rewrites"):

@@ -7,7 +7,7 @@ after:  scan(x, {matmul(p1, [3x3])})
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from graphweld import ops
 from graphweld.constants import broadcast_literal, narrow_source, unbroadcast
@@ -26,11 +26,13 @@ def captured(node: Node) -> tuple[Value, ...]:
 
 @RULES.on(ops.branch, ops.scan, ops.while_loop)
 def move_constants_inside(node: Node) -> Sequence[Value] | None:
+    return sink(node, lambda v: broadcast_literal(v) is not None or narrow_source(unbroadcast(v)) is not None)
+
+
+def sink(node: Node, is_constant: Callable[[Value], bool]) -> Sequence[Value] | None:
     """Also merges operands that are the same value."""
     outer = captured(node)
-    passed = list(
-        dict.fromkeys(v for v in outer if broadcast_literal(v) is None and narrow_source(unbroadcast(v)) is None)
-    )
+    passed = list(dict.fromkeys(v for v in outer if not is_constant(v)))
     if len(passed) == len(outer):
         return None
 
@@ -48,9 +50,9 @@ def move_constants_inside(node: Node) -> Sequence[Value] | None:
 
 
 def _remake(value: Value) -> Value:
-    """Builds a constant again, with the cast and the broadcast that it may have."""
+    """Builds a constant again, from the arrays that it is made of."""
     node = value.node
     assert node is not None
     if node.op is ops.constant:
         return ops.constant(node.attrs["value"])
-    return copy_node(node, [_remake(node.inputs[0])])[0]
+    return copy_node(node, [_remake(x) for x in node.inputs])[0]

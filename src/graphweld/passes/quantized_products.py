@@ -11,30 +11,31 @@ accumulator. The other operand is a float, or integers from which any zero point
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
 from graphweld import ops
-from graphweld.constants import broadcast_literal, evaluate, is_large, literal, unbroadcast, viewed
+from graphweld.constants import broadcast_literal, evaluate, is_large, literal, unbroadcast
 from graphweld.ir import Array, DType, Node, Region, Value, current
 from graphweld.ir.copying import copy_node
-from graphweld.ir.types import F32, I8, I16, I32, INTEGERS, U8
+from graphweld.ir.types import F32, I8, I16, I32, INTEGERS, NARROW_FLOATS, U8
 from graphweld.ops.quantization import aligned
-from graphweld.passes import constant_folding
+from graphweld.passes import block_weights, constant_folding, constant_sinking
 from graphweld.passes.rewriter import Rules, rewrite
 
 RULES = Rules()
 _NARROW_RULES = Rules()  # these skip the rounding of a dequantized 16-bit float
 
-_LEAST_BLOCK = 16
+_VIEWS = ops.reshape, ops.transpose, ops.slice, ops.broadcast
 _DEEPEST = 2**31 // 255**2  # terms that int32 can always sum
 
 
 def apply(region: Region, *, strict: bool) -> Region:
     if not any(node.op is ops.dequantize or "accumulator" in node.attrs for node in region.walk()):
         return region
-    return rewrite(region, Rules(constant_folding.RULES, RULES, *[_NARROW_RULES] * (not strict)))
+    return rewrite(region, Rules(constant_folding.RULES, block_weights.RULES, RULES, *[_NARROW_RULES] * (not strict)))
 
 
 def _constants(*values: Value) -> list[Array] | None:
@@ -77,13 +78,35 @@ def drop_name(node: Node) -> Value:
     return node.inputs[0]
 
 
+@RULES.on(ops.branch, ops.scan, ops.while_loop)
+def move_weights_inside(node: Node) -> Sequence[Value] | None:
+    return constant_sinking.sink(node, _is_weight)
+
+
+def _is_weight(value: Value) -> bool:
+    node = value.made_by(ops.constant, ops.dequantize, ops.unpack, ops.cast, ops.sub, *_VIEWS)
+    return node is not None and value.type.is_static and all(map(_is_weight, node.inputs))
+
+
+@RULES.on(ops.dequantize)
+def narrow_zero_point(node: Node) -> Value | None:
+    """PyTorch and Relay hold it in a wider type than the codes."""
+    codes, *_, zero_point = node.inputs
+    if len(node.inputs) < 3 or codes.dtype not in (I8, U8) or zero_point.dtype == codes.dtype:
+        return None
+    with np.errstate(invalid="ignore"):
+        if (zeros := evaluate(zero_point)) is None or (zeros.astype(codes.dtype) != zeros).any():
+            return None
+    return copy_node(node, [*node.inputs[:2], ops.constant(zeros.astype(codes.dtype))])[0]
+
+
 @RULES.on(ops.dequantize)
 def fold_bias(node: Node) -> Value | None:
     is_bias = node.inputs[0].dtype == I32 and all(literal(x) is not None for x in node.inputs)
     return ops.constant(evaluate(node.output)) if is_bias else None
 
 
-@RULES.on(ops.reshape, ops.transpose, ops.slice, ops.broadcast, ops.gather, ops.pool)
+@RULES.on(*_VIEWS, ops.gather, ops.pool)
 def move_integers(node: Node) -> Value | None:
     """A view or a max pool works on the bytes, which are then dequantized."""
     if node.op is ops.transpose and (inner := node.inputs[0].made_by(ops.dequantize)) and inner.attrs["blocks"]:
@@ -162,65 +185,20 @@ def expose_narrow_product(node: Node) -> Value | None:
 
 @RULES.on(ops.matmul, ops.conv)
 def narrow_weights(node: Node) -> Value | None:
-    """The readers' integer products subtract the weight's zero point in a wider type."""
-    if node.attrs.get("accumulator") != I32:
-        return (
-            _by_blocks(node) or _on_integers(node)
-            if node.output.dtype == F32 and "accumulator" not in node.attrs
-            else None
-        )
-    weight = node.inputs[1]
-    if (weight.dtype == I8 and literal(weight) is not None) or (weights := evaluate(weight)) is None:
+    if "accumulator" not in node.attrs:
+        return _on_integers(node) if node.output.dtype == F32 else None
+    # The readers' integer products subtract the weight's zero point in a wider type.
+    x, weight = node.inputs
+    if node.attrs["accumulator"] != I32 or (weight.dtype == I8 and literal(weight) is not None):
         return None
-    return _with_int8_weights(node, node.inputs[0], weights, I32)
+    return None if (weights := evaluate(weight)) is None else _with_int8_weights(node, x, weights, I32)
 
 
 @_NARROW_RULES.on(ops.matmul, ops.conv)
 def narrow_weights_of_16_bits(node: Node) -> Value | None:
-    return (
-        _by_blocks(node) or _on_integers(node)
-        if node.output.dtype.itemsize == 2 and "accumulator" not in node.attrs
-        else None
-    )
-
-
-def _by_blocks(node: Node) -> Value | None:
-    """For a constant matrix with a scale for each block of a column, or of integers narrower than a byte."""
-    x, weight = node.inputs
-    inner = weight.made_by(ops.dequantize)
-    if node.op is not ops.matmul or not inner or weight.rank != 2 or inner.inputs[0].dtype not in (I8, U8):
+    if node.output.dtype not in NARROW_FLOATS or "accumulator" in node.attrs:
         return None
-    if not (arrays := _constants(*inner.inputs)) or not is_large(arrays[0]):
-        return None
-    codes, scale, *zero_point = arrays
-    (depth, columns), packed = codes.shape, viewed(inner.inputs[0]).made_by(ops.unpack)
-    size, across = inner.attrs["blocks"] or (depth, 1)
-    if inner.attrs["blocks"] is None:
-        w = _Dequantized.of(weight)
-        if not w or not w.varies_only_along(1) or not packed or _Dequantized.of(x):
-            return None
-    elif size >= depth and not packed:
-        return None
-    size = size if size < depth else depth + -depth % _LEAST_BLOCK
-    if size % _LEAST_BLOCK or across != 1:
-        return None
-    bits = next(bits for bits in (2, 4, 8) if bits >= (packed.attrs["bits"] if packed else 8))
-    shift = 2 ** (bits - 1) if codes.dtype == I8 else 0
-    count, spare = -(-depth // size), -depth % size
-
-    def each(parameter: Array) -> Array:
-        return np.broadcast_to(parameter.reshape(count if parameter.size > columns else 1, -1), (count, columns))
-
-    zeros = zero_point[0] if zero_point else np.zeros((), U8)
-    zeros = zeros.astype(F32) + F32.type(shift)
-    zeros = zeros.astype(U8) if ((zeros >= 0) & (zeros <= 255) & (zeros % 1 == 0)).all() else zeros
-    zeros = zeros.reshape(-1)[0] if (zeros == zeros.flat[0]).all() else each(zeros)
-    codes = codes.view(U8) + U8.type(shift) if shift else codes
-    rounding = x.made_by(ops.round_blocks)
-    rounds = bool(rounding and rounding.attrs["size"] == size and bits <= 4)
-    x = ops.pad(ops.cast(rounding.inputs[0] if rounding and rounds else x, F32), [(0, 0)] * (x.rank - 1) + [(0, spare)])
-    constants = map(ops.constant, (np.pad(codes, [(0, spare), (0, 0)]) if spare else codes, each(scale), zeros))
-    return ops.cast(ops.block_matmul(x, *constants, bits=bits, rounds=rounds), node.output.dtype)
+    return block_weights.by_blocks(node) or _on_integers(node)
 
 
 def _on_integers(node: Node) -> Value | None:
@@ -232,16 +210,22 @@ def _on_integers(node: Node) -> Value | None:
     scale = ops.reshape(ops.cast(w.scale, F32), (-1, *[1] * (result.rank - 2) * is_conv))
     rows = range(0 if is_conv else node.inputs[0].rank - 1)
     if x and x.varies_only_along(*rows) and weights.size <= _DEEPEST * weights.shape[channel]:
-        sums, scale = _with_int8_weights(node, x.centered(), weights, I32), scale * ops.cast(x.scale, F32)
+        operand, accumulator, scale = x.centered(), I32, scale * ops.cast(x.scale, F32)
     elif is_large(weights):
-        sums = _with_int8_weights(node, ops.cast(node.inputs[0], F32), weights, F32)
+        operand, accumulator = ops.cast(node.inputs[0], F32), F32
     else:
         return None
+    sums = _with_int8_weights(node, operand, weights, accumulator, evaluate(w.codes))
     return sums and ops.cast(ops.cast(sums, F32) * scale, result.dtype)
 
 
-def _with_int8_weights(node: Node, x: Value, weights: Array, accumulator: DType) -> Value | None:
-    """The node's product. Weights that straddle no zero are shifted, and the shift multiplies the sums of `x`."""
+def _with_int8_weights(
+    node: Node, x: Value, weights: Array, accumulator: DType, codes: Array | None = None
+) -> Value | None:
+    """The node's product. Weights that do not fit int8 are shifted, and the shift multiplies the sums of `x`.
+
+    They are shifted back to their `codes` if those are given, since an embedding may share them.
+    """
     is_conv, groups = node.op is ops.conv, node.attrs.get("groups", 1)
 
     def product(array: Array) -> Value:
@@ -254,7 +238,7 @@ def _with_int8_weights(node: Node, x: Value, weights: Array, accumulator: DType)
     low, high = (extreme(weights, depth, keepdims=True).astype(I32) for extreme in (np.min, np.max))
     if (high - low).max() > 255:
         return None
-    shift = (low + high + 1) // 2
+    shift = (low + high + 1) // 2 if codes is None else low - block_weights.signed(codes).min(depth, keepdims=True)
     if not is_conv:
         totals = ops.reduce(ops.cast(x, accumulator), "sum", -1, keepdims=True)
         return product(weights - shift) + totals * ops.constant(shift, accumulator)

@@ -18,7 +18,7 @@ WITHOUT_EFFECT = {
         "quantize": {"saturate"},
     },
     "only in training, which is refused": {"dropout": {"seed"}},
-    "permits what we do not need": {"packed_matmul": {"accuracy_level"}, "top_k": {"sorted"}},
+    "permits what we do not need": {"top_k": {"sorted"}},
     "only for type inference": {
         "embed_layer_normalization": {"mask_index_type"},
         "optional": {"type"},

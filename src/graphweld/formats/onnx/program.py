@@ -28,7 +28,13 @@ from graphweld.ir import Array, Value, current
 from graphweld.ir.types import FLOATS, I8
 
 _READ_ONLY_TYPES = {"Shape", "Size", "SequenceLength", "OptionalHasElement", "Constant"}
-_READ_ONLY_VALUES = {"DequantizeLinear", "Cast", "com.microsoft.DequantizeLinear"}  # so a wider type does no harm
+_GATHER_QUANTIZED = "com.microsoft.GatherBlockQuantized"
+_READ_ONLY_VALUES = {
+    _GATHER_QUANTIZED,
+    "DequantizeLinear",
+    "Cast",
+    "com.microsoft.DequantizeLinear",
+}  # so a wider type does no harm
 
 
 class Scope(NamedTuple):
@@ -148,6 +154,8 @@ class Program:
             )
         name = node.output[0] if operation == "Constant" and node.output else ""
         named = {key: self._attribute(attribute, name, scope) for key, attribute in attributes.items()}
+        if operation == _GATHER_QUANTIZED:
+            named["is_widened"] = bool(inputs) and inputs[0] in self._widened
         while inputs and inputs[-1] is None:
             inputs.pop()
         wanted = max((at for at, output in enumerate(node.output, 1) if output), default=0)

@@ -13,6 +13,7 @@ from graphweld.formats.onnx.operations.table import rule, rule_each
 from graphweld.formats.tables import choose, only
 from graphweld.ir import Value
 from graphweld.ir.types import F32, I32, U8
+from graphweld.ops.operands import axis_of
 from graphweld.ops.precision import rounded_once, widened
 
 
@@ -158,22 +159,59 @@ def packed_matmul(
     only("bits with g_idx" if g_idx else "bits", bits, *([4] if g_idx else [2, 4, 8]))
     only("weight_prepacked", weight_prepacked, 0)
 
-    def unpacked(x: Value, count: int) -> Value:
-        """Each row is padded to whole bytes, and a row of weights to whole blocks."""
-        fields = ops.unpack(x, bits=bits, shape=(N, fixed(x.type.size) // N * 8 // bits)) if bits < 8 else x
-        return ops.narrow(ops.reshape(fields, (N, -1)), 1, 0, count)
-
+    if min(K, N, block_size) < 1:
+        raise GraphError(f"K, N and block_size must be positive, not {K}, {N} and {block_size}")
     blocks = -(-K // block_size)
-    scales = ops.reshape(scales, (N, blocks))
-    if zero_points is None:
-        zeros = ops.scalar(2 ** (bits - 1), U8)
-    else:
-        zeros = unpacked(zero_points, blocks) if zero_points.dtype == U8 else ops.reshape(zero_points, (N, blocks))
+
+    def rows(name: str, x: Value, count: int, bits: int = 8) -> Value:
+        """Each row is padded to whole bytes."""
+        if x.type.size != N * -(-count * bits // 8):
+            raise GraphError(f"{name} {x.type} does not fit {N} rows of {blocks} blocks of {block_size}")
+        return ops.narrow(_unpacked(ops.reshape(x, (N, -1)), bits), 1, 0, count)
+
+    codes, scales = ops.narrow(rows("B", B, blocks * block_size, bits), 1, 0, K), rows("scales", scales, blocks)
+    zeros = ops.scalar(2 ** (bits - 1), U8)
+    if zero_points is not None:
+        zeros = rows("zero_points", zero_points, blocks, bits if zero_points.dtype == U8 else 8)
     if g_idx is not None:  # it names the block of each column
         scales, zeros = (ops.take(x, ops.narrow(g_idx, 0, 0, K), 1) if x.rank else x for x in (scales, zeros))
-    weight = ops.dequantize(unpacked(B, K), scales, zeros, dtype=scales.dtype, blocks=(1, 1 if g_idx else block_size))
+    weight = ops.dequantize(codes, scales, zeros, dtype=scales.dtype, blocks=(1, 1 if g_idx else block_size))
     is_int8 = accuracy_level == 4 and g_idx is None  # the file allows products of int8 activations
     return ops.linear(ops.round_blocks(A, size=block_size) if is_int8 else A, weight, bias)
+
+
+def _unpacked(x: Value, bits: int) -> Value:
+    """The fields of bytes, along the last axis."""
+    *others, length = map(fixed, x.shape)
+    return ops.unpack(x, bits=bits, shape=(*others, length * 8 // bits)) if bits < 8 else x
+
+
+@rule("com.microsoft.GatherBlockQuantized")
+def gather_quantized(
+    data: Value,
+    indices: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+    is_widened: bool = False,
+) -> Value:
+    """An index out of range gives zeros. `is_widened` is the reader's: it tells uint4 from bytes that hold fields."""
+    only("bits", bits, 2, 4, 8)
+    axis, blocked = axis_of(gather_axis, data.rank), axis_of(quantize_axis, data.rank)
+    if data.dtype == U8 and not is_widened:
+        data, zeros = _unpacked(data, bits), zero_points and _unpacked(zero_points, bits)
+        if zeros and 0 < fixed(zeros.shape[-1]) - fixed(scales.shape[-1]) < 8 // bits:
+            zeros = ops.narrow(zeros, -1, 0, scales.shape[-1])
+        zero_points = zeros or ops.scalar(2 ** (bits - 1), U8)
+    blocks = [block_size if at == blocked else 1 for at in range(data.rank)]
+    table = ops.dequantize(data, scales, zero_points, dtype=scales.dtype, blocks=blocks)
+    index = ops.wrap_index(indices, data.shape[axis])
+    is_inside = (index >= 0) & (index < data.shape[axis])
+    rows = ops.take(table, ops.select(is_inside, index, 0), axis)
+    return ops.select(ops.reshape(is_inside, (*index.shape, *[1] * (data.rank - 1 - axis))), rows, 0)
 
 
 def _requantized(result: Value, like: Value, scale: Value, zero_point: Value | None) -> Value:

@@ -1,0 +1,149 @@
+"""Constant weights with a scale for each block, or of fewer bits than a byte, stay packed where they are used.
+
+>>> w = lambda: ops.dequantize(ops.constant([[3] * 80] * 64, I8), weight(2, 80), dtype=F32, blocks=(32, 1))
+>>> show(lambda x: x @ w(), (2, 64))
+before: matmul(x, dequantize([64x80], [2x80]))
+after:  block_matmul(x, [64x80], [2x80], 128)
+
+An embedding gathers rows of its table, and dequantizes only those.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from graphweld import ops
+from graphweld.constants import evaluate, is_large, viewed
+from graphweld.ir import Array, Node, Value
+from graphweld.ir.types import F32, I8, I16, U8, U32
+from graphweld.passes.rewriter import Rules
+
+RULES = Rules()
+
+_LEAST_BLOCK = 16
+
+
+class _Weight(NamedTuple):
+    """A large dequantized constant. Its scale and its zero point have an entry for each block."""
+
+    codes: Array
+    scale: Array
+    zero_point: Array
+    blocks: tuple[int, ...]
+    bits: int
+
+    @classmethod
+    def of(cls, value: Value) -> _Weight | None:
+        node = value.made_by(ops.dequantize)
+        if not node or node.inputs[0].dtype not in (I8, U8):
+            return None
+        codes, scale, zero_point, *_ = *map(evaluate, node.inputs), np.zeros((), U8)
+        if codes is None or scale is None or zero_point is None or not is_large(codes):
+            return None
+        axis, blocks = node.attrs["axis"], node.attrs["blocks"]
+
+        def shaped(x: Array) -> Array:
+            after = codes.ndim - 1 - axis % codes.ndim if axis is not None and x.ndim == 1 else 0
+            return x.reshape(() if x.size == 1 else (*x.shape, *[1] * after))
+
+        _, scale, zero_point = np.broadcast_arrays(np.ones([1] * codes.ndim), shaped(scale), shaped(zero_point))
+        sizes = zip(codes.shape, scale.shape, blocks or [1] * codes.ndim)
+        blocks = tuple(extent if count == 1 else size for extent, count, size in sizes)
+        return cls(codes, scale, zero_point, blocks, _bits(node))
+
+    def unsigned(self) -> tuple[Array, Array]:
+        """The codes counted from 0, and their zero points, which are one number if they are all alike."""
+        shift = 2 ** (self.bits - 1) if self.codes.dtype == I8 else 0
+        zeros = self.zero_point.astype(F32) + F32.type(shift)
+        zeros = zeros.astype(U8) if ((zeros >= 0) & (zeros <= 255) & (zeros % 1 == 0)).all() else zeros
+        return self.codes.view(U8) + U8.type(shift) if shift else self.codes, _collapsed(zeros)
+
+
+def _collapsed(array: Array) -> Array:
+    return np.asarray(array.flat[0]) if (array == array.flat[0]).all() else array
+
+
+def _bits(dequantize: Node) -> int:
+    packed = viewed(dequantize.inputs[0]).made_by(ops.unpack)
+    return next(bits for bits in (2, 4, 8) if bits >= (packed.attrs["bits"] if packed else 8))
+
+
+def _code_shifts(bits: int) -> Array:
+    """Where each of the consecutive codes that share a 32-bit word starts. A mask leaves four neighbours as bytes."""
+    return np.array([8 * (at % 4) + bits * (at // 4) for at in range(32 // bits)], U32)
+
+
+def packed_rows(codes: Array, bits: int) -> Array:
+    """Each row of a matrix of codes as 32-bit words."""
+    fields = np.pad(codes, [(0, 0), (0, -codes.shape[1] % (32 // bits))]).reshape(len(codes), -1, 8 // bits, 4)
+    packed = sum(fields[:, :, at] << at * bits for at in range(8 // bits))
+    return np.ascontiguousarray(packed).reshape(len(codes), -1).view(U32)
+
+
+def signed(codes: Array) -> Array:
+    """Bytes as int8. Unsigned ones become 128 less."""
+    return codes if codes.dtype == I8 else (codes ^ 128).view(I8)
+
+
+@RULES.on(ops.gather)
+def gather_codes(node: Node) -> Value | None:
+    table, index, *others = node.inputs
+    if others or not (w := _Weight.of(table)):
+        return None
+    if w.bits == 8 and w.blocks[-1] in (1, table.shape[-1]):
+        rows = ops.gather(ops.constant(signed(w.codes)), [index])
+        zeros = _collapsed(w.zero_point - I16.type(128 * (w.codes.dtype == U8)))
+    else:  # laid out as for `block_matmul`, so that a tied table is stored once
+        codes, zeros = w.unsigned()
+        words = ops.gather(ops.constant(packed_rows(codes.reshape(len(codes), -1), w.bits)), [index])
+        fields = ops.shift_right(ops.unsqueeze(words, -1), ops.constant(_code_shifts(w.bits))) & 2**w.bits - 1
+        rows = ops.cast(ops.narrow(ops.merge_axes(fields, index.rank), index.rank, 0, codes[0].size), U8)
+    block = index if w.blocks[0] == 1 else ops.div(index, w.blocks[0])
+    parameters = (ops.gather(ops.constant(x), [block]) if x.size > 1 else ops.constant(x) for x in (w.scale, zeros))
+    blocks = (*[1] * index.rank, *w.blocks[1:])
+    return ops.dequantize(ops.reshape(rows, node.output.shape), *parameters, dtype=table.dtype, blocks=blocks)
+
+
+@RULES.on(ops.matmul, ops.conv)
+def multiply_by_blocks(node: Node) -> Value | None:
+    return by_blocks(node) if node.output.dtype == F32 else None
+
+
+def by_blocks(node: Node) -> Value | None:
+    """A matrix product or a 1x1 convolution as a `block_matmul`. Others may still be computed on bytes."""
+    (x, weight), is_conv = node.inputs, node.op is ops.conv
+    inner = weight.made_by(ops.dequantize)
+    if not inner or "accumulator" in node.attrs or not (_is_pointwise(node) if is_conv else weight.rank == 2):
+        return None
+    wants_packing = _bits(inner) < 8 and not x.made_by(ops.dequantize)  # else an integer kernel is much faster
+    if not (wants_packing or inner.attrs["blocks"]) or not (w := _Weight.of(weight)):
+        return None
+    size, across = w.blocks[1::-1] if is_conv else w.blocks
+    depth, columns = w.codes.shape[1::-1] if is_conv else w.codes.shape
+    if size % _LEAST_BLOCK if size < depth else not wants_packing and w.zero_point.dtype.kind != "f":
+        return None
+    size = size if size < depth else depth + -depth % _LEAST_BLOCK
+    spare = [(0, -depth % size)]
+
+    def matrix(array: Array) -> Array:
+        return array.reshape(array.shape[:2]).T if is_conv else array
+
+    def by_column(array: Array) -> Array:
+        return array if not array.ndim else matrix(array)[:, np.arange(columns) // across if across > 1 else ...]
+
+    codes, zeros = w.unsigned()
+    codes = np.pad(matrix(codes), [*spare, (0, 0)]) if depth % size else matrix(codes)
+    rounding = None if is_conv else x.made_by(ops.round_blocks)
+    rounds = bool(rounding and rounding.attrs["size"] == size and w.bits <= 4)
+    x = ops.move_axis(x, 1, -1) if is_conv else rounding.inputs[0] if rounding and rounds else x
+    x = ops.pad(ops.cast(x, F32), [(0, 0)] * (x.rank - 1) + spare)
+    constants = map(ops.constant, (codes, by_column(w.scale), by_column(zeros)))
+    result = ops.cast(ops.block_matmul(x, *constants, bits=w.bits, rounds=rounds), node.output.dtype)
+    return ops.move_axis(result, -1, 1) if is_conv else result
+
+
+def _is_pointwise(conv: Node) -> bool:
+    sizes = conv.attrs["groups"], *conv.attrs["strides"], *conv.inputs[1].shape[2:]
+    return set(sizes) == {1} and all(pads == (0, 0) for pads in conv.attrs["pads"])
