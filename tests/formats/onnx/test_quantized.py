@@ -125,7 +125,8 @@ def test_integer_operators(dtype):
 
 def test_dynamic_quantization():
     x = normal(2, 5, K)
-    body = "q, qs, qz = DynamicQuantizeLinear(x) i = MatMulInteger(q, c, qz, z) f = Cast<to=1>(i) t = Mul(qs, s) y = Mul(f, t)"
+    body = "q, qs, qz = DynamicQuantizeLinear(x) i = MatMulInteger(q, c, qz, z)"
+    body += " f = Cast<to=1>(i) t = Mul(qs, s) y = Mul(f, t)"
     check(
         qdq(body, x, {"c": unsaturated(I8, K, N), "s": scales(N), "z": np.zeros(N, I8)}, shape="[b, n, 256]"),
         [x],
