@@ -66,7 +66,7 @@ def valgrind():
 
 
 def emulated(target, cpu="max"):
-    architecture = TARGETS[target].architecture
+    architecture = find_target(target).architecture
     compiler = "cc" if architecture == platform.machine() else f"{architecture}-linux-gnu-gcc"
     return Platform(target, (tool(compiler), "-static"), (tool(f"qemu-{architecture}"), "-cpu", cpu))
 

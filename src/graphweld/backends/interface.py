@@ -7,6 +7,7 @@ To add one, give it a folder with a module `backend` whose `for_target(name)` re
 from __future__ import annotations
 
 import importlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
     from graphweld.passes.expansion import Expansions
     from graphweld.runtime.executable import Allocator, Entry, Executable
 
-# Each back end's folder and its targets. A name may end in a device's number, as in "cuda:1".
+# Each back end's folder and its targets. A name may end in a device's number, as in "cuda:1", or in extensions,
+# as in "aarch64+dotprod".
 _TARGETS = {
     "cpu": ("x86-64-v4", "x86-64-v3", "aarch64"),
 }
@@ -127,7 +129,7 @@ def target_names() -> dict[str, str]:
 def find_backend(target: str | None) -> Backend:
     """The back end for the named target, or for this machine's processor."""
     folders = target_names()
-    folder = _DEFAULT if target is None else isinstance(target, str) and folders.get(target.partition(":")[0])
+    folder = _DEFAULT if target is None else isinstance(target, str) and folders.get(re.split("[:+]", target)[0])
     if not folder:
         raise InputError(f"there is no target {target!r}", remedy=f"Choose one of {', '.join(folders)}.")
     return importlib.import_module(f"graphweld.backends.{folder}.backend").for_target(target)

@@ -13,7 +13,7 @@ import numpy as np
 
 from graphweld import system
 from graphweld.atomic import replacing
-from graphweld.backends.interface import Backend, runnable_backend
+from graphweld.backends.interface import Backend, find_backend, runnable_backend
 from graphweld.compiler import cache, signing, snapshots
 from graphweld.compiler.snapshots import SerializedGraph
 from graphweld.contents import Buffer, contents, is_on_disk, page_out, release
@@ -34,7 +34,8 @@ class SavedModel(NamedTuple):
 
 def to_archive(executable: Executable, backend: Backend, graph: SerializedGraph, precision: str) -> Archive:
     faults = tuple(replace(fault, where=fault.where.without_folder()) for fault in executable.faults)
-    native = {"build": _build(backend), **replace(executable, faults=faults).serialize()}
+    build = _build(find_backend(executable.target or backend.name))
+    native = {"build": build, **replace(executable, faults=faults).serialize()}
     sections = {"code": np.frombuffer(executable.code, np.uint8), "weights": executable.weights}
     return Archive(precision, native, graph._asdict() | sections)
 

@@ -47,6 +47,7 @@ class Executable:
     is_parallel: bool = False  # whether any kernel is split among threads
     is_brief: bool = False  # a few microseconds of work, not worth releasing the interpreter's lock for
     state: tuple[str, ...] = ()  # the last of the inputs, which the model keeps
+    target: str | None = None  # the least that runs the code, which may be less than it was compiled for
 
     @property
     def arguments(self) -> dict[str, TensorType]:

@@ -7,7 +7,7 @@ import operator
 
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.loops import Reg
-from graphweld.ir.types import I16, I32
+from graphweld.ir.types import F32, I8, I16, I32
 
 
 def fma(total: Reg, a: Reg, b: Reg) -> Reg:
@@ -46,3 +46,22 @@ def pmaddubsw(total: Reg, a: Reg, b: Reg) -> Reg:
 
 def vpdpbusd(total: Reg, a: Reg, b: Reg) -> Reg:
     return k.intrinsic(f"x86.avx512.vpdpbusd.{32 * total.lanes}", I32, total.lanes, total, a, b)
+
+
+def sdot(total: Reg, a: Reg, b: Reg) -> Reg:
+    return k.intrinsic("aarch64.neon.sdot.v4i32.v16i8", I32, 4, total, a, b)
+
+
+def usdot(total: Reg, unsigned: Reg, signed: Reg) -> Reg:
+    return k.intrinsic("aarch64.neon.usdot.v4i32.v16i8", I32, 4, total, unsigned, signed)
+
+
+# The loop IR holds bfloat16s as integers. LLVM takes those in the older forms of these two.
+
+
+def vdpbf16ps(total: Reg, a: Reg, b: Reg) -> Reg:
+    return k.intrinsic("x86.avx512bf16.dpbf16ps.512", F32, 16, total, k.bitcast(a, I32), k.bitcast(b, I32))
+
+
+def bfdot(total: Reg, a: Reg, b: Reg) -> Reg:
+    return k.intrinsic("aarch64.neon.bfdot.v4f32.v16i8", F32, 4, total, k.bitcast(a, I8), k.bitcast(b, I8))

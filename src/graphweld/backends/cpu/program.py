@@ -16,7 +16,7 @@ from graphweld.backends.cpu.kernels.sizes import FrameLayout, measure
 from graphweld.backends.cpu.llvm import machine_code
 from graphweld.backends.cpu.llvm.emitter import emit_module
 from graphweld.backends.cpu.loops.printer import format_function, format_functions
-from graphweld.backends.cpu.loops.program import reachable
+from graphweld.backends.cpu.loops.program import intrinsics, reachable
 from graphweld.backends.cpu.schedule.packing import fill
 from graphweld.backends.cpu.schedule.printer import arithmetic, describe, format_plan, kernel_arithmetic
 from graphweld.backends.cpu.schedule.scheduler import schedule
@@ -44,10 +44,11 @@ class CpuProgram:
         self._format_function = functools.cache(format_function)
 
     def functions(self) -> list[k.Function]:
-        """`measure` and `run`."""
+        """`measure` and `run`. Afterwards `target` has only the extensions that they use."""
         launcher = self.launcher
         run = launcher.run()
         scratch = [routine.scratch_bytes for routine in launcher.kernels.routines]
+        self.target = self.target.narrowed(intrinsics(run))
         return [measure(launcher.arena, scratch, launcher.layout), run]
 
     @property
@@ -88,6 +89,7 @@ class CpuProgram:
             is_parallel=self.is_parallel,
             is_brief=isinstance(flops, int) and flops < _BRIEF_FLOPS and not (self.is_parallel or has_loops),
             stats=Stats(len(self.launches), launcher.arena.nbytes, weights.nbytes, len(code), flops),
+            target=self.target.name,
         )
 
     def text(self, stage: str) -> str:

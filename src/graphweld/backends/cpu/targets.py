@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import platform
-from dataclasses import dataclass
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -12,6 +16,31 @@ from graphweld.backends.cpu.machine import AVX2, AVX512, NEON, Machine
 from graphweld.errors import InputError, UnsupportedError
 
 LLVM_VERSION = f"LLVM {llvm.llvm_version_info}"
+
+
+class Extension(NamedTuple):
+    """Dot instructions that only some processors of a family have."""
+
+    name: str  # after a + in a target's name
+    feature: str  # LLVM's name
+    intrinsics: str  # how the names of its intrinsics begin
+
+
+_EXTENSIONS = {
+    "x86-64-v4": (
+        Extension("vnni", "avx512vnni", "x86.avx512.vpdp"),
+        Extension("bf16", "avx512bf16", "x86.avx512bf16"),
+    ),
+    "x86-64-v3": (Extension("vnni", "avxvnni", "x86.avx512.vpdp"),),
+    "generic": (
+        Extension("dotprod", "dotprod", "aarch64.neon.sdot"),
+        Extension("i8mm", "i8mm", "aarch64.neon.usdot"),
+        Extension("bf16", "bf16", "aarch64.neon.bfdot"),
+    ),
+}
+
+# How Linux tells of an AArch64 feature: the key for `getauxval`, which is AT_HWCAP or AT_HWCAP2, and the bit.
+HWCAPS = {"dotprod": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
 
 
 @dataclass(frozen=True)
@@ -22,7 +51,20 @@ class Target:
 
     @property
     def name(self) -> str:
-        return self.machine.name
+        return "+".join([self.machine.name, *(extension.name for extension in self.extensions)])
+
+    @property
+    def extensions(self) -> list[Extension]:
+        return [extension for extension in _EXTENSIONS.get(self.cpu, ()) if extension.feature in self.machine.features]
+
+    def with_only(self, extensions: Iterable[Extension]) -> Target:
+        features = self.machine.features - {x.feature for x in self.extensions} | {x.feature for x in extensions}
+        return replace(self, machine=replace(self.machine, features=features))
+
+    def narrowed(self, intrinsics: Iterable[str]) -> Target:
+        """Without the extensions that these do not need, so that the code runs on more processors."""
+        used = set(intrinsics) if self.extensions else ()
+        return self.with_only(x for x in self.extensions if any(name.startswith(x.intrinsics) for name in used))
 
     @property
     def triple(self) -> str:
@@ -50,14 +92,24 @@ def find_target(name: str | None) -> Target:
     if name is None:
         for target in TARGETS.values():
             if target.runs_here:
-                return target
+                return target.with_only(filter(_helps_here, _EXTENSIONS[target.cpu]))
         raise UnsupportedError(
             f"this {platform.machine()} processor has neither AVX2 with FMA nor NEON",
             remedy="Use gw.interpret here, or compile on a newer machine.",
         )
-    if name not in TARGETS:
+    family, *wanted = name.split("+")
+    if family not in TARGETS:
         raise InputError(f"there is no target {name!r}", remedy=f"Choose one of {', '.join(TARGETS)}.")
-    return TARGETS[name]
+    known = {extension.name: extension for extension in _EXTENSIONS[TARGETS[family].cpu]}
+    if not known.keys() >= set(wanted):
+        raise InputError(f"there is no target {name!r}", remedy=f"After {family}, choose from +{', +'.join(known)}.")
+    return TARGETS[family].with_only(known[each] for each in wanted) if wanted else TARGETS[family]
+
+
+def _helps_here(extension: Extension) -> bool:
+    is_present = extension.feature in _host_features()
+    # Intel's vdpbf16ps is slower than its float32 arithmetic. Only AMD's processors have SSE4a.
+    return is_present and (extension.feature != "avx512bf16" or "sse4a" in _host_features())
 
 
 def _host_architecture() -> str:
@@ -67,6 +119,8 @@ def _host_architecture() -> str:
 
 @functools.cache
 def _host_features() -> frozenset[str]:
-    if _host_architecture() != "x86_64":
+    if _host_architecture() == "x86_64":
+        return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    if sys.platform != "linux":
         return frozenset()
-    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    return frozenset(name for name, (key, bit) in HWCAPS.items() if ctypes.CDLL(None).getauxval(key) >> bit & 1)

@@ -33,7 +33,7 @@ def write_object(file: BinaryIO, interface: Interface, frame: Frame, model: Sequ
 
 
 def _plainest(target: Target) -> Target:
-    return replace(target, cpu="x86-64") if target.architecture == "x86_64" else target
+    return replace(target, cpu="x86-64") if target.architecture == "x86_64" else target.with_only(())
 
 
 def _data(interface: Interface, weight_bytes: int) -> str:

@@ -37,7 +37,8 @@ def emit_module(exported: Sequence[Function], target: Target) -> str:
         for data, name in module.tables.items()
     ]
     head = f'target triple = "{target.triple}"'
-    attributes = f'attributes #0 = {{ {_ATTRIBUTES} "target-cpu"="{target.cpu}" }}'
+    features = ",".join(f"+{extension.feature}" for extension in target.extensions)
+    attributes = f'attributes #0 = {{ {_ATTRIBUTES} "target-cpu"="{target.cpu}" "target-features"="{features}" }}'
     return "\n".join([head, *tables, *bodies, *module.declarations, attributes, ""])
 
 

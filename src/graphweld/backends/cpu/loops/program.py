@@ -87,6 +87,17 @@ class External:
     returns: DType | None = None
 
 
+def intrinsics(*roots: Function) -> Iterator[str]:
+    """The processor's own instructions in these functions, and in all that they call."""
+    blocks = [function.body for function in reachable(*roots)]
+    while blocks:
+        for statement in blocks.pop().statements:
+            if not isinstance(statement, Instruction):
+                blocks += [statement.body] if isinstance(statement, Loop) else [statement.then, statement.otherwise]
+            elif statement.opcode == "intrinsic":
+                yield statement.detail
+
+
 def reachable(*roots: Function) -> Iterator[Function]:
     """The functions and all that they call, each once."""
     seen, pending = set(roots), list(reversed(roots))
