@@ -97,6 +97,11 @@ class MatmulSpace:
         return stride if stride is not None and dims.symbols(stride).isdisjoint(loops) else None
 
 
+def conv_matrices(weights: Array, groups: Dim) -> Array:
+    """A convolution's weights as [groups, *taps, depth, columns]."""
+    return np.moveaxis(weights.reshape(groups, -1, *weights.shape[1:]), (2, 1), (-2, -1))  # type: ignore[arg-type]
+
+
 class ConvSpace(MatmulSpace):
     def __init__(self, kernel: Contraction) -> None:
         assert kernel.window
@@ -117,7 +122,7 @@ class ConvSpace(MatmulSpace):
         return (self.rows[0], self.rhs(self.column.counter)[0], *self.rows[1:])
 
     def matrices(self, rhs: Array) -> Array:
-        return np.moveaxis(rhs.reshape(*self.batch_shape, -1, *rhs.shape[1:]), (2, 1), (-2, -1))
+        return conv_matrices(rhs, *self.batch_shape)
 
 
 class DepthwiseSpace(ConvSpace):

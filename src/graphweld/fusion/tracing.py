@@ -14,7 +14,7 @@ from graphweld.fusion.faults import Fault
 from graphweld.fusion.formula import Reduction, Term
 from graphweld.fusion.indices import Axis, Guards, inside, open_guards, reshaped, window_guards
 from graphweld.ir import Array, Dim, DType, Node, Shape, Value, dims
-from graphweld.ir.types import BOOL, F32, I64, INTEGERS, U64
+from graphweld.ir.types import BOOL, F32, I64, INTEGERS, U64, extremes
 from graphweld.ops.elementwise import DIVISION_PROBLEM, DIVISION_REMEDY
 from graphweld.ops.indexing import INDEX_PROBLEM, INDEX_REMEDY
 from graphweld.ops.windows import Window
@@ -156,7 +156,34 @@ class Tracer:
                 args[1] = self.add("nonzero", dtype, args[1], guards=guards, operand=fault)
         if node.op is ops.exp and dtype == F32 and _is_below_maximum(node.inputs[0]):
             return self.add("exp_nonpositive", dtype, *args)
+        if node.op is ops.cast and (shorter := self._quantizing_cast(args[0], dtype)) is not None:
+            return shorter
         return self.add(node.op.name, dtype, *args)
+
+    def _quantizing_cast(self, number: int, dtype: DType) -> int | None:
+        """A float that was clamped to fit needs no further checks, and comes back from its integer unchanged."""
+        term = self.terms[number]
+        if term.op == "convert" and dtype == F32:
+            return term.args[0] if self._is_whole(self.terms[term.args[0]].args[0]) else None
+        if term.op != "minimum" or term.dtype != F32 or dtype not in INTEGERS or dtype.itemsize > 2:
+            return None
+        inner, (least, most) = self.terms[term.args[0]], extremes(dtype)
+        if inner.op != "maximum":
+            return None
+        x, low, high = inner.args[0], self._number(inner.args[1]), self._number(term.args[1])
+        if low is None or high is None or not (least <= low <= 0 <= high <= most and low % 1 == high % 1 == 0):
+            return None
+        return self.add("convert", dtype, self.add("saturate", F32, x, inner.args[1], term.args[1]))
+
+    def _number(self, number: int) -> float | None:
+        term = self.terms[number]
+        return float(np.frombuffer(term.detail, term.dtype)[0]) if term.op == "literal" else None
+
+    def _is_whole(self, number: int) -> bool:
+        """Whether it is a rounded number plus a whole one, and so not -0 either."""
+        term = self.terms[number]
+        shift = self._number(term.args[1]) if term.op == "add" else None
+        return shift is not None and shift % 1 == 0 and self.terms[term.args[0]].op == "round"
 
     def pick(self, node: Node, indices: Sequence[Value], index: Shape, guards: Guards) -> tuple[Shape, list[int]]:
         """The index that a gather or scatter takes from its data, and the terms that check it."""

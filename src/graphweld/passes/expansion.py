@@ -9,7 +9,7 @@ They are not simplifications, so they run once and nothing tidies up after them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -19,10 +19,12 @@ from graphweld.constants import viewed_literal
 from graphweld.ir import Graph, Node, Op, Region, Value, dims
 from graphweld.ir.copying import copy_node, rebuild
 from graphweld.ir.types import F32, F64, FLOATS, I64
+from graphweld.passes.speculation import can_fail
 
 # Each takes a node and its new operands, and gives its results, or None to leave it as it is.
 Expansions: TypeAlias = Mapping[Op, Callable[..., Sequence[Value] | None]]
 
+_LOOKAHEAD = 32  # nodes
 _FEW_CHANNELS = 16  # below this, one tap is too short a run for a GEMM
 _FEW_INDICES = 1 << 14  # a scatter with no more than this adds them up in float32 to about 1e-5
 
@@ -35,9 +37,34 @@ def expand(graph: Graph, extra: Expansions) -> Graph:
         return copy_node(node, inputs, **{key: expanded(region) for key, region in node.regions.items()})
 
     def expanded(region: Region) -> Region:
-        return rebuild(region, visit).pruned()
+        region = rebuild(region, visit).pruned()
+        return Region(region.params, tuple(_vectors_first(region.nodes)), region.results)
 
     return graph.with_body(expanded(graph.body))
+
+
+def _vectors_first(nodes: Sequence[Node]) -> Iterator[Node]:
+    """Moves a product's scales and biases ahead of it. A kernel that came after it could not feed its epilogue."""
+    done: set[Node] = set()
+    for at, node in enumerate(nodes):
+        if node.op in (ops.matmul, ops.conv) and node.output.rank > 1:
+            for later in nodes[at + 1 : at + _LOOKAHEAD]:
+                is_ready = later not in done and all(x.node is None or x.node in done for x in later.inputs)
+                if is_ready and _is_vector(later, node.output):
+                    done.add(later)
+                    yield later
+        if node not in done:
+            done.add(node)
+            yield node
+
+
+def _is_vector(node: Node, product: Value) -> bool:
+    """Whether it is plain arithmetic on no more than one number for each of the product's channels."""
+    if not (isinstance(node.op, ops.Elementwise) or node.op in (ops.constant, ops.broadcast, ops.reshape)):
+        return False
+    shape = node.output.shape
+    is_small = sum(size != 1 for size in shape) <= 1 < sum(size != 1 for size in product.shape)
+    return is_small and node.output.type.is_static and not can_fail(node)
 
 
 def _arg_reduce(node: Node, x: Value) -> Sequence[Value]:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
@@ -17,6 +16,7 @@ from graphweld.backends.cpu import dots
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.loops import ADDRESS, INDEX, Function, Pointer, Reg
 from graphweld.backends.cpu.machine import Machine
+from graphweld.backends.cpu.outliers import outlier_rate
 from graphweld.ir import Array, Dim, DType, dims
 from graphweld.ir.types import BF16, BOOL, F16, F32, F64, I8, I16, I32, U8
 from graphweld.system import CACHE_LINE
@@ -55,23 +55,26 @@ class Microkernel(NamedTuple):
     dot: Callable[[Reg, Reg, Reg], Reg] = dots.fma
     depth_group: int = 1  # how many elements of the depth one step takes
     features: frozenset[str] = frozenset()  # that the processor must have
-    largest_weight: float = math.inf  # it is exact only if no element of the rhs exceeds this in magnitude
-    multiplies: int = 1  # instructions in one `dot`
+    multiplies: float = 1  # instructions for each step and vector
+    narrow_steps: int = 0  # it sums this many steps in 16 bits, and needs a constant rhs without its `outliers`
+    most_outliers: float = 0  # with a larger share of those, a later row is faster
     temporaries: int = 0  # registers that it needs
 
 
 def find_microkernel(
     machine: Machine, lhs: DType, rhs: DType, packing: Packing, weights: Array | None = None
 ) -> Microkernel | None:
-    """The first row for these operands. `weights` are the rhs, if that is constant."""
+    """The first row for these operands. `weights` are a constant rhs, as [..., depth, columns]."""
 
-    def is_exact(row: Microkernel) -> bool:
-        if row.largest_weight == math.inf:
+    def suits(row: Microkernel) -> bool:
+        if not (steps := row.narrow_steps):
             return True
-        return weights is not None and -row.largest_weight <= weights.min() and weights.max() <= row.largest_weight
+        if weights is None or weights.ndim < 2 or weights.shape[-2] % (steps * row.depth_group):
+            return weights is not None and steps == 1 and not weights.any()
+        return outlier_rate(weights, steps) <= row.most_outliers
 
     fitting = (row for row in MICROKERNELS if (row.lhs, row.rhs) == (lhs, rhs) and packing in row.packings)
-    return next((row for row in fitting if row.features <= machine.features and is_exact(row)), None)
+    return next((row for row in fitting if row.features <= machine.features and suits(row)), None)
 
 
 class Tile(NamedTuple):
@@ -206,6 +209,35 @@ def outer_products(tile: Tile) -> Function:
     return _define(f"tile_{tile.rows}x{tile.vectors * lanes}", tile, body)
 
 
+@functools.lru_cache(maxsize=256)
+def narrow_outer_products(tile: Tile) -> Function:
+    """The same for bytes, in runs of steps that add up in 16 bits. A run's weights fill the registers, so the sums
+    wait in memory."""
+    steps, lanes = tile.kind.narrow_steps, tile.machine.lanes(I32)
+    vectors = range(0, tile.vectors * lanes, lanes)
+
+    def body(call: _Call) -> None:
+        sums = call.sums + k.lane(lanes)
+        with k.when(~call.resumes):
+            for row, at in itertools.product(range(tile.rows), vectors):
+                sums[row * tile.width + at] = 0
+        for tap, runs in _live_taps(call, tile.rows):
+            words = [Pointer(run, I32, call.first).view(I32) for run in runs]
+            for run in k.loop(call.depth // steps, name="depth"):
+                first = tap * call.depth + run * steps
+                for step, line in itertools.product(range(steps), range(tile.prefetches)):
+                    k.prefetch(call.ahead + (first + step) * call.ahead_step + line * CACHE_LINE, 2)
+                start = call.rhs + first * 4 * tile.width + k.lane(4 * lanes)
+                columns = [[start[4 * (step * tile.width + at)] for step in range(steps)] for at in vectors]
+                for row, word in enumerate(words):
+                    groups = [k.bitcast(k.splat(word[run * steps + step], lanes), U8) for step in range(steps)]
+                    for at, weights in zip(vectors, columns):
+                        total = functools.reduce(operator.add, map(dots.byte_pairs, groups, weights))
+                        sums[row * tile.width + at] += dots.widened_pairs(total)
+
+    return _define(f"tile_{tile.rows}x{tile.vectors * lanes}", tile, body)
+
+
 def _dot_product_tile(machine: Machine, kind: Microkernel, rows: int, columns: int, width: int | None) -> TileShape:
     m, lanes = min(rows, DOT_SIDE, (machine.registers - 2) // (DOT_SIDE + 1)), machine.lanes(kind.accumulator)
     return TileShape(m, _MOST_VECTORS * lanes, _LONGEST_SUM * lanes, 2 * max(m, DOT_SIDE))
@@ -252,6 +284,7 @@ def _integers(lhs: DType, dot: Callable[[Reg, Reg, Reg], Reg], *features: str, *
     )
 
 
+_PMADDUBSW = _integers(U8, dots.pmaddubsw, "avx2", multiplies=2, temporaries=1, narrow_steps=1, most_outliers=0.001)
 _FLOAT_PAIRS = (F32, F32), (F32, F16), (F32, BF16), (F32, I8), (F64, F64)  # a narrow rhs is widened as it is loaded
 
 # The first row that fits is used.
@@ -260,7 +293,9 @@ MICROKERNELS = (
     *(Microkernel(a, b, a, ("columns",), _dot_product_tile, dot_products) for a, b in _FLOAT_PAIRS),
     _integers(U8, dots.vpdpbusd, "avx512vnni"),
     _integers(U8, dots.vpdpbusd, "avxvnni"),
-    _integers(U8, dots.pmaddubsw, "avx2", largest_weight=64, multiplies=2, temporaries=1),  # 2 * 255 * 64 < 2 ** 15
+    _PMADDUBSW._replace(narrow_steps=4, multiplies=1.25, most_outliers=0.002, generate=narrow_outer_products),
+    _PMADDUBSW._replace(narrow_steps=2, multiplies=1.5, most_outliers=0.004, generate=narrow_outer_products),
+    _PMADDUBSW,
     _integers(I16, dots.pmaddwd, "avx2", temporaries=1),
     _integers(I16, dots.plain, temporaries=4),
 )

@@ -62,6 +62,12 @@ def _saturate(x: Reg, dtype: DType) -> Reg:
     return k.select(x >= high + 1.0, high, inside)
 
 
+def _clamp_number(x: Reg, low: Reg, high: Reg) -> Reg:
+    """`select(x > low, x, low)` is one instruction, which takes NaN for `low`."""
+    x = x if low.literal == 0 else k.select(is_nan(x), 0, x)
+    return k.minimum(k.select(x > low, x, low), high)
+
+
 def _quotient(a: Reg, b: Reg) -> Reg:
     """Divides by 1 where the machine would trap. Reporting a division by zero is the caller's job."""
     signed = a.dtype in SIGNED
@@ -139,6 +145,7 @@ _FLOAT32: dict[str, Generator] = {
     "sin": vector_math.sin,
     "cos": vector_math.cos,
     "atan2": vector_math.atan2,
+    "saturate": _clamp_number,
     "exp_nonpositive": vector_math.exp_nonpositive,
     **_APPROXIMATED,
 }

@@ -119,6 +119,8 @@ class Evaluator:
                 return _mixed(args[0] if args else k.bitcast(self.frame[Word.ENTROPY], U64), term.offset)
             case "cast":
                 return arithmetic.cast(args[0], term.dtype)
+            case "convert":
+                return k.convert(args[0], term.dtype)
             case "bitcast":
                 return k.bitcast(args[0], term.dtype)
         return arithmetic.apply(term.op, *args)

@@ -19,8 +19,9 @@ from graphweld.backends.cpu.kernels.tasks import Split, rows_of, share, split
 from graphweld.backends.cpu.loops import ADDRESS, Pointer
 from graphweld.backends.cpu.machine import Machine
 from graphweld.backends.cpu.microkernels import Tile
+from graphweld.backends.cpu.outliers import add_outliers
 from graphweld.backends.cpu.schedule.nests import epilogue_lanes
-from graphweld.backends.cpu.schedule.specs import ZEROS, Gemm
+from graphweld.backends.cpu.schedule.specs import OUTLIERS, ZEROS, Gemm
 from graphweld.fusion.formula import Formula
 from graphweld.fusion.indices import Axis, ample, typical
 from graphweld.ir import Dim, DType, Shape, dims
@@ -166,6 +167,8 @@ class GemmGenerator:
         whole, unit = (self.taps, typical(depth)) if self.taps > 1 else (depth, 1)
         count = dims.maximum(dims.ceil_div(whole, max(most // unit, 1)), 1)
         size = max(typical(dims.ceil_div(whole, count)), 1) if isinstance(count, int) else most
+        if self.taps == 1 and self.spec.microkernel:
+            size += -size % max(self.spec.microkernel.narrow_steps, 1)
         return whole, dims.maximum(dims.ceil_div(whole, size), 1), size
 
     @property
@@ -202,7 +205,17 @@ class GemmGenerator:
                         tile = sums + top * tiling.width, self.scratch["totals"] + top * tiling.width
                         k.call(_accumulate(self.machine), *tile, count * tiling.width, resumes)
                 with k.when(k.holds(-following)):
+                    if spec.has_outliers:
+                        self._add_outliers(batch * self.panels + panel, top, count)
                     self.finish(batch, self.top + top, count, panel, sums + top * tiling.width)
+
+    def _add_outliers(self, panel: Dim, top: Dim, rows: Dim) -> None:
+        spec, width, table = self.spec, self.tiling.width, self.operands[OUTLIERS]
+        start, stop = (k.as_index(table[panel + at]) for at in range(2))
+        with k.when(k.holds(stop - start - 1)):
+            for count in cases(rows, piece_sizes(spec.row.extent, self.tiling.rows)):
+                lhs, sums = (self.scratch["table"] + top, self.most_rows), self.scratch["sums"] + top * width
+                k.call(add_outliers(count, width, 4 * spec.depth), *lhs, table + start, (stop - start) // 3, sums)
 
     def tiles(
         self,

@@ -12,12 +12,15 @@ from graphweld import ops
 from graphweld.backends.cpu.machine import Machine
 from graphweld.backends.cpu.microkernels import find_microkernel
 from graphweld.constants import splat_value, unbroadcast, viewed_literal
+from graphweld.fusion.contractions import conv_matrices
 from graphweld.fusion.kinds import is_contraction, is_depthwise
 from graphweld.ir import Array, DType, Node, Value, current, dims
 from graphweld.ir.copying import copy_node
 from graphweld.ir.types import F32, F64, I8, I16, I32, U8, extremes
 from graphweld.ops.contractions import without_accumulator
 from graphweld.passes.expansion import Expansions, pad_narrow_image, store_outputs_last
+
+_LARGEST_GROUP = 4
 
 
 def expansions(machine: Machine) -> Expansions:
@@ -79,23 +82,27 @@ def _on_bytes(machine: Machine, node: Node, x: Value, weights: Array) -> Value |
     if is_conv and is_depthwise(node):
         is_exact = math.prod(weights.shape[1:]) * _largest(x) * 128 <= 2**24
         return copy_node(node, [x if zero_point else bytes, ops.constant(weights)])[0] if is_exact else None
-    rows = (find_microkernel(machine, dtype, I8, "panels", weights) for dtype in (U8, I8))
-    kind = next(filter(None, rows), None) if bytes.dtype.itemsize == 1 and is_constant_along_depth else None
-    if kind:
+
+    # The depth is filled up to whole groups, for whichever microkernel takes it.
+    axis = 1 if is_conv else weights.ndim - 2
+    if (spare := -weights.shape[axis] % _LARGEST_GROUP) and groups > 1:
+        return None
+    filled = np.pad(weights, [(0, spare * (at == axis)) for at in range(weights.ndim)]) if spare else weights
+    matrices = conv_matrices(filled, groups) if is_conv else filled
+    rows = (find_microkernel(machine, dtype, I8, "panels", matrices) for dtype in (U8, I8))
+    if bytes.dtype.itemsize == 1 and is_constant_along_depth and (kind := next(filter(None, rows), None)):
         x, zero_point = _as_type(bytes, zero_point, kind.lhs)
     elif x.dtype.itemsize == 1 or x.dtype == I16:
-        x, zero_point, kind = ops.cast(x, I16), None, find_microkernel(machine, I16, I8, "panels", weights)
-    axis = 1 if is_conv else weights.ndim - 2
-    if not kind or ((spare := -weights.shape[axis] % kind.depth_group) and groups > 1):
+        x, zero_point = ops.cast(x, I16), None
+    else:
         return None
 
-    # The depth is filled up to whole groups. Padding stands for 0, so it holds the zero point.
+    # Padding stands for 0, so it holds the zero point.
     pads, attrs = [(0, 0)] * x.rank, {}
     pads[1 if is_conv else -1] = 0, spare
     if is_conv and (zero_point or spare):
         pads[2:], attrs["pads"] = node.attrs["pads"], ((0, 0),) * (x.rank - 2)
     x = ops.pad(x, pads, ops.cast(ops.reshape(zero_point, ()), x.dtype) if zero_point and is_conv else 0)
-    filled = np.pad(weights, [(0, spare * (at == axis)) for at in range(weights.ndim)]) if spare else weights
     (sums,) = copy_node(node, [x, ops.constant(filled)], **attrs)
     if zero_point is None:
         return sums

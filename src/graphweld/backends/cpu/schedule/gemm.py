@@ -44,6 +44,7 @@ class GemmScheduler:
         self.lhs, self.rhs, self.nodes, self.space = lhs, rhs, launch.nodes, self.kernel.space
         self.machine, self.packer, self.is_rhs_invariant = machine, packer, is_rhs_invariant
         self.weights = rhs.buffer.constant if self.kernel.is_rhs_constant else None
+        self._outliers: list[Address] = []
         self.launches: list[Launch] = []
         self.hoisted: list[Launch] = []  # these may run before the loop around the contraction
 
@@ -72,8 +73,14 @@ class GemmScheduler:
             tap = taps.pop()
             lhs, depth = dataclasses.replace(lhs, offset=_at_zero(lhs.offset, [tap])), depth * tap.extent
         sizes = space.batch, space.row, space.column.extent, tuple(taps), depth // kind.depth_group
-        gemm = Gemm(dtype, *sizes, lhs, rhs, tiling, kind)
-        self._launch(gemm, source, address, self.packer.zeros(lhs.dtype, typical(depth)) if lhs.guards else source)
+        gemm = Gemm(dtype, *sizes, lhs, rhs, tiling, kind, bool(self._outliers))
+        self._launch(
+            gemm,
+            source,
+            address,
+            *self._outliers,
+            self.packer.zeros(lhs.dtype, typical(depth)) if lhs.guards else source,
+        )
 
     def _depthwise(self, space: DepthwiseSpace) -> None:
         """Its rows are the image's lines, and its taps the window's lines."""
@@ -144,7 +151,8 @@ class GemmScheduler:
         return address, Lhs(view.dtype, offset, guards, step)
 
     def _microkernel(self, rhs: DType, packing: Packing) -> Microkernel:
-        kind = find_microkernel(self.machine, self.kernel.lhs.dtype, rhs, packing, self.weights)
+        matrices = None if self.weights is None else self.space.matrices(self.weights)
+        kind = find_microkernel(self.machine, self.kernel.lhs.dtype, rhs, packing, matrices)
         assert kind, "the expansions leave only what some microkernel takes"
         return kind
 
@@ -157,7 +165,7 @@ class GemmScheduler:
         kind = self._microkernel(self.kernel.dtype if weights is None else weights.dtype, "panels")
         width = None if weights is None else self.packer.width(space.matrices(weights))
         tiling = choose_tiling(self.machine, kind, *sizes, width)
-        return *self._packed(tiling.width, kind.depth_group), kind, tiling
+        return *self._packed(tiling.width, kind), kind, tiling
 
     def _in_place(self, lhs: Lhs) -> tuple[Address, Rhs] | None:
         """The rhs as it lies, if it is best read so."""
@@ -174,9 +182,9 @@ class GemmScheduler:
             return address, Rhs("rows", dtype, offset, down)
         return None
 
-    def _packed(self, width: int, depth_group: int = 1) -> tuple[Address, Rhs]:
+    def _packed(self, width: int, kind: Microkernel | None = None) -> tuple[Address, Rhs]:
         """The rhs in panels: packed now if it is constant, and otherwise by a kernel."""
-        space = self.space
+        space, depth_group = self.space, kind.depth_group if kind else 1
         panel, within = Axis("·panel", dims.ceil_div(space.column.extent, width)), Axis("·within", width)
         axes = [space.batch, panel, *space.taps, space.depth, within]
         if self.weights is not None:
@@ -184,6 +192,8 @@ class GemmScheduler:
             distinct = matrices[
                 tuple(slice(None if stride else 1) for stride in matrices.strides[:rank])
             ]  # if broadcast
+            if kind and kind.narrow_steps:
+                distinct, self._outliers = self.packer.without_outliers(matrices, rank, kind.narrow_steps, width)
             address = self.packer.panels(distinct, rank, width, depth_group=depth_group)
             number = dims.dot(space.batches, dense_strides(distinct.shape[:rank]))
         else:

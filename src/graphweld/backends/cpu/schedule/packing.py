@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphweld.backends.cpu.outliers import split_outliers
 from graphweld.backends.cpu.schedule.winograd import transform_filters
 from graphweld.fusion.buffers import Address, Buffer, identity
 from graphweld.fusion.formula import Formula, Operand, Term
@@ -56,6 +57,7 @@ class Packer:
 
     def __init__(self) -> None:
         self._buffers: dict[Hashable, Buffer] = {}
+        self._splits: dict[Hashable, tuple[Array, list[Address]]] = {}
         self._widths: dict[Hashable, int] = {}
 
     def zeros(self, dtype: DType, count: int) -> Address:
@@ -79,6 +81,14 @@ class Packer:
         if depth_group == 1:
             self._widths[identity(matrices)] = width
         return Address(self._buffers.setdefault((identity(matrices), shape, winograd), buffer))
+
+    def without_outliers(self, matrices: Array, batch_rank: int, steps: int, width: int) -> tuple[Array, list[Address]]:
+        """What is left of the matrices, and the table of outliers if there are any."""
+        if (key := (identity(matrices), steps, width)) not in self._splits:
+            rest, table = split_outliers(matrices.reshape(-1, *matrices.shape[batch_rank:]), steps, width)
+            tables = [] if table is None else [Address(Buffer(table.dtype, table.size, constant=table))]
+            self._splits[key] = rest.reshape(matrices.shape), tables
+        return self._splits[key]
 
     def codes(self, matrix: Array, bits: int, width: int) -> Address:
         """Panels in which the codes are packed as `Blockwise` says."""

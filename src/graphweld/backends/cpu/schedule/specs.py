@@ -16,6 +16,7 @@ from graphweld.ir import Dim, DType
 
 # A GEMM's operands: the lhs, the rhs, those of the epilogue, and then these, counted from the end.
 ZEROS, PLAIN_FILTERS, GAINS, PATCHES = -1, -2, -3, -4
+OUTLIERS = -2  # in place of the second, if `has_outliers`
 SCALES, ZERO_POINTS = 2, 3  # these come before the epilogue's, with `Blockwise`
 
 
@@ -79,6 +80,7 @@ class Gemm:
     rhs: Rhs
     tiling: Tiling
     microkernel: Microkernel | None
+    has_outliers: bool = False
     epilogue: Epilogue = ()
     far: frozenset[int] = frozenset()  # the epilogue's operands that are too large to be in a near cache
     method: Winograd | Depthwise | Blockwise | None = None  # the first two have rows and taps of their own kind
