@@ -99,7 +99,7 @@ class MatmulSpace:
 
 def conv_matrices(weights: Array, groups: Dim) -> Array:
     """A convolution's weights as [groups, *taps, depth, columns]."""
-    return np.moveaxis(weights.reshape(groups, -1, *weights.shape[1:]), (2, 1), (-2, -1))  # type: ignore[arg-type]
+    return np.moveaxis(weights.reshape(groups, -1, *weights.shape[1:]), (2, 1), (-2, -1))
 
 
 class ConvSpace(MatmulSpace):

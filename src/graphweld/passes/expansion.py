@@ -24,6 +24,7 @@ from graphweld.passes.speculation import can_fail
 # Each takes a node and its new operands, and gives its results, or None to leave it as it is.
 Expansions: TypeAlias = Mapping[Op, Callable[..., Sequence[Value] | None]]
 
+_LONG_ROW = 128
 _LOOKAHEAD = 32  # nodes
 _FEW_CHANNELS = 16  # below this, one tap is too short a run for a GEMM
 _FEW_INDICES = 1 << 14  # a scatter with no more than this adds them up in float32 to about 1e-5
@@ -74,6 +75,14 @@ def _arg_reduce(node: Node, x: Value) -> Sequence[Value]:
     if x.dtype in FLOATS:
         is_best |= ops.not_equal(x, x)
     return [ops.reduce(ops.select(is_best, ops.positions(x.shape, axis), x.shape[axis]), "min", axis, keepdims=True)]
+
+
+def _reduce(node: Node, x: Value) -> Sequence[Value] | None:
+    """The extreme of a whole tensor is found row by row first, which threads can share."""
+    kind, axes = node.attrs["kind"], node.attrs["axes"]
+    if kind not in ("min", "max") or len(axes) != x.rank or x.rank < 2 or not dims.proves(x.shape[-1] - _LONG_ROW):
+        return None
+    return copy_node(node, [ops.reduce(x, kind, -1, keepdims=True)])
 
 
 def _check(node: Node, ok: Value) -> Sequence[Value]:
@@ -129,6 +138,7 @@ def store_outputs_last(conv: Node, x: Value, weight: Value) -> Sequence[Value] |
 
 _PORTABLE: Expansions = {
     ops.arg_reduce: _arg_reduce,
+    ops.reduce: _reduce,
     ops.check: _check,
     ops.scatter: _scatter,
     ops.matmul: _matmul,

@@ -69,8 +69,8 @@ def find_microkernel(
     def suits(row: Microkernel) -> bool:
         if not (steps := row.narrow_steps):
             return True
-        if weights is None or weights.ndim < 2 or weights.shape[-2] % (steps * row.depth_group):
-            return weights is not None and steps == 1 and not weights.any()
+        if weights is None or weights.shape[-2] % (steps * row.depth_group):
+            return False
         return outlier_rate(weights, steps) <= row.most_outliers
 
     fitting = (row for row in MICROKERNELS if (row.lhs, row.rhs) == (lhs, rhs) and packing in row.packings)

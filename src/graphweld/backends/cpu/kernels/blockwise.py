@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Iterator
 
 import numpy as np
 
 from graphweld.backends.cpu import dots
 from graphweld.backends.cpu import loops as k
-from graphweld.backends.cpu.kernels.gemm import GemmGenerator, cases, piece_sizes
+from graphweld.backends.cpu.kernels.gemm import GemmGenerator
 from graphweld.backends.cpu.kernels.routine import remembered
 from graphweld.backends.cpu.kernels.tasks import TASK_NANOSECONDS
 from graphweld.backends.cpu.loops import INDEX, Function, Pointer, Reg
@@ -18,8 +18,9 @@ from graphweld.backends.cpu.machine import Machine
 from graphweld.backends.cpu.microkernels import find_microkernel
 from graphweld.backends.cpu.schedule.specs import SCALES, ZERO_POINTS, Blockwise, Gemm
 from graphweld.ir import Dim, DType, dims
-from graphweld.ir.types import F32, I8, I16, I32, U8, U16, U32
+from graphweld.ir.types import F32, I8, I32, U8, U16, U32
 from graphweld.ops.quantization import SMALLEST_BLOCK
+from graphweld.system import CACHE_LINE
 
 _DECODED_BYTES = 16 << 10  # of a panel at a time, which stay in the nearest cache
 _LONGEST_CHUNK = 32  # products of a code and an int8 that add up in 16 bits, two to a lane
@@ -97,6 +98,10 @@ class _IntegerGenerator(_Generator):
         )
 
     @property
+    def finished_rows(self) -> int:
+        return self.most_rows
+
+    @property
     def may_go_by_panels(self) -> bool:
         return False
 
@@ -107,14 +112,12 @@ class _IntegerGenerator(_Generator):
             k.call(_round_row(self.machine, self.method), source, self.depth // self.method.size, target)
 
     def multiply(self, batch: Dim, panel: Dim) -> None:
-        tiling, sums = self.tiling, self.scratch["sums"]
-        for tile in k.loop(dims.ceil_div(self.rows, tiling.rows), below=self.most_rows // tiling.rows, name="tile"):
-            top = tile * tiling.rows
-            count = dims.minimum(self.rows - top, tiling.rows)
-            for rows in cases(count, piece_sizes(self.spec.row.extent, tiling.rows)):
-                microkernel = _integer_tile(self.machine, self.method, rows, tiling.width, self.depth)
-                k.call(microkernel, self.scratch["rounded"] + top * self.row_bytes, *self.weights(panel), sums)
-            self.finish(batch, self.top + top, count, panel, sums)
+        microkernel, sums = (
+            _integer_tile(self.machine, self.method, self.tiling.width, self.depth),
+            self.scratch["sums"],
+        )
+        k.call(microkernel, self.scratch["rounded"], self.rows, *self.weights(panel), sums)
+        self.finish(batch, self.top, self.rows, panel, sums)
 
 
 def _chunk(method: Blockwise) -> int:
@@ -190,45 +193,40 @@ def _round_row(machine: Machine, method: Blockwise) -> Function:
 
 
 @remembered
-def _integer_tile(machine: Machine, method: Blockwise, rows: int, width: int, depth: int) -> Function:
+def _integer_tile(machine: Machine, method: Blockwise, width: int, depth: int) -> Function:
+    """Unpacks one vector's codes for a chunk into registers, and takes every row past them."""
     lanes, chunk, record, fields = machine.lanes(F32), _chunk(method), _record_bytes(method), 8 // method.bits
-    vectors, chunks = range(width // lanes), depth // chunk
-    kinds = (find_microkernel(machine, dtype, I8, "panels", np.zeros(1)) for dtype in (U8, I8))
+    kinds = (find_microkernel(machine, dtype, I8, "panels", np.zeros((4, 1), I8)) for dtype in (U8, I8))
     dot = next((kind.dot for kind in kinds if kind), dots.plain)
 
-    def products(codes: Pointer, records: list[Pointer]) -> Iterator[tuple[int, int, Reg, Reg]]:
-        """For each step of a chunk: a row and a vector, with their codes and their int8s."""
-        for step in range(chunk // 4):
-            word, field = divmod(step, fields)
-            loaded = [codes[4 * (word * width + vector * lanes) + k.lane(4 * lanes)] for vector in vectors]
-            shifted = [k.bitcast(k.bitcast(x, U16) >> field * method.bits, U8) if field else x for x in loaded]
-            masked = [x & 2**method.bits - 1 for x in shifted]
-            for row, start in enumerate(records):
-                group = k.bitcast(k.splat(start.view(I32)[step], lanes), I8)
-                yield from ((row, vector, x, group) for vector, x in enumerate(masked))
+    def unpacked(codes: Pointer, step: int) -> Reg:
+        word, field = divmod(step, fields)
+        packed = codes[4 * word * width + k.lane(4 * lanes)]
+        return (k.bitcast(k.bitcast(packed, U16) >> field * method.bits, U8) if field else packed) & 2**method.bits - 1
 
-    @k.function(f"blocks_{rows}x{width}", [U8], *_weight_parameters(method), [F32])
-    def function(rounded: Pointer, codes: Pointer, scales: Pointer, zero_points: Pointer, sums: Pointer) -> None:
-        for place in range(0, rows * width, lanes):
-            sums[place + k.lane(lanes)] = 0
-        for at in k.loop(chunks, name="chunk"):
-            records = [rounded + (row * chunks + at) * record for row in range(rows)]
-            start, totals = codes + at * chunk // fields * width, dict[tuple[int, int], Reg]()
-            for line in range(0, chunk // fields * width, 64):
+    def total(codes: list[Reg], row: Pointer) -> Reg:
+        groups = [k.bitcast(k.splat(row.view(I32)[step], lanes), I8) for step in range(len(codes))]
+        if dot is dots.pmaddubsw:  # such small products can wait to be widened
+            return dots.widened_pairs(functools.reduce(operator.add, map(dots.byte_pairs, codes, groups)))
+        return functools.reduce(lambda sum, pair: dot(sum, *pair), zip(codes, groups), k.literal(0, I32, lanes))
+
+    @k.function(f"blocks_{width}", [U8], INDEX, *_weight_parameters(method), [F32])
+    def function(rounded: Pointer, rows: Dim, codes: Pointer, scales: Pointer, zeros: Pointer, sums: Pointer) -> None:
+        for at in k.loop(rows * (width // lanes)):
+            sums[at * lanes + k.lane(lanes)] = 0
+        for at in k.loop(depth // chunk, name="chunk"):
+            start = codes + at * chunk // fields * width
+            for line in range(0, chunk // fields * width, CACHE_LINE):
                 k.prefetch(start + _AHEAD_BYTES + line)
-            for row, vector, x, group in products(start, records):
-                if dot is dots.pmaddubsw:  # such small products can wait to be widened
-                    pairs = dots.byte_pairs(x, group)
-                    totals[row, vector] = totals[row, vector] + pairs if (row, vector) in totals else pairs
-                else:
-                    totals[row, vector] = dot(totals.get((row, vector), k.literal(0, I32, lanes)), x, group)
-            for vector in vectors:
-                column = vector * lanes + k.lane(lanes)
-                scale, zero_point = _affine(method, scales, zero_points, at * chunk // method.size * width + column)
-                for row, start in enumerate(records):
-                    total, facts = totals[row, vector], (start + chunk).view(F32)
-                    total = dots.widened_pairs(total) if total.dtype == I16 else total
-                    centered = k.fma(facts[1], -zero_point, k.convert(total, F32))
-                    sums[row * width + column] = k.fma(centered * scale, facts[0], sums[row * width + column])
+            for column in range(0, width, lanes):
+                weights = [unpacked(start + 4 * column, step) for step in range(chunk // 4)]
+                place = column + k.lane(lanes)
+                scale, zero_point = _affine(method, scales, zeros, at * chunk // method.size * width + place)
+                negated = -zero_point
+                for row in k.loop(rows, name="row"):
+                    source = rounded + (row * (depth // chunk) + at) * record
+                    facts = (source + chunk).view(F32)
+                    centered = k.fma(facts[1], negated, k.convert(total(weights, source), F32))
+                    sums[row * width + place] = k.fma(centered * scale, facts[0], sums[row * width + place])
 
     return function

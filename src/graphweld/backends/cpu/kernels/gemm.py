@@ -34,7 +34,7 @@ _MOST_FLOAT32_BLOCKS = 32  # adding up more blocks in float32 could drift by ove
 _CACHED_BYTES = 256 << 10  # an rhs no larger than this is not worth prefetching
 
 
-def cases(count: Dim, possible: Sequence[int]) -> Iterator[int]:
+def _cases(count: Dim, possible: Sequence[int]) -> Iterator[int]:
     """Emits the loop's body for each value that `count` may have, and runs the one that it has."""
     for value in possible:
         if len(possible) == 1:
@@ -44,7 +44,7 @@ def cases(count: Dim, possible: Sequence[int]) -> Iterator[int]:
                 yield value
 
 
-def piece_sizes(total: Dim, size: int) -> list[int]:
+def _piece_sizes(total: Dim, size: int) -> list[int]:
     if not isinstance(total, int):
         return [size] if total % size == 0 else list(range(size, 0, -1))
     return [size] * (total >= size) + [total % size] * bool(total % size)
@@ -213,7 +213,7 @@ class GemmGenerator:
         spec, width, table = self.spec, self.tiling.width, self.operands[OUTLIERS]
         start, stop = (k.as_index(table[panel + at]) for at in range(2))
         with k.when(k.holds(stop - start - 1)):
-            for count in cases(rows, piece_sizes(spec.row.extent, self.tiling.rows)):
+            for count in _cases(rows, _piece_sizes(spec.row.extent, self.tiling.rows)):
                 lhs, sums = (self.scratch["table"] + top, self.most_rows), self.scratch["sums"] + top * width
                 k.call(add_outliers(count, width, 4 * spec.depth), *lhs, table + start, (stop - start) // 3, sums)
 
@@ -281,7 +281,7 @@ class GemmGenerator:
         spec, tiling, rhs = self.spec, self.tiling, self.spec.rhs
         assert spec.microkernel
         generate = spec.microkernel.generate
-        for count in cases(rows, piece_sizes(spec.row.extent, tiling.rows)):
+        for count in _cases(rows, _piece_sizes(spec.row.extent, tiling.rows)):
             tile = Tile(self.machine, spec.microkernel, count, tiling.width)
             if rhs.form == "columns":
                 yield generate(tile)
@@ -294,7 +294,7 @@ class GemmGenerator:
                 splits=tiling.splits,
             )
             if isinstance(spec.columns, int):
-                for width in cases(columns, piece_sizes(spec.columns, tiling.width)):
+                for width in _cases(columns, _piece_sizes(spec.columns, tiling.width)):
                     is_masked = not is_packed and width % self.lanes != 0
                     yield generate(tile._replace(vectors=-(-width // self.lanes), is_masked=is_masked))
             else:

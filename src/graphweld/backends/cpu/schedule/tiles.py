@@ -91,10 +91,8 @@ def choose_blockwise_tiling(
     if not rounds:
         return choose_tiling(machine, microkernel, 1, rows, columns)
     vectors = 2 if ample(rows) > 2 else 4
-    m = min(ample(rows), MOST_ROWS, (machine.registers - vectors - 3) // vectors)
-    m = -(-ample(rows) // -(-ample(rows) // m))
-    blocks = Blocks.of(rows, m, _ROUNDED_ROWS, _LEAST_BLOCKS // 2, 2)
-    return Tiling(m, vectors * machine.lanes(F32), blocks, 0, m * vectors * _ROUNDED_CYCLES * _NANOSECONDS_PER_CYCLE)
+    blocks = Blocks.of(rows, 1, _ROUNDED_ROWS, _LEAST_BLOCKS // 2, _ROUNDED_ROWS // 2)
+    return Tiling(1, vectors * machine.lanes(F32), blocks, 0, vectors * _ROUNDED_CYCLES * _NANOSECONDS_PER_CYCLE)
 
 
 def choose_line_tiling(machine: Machine, dtype: DType, lines: Dim, pixels: Dim, channels: int) -> Tiling:
