@@ -20,6 +20,7 @@ from graphweld.errors import InputError, Origin
 class Precision(enum.StrEnum):
     default = "default"
     strict = "strict"
+    bfloat16 = "bfloat16"
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ class Machine:
     """How to compile."""
 
     threads: Annotated[int | None, Option(min=1, metavar="N", help="Threads to use, instead of every core.")] = None
-    precision: Annotated[Precision, Option(help="strict rounds after every 16-bit operation.")] = Precision.default
+    precision: Annotated[
+        Precision, Option(help="strict rounds after every 16-bit operation. bfloat16 rounds the operands of products.")
+    ] = Precision.default
     target: Annotated[
         str | None, Option(metavar="NAME", help=f"One of {', '.join(target_names())}, instead of this processor.")
     ] = None

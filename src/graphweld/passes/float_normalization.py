@@ -14,12 +14,13 @@ from collections.abc import Sequence
 from functools import partial
 
 from graphweld import ops
-from graphweld.constants import viewed_literal
-from graphweld.ir import Builder, Node, Region, TensorType, Value, current
+from graphweld.constants import is_large, literal, viewed, viewed_literal
+from graphweld.ir import Array, Builder, Node, Region, TensorType, Value, current
 from graphweld.ir.copying import copy_node, inline
-from graphweld.ir.types import FLOATS
+from graphweld.ir.types import BF16, F32, FLOATS
 from graphweld.ops.contractions import without_accumulator
 from graphweld.ops.precision import widened, working_type
+from graphweld.passes.rewriter import Rules, rewrite
 
 # Their results are elements of their operands, which need no second rounding.
 _EXACT = (
@@ -39,6 +40,33 @@ def widen(region: Region, *, strict: bool) -> Region:
             with builder.at(declared.node.origin if declared.node else builder.origin):
                 narrowed.append(ops.cast(result, declared.dtype))
         return builder.finish(narrowed)
+
+
+def with_bfloat16_weights(region: Region) -> Region:
+    """Rounds the large constants of a widened region's products, and consumes the region.
+
+    Such a product names its accumulator, which lets a back end round the other operand too.
+    """
+    rules = Rules()
+    rounded: dict[int, tuple[Array, Array]] = {}  # so that products still share a weight
+
+    def narrowed(value: Value) -> Value:
+        assert value.node
+        if (array := literal(value)) is None:
+            inner = narrowed(value.node.inputs[0])
+            return inner if value.node.op is ops.cast else copy_node(value.node, [inner])[0]
+        if id(array) not in rounded:
+            rounded[id(array)] = array, array.astype(BF16, copy=False)
+        return ops.constant(rounded[id(array)][1])
+
+    @rules.on(ops.matmul, ops.conv)
+    def round_weight(node: Node) -> Sequence[Value] | None:
+        (x, weight), array = node.inputs, literal(viewed(node.inputs[1]))
+        if array is None or weight.dtype != F32 or array.dtype not in (F32, BF16) or not is_large(array):
+            return None
+        return copy_node(node, [ops.cast(x, F32), narrowed(weight)], accumulator=F32)
+
+    return rewrite(region, rules, consume=True)
 
 
 def _visit(node: Node, inputs: Sequence[Value], *, strict: bool) -> Sequence[Value]:

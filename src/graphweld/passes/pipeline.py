@@ -21,11 +21,11 @@ from graphweld.passes import (
     slice_writes,
     view_simplification,
 )
-from graphweld.passes.float_normalization import widen
+from graphweld.passes.float_normalization import widen, with_bfloat16_weights
 from graphweld.passes.rewriter import Rules, rewrite
 from graphweld.passes.weight_names import stale_names
 
-PRECISIONS = ("default", "strict")
+PRECISIONS = ("default", "strict", "bfloat16")
 
 # Views and casts come before folding, which would fill memory with what they can skip.
 _RULES = Rules(
@@ -64,7 +64,9 @@ def lower(graph: Graph, precision: str = "default") -> Graph:
     if precision not in PRECISIONS:
         raise InputError(f"there is no precision {precision!r}", remedy=f"Choose one of {', '.join(PRECISIONS)}.")
     body = constant_folding.decompress_weights(quantized_products.apply(graph.body, strict=precision == "strict"))
-    return graph.with_body(_simplify(widen(body, strict=precision == "strict"), _LOWERING_RULES))
+    body = _simplify(widen(body, strict=precision == "strict"), _LOWERING_RULES)
+    # Last, so that a weight is rounded once, after its scales have been folded into it.
+    return graph.with_body(with_bfloat16_weights(body) if precision == "bfloat16" else body)
 
 
 def _simplify(original: Region, rules: Rules) -> Region:

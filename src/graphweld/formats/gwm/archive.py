@@ -19,7 +19,7 @@ SIGNATURE = b"\x89GWM"
 VERSION = 1
 
 _MAGIC = struct.Struct("<4sI")
-_PRECISIONS = ("default", "strict")
+_PRECISIONS = ("default", "strict", "bfloat16")
 
 
 @dataclass(frozen=True)

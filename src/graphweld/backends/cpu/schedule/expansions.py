@@ -16,11 +16,13 @@ from graphweld.fusion.contractions import conv_matrices
 from graphweld.fusion.kinds import is_contraction, is_depthwise
 from graphweld.ir import Array, DType, Node, Value, current, dims
 from graphweld.ir.copying import copy_node
-from graphweld.ir.types import F32, F64, I8, I16, I32, U8, extremes
+from graphweld.ir.types import BF16, F32, F64, I8, I16, I32, U8, extremes
 from graphweld.ops.contractions import without_accumulator
 from graphweld.passes.expansion import Expansions, pad_narrow_image, store_outputs_last
 
 _LARGEST_GROUP = 4
+
+_ROUNDING_INSTRUCTIONS = 10  # to make a vector bfloat16, with its load and its store
 
 
 def expansions(machine: Machine) -> Expansions:
@@ -32,11 +34,22 @@ def _product(machine: Machine, node: Node, x: Value, weight: Value) -> Sequence[
     if node.attrs.get("accumulator") == I32:
         result = None if weights is None else _on_bytes(machine, node, x, weights)
         return [result or _in_floats(node, x, weight)]
+    if weight.dtype == BF16 and _gains_by_bfloat16(machine, node):
+        return copy_node(node, [ops.cast(x, BF16), weight])
     if weights is None and (widened := without_accumulator(node, x, weight)):
-        return [widened]
+        return (widened.node and _product(machine, widened.node, *widened.node.inputs)) or [widened]
     if node.op is ops.matmul:
         return None
     return (pad_narrow_image if is_contraction(node) else store_outputs_last)(node, x, weight)
+
+
+def _gains_by_bfloat16(machine: Machine, node: Node) -> bool:
+    """Whether a dot instruction saves more on the products of an element of the lhs than it costs to round that."""
+    kind, shape = find_microkernel(machine, BF16, BF16, "panels"), node.inputs[1].shape
+    depth, columns = (shape[1], dims.product([shape[0], *shape[2:]])) if node.op is ops.conv else shape[-2:]
+    if not (kind and is_contraction(node)) or node.attrs.get("groups", 1) > 1 or depth % kind.depth_group != 0:
+        return False
+    return dims.proves(columns - columns * kind.multiplies // kind.depth_group - _ROUNDING_INSTRUCTIONS)
 
 
 def _uncentered(x: Value) -> tuple[Value, Value | None]:
