@@ -11,6 +11,7 @@ from graphweld.errors import Error, GraphError, InputError, ReadError, RunError,
 if TYPE_CHECKING:
     from graphweld.autodiff import grad, vjp
     from graphweld.compiler.driver import compile, load_model
+    from graphweld.explain.quantizing import quantize
     from graphweld.formats.loading import load, loads
     from graphweld.formats.saving import dumps, save
     from graphweld.interpreter import interpret
@@ -39,6 +40,7 @@ _MODULES = {
     "load_model": "compiler.driver",
     "loads": "formats.loading",
     "optimize": "passes.pipeline",
+    "quantize": "explain.quantizing",
     "save": "formats.saving",
     "stand_ins": "synthetic",
     "train_step": "training.step",
@@ -69,6 +71,7 @@ __all__ = [
     "load_model",
     "loads",
     "optimize",
+    "quantize",
     "save",
     "stand_ins",
     "train_step",

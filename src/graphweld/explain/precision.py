@@ -90,9 +90,9 @@ def assess(
     ranked = _ranked(graph, hazards)
     if (worst := max(outputs.values(), default=0.0)) <= tolerance:
         return Assessment(tolerance, outputs, (), (), worst, len(ranked), warnings)
-    order = list(dict.fromkeys(map(_key, hazards)))
-    keep = _search(ranked, order, lambda names: error_keeping(names) <= tolerance, trials, progress)
-    blamed = [hazard for node, hazard in hazards.items() if keep is None or _key(node) in keep]
+    order = list(dict.fromkeys(map(key_of, hazards)))
+    keep = search(ranked, order, lambda names: error_keeping(names) <= tolerance, trials, progress)
+    blamed = [hazard for node, hazard in hazards.items() if keep is None or key_of(node) in keep]
     notable = list({h.where: h for h in reversed(blamed) if h.kind != "rounding"}.values())
     notable = [h for h in blamed if h in notable] or sorted(blamed, key=lambda hazard: -hazard.error)[:1]
     if is_half:
@@ -131,7 +131,7 @@ def _computes(node: Node) -> bool:
     return any(value.dtype in FLOATS for value in (*node.inputs, *node.outputs))
 
 
-def _key(node: Node) -> str:
+def key_of(node: Node) -> str:
     """What a list calls the node: the most specific of its names that can stand on a line."""
     names = (node.origin.name, node.origin.operation, node.op.name)
     return next(name for name in names if name and name.isprintable() and name == name.strip() and name[0] != "#")
@@ -163,10 +163,10 @@ def _ranked(graph: Graph, hazards: Mapping[Node, Hazard]) -> list[str]:
         for value in node.inputs:
             if value.node:
                 scores[value.node] = max(scores[value.node], scores[node] * (_INHERITED if node in hazards else 1))
-    return list(dict.fromkeys(map(_key, sorted(hazards, key=lambda node: -scores[node]))))
+    return list(dict.fromkeys(map(key_of, sorted(hazards, key=lambda node: -scores[node]))))
 
 
-def _search(
+def search(
     ranked: Sequence[str],
     order: Sequence[str],
     is_enough: Callable[[Collection[str]], bool],

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import ml_dtypes
+
 from graphweld import ops
-from graphweld.constants import evaluate
+from graphweld.constants import evaluate, is_large, literal
 from graphweld.formats.onnx.elementwise import SINGLE
 from graphweld.formats.onnx.emission import ONNX, row
 from graphweld.formats.onnx.tensors import CODES
+from graphweld.formats.writing import weight_name
 from graphweld.formats.writing.quantization import is_per_axis, is_plain, types_of
 from graphweld.ir import Node, Value
 from graphweld.ir.copying import copy_node
@@ -18,7 +21,8 @@ from graphweld.ir.types import I8, I16, I32, U8, U16
 if TYPE_CHECKING:
     from graphweld.formats.onnx.writer import Writer
 
-_EXTENDED_OPSET = 21  # it brought blocks, 16-bit integers and `output_dtype`
+_EXTENDED_OPSET = 21  # it brought blocks, 4- and 16-bit integers and `output_dtype`
+_NIBBLES = {I8: ml_dtypes.int4, U8: ml_dtypes.uint4}
 
 
 def _granularity(node: Node) -> dict[str, Any] | None:
@@ -45,9 +49,25 @@ def _linear(out: Writer, node: Node, *operands: Value) -> None:
     attributes, integer = _granularity(node) or {}, types_of(node)[1]
     if node.op is ops.quantize and len(operands) == 2 and integer != U8:
         attributes["output_dtype"] = CODES[integer]
-    if attributes.keys() - {"axis"} or integer in (I16, U16):
+    nibbles = _as_nibbles(out, operands[::2]) if node.op is ops.dequantize else {}
+    if attributes.keys() - {"axis"} or integer in (I16, U16) or nibbles:
         out.opset = max(out.opset, _EXTENDED_OPSET)
-    out.node(f"{node.op.name.title()}Linear", operands, node, **attributes)
+    out.node(f"{node.op.name.title()}Linear", [nibbles.get(x, x) for x in operands], node, **attributes)
+
+
+def _as_nibbles(out: Writer, integers: Sequence[Value]) -> dict[Value, str]:
+    """Stores a weight and its zero point in 4 bits if they fit, unless another node reads one by name."""
+    arrays = {x: array for x in integers if (array := literal(x)) is not None and array.dtype in _NIBBLES}
+    if not all(x in arrays for x in integers) or not is_large(arrays[integers[0]]):
+        return {}
+    named = {x for x in integers if x.node and weight_name(x.node) is not None}
+    limits = ml_dtypes.iinfo(narrow := _NIBBLES[integers[0].dtype])
+    if any(out.uses[x] > 1 for x in named) or any(
+        a.min() < limits.min or a.max() > limits.max for a in arrays.values()
+    ):
+        return {}
+    out.weights |= {out.use(x): arrays[x].astype(narrow) for x in named}
+    return {x: out.use(x) if x in named else out.constant(array.astype(narrow)) for x, array in arrays.items()}
 
 
 @ONNX.substitute(ops.quantize, ops.dequantize)

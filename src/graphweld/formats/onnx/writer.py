@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from graphweld import ops
 from graphweld.formats import stand_ins
 from graphweld.formats.onnx import quantization, recurrence  # noqa: F401  (they add to the table)
 from graphweld.formats.onnx.emission import ONNX, OPSET
-from graphweld.formats.onnx.tensors import WEIGHT
+from graphweld.formats.onnx.products import with_quantized_products
+from graphweld.formats.onnx.tensors import PACKED_BITS, WEIGHT
 from graphweld.formats.writing import Names, Written, legalize, weight_name, writes_as_outputs
 from graphweld.formats.writing.emitter import Emitter, symbols_used
 from graphweld.formats.writing.files import raw
 from graphweld.formats.writing.legalization import MOST_INLINE
 from graphweld.ir import Array, Dim, Graph, Node, TensorType, Value, dims
-from graphweld.ir.types import BOOL, I64
+from graphweld.ir.types import BOOL, I64, U8
 
 MOST_EMBEDDED = 2**30  # bytes of weights; a protobuf message must stay under twice this
 _SMALL = 1024  # bytes; shape inference can only see the values that stay in the model
@@ -32,12 +33,12 @@ _FLAG, _COUNTER = TensorType((), BOOL), TensorType((), I64)
 def write(graph: Graph, path: Path | None) -> Written:
     assert path is not None
     graph.require_complete()
-    writer = Writer(legalize(writes_as_outputs(graph), ONNX))
+    writer = Writer(legalize(writes_as_outputs(graph.with_body(with_quantized_products(graph.body))), ONNX))
     main = writer.main()
     opsets = [helper.make_opsetid("", writer.opset)]
-    model = helper.make_model(
-        main, opset_imports=opsets, ir_version=helper.find_min_ir_version_for(opsets), producer_name="graphweld"
-    )
+    version = helper.find_min_ir_version_for(opsets)
+    opsets += [helper.make_opsetid(domain, 1) for domain in sorted(writer.domains - {""})]
+    model = helper.make_model(main, opset_imports=opsets, ir_version=version, producer_name="graphweld")
     helper.set_model_props(model, stand_ins.metadata(graph))
     beside = path.with_name(f"{path.name}.data")
     pieces = _store(writer.weights, model.graph, beside.name)
@@ -50,16 +51,22 @@ def _store(weights: Mapping[str, Array], graph: GraphProto, location: str) -> li
     pieces, end = [], 0
     for name, array in weights.items():
         tensor = graph.initializer.add(name=name, dims=array.shape, data_type=_code(array), doc_string=WEIGHT)
-        if is_large and array.nbytes > _SMALL:
+        data = _bytes(array)
+        if is_large and data.size > _SMALL:
             gap = -end % _PAGE
             tensor.data_location = TensorProto.EXTERNAL
-            for key, value in {"location": location, "offset": end + gap, "length": array.nbytes}.items():
+            for key, value in {"location": location, "offset": end + gap, "length": data.size}.items():
                 tensor.external_data.add(key=key, value=str(value))
-            pieces += [bytes(gap), raw(array)]
-            end += gap + array.nbytes
+            pieces += [bytes(gap), data]
+            end += gap + data.size
         else:
-            tensor.raw_data = raw(array).tobytes()
+            tensor.raw_data = data.tobytes()
     return pieces
+
+
+def _bytes(array: Array) -> Array:
+    """NumPy gives a 4-bit integer a whole byte, and ONNX half of one."""
+    return np.frombuffer(numpy_helper.from_array(array).raw_data, U8) if _code(array) in PACKED_BITS else raw(array)
 
 
 def _code(x: Any) -> int:
@@ -86,6 +93,8 @@ class Writer(Emitter):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph, ONNX, Names(_safe))
         self.opset = OPSET  # a row may raise it
+        self.domains: set[str] = set()
+        self.uses = graph.body.use_counts()
         self.nodes: list[NodeProto] = []
         self.weights: dict[str, Array] = {}
 
@@ -114,13 +123,14 @@ class Writer(Emitter):
         values = giving.outputs if isinstance(giving, Node) else giving
         outputs = [self.names.fresh()] if values is None else [self.define(value) for value in values]
         self.nodes.append(helper.make_node(operator, inputs, outputs, **attrs))
+        self.domains.add(self.nodes[-1].domain)
         return outputs[0]
 
     def literal(self, array: Array) -> str:
         if array.size > MOST_INLINE:
             self.weights[name := self.names.fresh("const_")] = array
             return name
-        tensor = TensorProto(dims=array.shape, data_type=_code(array), raw_data=raw(array).tobytes())
+        tensor = TensorProto(dims=array.shape, data_type=_code(array), raw_data=_bytes(array).tobytes())
         return self.node("Constant", [], value=tensor)
 
     def number(self, size: int) -> str:

@@ -1,0 +1,176 @@
+"""`gw.quantize`: calibrates a model on samples, and finds the layers that must stay in floats."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphweld import ops
+from graphweld.constants import is_large
+from graphweld.errors import InputError
+from graphweld.explain.comparison import relative_error
+from graphweld.explain.precision import TRIALS, key_of, search
+from graphweld.explain.recording import refuse_if_random
+from graphweld.interpreter import Interpreter
+from graphweld.ir import Array, Graph, Node
+from graphweld.ir.arguments import match_arguments
+from graphweld.ir.types import F32, F64, I32, U32
+from graphweld.passes.pipeline import optimize
+from graphweld.passes.quantization import Grid, Layer, find_layers, quantized
+
+if TYPE_CHECKING:
+    from graphweld.backends.interface import Progress
+
+Sample = tuple[list[Array], dict[str, int]]  # the arguments, and the values of their symbols
+
+# The most noise, relative to the signal, that a fixed scale may add. Otherwise a matmul finds a scale for each row,
+# which costs little, and a convolution reads floats, which costs much.
+_MATMUL_NOISE, _CONV_NOISE = 0.012, 0.05
+_BINS = 1 << 16  # a histogram has a bin for each upper half of a float32
+_REMEDY = "Give a list of typical inputs, each a tuple or a mapping of finite arrays."
+
+
+def quantize(
+    graph: Graph, dtype: str = "int8", samples: Iterable[Any] | None = None, tolerance: float | None = None
+) -> Graph:
+    """The graph with "int8" or "int4" weights. Its last notes say what was done.
+
+    `samples` are typical inputs, on which activations are calibrated. With `tolerance`, the layers that hurt most stay
+    in floats, until no output of a sample is further off than that, relative to its largest magnitude.
+    """
+    return quantize_and_report(graph, dtype, samples, tolerance)[0]
+
+
+def quantize_and_report(
+    graph: Graph,
+    dtype: str,
+    samples: Iterable[Any] | None,
+    tolerance: float | None,
+    progress: Progress | None = None,
+) -> tuple[Graph, dict[str, Any]]:
+    if dtype not in ("int8", "int4"):
+        raise InputError(f"cannot quantize to {dtype!r}", remedy="Choose int8 or int4.")
+    if tolerance is not None and samples is None:
+        raise InputError("a tolerance needs samples to measure the error on", remedy="Give samples= or --samples.")
+    if tolerance is not None and not 0 < tolerance < math.inf:
+        raise InputError(f"the tolerance is {tolerance}", remedy="Give a positive number, such as 0.01.")
+    graph.require_complete()
+    given, progress = [] if samples is None else _checked(graph, samples), progress or (lambda *_: None)
+    graph = optimize(graph)  # which folds batch norms, and joins the products that share an input
+    found = list(find_layers(graph.body))
+    calibration = _Calibration(layer.node for layer in found if layer.node.op is not ops.gather)
+    exact = list(calibration.outputs(graph, given))
+    grids = {
+        node: grid
+        for node in calibration.counts
+        if (node.op is ops.conv or dtype == "int8") and (grid := calibration.grid(node))
+    }
+    layers: dict[str, Layer] = {}
+    for layer in found:
+        if is_large(layer.weight) or layer.node in grids:
+            name = key_of(layer.node)
+            layers[f"{name}#{len(layers)}" if name in layers else name] = layer
+
+    def keeping(names: Collection[str]) -> Graph:
+        chosen = [layer for name, layer in layers.items() if name not in names]
+        return graph.with_body(quantized(graph.body, chosen, grids, int4=dtype == "int4"))
+
+    def errors(names: Collection[str]) -> Iterator[float]:
+        for actual, expected in zip(_Runner().outputs(keeping(names), given), exact):
+            yield max(map(relative_error, actual, expected), default=0.0)
+
+    def is_enough(names: Collection[str]) -> bool:
+        return tolerance is None or all(error <= tolerance for error in errors(names))
+
+    keep: list[str] = []
+    if not is_enough(keep):
+        refuse_if_random(graph)
+        harm: dict[str, float] = {}
+        for name in layers:
+            progress("quantising each layer alone", len(harm), len(layers))
+            harm[name] = next(errors(layers.keys() - {name}))
+        ranked = sorted(harm, key=lambda name: -harm[name])
+        keep = search(ranked, list(layers), is_enough, TRIALS, progress) or list(layers)
+    error = max(errors(keep)) if given else None
+    notes = [f"quantised {len(layers) - len(keep)} of {len(layers)} layers with large float weights, for {dtype}"]
+    notes += [f"the largest error on {len(given)} sample(s) is {error:.2g}"] if given else []
+    notes += [f"to meet the tolerance, these stay in floats: {', '.join(keep)}"] if keep else []
+    report = {"dtype": dtype, "layers": len(layers), "kept": keep, "error": error}
+    return replace(optimize(keeping(keep)), notes=(*graph.notes, *notes)), report
+
+
+def _checked(graph: Graph, samples: Iterable[Any]) -> list[Sample]:
+    checked = []
+    for at, sample in enumerate([samples] if isinstance(samples, Mapping) else samples):
+        try:
+            arrays, sizes = match_arguments(graph.inputs, (), sample if isinstance(sample, tuple) else [sample])
+        except InputError as error:
+            raise InputError(f"in sample {at}, {error.problem}", remedy=error.remedy) from None
+        for name, array in zip(graph.inputs, arrays):
+            if not np.isfinite(array).all():
+                raise InputError(f"{name!r} of sample {at} is not finite", remedy=_REMEDY)
+        if not any(array.size for array in arrays):  # some may be, such as a decoder's first cache
+            raise InputError(f"sample {at} is empty", remedy=_REMEDY)
+        checked.append(([array.astype(type.dtype) for array, type in zip(arrays, graph.inputs.values())], sizes))
+    if not checked:
+        raise InputError("there are no samples", remedy=_REMEDY)
+    return checked
+
+
+class _Runner(Interpreter):
+    def __init__(self) -> None:
+        super().__init__("default")
+
+    def outputs(self, graph: Graph, samples: Sequence[Sample]) -> Iterator[list[Array]]:
+        """The results of each sample, as calls in a row that carry the model's state."""
+        state = graph.initial_state
+        for arrays, sizes in samples:
+            self.sizes, named = dict(sizes), dict(zip(graph.inputs, arrays)) | state
+            results = self.run(graph.body, [named[name] for name in graph.input_names])
+            state |= {name: x for name, x in zip(graph.written, results[len(graph.output_names) :]) if name in state}
+            yield results
+
+    def run_node(self, node: Node, operands: Sequence[Array]) -> list[Array]:
+        if node.op is ops.matmul and node.attrs.get("accumulator") == I32:  # exact, and NumPy's integers are slow
+            return [(operands[0].astype(F64) @ operands[1].astype(F64)).astype(I32)]
+        return super().run_node(node, operands)
+
+
+class _Calibration(_Runner):
+    """Keeps a histogram of each layer's input."""
+
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        super().__init__()
+        self._nodes = set(nodes)
+        self.counts: dict[Node, Array] = defaultdict(lambda: np.zeros(_BINS, np.int64))
+
+    def run_node(self, node: Node, operands: Sequence[Array]) -> list[Array]:
+        if node in self._nodes:
+            x = operands[0].astype(F32).ravel()
+            if not np.isfinite(x).all():
+                raise InputError("a sample makes this layer's input not finite", where=node.origin, remedy=_REMEDY)
+            self.counts[node] += np.bincount(x.view(U32) >> 16, minlength=_BINS)
+        return super().run_node(node, operands)
+
+    def grid(self, node: Node) -> Grid | None:
+        """The grid with the least squared error, which may clip rare extremes. None if even that is too coarse."""
+        bins = np.flatnonzero(self.counts[node])
+        values, counts = (bins.astype(U32) << 16 | 1 << 15).view(F32).astype(F64), self.counts[node][bins]
+        low, high = values.min(initial=0), values.max(initial=0)
+        if high - low < 1e-20:
+            return None
+
+        def noise(grid: Grid) -> float:
+            ends = -grid.zero_point * grid.scale, (255 - grid.zero_point) * grid.scale
+            rounding = np.minimum(values**2, grid.scale**2 / 12)
+            return float(counts @ ((values - values.clip(*ends)) ** 2 + rounding))
+
+        ranges = ((max(low, -top), min(high, top)) for top in max(-low, high) * np.linspace(1, 0.3, 36))
+        best = min((Grid((b - a) / 255, round(255 * -a / (b - a))) for a, b in ranges), key=noise)
+        limit = _CONV_NOISE if node.op is ops.conv else _MATMUL_NOISE
+        return best if noise(best) <= limit**2 * (counts @ values**2) else None
