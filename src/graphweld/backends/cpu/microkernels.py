@@ -285,6 +285,7 @@ def _integers(lhs: DType, dot: Callable[[Reg, Reg, Reg], Reg], *features: str, *
 
 
 _PMADDUBSW = _integers(U8, dots.pmaddubsw, "avx2", multiplies=2, temporaries=1, narrow_steps=1, most_outliers=0.001)
+_OUTER_PRODUCTS = _outer_product_tile, outer_products
 _FLOAT_PAIRS = (F32, F32), (F32, F16), (F32, BF16), (F32, I8), (F64, F64)  # a narrow rhs is widened as it is loaded
 
 # The first row that fits is used.
@@ -297,5 +298,9 @@ MICROKERNELS = (
     _PMADDUBSW._replace(narrow_steps=2, multiplies=1.5, most_outliers=0.004, generate=narrow_outer_products),
     _PMADDUBSW,
     _integers(I16, dots.pmaddwd, "avx2", temporaries=1),
-    _integers(I16, dots.plain, temporaries=4),
+    _integers(U8, dots.usdot, "i8mm"),
+    _integers(I8, dots.sdot, "dotprod"),
+    _integers(I16, dots.plain)._replace(depth_group=1),  # which LLVM makes NEON's smlal
+    Microkernel(BF16, BF16, F32, ("panels",), *_OUTER_PRODUCTS, dots.vdpbf16ps, 2, frozenset({"avx512bf16"})),
+    Microkernel(BF16, BF16, F32, ("panels",), *_OUTER_PRODUCTS, dots.bfdot, 2, frozenset({"bf16"})),
 )
