@@ -12,6 +12,7 @@ from torch import nn
 
 import graphweld as gw
 from tests.graphs import assert_close, normal
+from tests.passes.checking import assert_narrow
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 exhaustive = pytest.mark.exhaustive
@@ -235,6 +236,36 @@ def test_compressed_weights_are_what_coremltools_expands_them_to(load, name, mon
     (dense,) = compression.get_weights_metadata(compression.decompress_weights(model), 100).values()
     assert not np.array_equal(dense.val, normal(12, 15))
     assert_close(gw.interpret(load(model), np.eye(15, dtype=np.float32))[0], dense.val.T)
+
+
+@pytest.mark.parametrize(
+    ("layer", "target", "step", "products"),
+    [
+        ("linear", IOS16, quantise("int8"), "bytes"),
+        ("conv", IOS18, quantise("uint8"), "bytes"),
+        ("linear", IOS18, quantise("int4"), "blocks"),
+        ("linear", IOS18, quantise("int8", granularity="per_block", block_size=32), "blocks"),
+        ("conv", IOS18, quantise("int4", granularity="per_block", block_size=32), "blocks"),
+        ("linear", IOS18, quantise("uint4", granularity="per_block", block_size=(4, 32)), "blocks"),
+        ("embedding", IOS18, quantise("int4", granularity="per_block", block_size=32), ""),
+    ],
+)
+@pytest.mark.parametrize("half", [False, True])
+def test_compressed_weights_stay_narrow(load, tmp_path, layer, target, step, products, half):
+    weight, x = normal(192, 512), np.int32([5, 191, 0]) if layer == "embedding" else normal(3, 512)
+    build = {
+        "linear": lambda x: mb.linear(x=x, weight=weight),
+        "conv": lambda x: mb.conv(x=x, weight=weight[..., None, None]),
+        "embedding": lambda x: mb.gather(x=weight, indices=x),
+    }[layer]
+    shaped = (lambda rows: rows.T[None, :, None].copy()) if layer == "conv" else (lambda rows: rows)
+    spec = mb.TensorSpec(shaped(x).shape, types.int32 if layer == "embedding" else types.fp32)
+    model = step(convert(mb.program([spec], opset_version=target)(build), target, half))
+    (dense,) = compression.get_weights_metadata(compression.decompress_weights(model), 1000).values()
+    dense = dense.val.reshape(weight.shape).astype(np.float32)
+    graph, expected = load(model), dense[x] if layer == "embedding" else x @ dense.T
+    stored = next(tmp_path.rglob("weight.bin")).stat().st_size
+    assert_narrow(graph, stored, products, [shaped(x)], [shaped(expected)], 3e-3 if half else 1e-4)
 
 
 @pytest.mark.parametrize("axis", [0, 1])

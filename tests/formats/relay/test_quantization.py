@@ -3,7 +3,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import graphweld as gw
 from tests.formats.relay.test_operations import run
+from tests.passes.checking import assert_narrow
 
 RNG = np.random.default_rng(0)
 
@@ -62,3 +64,22 @@ def test_concatenate_brings_parts_to_one_scale():
 def test_fixed_point_multiply():
     program = f"fixed_point_multiply(%a, multiplier={3 << 29}, shift=-1)"  # by 0.375
     assert run(program, np.int32([4, -4, 100]))[0].tolist() == [2, -1, 38]
+
+
+@pytest.mark.parametrize("weight_zero", [0, 5])
+@pytest.mark.parametrize("is_conv", [False, True])
+def test_a_compiled_layer_multiplies_bytes_and_requantizes_in_fixed_point(is_conv, weight_zero):
+    x, w, bias = int8(1, 6, 6, 64), int8(3, 3, 64, 128), RNG.integers(-9999, 9999, 128).astype(np.int32)
+    options = 'padding=[1, 1], data_layout="NHWC", kernel_layout="HWIO"'
+    image, kernel = torch.tensor(x - 7.0).permute(0, 3, 1, 2), torch.tensor(w * 1.0 - weight_zero).permute(3, 2, 0, 1)
+    sums = F.conv2d(image, kernel, padding=1).permute(0, 2, 3, 1).numpy()
+    if not is_conv:
+        x, w, options = int8(4, 576), int8(128, 576), "units=128"
+        sums = (x - 7.0) @ (w.T * 1.0 - weight_zero)
+    text = f"""fn (%x, %w, %b) {{
+      %0 = qnn.{"conv2d" if is_conv else "dense"}(%x, %w, 7, {weight_zero}, 1f, 1f, {options}, out_dtype="int32");
+      qnn.requantize(add(%0, %b), 3f, 0, 8192f, -5, out_dtype="int8")
+    }}"""
+    graph = gw.loads(text, shapes={"x": (x.shape, x.dtype)}, weights={"w": w, "b": bias})
+    expected = np.clip(np.floor((sums + bias) * 3 / 8192 + 0.5) - 5, -128, 127).astype(np.int8)
+    assert_narrow(graph, w.nbytes + bias.nbytes, "integer", [x], [expected], 0)
