@@ -5,6 +5,7 @@ import pytest
 
 import graphweld as gw
 from graphweld import ops
+from graphweld.cli.main import main
 from graphweld.ir.types import F32, I8, U8
 from graphweld.passes.pipeline import optimize
 from tests.graphs import assert_close, normal, trace
@@ -74,19 +75,17 @@ def test_a_stream_steps_and_scans(kind):
 
 @each_layer
 def test_files_hold_the_weights_narrow(kind, tmp_path, monkeypatch):
-    from graphweld.cli.main import main
-
     layer, exact, stored = LAYERS[kind]
     x, cache = normal(3, SIDE), tmp_path / "cache"
     monkeypatch.setenv("GRAPHWELD_CACHE", str(cache))
-    gw.compile(trace(layer, x), threads=1).save(tmp_path / "m.gwm")
-    print("cache", [f.stat().st_size / stored for f in cache.rglob("*") if f.is_file()])
-    print("gwm", (tmp_path / "m.gwm").stat().st_size / stored)
-    assert max(file.stat().st_size for file in cache.rglob("*")) / stored <= 1.15
-    loaded = gw.load_model(tmp_path / "m.gwm")
+    gw.compile(trace(layer, x), threads=1).save(path := tmp_path / "m.gwm")
+    loaded = gw.load_model(path)
     assert_close(loaded(x)[0], exact(x).astype(np.float32), 1e-4)
-    assert loaded.stats.weight_bytes / stored <= 1.15
-    assert_narrow(gw.load(tmp_path / "m.gwm"), stored, kind, [x], loaded(x))
-    main(["build", str(tmp_path / "m.gwm"), "-o", str(tmp_path / "m.o")])
-    print("obj", {f.name: f.stat().st_size / stored for f in tmp_path.iterdir()})
-    assert (tmp_path / "m.o").stat().st_size / stored <= 1.15
+    assert_narrow(gw.load(path), stored, kind, [x], loaded(x))
+    monkeypatch.setattr("sys.argv", ["graphweld", "build", str(path), "-o", str(tmp_path / "m.o")])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert max(loaded.stats.weight_bytes, (tmp_path / "m.o").stat().st_size) <= 1.15 * stored
+    # These also hold the graph's own weights, from which the model is compiled for another processor.
+    assert max(file.stat().st_size for file in cache.rglob("*")) <= 2 * 1.15 * stored
+    assert path.stat().st_size <= 2 * 1.15 * stored

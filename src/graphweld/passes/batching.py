@@ -16,9 +16,7 @@ Rule = Callable[..., Sequence[Value]]  # (node, frames, *operands), where an ope
 
 def can_batch(node: Node, steady: Container[Value]) -> bool:
     """Whether `batched` serves a primitive, of whose operands those in `steady` are the same for every frame."""
-    if "accumulator" in node.attrs:
-        return False
-    if node.op in (ops.conv, ops.pad):
+    if node.op in (ops.conv, ops.pad) or "accumulator" in node.attrs:
         return node.inputs[1] in steady
     return node.op in _RULES or isinstance(node.op, ops.Elementwise)
 
@@ -72,7 +70,7 @@ def _matmul(node: Node, frames: Dim, a: Value, b: Value) -> Sequence[Value]:
     if right.rank > 2:
         return _alike(node, frames, a, b)
     if b.rank == 2:
-        return [a @ b]
+        return copy_node(node, [a, b])
     rows = (dims.product(left.shape[:-1]), left.shape[-1])
     if a.rank == left.rank:  # the weight is on the left
         return _reshape(node, frames, ops.swap_axes(ops.swap_axes(b) @ ops.swap_axes(ops.reshape(a, rows))))
@@ -99,6 +97,7 @@ _RULES: dict[Op, Rule] = {
     ops.slice: _slice,
     ops.pad: _pad,
     ops.matmul: _matmul,
+    ops.block_matmul: lambda node, frames, *operands: copy_node(node, operands),  # its weights are constants
     ops.gather: _gather,
     ops.scatter: _scatter,
 }

@@ -17,7 +17,7 @@ import numpy as np
 from graphweld import ops
 from graphweld.constants import evaluate, is_large, viewed
 from graphweld.ir import Array, Node, Value
-from graphweld.ir.types import F32, I8, I16, U8, U32
+from graphweld.ir.types import F32, I8, I16, U8
 from graphweld.passes.rewriter import Rules
 
 RULES = Rules()
@@ -70,16 +70,10 @@ def _bits(dequantize: Node) -> int:
     return next(bits for bits in (2, 4, 8) if bits >= (packed.attrs["bits"] if packed else 8))
 
 
-def _code_shifts(bits: int) -> Array:
-    """Where each of the consecutive codes that share a 32-bit word starts. A mask leaves four neighbours as bytes."""
-    return np.array([8 * (at % 4) + bits * (at // 4) for at in range(32 // bits)], U32)
-
-
 def packed_rows(codes: Array, bits: int) -> Array:
-    """Each row of a matrix of codes as 32-bit words."""
+    """Each row of codes as bytes. Of the codes that share four bytes, code d is field d // 4 of byte d % 4."""
     fields = np.pad(codes, [(0, 0), (0, -codes.shape[1] % (32 // bits))]).reshape(len(codes), -1, 8 // bits, 4)
-    packed = sum(fields[:, :, at] << at * bits for at in range(8 // bits))
-    return np.ascontiguousarray(packed).reshape(len(codes), -1).view(U32)
+    return np.ascontiguousarray(sum(fields[:, :, at] << at * bits for at in range(8 // bits))).reshape(len(codes), -1)
 
 
 def signed(codes: Array) -> Array:
@@ -97,9 +91,10 @@ def gather_codes(node: Node) -> Value | None:
         zeros = _collapsed(w.zero_point - I16.type(128 * (w.codes.dtype == U8)))
     else:  # laid out as for `block_matmul`, so that a tied table is stored once
         codes, zeros = w.unsigned()
-        words = ops.gather(ops.constant(packed_rows(codes.reshape(len(codes), -1), w.bits)), [index])
-        fields = ops.shift_right(ops.unsqueeze(words, -1), ops.constant(_code_shifts(w.bits))) & 2**w.bits - 1
-        rows = ops.cast(ops.narrow(ops.merge_axes(fields, index.rank), index.rank, 0, codes[0].size), U8)
+        packed = ops.gather(ops.constant(packed_rows(codes.reshape(len(codes), -1), w.bits)), [index])
+        words = ops.reshape(packed, (*index.shape, packed.shape[-1] // 4, 1, 4))
+        fields = ops.shift_right(words, ops.constant(np.arange(0, 8, w.bits, U8)[:, None])) & 2**w.bits - 1
+        rows = ops.narrow(ops.reshape(fields, (*index.shape, packed.shape[-1] * 8 // w.bits)), -1, 0, codes[0].size)
     block = index if w.blocks[0] == 1 else ops.div(index, w.blocks[0])
     parameters = (ops.gather(ops.constant(x), [block]) if x.size > 1 else ops.constant(x) for x in (w.scale, zeros))
     blocks = (*[1] * index.rank, *w.blocks[1:])

@@ -11,7 +11,8 @@ accumulator. The other operand is a float, or integers from which any zero point
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from functools import partial
 
 import numpy as np
@@ -23,7 +24,7 @@ from graphweld.ir.copying import copy_node
 from graphweld.ir.types import F32, I8, I16, I32, INTEGERS, NARROW_FLOATS, U8
 from graphweld.ops.quantization import aligned
 from graphweld.passes import block_weights, constant_folding, constant_sinking
-from graphweld.passes.rewriter import Rules, rewrite
+from graphweld.passes.rewriter import Rewrites, Rules, rewrite
 
 RULES = Rules()
 _NARROW_RULES = Rules()  # these skip the rounding of a dequantized 16-bit float
@@ -33,9 +34,35 @@ _DEEPEST = 2**31 // 255**2  # terms that int32 can always sum
 
 
 def apply(region: Region, *, strict: bool) -> Region:
-    if not any(node.op is ops.dequantize or "accumulator" in node.attrs for node in region.walk()):
+    if not any(node.op in (ops.dequantize, ops.block_matmul) or "accumulator" in node.attrs for node in region.walk()):
         return region
-    return rewrite(region, Rules(constant_folding.RULES, block_weights.RULES, RULES, *[_NARROW_RULES] * (not strict)))
+    rules = Rules(constant_folding.RULES, block_weights.RULES, RULES, *[_NARROW_RULES] * (not strict))
+    region = rewrite(region, rules)
+    return rewrite(region, Rules(), copies) if (copies := _merge_copies(region)) else region
+
+
+def _merge_copies(region: Region) -> Rewrites:
+    """Each use of a weight has worked out its own codes. Equal ones, transposed or not, become views of one array."""
+    kept: dict[Hashable, list[Array]] = defaultdict(list)
+    rewrites: Rewrites = {}
+    for node in region.walk():
+        if (
+            node.op is not ops.constant
+            or node.output.dtype not in INTEGERS
+            or not is_large(array := node.attrs["value"])
+        ):
+            continue
+        same = next((x for x in kept[_fingerprint(array)] if np.array_equal(x, array)), None)
+        if same is not None:
+            rewrites[node] = partial(lambda x, _: ops.constant(x), same)
+        else:
+            for view in (array, array.T):
+                kept[_fingerprint(view)].append(view)
+    return rewrites
+
+
+def _fingerprint(array: Array) -> Hashable:
+    return array.shape, array.dtype, array.flat[:: array.size // 61].tobytes()
 
 
 def _constants(*values: Value) -> list[Array] | None:
@@ -94,6 +121,8 @@ def narrow_zero_point(node: Node) -> Value | None:
     codes, *_, zero_point = node.inputs
     if len(node.inputs) < 3 or codes.dtype not in (I8, U8) or zero_point.dtype == codes.dtype:
         return None
+    if (widening := zero_point.made_by(ops.cast)) and widening.inputs[0].dtype == codes.dtype:
+        return copy_node(node, [*node.inputs[:2], widening.inputs[0]])[0] if zero_point.dtype.itemsize > 1 else None
     with np.errstate(invalid="ignore"):
         if (zeros := evaluate(zero_point)) is None or (zeros.astype(codes.dtype) != zeros).any():
             return None
@@ -117,13 +146,17 @@ def move_integers(node: Node) -> Value | None:
     if x is None or (node.op is ops.pool and not _is_order_kept(node, x)):
         return None
     parameters = [x.scale, *filter(None, [x.zero_point])]
+    is_by_row = x.codes.shape[-1:] == node.output.shape[-1:] and x.varies_only_along(*range(x.codes.rank - 1))
     if node.op is ops.transpose:
         shaped = (ops.reshape(p, (*[1] * (x.codes.rank - p.rank), *p.shape)) for p in parameters)
         parameters = [ops.transpose(p, node.attrs["axes"]) for p in shaped]
-    elif not x.varies_only_along():
-        return None
-    else:
+    elif x.varies_only_along():
         parameters = [ops.reshape(p, ()) for p in parameters]
+    elif node.op is ops.reshape and is_by_row:
+        columns = (ops.broadcast(p, (*x.codes.shape[:-1], 1)) for p in parameters)
+        parameters = [ops.reshape(p, (*node.output.shape[:-1], 1)) for p in columns]
+    else:
+        return None
     return ops.dequantize(copy_node(node, [x.codes, *node.inputs[1:]])[0], *parameters, dtype=node.output.dtype)
 
 

@@ -5,6 +5,7 @@ import torch
 import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import graphweld as gw
 from tests.passes.checking import assert_narrow
@@ -50,3 +51,19 @@ def test_a_layer(input, weight, per_channel, is_dynamic, decomposed, tmp_path):
     torch.export.save(program.run_decompositions() if decomposed else program, tmp_path / "m.pt2")
     stored = sum(buffer.nbytes for buffer in layer.buffers())
     assert_narrow(gw.load(tmp_path / "m.pt2"), stored, "integer", [x.numpy()], [layer(x).numpy()])
+
+
+@pytest.mark.parametrize(("group", "products"), [(32, "blocks"), (256, "integer")])
+def test_a_scale_for_each_token_and_each_group_of_weights(group, products):
+    torch.manual_seed(0)
+
+    def layer(x, codes, scales, zeros):
+        each = LIBRARY.choose_qparams_per_token_asymmetric(x, torch.int8)
+        x = LIBRARY.dequantize_per_token(LIBRARY.quantize_per_token(x, *each, *LIMITS), *each, *LIMITS, torch.float32)
+        return F.linear(x, LIBRARY.dequantize_per_channel_group(codes, scales, zeros, *LIMITS, group, torch.float32))
+
+    x, scales = torch.randn(2, 9, 256) + torch.randn(9, 1) * 3, torch.rand(192, 256 // group)
+    weights = torch.randint(-8, 8, (192, 256), dtype=torch.int8), scales, (scales * 4).round()
+    graph = gw.loads(make_fx(layer)(x, *weights).print_readable(print_output=False))
+    graph = graph.bind({name: weight.numpy() for name, weight in zip(list(graph.inputs)[1:], weights)})
+    assert_narrow(graph, sum(weight.nbytes for weight in weights), products, [x.numpy()], [layer(x, *weights).numpy()])

@@ -246,7 +246,7 @@ def test_compressed_weights_are_what_coremltools_expands_them_to(load, name, mon
         ("linear", IOS18, quantise("int4"), "blocks"),
         ("linear", IOS18, quantise("int8", granularity="per_block", block_size=32), "blocks"),
         ("conv", IOS18, quantise("int4", granularity="per_block", block_size=32), "blocks"),
-        ("linear", IOS18, quantise("uint4", granularity="per_block", block_size=(4, 32)), "blocks"),
+        ("linear", IOS18, quantise("uint4", granularity="per_block", block_size=(2, 64)), "blocks"),
         ("embedding", IOS18, quantise("int4", granularity="per_block", block_size=32), ""),
     ],
 )

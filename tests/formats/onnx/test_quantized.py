@@ -168,10 +168,10 @@ def test_matmul_nbits(bits, depth, block, zeros, real, level):
     ("dtype", "options"),
     [(I8, {}), (U8, {"axis": 0}), (I8, {"axis": 1, "block": 64}), (I4, {"axis": 0}), (U4, {"axis": 1, "block": 32})],
 )
-@pytest.mark.parametrize("tied", [False])
+@pytest.mark.parametrize("tied", [False, True])
 def test_embeddings(dtype, options, tied):
     text, weights = weight(dtype, (8400, 1024), **options)
-    tail = "t = Transpose(w) y = MatMul(e, t)" if tied else "y = Relu(e)"
+    tail = "h = Relu(e) t = Transpose(w) y = MatMul(h, t)" if tied else "y = Relu(e)"
     model = model_of(f"g (int64[2, n] x) => (y) {{ {text} e = Gather(w, x) {tail} }}", 21, **weights)
     check(model, [np.int64([[0, 8399, 7], [-1, 300, 300]])], "blocks|bytes" if tied else "")
 

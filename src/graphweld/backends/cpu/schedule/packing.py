@@ -15,6 +15,7 @@ from graphweld.backends.cpu.schedule.winograd import transform_filters
 from graphweld.fusion.buffers import Address, Buffer, identity
 from graphweld.fusion.formula import Formula, Operand, Term
 from graphweld.ir import Array, DType
+from graphweld.passes.block_weights import packed_rows
 
 _SHARED_BYTES = 1 << 20  # a smaller constant is worth a second copy in a better order
 
@@ -107,10 +108,23 @@ class Packer:
             if array.ndim != 2 or array.nbytes <= _SHARED_BYTES:
                 return term
             index = (flat := address.offset + term.offset) // array.shape[1], flat % array.shape[1]
-            for matrix, (row, column) in ((array, index), (array.T, index[::-1])):
-                if width := self.width(matrix):
-                    listed[term.operand] = self.panels(matrix, 0, width)
-                    return term._replace(offset=(column // width * len(matrix) + row) * width + column % width)
+            for buffer in self._buffers.values():
+                if isinstance(buffer, Panels) and (step := _order_in(buffer, array)):
+                    (row, column), (_, groups, width, group) = index[::step], buffer.shape
+                    place = (column // width * groups + row // group) * width + column % width
+                    listed[term.operand] = Address(buffer)
+                    return term._replace(offset=place * group + row % group)
             return term
 
         return [dataclasses.replace(x, terms=tuple(map(redirected, x.terms))) for x in formulas], listed
+
+
+def _order_in(panels: Panels, array: Array) -> int:
+    """1 if the panels hold this matrix, -1 if they hold its transpose, and otherwise 0."""
+    matrix, bits = panels.constant, panels.bits
+    if matrix is None or matrix.ndim != 2 or panels.winograd:
+        return 0
+    if not bits:
+        return {identity(array): 1, identity(array.T): -1}.get(identity(matrix), 0)
+    is_alike = (array.dtype, array.shape) == (matrix.dtype, (matrix.shape[1], len(matrix) * bits // 8))
+    return -(is_alike and np.array_equal(packed_rows(matrix.T, bits), array))
