@@ -10,6 +10,7 @@ import torch
 import graphweld as gw
 from graphweld import ops
 from graphweld.backends.cpu import backend, dots, microkernels
+from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.targets import find_target
 from graphweld.compiler.pipeline import show
 from graphweld.ir.types import BF16, F32, I8, I16, I32, U8
@@ -35,8 +36,8 @@ def extreme(dtype, *shape):
     return array
 
 
-def matmul(dtype, rows, depth, columns, zero_point=0):
-    x, w = extreme(dtype, rows, depth), extreme(I8, columns, depth).T
+def matmul(dtype, rows, depth, columns, zero_point=0, bits=8):
+    x, w = extreme(dtype, rows, depth), extreme(I8, columns, depth).T >> 8 - bits
 
     def function(x):
         return ops.matmul(ops.cast(x, I16) - zero_point if zero_point else x, ops.constant(w), I32)
@@ -62,8 +63,9 @@ def blocks():
 
 
 def cases():
-    products = matmul(U8, 13, 301, 70), matmul(I8, 1, 1030, 33), matmul(U8, 9, 64, 17, 131), matmul(I16, 7, 65, 20)
-    return *products, conv(U8, 3, 7), conv(I8, 16, -3), blocks()
+    products = matmul(U8, 10, 301, 40), matmul(I8, 1, 1030, 33), matmul(U8, 3, 64, 17, 131), matmul(I16, 3, 65, 20)
+    narrow = (matmul(U8, 3, 64, 16, bits=bits) for bits in (5, 6, 7))  # for the rows that sum in 16 bits
+    return *products, *narrow, conv(U8, 3, 7), conv(I8, 16, -3), blocks()
 
 
 def inner_loops(text, instruction):
@@ -78,6 +80,8 @@ def disguise(name, monkeypatch):
     rows = [row for row in microkernels.MICROKERNELS if row.features <= machine.features]
     plain = [row._replace(dot=dots.plain, features=frozenset()) if row.features else row for row in rows]
     monkeypatch.setattr(microkernels, "MICROKERNELS", plain)
+    monkeypatch.setattr(dots, "byte_pairs", lambda a, b: dots.plain(k.literal(0, I16, a.lanes // 2), a, b))
+    monkeypatch.setattr(dots, "_word_pairs", lambda a, b: dots.plain(k.literal(0, I32, a.lanes // 2), a, b))
     machine = dataclasses.replace(machine, name=f"plain {name}", features=host.machine.features)
     monkeypatch.setattr(backend, "find_target", lambda _: dataclasses.replace(host, machine=machine))
     monkeypatch.setenv("GRAPHWELD_CACHE", "off")
