@@ -13,6 +13,7 @@ from graphweld.backends.cpu.machine import Machine
 from graphweld.backends.cpu.microkernels import find_microkernel
 from graphweld.constants import splat_value, unbroadcast, viewed_literal
 from graphweld.fusion.contractions import conv_matrices
+from graphweld.fusion.indices import typical
 from graphweld.fusion.kinds import is_contraction, is_depthwise
 from graphweld.ir import Array, DType, Node, Value, current, dims
 from graphweld.ir.copying import copy_node
@@ -49,7 +50,7 @@ def _gains_by_bfloat16(machine: Machine, node: Node) -> bool:
     depth, columns = (shape[1], dims.product([shape[0], *shape[2:]])) if node.op is ops.conv else shape[-2:]
     if not (kind and is_contraction(node)) or node.attrs.get("groups", 1) > 1 or depth % kind.depth_group != 0:
         return False
-    return dims.proves(columns - columns * kind.multiplies // kind.depth_group - _ROUNDING_INSTRUCTIONS)
+    return typical(columns) * (1 - kind.multiplies / kind.depth_group) >= _ROUNDING_INSTRUCTIONS
 
 
 def _uncentered(x: Value) -> tuple[Value, Value | None]:
