@@ -11,6 +11,7 @@ import graphweld as gw
 from graphweld import ops
 from graphweld.backends.cpu.kernels import arithmetic
 from tests.cli.test_commands import graphweld
+from tests.explain.planted import written
 from tests.graphs import normal, trace
 
 
@@ -31,6 +32,17 @@ def test_profile_counts_work_and_writes_a_trace():
     assert [(x["operation"], x["line"]) for x in kernel["operations"]] == [("nn.dense", 2), ("tanh", 3)]
     (event,) = json.loads(Path("trace.json").read_text())["traceEvents"]
     assert event["dur"] == pytest.approx(kernel["seconds"] * 1e6) and event["dur"] > 0
+
+
+def test_integer_products_are_held_against_the_integer_peak():
+    weights = np.random.default_rng(0).integers(-9, 10, (64, 32), np.int8)
+    written("m.onnx", "(uint8[4,64] x) => (int32[4,32] y) { y = MatMulInteger(x, w) }", w=weights)
+    report = json.loads(graphweld("profile m.onnx --random --seconds 0 --threads 1 --json").stdout)
+    kernel = max(report["kernels"], key=lambda kernel: kernel["flops"])
+    assert kernel["flops"] == kernel["integer_ops"] == 2 * 4 * 64 * 32
+    assert kernel["share_of_peak"] == pytest.approx(kernel["gflops"] / report["peak"]["integer_gops"])
+    lhs_bytes = 2 if "int16" in kernel["loops"] else 1
+    assert kernel["bytes"] == lhs_bytes * 4 * 64 + 64 * 32 + 4 * 4 * 32
 
 
 @pytest.mark.parametrize("columns", [120, 200])

@@ -41,11 +41,13 @@ def bench(
     samples = time_calls(call_or_start_again if has_state else call, seconds)
     median, (low, *_, high) = statistics.median(samples), statistics.quantiles(samples, n=10, method="inclusive")
     _, sizes = match_arguments(model.inputs, (), [inputs])
-    gflops, most = model.stats.at(sizes).flops / median / 1e9, find_backend(machine.target).peak(model.threads).gflops
+    stats, peak = model.stats.at(sizes), find_backend(machine.target).peak(model.threads)
+    gflops = stats.flops / median / 1e9
+    most = stats.flops / peak.seconds(stats.flops, stats.integer_ops) / 1e9 if stats.integer_ops else peak.gflops
     job.report["call_seconds"] = {"median": median, "min": min(samples), "p10": low, "p90": high}
     job.report |= {"samples": len(samples), "gflops": gflops, "peak_gflops": most}
 
-    stats, took = model.stats.at(sizes), job.report["seconds"]
+    took = job.report["seconds"]
     memory = {"arena": stats.arena_bytes, "weights": stats.weight_bytes, "code": stats.code_bytes}
     rows = [
         ["call", f"{format_seconds(median)} (80% of samples from {format_seconds(low)} to {format_seconds(high)})"],

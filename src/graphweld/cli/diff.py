@@ -128,8 +128,8 @@ def _text(result: Diff, against: Peer | None) -> str:
     verdict = f"the results {'agree within' if result.ok else 'differ by more than'} {result.tolerance:g}"
     verdict += f" from step {result.step}" if count > 1 and not result.ok else ""
     lines = [f"{result.lined_up} of {result.operations} operations give a tensor that both have", verdict]
-    if result.cause == "rounding":
-        lines.append("the cause is rounding: without it, both compute the same")
+    if result.cause in ("rounding", "quantization"):
+        lines.append(f"the cause is {result.cause.replace('z', 's')}: without it, both compute the same")
     elif result.cause == "fault":
         lines.append(
             f"{'but there is' if result.ok else 'the cause is'} a fault: rounding cannot explain the difference"

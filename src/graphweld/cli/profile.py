@@ -45,7 +45,7 @@ def profile(
         program = to_program(job.graph, machine.precision.value, backend, progress)
         times = time_kernels(program, backend, inputs, machine.threads, seconds)
     limits = limits.better(backend.peak(times.threads))
-    kernels = [_facts(at, kernel) for at, kernel in enumerate(times.kernels)]
+    kernels = [_facts(at, kernel, limits) for at, kernel in enumerate(times.kernels)]
     job.report |= {"threads": times.threads, "kernel_seconds": times.seconds, "arena_bytes": times.arena_bytes}
     job.report |= {"peak": vars(limits), "kernels": kernels}
 
@@ -62,15 +62,15 @@ def profile(
     job.finish(
         f"{table}\n\n{len(kernels)} kernels ({len(slowest)} listed) take {format_seconds(times.seconds)} "
         f"on {times.threads} thread(s), in an arena of {format_bytes(times.arena_bytes)}.\n"
-        f"This machine does {limits.gflops:.0f} GFLOP/s, and reads {limits.cache_gbps:.0f} GB/s from its cache "
-        f"and {limits.memory_gbps:.0f} GB/s from memory."
+        f"This machine does {limits.gflops:.0f} GFLOP/s, or {limits.integer_gops:.0f} GOP/s in integers. "
+        f"It reads {limits.cache_gbps:.0f} GB/s from its cache and {limits.memory_gbps:.0f} GB/s from memory."
         + "".join(f"\n{remark}" for remark in _remarks(slowest, limits)),
         to_file=False,
     )
     return 0
 
 
-def _facts(number: int, kernel: KernelTime) -> dict[str, Any]:
+def _facts(number: int, kernel: KernelTime, limits: Peak) -> dict[str, Any]:
     from graphweld.explain.profiling import sources
 
     per_nanosecond = 1e-9 / kernel.seconds if kernel.seconds else 0.0
@@ -80,7 +80,9 @@ def _facts(number: int, kernel: KernelTime) -> dict[str, Any]:
         "launches": kernel.launches,
         "seconds": kernel.seconds,
         "flops": kernel.flops,
+        "integer_ops": kernel.integer_ops,
         "bytes": kernel.bytes,
+        "share_of_peak": limits.seconds(kernel.flops, kernel.integer_ops) * 1e9 * per_nanosecond,
         "gflops": kernel.flops * per_nanosecond,
         "gbps": kernel.bytes * per_nanosecond,
         "operations": [origin._asdict() for origin in sources(kernel.launch)],
@@ -121,7 +123,7 @@ def _row(kernel: dict[str, Any], total: float, limits: Peak) -> list[str]:
         format_seconds(kernel["seconds"]),
         f"{kernel['seconds'] / (total or 1):.1%}",
         f"{kernel['gflops']:.1f}",
-        f"{kernel['gflops'] / limits.gflops:.0%}",
+        f"{kernel['share_of_peak']:.0%}",
         f"{kernel['gbps']:.1f}",
         f"{kernel['gbps'] / limits.memory_gbps:.0%}",
         _clipped(operations, _OPERATIONS_WIDTH),

@@ -15,6 +15,8 @@ from graphweld.errors import InputError
 if TYPE_CHECKING:
     from graphweld.explain.checking import Difference, Verdict
 
+_LISTED = 4  # near ties in the text; --json gives them all
+
 RESULTS_DIFFER = 1
 
 
@@ -73,7 +75,8 @@ def _conclusion(verdict: Verdict) -> str:
         text += f"\n  allowing for rounding in {excused} result(s), about as near to float64 as the interpreter's"
     if verdict.unfolded:
         text += "\n  folding alone gave some results, so generated code was also checked with their constants as inputs"
-    return text + "".join(f"\n  allowing for a near tie at {origin}" for origin in verdict.near_ties)
+    text += "".join(f"\n  allowing for a near tie at {origin}" for origin in verdict.near_ties[:_LISTED])
+    return text + f"\n  and for {len(verdict.near_ties) - _LISTED} more" * (len(verdict.near_ties) > _LISTED)
 
 
 def _complaint(difference: Difference) -> str:

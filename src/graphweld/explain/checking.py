@@ -4,6 +4,7 @@ Rounding can swap two nearly equal keys of a sort, or move a value across a thre
 amount. No tolerance on the outputs tells that from a fault. So, when results differ, the graph is compiled again with
 the operands of every such decision as outputs. If each agrees with the interpreter's, the interpreter repeats the run
 and makes its own decisions on the compiled operands. The compiled results must then agree with that run.
+A kernel may quantise by other arithmetic than the interpreter's, so its codes are taken too, if only ties differ.
 
 A deep network can also magnify rounding past the tolerance. Both sides are then judged against a run in float64.
 """
@@ -19,6 +20,7 @@ import numpy as np
 from graphweld import ops
 from graphweld.errors import Error, Origin
 from graphweld.explain.comparison import NARROW_TOLERANCE, TOLERANCE, relative_error, weakness
+from graphweld.explain.quantization import differs_by_ties, is_quantized
 from graphweld.interpreter import Interpreter, interpret
 from graphweld.ir import Array, Builder, Graph, Node, Value
 from graphweld.ir.arguments import match_arguments
@@ -117,9 +119,12 @@ def _judge(
         if (why := weakness(array)) or value in random
     ]
     verdict = Verdict(_with_float64(graph, inputs, results, expected, differences(expected)), warnings)
-    if verdict.ok or not (decisions := [node for node in graph.body.nodes if _decides(node)]):
+    # Float64 moves ties too, and so would excuse a fault as large as the noise of quantisation.
+    is_doubtful = is_quantized(graph) and any(difference.by_float64 for difference in verdict.differences)
+    if (verdict.ok and not is_doubtful) or not (decisions := [node for node in graph.body.nodes if _decides(node)]):
         return verdict
     operands = [value for node in decisions for value in node.inputs if value.dtype in FLOATS]
+    operands += [node.output for node in decisions if node.op is ops.quantize]
     operands = [value for value in dict.fromkeys(operands) if value not in random and not _is_given(value)]
     arrays, sizes = match_arguments(graph.inputs, (), [inputs])
     try:
@@ -246,7 +251,11 @@ class _Replay(Interpreter):
             self.strayed = True
             return own
         results = super().run_node(node, [np.asarray(a, b.dtype) for a, b in zip(theirs, operands)])
+        if node.op is ops.quantize and (codes := self.compiled.get(node.output)) is not None:
+            x, *rest = theirs
+            if differs_by_ties(codes, lambda x: Interpreter.run_node(self, node, [x, *rest])[0], x, TOLERANCE):
+                results = [codes]
         jumped = any(relative_error(a, b) > self.tolerance(value) for value, a, b in zip(node.outputs, results, own))
-        if jumped or (node.op in _ROUNDINGS and relative_error(results[0], own[0])):
+        if jumped or (node.op in (*_ROUNDINGS, ops.round_blocks) and relative_error(results[0], own[0])):
             self.changed.append(node.origin if any(node.origin) else Origin(operation=node.op.name))
         return results

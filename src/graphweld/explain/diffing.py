@@ -2,7 +2,7 @@
 
 Both run as declared, which decides whether they agree. Then both run in float64, where only their weights are rounded.
 A third run, of A with its weights rounded as the narrower model's are, shows how far that alone moves each tensor. A
-difference far beyond it is a fault.
+difference far beyond it is a fault, unless it is gone once the models' quantisation is undone.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -19,11 +20,12 @@ from graphweld.explain.alignment import align, distance
 from graphweld.explain.comparison import NARROW_TOLERANCE, TOLERANCE, relative_error, weakness
 from graphweld.explain.divergence import Divergence, hidden_changes, locate
 from graphweld.explain.hazards import Hazard, survey
+from graphweld.explain.quantization import is_quantized, unrounded
 from graphweld.explain.recording import Recording, Reference, Tensor, narrow_type, record, refuse_if_random, sizes_of
 from graphweld.explain.signatures import Correspondence, result_types
 from graphweld.ir import Array, DType, Graph, Node, Region, Value
 from graphweld.ir.copying import copy_node, rebuild
-from graphweld.ir.types import F64, FLOATS
+from graphweld.ir.types import BF16, F64, FLOATS
 
 Arrays = Mapping[str, Array]
 
@@ -59,7 +61,7 @@ class Diff:
     drift: Sequence[Mapping[str, float]]  # the error of each result, at each step
     step: int  # the first step beyond the tolerance, or else the worst
     warnings: Sequence[str] = ()
-    cause: str | None = None  # "fault" or "rounding", if there is a difference to explain
+    cause: str | None = None  # "fault", "rounding" or "quantization", if there is a difference to explain
     divergence: Divergence | None = None
     hazard: Hazard | None = None  # what makes the rounding so large
     lined_up: int = 0  # how many of B's operations have an equal in A
@@ -118,8 +120,27 @@ def diff(
     refuse_if_random(a)
     refuse_if_random(b)
     a, b = (graph.with_body(ops.with_explicit_loops(ops.without_slopes(graph.body))) for graph in (a, b))
-    first, second, narrow = Side.of(a), Side(b, names), narrow_type(b) or narrow_type(a)
+    narrow = narrow_type(b) or narrow_type(a)
     tolerance = (NARROW_TOLERANCE if narrow else TOLERANCE) if tolerance is None else tolerance
+    as_given = partial(_explain, a, b, names, feed, tolerance, precision, narrow)
+    if not (is_quantized(a) or is_quantized(b)):
+        return as_given()
+    seen, _ = measure(Side.of(a).runner(precision), Side(b, names).runner(precision), feed, tolerance)
+    if max(seen.drift[seen.step].values(), default=0.0) <= TOLERANCE:
+        return as_given()
+    # A weight that is fitted to its codes is about as exact as one in bfloat16.
+    smooth = _explain(unrounded(a, b), unrounded(b, a), names, feed, NARROW_TOLERANCE, precision, BF16)
+    smooth = replace(smooth, tolerance=tolerance, drift=seen.drift, step=seen.step, hazard=None)
+    if smooth.cause != "fault":
+        return replace(smooth, cause="quantization")
+    result = as_given()  # one model may spell its quantisation out in other operations, which were not undone
+    return result if result.cause != "fault" or result.lined_up > smooth.lined_up else smooth
+
+
+def _explain(
+    a: Graph, b: Graph, names: Correspondence, feed: Feed, tolerance: float, precision: str, narrow: DType | None
+) -> Diff:
+    first, second = Side.of(a), Side(b, names)
     result, inputs = measure(first.runner(precision), second.runner(precision), feed, tolerance)
     finest = min(max(tolerance / 2, _FINEST), TOLERANCE / 2)
     noisy = Side.of(a.with_body(_with_rounded_weights(a.body, narrow))) if narrow else None

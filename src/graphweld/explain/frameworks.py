@@ -15,17 +15,20 @@ from typing import Any
 
 import numpy as np
 
+from graphweld import ops
 from graphweld.errors import Error, InputError, Origin, RunError, UnsupportedError
 from graphweld.explain.alignment import distance
-from graphweld.explain.comparison import NARROW_TOLERANCE, TOLERANCE
+from graphweld.explain.comparison import NARROW_TOLERANCE, TOLERANCE, relative_error
 from graphweld.explain.diffing import Arrays, Diff, Feed, Side, allowance, measure, noise_between
 from graphweld.explain.divergence import Divergence
-from graphweld.explain.recording import Tensor, ancestry, narrow_type, refuse_if_random
+from graphweld.explain.quantization import differs_by_ties, is_quantized
+from graphweld.explain.recording import Reference, Tensor, ancestry, narrow_type, refuse_if_random, sizes_of
 from graphweld.formats.aten.attributes import LATER, STARTED
 from graphweld.formats.folders import locate
 from graphweld.formats.loading import FORMATS
-from graphweld.ir import Array, Graph
+from graphweld.ir import Array, Graph, Node
 from graphweld.ir.arguments import as_array
+from graphweld.ir.types import FLOATS
 
 # (inputs, whether intermediate tensors are wanted) -> the results in order, and those tensors by the source's names
 Peer = Callable[[Arrays, bool], tuple[Sequence[Array], Arrays]]
@@ -48,11 +51,15 @@ def diff_against(graph: Graph, peer: Peer, feed: Feed, tolerance: float | None, 
         return dict(zip(side.names.results, results))
 
     result, inputs = measure(side.runner(precision), run, feed, tolerance)
-    exact, results = side.record(inputs, "float64")
-    noise = {} if result.ok else noise_between(exact, side.record(inputs, "strict")[0])
     for _ in replace(feed, steps=result.step if graph.written else 0).play(run):  # a peer may keep state of its own
         pass
-    theirs = peer(side.arguments(inputs), True)[1]
+    outputs, theirs = peer(side.arguments(inputs), True)
+    if not result.ok and is_quantized(graph):
+        follower = _Follower(graph, side.arguments(inputs), theirs, precision)
+        if followed := follower.explain(result, outputs):
+            return followed
+    exact, results = side.record(inputs, "float64")
+    noise = {} if result.ok else noise_between(exact, side.record(inputs, "strict")[0])
     candidates = defaultdict(list)  # a source's operation may be several of ours, of which one gives its result
     for tensor in exact.tensors:
         array = theirs.get(tensor.origin.name or "")
@@ -70,6 +77,59 @@ def diff_against(graph: Graph, peer: Peer, feed: Feed, tolerance: float | None, 
     if first:
         return replace(result, cause="fault", divergence=Divergence([first.origin], [first.origin], errors[first]))
     return replace(result, cause="rounding" if all(tensor in agreed for tensor in differing) else None)
+
+
+class _Follower(Reference):
+    """Goes on from each of the peer's tensors that is right, so that a tie rounded the other way cannot spread."""
+
+    def __init__(self, graph: Graph, inputs: Arrays, theirs: Arrays, precision: str) -> None:
+        super().__init__(precision, sizes_of(graph, inputs))
+        self.graph, self.inputs, self.theirs = graph, inputs, theirs
+        last = {(node.origin, v.dtype, v.rank): node for node in graph.body.nodes for v in node.outputs[:1]}
+        self.ends = {node for node in last.values() if node.inputs and len(node.outputs) == 1}
+        self.hidden = {
+            node.origin for node in graph.body.nodes if node.op is ops.round_blocks
+        }  # the peer shows no codes
+        self.tolerance = NARROW_TOLERANCE if narrow_type(graph) else TOLERANCE
+        self.errors: dict[Origin, float] = {}
+        self.wrong: list[Origin] = []
+
+    def run_node(self, node: Node, operands: Sequence[Array]) -> list[Array]:
+        results, theirs = super().run_node(node, operands), self.theirs.get(node.origin.name or "")
+        if (
+            node not in self.ends
+            or theirs is None
+            or (theirs.shape, theirs.dtype) != (results[0].shape, node.output.dtype)
+        ):
+            return results
+        self.errors[node.origin] = error = distance(theirs.astype(np.float64), results[0])
+        if node.op is ops.quantize:
+            x, *rest = operands
+            is_right = differs_by_ties(
+                theirs, lambda x: Reference.run_node(self, node, [x, *rest])[0], x, self.tolerance
+            )
+        else:
+            limit = NARROW_TOLERANCE if node.origin in self.hidden else self.tolerance
+            is_right = error <= (limit if node.output.dtype in FLOATS else 0)
+        self.wrong += [] if is_right else [node.origin]
+        return [theirs] if is_right else results
+
+    def explain(self, result: Diff, outputs: Sequence[Array]) -> Diff | None:
+        ours = self.run(self.graph.body, list(self.inputs.values()))
+        errors = dict(zip(result.drift[result.step], map(relative_error, outputs, ours)))
+        count = len(self.errors)
+        result = replace(result, lined_up=count - len(self.wrong), operations=count, errors=self.errors)
+        if any(error > result.tolerance for error in errors.values()) or len(errors) < len(ours):
+            first = self.wrong[:1]
+            return (
+                replace(result, cause="fault", divergence=Divergence(first, first, self.errors[first[0]]))
+                if first
+                else None
+            )
+        if len(result.drift) > 1 or result.tolerance < self.tolerance:  # other steps may hold a fault
+            return replace(result, cause="quantization")
+        warning = f"ties in quantisation move the results by {max(result.drift[0].values()):.1e}, which is allowed for"
+        return replace(result, cause="quantization", drift=[errors], warnings=[*result.warnings, warning])
 
 
 def open_framework(name: str, path: Path, graph: Graph, *, trust: bool, threads: int | None) -> Peer:

@@ -33,6 +33,7 @@ class KernelTime:
     launches: int
     seconds: float  # the median
     flops: int
+    integer_ops: int  # among `flops`
     bytes: int
 
 
@@ -85,6 +86,6 @@ def time_kernels(
     sizes = match_arguments(model.inputs, (), [inputs])[1]
     kernels = []
     for launch, median, count in zip(program.launches, np.median(samples, axis=0).tolist(), totals[:, 1].tolist()):
-        flops, nbytes = program.cost(launch, sizes)  # a size that depends on the data counts as 0
-        kernels.append(KernelTime(launch, program.describe(launch), count, median / 1e9, count * flops, count * nbytes))
+        costs = (count * cost for cost in program.cost(launch, sizes))  # a size that depends on the data counts as 0
+        kernels.append(KernelTime(launch, program.describe(launch), count, median / 1e9, *costs))
     return Profile(kernels, model.threads, model.stats.at(sizes).arena_bytes)

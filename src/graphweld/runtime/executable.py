@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from graphweld.errors import Origin
@@ -27,10 +27,11 @@ class Stats:
     weight_bytes: int
     code_bytes: int
     flops: Any
+    integer_ops: Any = 0  # those of `flops` that are products of quantised operands
 
     def at(self, sizes: Mapping[str, int]) -> Stats:
         """The figures for one call. A size that is not given counts as 0."""
-        return replace(self, arena_bytes=dims.evaluate(self.arena_bytes, sizes), flops=dims.evaluate(self.flops, sizes))
+        return Stats(*(dims.evaluate(figure, sizes) for figure in vars(self).values()))
 
 
 @dataclass(frozen=True)

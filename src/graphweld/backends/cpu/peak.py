@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 import time
 from collections.abc import Callable
 
 import numpy as np
 
 from graphweld import system
+from graphweld.backends.cpu import dots, pool
 from graphweld.backends.cpu import loops as k
-from graphweld.backends.cpu import pool
 from graphweld.backends.cpu.kernels.frame import KERNEL_PARAMETERS, Word
 from graphweld.backends.cpu.llvm.machine_code import Library, object_code
 from graphweld.backends.cpu.machine import Machine
+from graphweld.backends.cpu.microkernels import MICROKERNELS, Microkernel
 from graphweld.backends.cpu.targets import find_target
 from graphweld.backends.interface import Peak
 from graphweld.ir import Dim
-from graphweld.ir.types import F32, I64
+from graphweld.ir.types import F32, I32, I64
 from graphweld.threads import thread_count
 
 _SECONDS = 0.04  # of trials for one figure in one round
@@ -32,7 +34,9 @@ _VECTORS = 8  # loaded in each step
 def measure(threads: int | None = None) -> Peak:
     threads, target = thread_count(threads), find_target(None)
     machine = target.machine
-    library = Library(object_code([_multiply_add(machine), _sum_share(machine)], target), ["multiply_add", "sum_share"])
+    row = next(row for row in MICROKERNELS if row.accumulator == I32 and row.features <= machine.features)
+    functions = [_multiply_add(machine), _dot(machine, row), _sum_share(machine)]
+    library = Library(object_code(functions, target), ["multiply_add", "dot", "sum_share"])
     frame = np.zeros(Word.SIZES, I64)
     pool.attach(frame, threads)
     parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(int(frame[Word.PARALLEL]))
@@ -49,9 +53,15 @@ def measure(threads: int | None = None) -> Peak:
         steps = nbytes // step_bytes
         return steps * step_bytes / best_time("sum_share", steps) / 1e9
 
-    flops = 2 * threads * _STEPS * _chains(machine) * machine.lanes(F32)
+    def computing(kernel: str, products: int) -> float:
+        """`products` are those of one lane in one step."""
+        return 2 * threads * _STEPS * products * machine.lanes(F32) / best_time(kernel, _STEPS) / 1e9
+
+    floats, integers = _chains(machine), _chains(machine, row) * (row.narrow_steps or 1) * row.depth_group
     rounds = (
-        Peak(flops / best_time("multiply_add", _STEPS) / 1e9, reading(_CACHE_BYTES), reading(_MEMORY_BYTES))
+        Peak(
+            computing("multiply_add", floats), reading(_CACHE_BYTES), reading(_MEMORY_BYTES), computing("dot", integers)
+        )
         for _ in range(_ROUNDS)
     )
     return functools.reduce(Peak.better, rounds)
@@ -66,9 +76,9 @@ def _best_time(action: Callable[[], None]) -> float:
     return min(times)
 
 
-def _chains(machine: Machine) -> int:
+def _chains(machine: Machine, row: Microkernel | None = None) -> int:
     """Enough to hide the latency on any core, and few enough to stay in registers."""
-    return machine.registers * 3 // 4
+    return machine.registers * 3 // 4 - (row.narrow_steps if row else 0)
 
 
 def _multiply_add(machine: Machine) -> k.Function:
@@ -85,6 +95,30 @@ def _multiply_add(machine: Machine) -> k.Function:
         _keep(totals)
 
     return multiply_add
+
+
+def _dot(machine: Machine, row: Microkernel) -> k.Function:
+    lanes = machine.lanes(I32)
+
+    @k.function("dot", *KERNEL_PARAMETERS)
+    def dot(operands: k.Pointer, task: Dim, scratch: k.Pointer, frame: k.Pointer) -> None:
+        data, steps = _unpack(operands)
+        words = (data.view(I32)[at * lanes + k.lane(lanes)] for at in range(machine.registers))
+        weights = [
+            k.bitcast(next(words), row.lhs if row.lhs.itemsize > 1 else row.rhs) for _ in range(row.narrow_steps or 1)
+        ]
+        totals = [k.Var(next(words)) for _ in range(_chains(machine, row))]
+        for _ in k.loop(steps):
+            for total in totals:
+                x = k.bitcast(total.value, row.lhs)  # a product that never changed would leave the loop
+                if row.narrow_steps:
+                    pairs = (dots.byte_pairs(x, weight) for weight in weights)
+                    total.value += dots.widened_pairs(functools.reduce(operator.add, pairs))
+                else:
+                    total.value = row.dot(total.value, x, weights[0])
+        _keep(totals)
+
+    return dot
 
 
 def _sum_share(machine: Machine) -> k.Function:

@@ -18,7 +18,13 @@ from graphweld.backends.cpu.llvm.emitter import emit_module
 from graphweld.backends.cpu.loops.printer import format_function, format_functions
 from graphweld.backends.cpu.loops.program import intrinsics, reachable
 from graphweld.backends.cpu.schedule.packing import fill
-from graphweld.backends.cpu.schedule.printer import arithmetic, describe, format_plan, kernel_arithmetic
+from graphweld.backends.cpu.schedule.printer import (
+    arithmetic,
+    describe,
+    format_plan,
+    integer_arithmetic,
+    kernel_arithmetic,
+)
 from graphweld.backends.cpu.schedule.scheduler import schedule
 from graphweld.backends.cpu.schedule.traffic import traffic
 from graphweld.backends.cpu.targets import Target
@@ -76,6 +82,7 @@ class CpuProgram:
             weights, flops = self.packed_weights(), arithmetic(plan.steps)
             self.progress("compiling", 0, 1)
             code = compiling.result()
+        integer_ops = arithmetic(plan.steps, integer_arithmetic)
         has_loops = any(isinstance(step, Loop) for step in walk(plan.steps))
         return Executable(
             code,
@@ -88,7 +95,7 @@ class CpuProgram:
             faults=tuple(launcher.layout.faults),
             is_parallel=self.is_parallel,
             is_brief=isinstance(flops, int) and flops < _BRIEF_FLOPS and not (self.is_parallel or has_loops),
-            stats=Stats(len(self.launches), launcher.arena.nbytes, weights.nbytes, len(code), flops),
+            stats=Stats(len(self.launches), launcher.arena.nbytes, weights.nbytes, len(code), flops, integer_ops),
             target=self.target.name,
         )
 
@@ -105,9 +112,9 @@ class CpuProgram:
     def listing(self, launch: Launch) -> list[str]:
         return list(map(self._format_function, reachable(self.launcher.kernel_of(launch)[0])))
 
-    def cost(self, launch: Launch, sizes: Mapping[str, int]) -> tuple[int, int]:
+    def cost(self, launch: Launch, sizes: Mapping[str, int]) -> tuple[int, int, int]:
         value = functools.partial(dims.evaluate, values=sizes)
-        return value(kernel_arithmetic(launch.kernel)), traffic(launch, value)
+        return value(kernel_arithmetic(launch.kernel)), value(integer_arithmetic(launch.kernel)), traffic(launch, value)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from graphweld.backends.cpu.schedule.nests import LoopNest
 from graphweld.backends.cpu.schedule.specs import Blockwise, Depthwise, Gemm, Kernel, TileFusion
@@ -69,19 +69,6 @@ def _depth(gemm: Gemm) -> Dim:
     return gemm.depth * (gemm.microkernel.depth_group if gemm.microkernel else 1)
 
 
-def arithmetic(steps: Sequence[Step]) -> Dim:
-    """Floating-point operations. A branch counts as both arms, and a `while` as one step."""
-    total: Dim = 0
-    for step in steps:
-        if isinstance(step, Launch):
-            total += kernel_arithmetic(step.kernel)
-        elif isinstance(step, Branch):
-            total += arithmetic(step.then) + arithmetic(step.otherwise)
-        elif isinstance(step, Loop):
-            total += arithmetic(step.body) * (1 if step.flag or step.limit is None else step.limit)
-    return total
-
-
 def kernel_arithmetic(kernel: Kernel) -> Dim:
     """Winograd's method counts as the direct one."""
     if isinstance(kernel, TileFusion):
@@ -103,3 +90,26 @@ def kernel_arithmetic(kernel: Kernel) -> Dim:
         if term.args and term.dtype.kind == "f" and term.op not in ("after", "cast", "select")
     )
     return sum(counts, start=0)
+
+
+def integer_arithmetic(kernel: Kernel) -> Dim:
+    """The part of it that the integer dot instructions do."""
+    if isinstance(kernel, TileFusion):
+        return sum((integer_arithmetic(stage.kernel) for stage in kernel.stages), start=0)
+    if not isinstance(kernel, Gemm):
+        return 0
+    is_integer = kernel.method.rounds if isinstance(kernel.method, Blockwise) else kernel.dtype.kind == "i"
+    return kernel_arithmetic(kernel) if is_integer and kernel.microkernel else 0
+
+
+def arithmetic(steps: Sequence[Step], count: Callable[[Kernel], Dim] = kernel_arithmetic) -> Dim:
+    """Operations. A branch counts as both arms, and a `while` as one step."""
+    total: Dim = 0
+    for step in steps:
+        if isinstance(step, Launch):
+            total += count(step.kernel)
+        elif isinstance(step, Branch):
+            total += arithmetic(step.then, count) + arithmetic(step.otherwise, count)
+        elif isinstance(step, Loop):
+            total += arithmetic(step.body, count) * (1 if step.flag or step.limit is None else step.limit)
+    return total

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from graphweld.backends.cpu.schedule.nests import LoopNest
-from graphweld.backends.cpu.schedule.specs import Kernel, TileFusion
+from graphweld.backends.cpu.schedule.specs import SCALES, ZERO_POINTS, Blockwise, Kernel, TileFusion
 from graphweld.fusion.buffers import Address, Buffer
 from graphweld.fusion.formula import Formula
 from graphweld.fusion.steps import Launch, Opaque
@@ -32,7 +32,13 @@ def _accesses(kernel: Kernel, numbers: Sequence[int]) -> Iterator[tuple[int, Dim
         yield from _in_formula(kernel.formula, numbers)
     else:
         runs = kernel.batch.extent * kernel.depth * dims.product(tap.extent for tap in kernel.taps)
-        yield numbers[0], None if kernel.method else runs * kernel.row.extent
+        runs *= kernel.microkernel.depth_group if kernel.microkernel else 1
+        is_blockwise = isinstance(kernel.method, Blockwise)
+        yield numbers[0], None if kernel.method and not is_blockwise else runs * kernel.row.extent
+        if isinstance(kernel.method, Blockwise):
+            yield numbers[SCALES], None
+            if not isinstance(kernel.method.zero_point, float):
+                yield numbers[ZERO_POINTS], None
         if kernel.epilogue:
             yield numbers[1], None if kernel.method else runs * kernel.columns
         for _, formula in kernel.epilogue:
