@@ -1,5 +1,7 @@
 """`precision="bfloat16"`, against PyTorch's rounding and arithmetic in float64."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -68,3 +70,17 @@ def test_the_check_allows_rounding_and_no_more():
 
     (result,) = gw.compile(LAYER, precision="bfloat16")(X)
     assert verdict(result) and not verdict(result * 1.05)
+
+
+def test_the_check_allows_what_a_deep_model_gathers():
+    def function(x):
+        for seed in range(16):
+            x = ops.tanh(x @ ops.constant(normal(96, 96, seed=seed + 1) / 6))
+        return x, ops.arg_reduce(x, "max", 1)
+
+    x = normal(64, 96)
+    graph = trace(function, x)
+    compile = functools.partial(gw.compile, precision="bfloat16")
+    results = compile(graph)(x)
+    assert abs(results[0] - gw.interpret(graph, x)[0]).max() > 0.01
+    assert check(graph, dict(zip(graph.inputs, [x])), results, compile, "bfloat16").ok

@@ -14,6 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -105,6 +106,8 @@ def _judge(
     names = (*graph.output_names, *graph.written)
     random = _downstream(graph, lambda node: not node.is_repeatable)
     tolerance = _tolerances(graph)
+    if precision == "bfloat16":  # compiled code rounds fewer operands than the interpreter, so neither is the reference
+        precision, tolerance = "default", _bfloat16_tolerances(graph, inputs, random)
 
     def differences(expected: Sequence[Array]) -> list[Difference]:
         return [
@@ -190,6 +193,15 @@ def _tolerances(graph: Graph) -> Callable[[Value], float]:
         return NARROW_TOLERANCE if value in narrow or value.dtype in NARROW_FLOATS else TOLERANCE
 
     return tolerance
+
+
+def _bfloat16_tolerances(graph: Graph, inputs: Mapping[str, Array], random: set[Value]) -> Callable[[Value], float]:
+    """A few times the error of rounding the operands of every product."""
+    runs = [run_on_copies(graph, partial(interpret, graph, precision=p), inputs) for p in ("bfloat16", "default")]
+    pairs = [pair for v, *pair in zip(graph.body.results, *runs) if v.dtype in FLOATS and v not in random]
+    error = max((relative_error(*pair) for pair in pairs), default=NARROW_TOLERANCE)
+    allowed = min(max(_LEEWAY * error, NARROW_TOLERANCE), 10 * NARROW_TOLERANCE)
+    return lambda value: allowed if value.dtype in FLOATS else 0.0
 
 
 def _decides(node: Node) -> bool:
