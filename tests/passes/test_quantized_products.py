@@ -82,7 +82,7 @@ def test_files_hold_the_weights_narrow(kind, tmp_path, monkeypatch):
     loaded = gw.load_model(path)
     assert_close(loaded(x)[0], exact(x).astype(np.float32), 1e-4)
     assert_narrow(gw.load(path), stored, kind, [x], loaded(x))
-    monkeypatch.setattr("sys.argv", ["graphweld", "build", str(path), "-o", str(tmp_path / "m.o")])
+    monkeypatch.setattr("sys.argv", ["graphweld", "build", str(path), "--c", str(tmp_path), "--name", "m"])
     with pytest.raises(SystemExit, match="0"):
         main()
     assert max(loaded.stats.weight_bytes, (tmp_path / "m.o").stat().st_size) <= 1.15 * stored

@@ -50,7 +50,15 @@ from graphweld.ops.elementwise import (
 )
 from graphweld.ops.indexing import gather, indices_along, positions, scatter, take, take_along, wrap_index
 from graphweld.ops.layers import batch_norm, group_norm, layer_norm, linear, mean, per_channel, rms_norm, stop_gradient
-from graphweld.ops.quantization import block_matmul, compressed_weight, dequantize, quantize, round_blocks, unpack
+from graphweld.ops.quantization import (
+    block_matmul,
+    compressed_weight,
+    depalettize,
+    dequantize,
+    quantize,
+    round_blocks,
+    unpack,
+)
 from graphweld.ops.ranking import suppress, top_k
 from graphweld.ops.recurrent import Recurrent, gru, lstm, rnn, with_explicit_loops
 from graphweld.ops.reductions import arg_reduce, cumulate, pool, reduce

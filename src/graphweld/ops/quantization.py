@@ -20,6 +20,7 @@ from graphweld.ir.types import F16, F32, F64, FLOATS, I8, I16, I32, INTEGERS, U8
 from graphweld.ops import elementwise as ew
 from graphweld.ops.composite import composite
 from graphweld.ops.contractions import matmul
+from graphweld.ops.indexing import gather, positions
 from graphweld.ops.layers import per_channel
 from graphweld.ops.operands import axis_of, same_size
 from graphweld.ops.reductions import reduce
@@ -167,6 +168,20 @@ def unpack(x: Value, *, bits: int, shape: tuple[int, ...], signed: bool = False)
     return ew.cast(fields ^ sign, I8) - sign if signed else fields
 
 
+@composite(
+    Sample(ints(6, 19, low=0, high=4, dtype=U8), floats(3, 1, 4)),
+    Sample(ints(19, low=0, high=8, dtype=U8), floats(1, 8, dtype=F16)),
+)
+def depalettize(x: Value, tables: Value) -> Value:
+    """Each index's entry in a table. `tables` is [*counts, entries], for `x` cut into equal blocks along each axis."""
+    *counts, _ = tables.shape
+    if len(counts) != x.rank or any(count == 0 or extent % count != 0 for extent, count in zip(x.shape, counts)):
+        raise GraphError(f"the tables {tables.type} do not fit the indices {x.type}")
+    split = [axis for axis, count in enumerate(counts) if count != 1]
+    blocks = (ew.div(positions(x.shape, axis), x.shape[axis] // counts[axis]) for axis in split)
+    return gather(reshape(tables, (*(counts[axis] for axis in split), tables.shape[-1])), [*blocks, x])
+
+
 @composite(Sample(floats(3, 40), size=16), Sample(floats(2, 3, 32, dtype=F16), size=32))
 def round_blocks(x: Value, *, size: int) -> Value:
     """`x` with the precision of int8: each block of the last axis is rounded to 127ths of its largest magnitude."""
@@ -185,7 +200,11 @@ def block_matmul(x: Value, codes: Value, scale: Value, zero_point: Value, *, bit
     """`x` times a matrix of unsigned `codes` with a scale for each block of each column. Only lowering builds it.
 
     With `rounds`, `x` first goes through `round_blocks`, so that the sums can be made in integers.
+    A `scale` of rank 1 holds palettes end to end instead, and then `zero_point` says where each block's starts.
     """
+    if scale.rank == 1:
+        blocks = (codes.shape[0] // zero_point.shape[0], 1) if zero_point.rank else None
+        return matmul(x, gather(scale, [ew.cast(codes, I32) + aligned(zero_point, codes, blocks=blocks)]))
     size = codes.shape[0] // scale.shape[0]
     assert isinstance(size, int)
     weight = dequantize(codes, scale, zero_point, dtype=x.dtype, blocks=(size, 1))
@@ -194,5 +213,5 @@ def block_matmul(x: Value, codes: Value, scale: Value, zero_point: Value, *, bit
 
 @composite(Sample(floats(3, 19), name=None))
 def compressed_weight(x: Value, *, name: str | None) -> Value:
-    """`x`, which `dequantize` or `unpack` makes from constants, under the name that lists and replaces it."""
+    """`x`, which `dequantize`, `depalettize` or `unpack` makes from constants, under its name."""
     return x

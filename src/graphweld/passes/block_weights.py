@@ -1,4 +1,4 @@
-"""Constant weights with a scale for each block, or of fewer bits than a byte, stay packed where they are used.
+"""Constant weights with a scale for each block, a palette, or fewer bits than a byte stay packed where they are used.
 
 >>> w = lambda: ops.dequantize(ops.constant([[3] * 80] * 64, I8), weight(2, 80), dtype=F32, blocks=(32, 1))
 >>> show(lambda x: x @ w(), (2, 64))
@@ -17,12 +17,14 @@ import numpy as np
 from graphweld import ops
 from graphweld.constants import evaluate, is_large, viewed
 from graphweld.ir import Array, Node, Value
-from graphweld.ir.types import F32, I8, I16, U8
+from graphweld.ir.types import F32, I8, I16, I32, U8
+from graphweld.ops.quantization import aligned
 from graphweld.passes.rewriter import Rules
 
 RULES = Rules()
 
 _LEAST_BLOCK = 16
+_WIDEST_VECTOR = 16  # a kernel may load this many entries of a palette at once
 
 
 class _Weight(NamedTuple):
@@ -33,15 +35,22 @@ class _Weight(NamedTuple):
     zero_point: Array
     blocks: tuple[int, ...]
     bits: int
+    palettes: Array | None = None  # end to end. With these, a zero point is where its block's palette starts
 
     @classmethod
     def of(cls, value: Value) -> _Weight | None:
-        node = value.made_by(ops.dequantize)
+        node = value.made_by(ops.dequantize, ops.depalettize)
         if not node or node.inputs[0].dtype not in (I8, U8):
             return None
         codes, scale, zero_point, *_ = *map(evaluate, node.inputs), np.zeros((), U8)
         if codes is None or scale is None or zero_point is None or not is_large(codes):
             return None
+        if node.op is ops.depalettize:
+            *counts, entries = scale.shape
+            starts = np.arange(0, scale.size, entries, I32).reshape(counts)
+            blocks = tuple(extent // count for extent, count in zip(codes.shape, counts))
+            is_sound = codes.dtype == U8 and codes.max() < entries
+            return cls(codes, scale, starts, blocks, _bits(node), scale.reshape(-1)) if is_sound else None
         axis, blocks = node.attrs["axis"], node.attrs["blocks"]
 
         def shaped(x: Array) -> Array:
@@ -55,6 +64,8 @@ class _Weight(NamedTuple):
 
     def unsigned(self) -> tuple[Array, Array]:
         """The codes counted from 0, and their zero points, which are one number if they are all alike."""
+        if self.palettes is not None:
+            return self.codes, _collapsed(self.zero_point)
         shift = 2 ** (self.bits - 1) if self.codes.dtype == I8 else 0
         zeros = self.zero_point.astype(F32) + F32.type(shift)
         zeros = zeros.astype(U8) if ((zeros >= 0) & (zeros <= 255) & (zeros % 1 == 0)).all() else zeros
@@ -65,8 +76,8 @@ def _collapsed(array: Array) -> Array:
     return np.asarray(array.flat[0]) if (array == array.flat[0]).all() else array
 
 
-def _bits(dequantize: Node) -> int:
-    packed = viewed(dequantize.inputs[0]).made_by(ops.unpack)
+def _bits(node: Node) -> int:
+    packed = viewed(node.inputs[0]).made_by(ops.unpack)
     return next(bits for bits in (2, 4, 8) if bits >= (packed.attrs["bits"] if packed else 8))
 
 
@@ -81,12 +92,20 @@ def signed(codes: Array) -> Array:
     return codes if codes.dtype == I8 else (codes ^ 128).view(I8)
 
 
+@RULES.on(ops.transpose)
+def transpose_indices(node: Node) -> Value | None:
+    if not (inner := node.inputs[0].made_by(ops.depalettize)):
+        return None
+    (indices, tables), axes = inner.inputs, node.attrs["axes"]
+    return ops.depalettize(ops.transpose(indices, axes), ops.transpose(tables, [*axes, len(axes)]))
+
+
 @RULES.on(ops.gather)
 def gather_codes(node: Node) -> Value | None:
     table, index, *others = node.inputs
     if others or not (w := _Weight.of(table)):
         return None
-    if w.bits == 8 and w.blocks[-1] in (1, table.shape[-1]):
+    if w.bits == 8 and w.palettes is None and w.blocks[-1] in (1, table.shape[-1]):
         rows = ops.gather(ops.constant(signed(w.codes)), [index])
         zeros = _collapsed(w.zero_point - I16.type(128 * (w.codes.dtype == U8)))
     else:  # laid out as for `block_matmul`, so that a tied table is stored once
@@ -96,9 +115,16 @@ def gather_codes(node: Node) -> Value | None:
         fields = ops.shift_right(words, ops.constant(np.arange(0, 8, w.bits, U8)[:, None])) & 2**w.bits - 1
         rows = ops.narrow(ops.reshape(fields, (*index.shape, packed.shape[-1] * 8 // w.bits)), -1, 0, codes[0].size)
     block = index if w.blocks[0] == 1 else ops.div(index, w.blocks[0])
-    parameters = (ops.gather(ops.constant(x), [block]) if x.size > 1 else ops.constant(x) for x in (w.scale, zeros))
-    blocks = (*[1] * index.rank, *w.blocks[1:])
-    return ops.dequantize(ops.reshape(rows, node.output.shape), *parameters, dtype=table.dtype, blocks=blocks)
+    rows, blocks = ops.reshape(rows, node.output.shape), (*[1] * index.rank, *w.blocks[1:])
+
+    def gathered(x: Array) -> Value:
+        return ops.gather(ops.constant(x), [block]) if x.size > 1 else ops.constant(x)
+
+    if w.palettes is not None:
+        return ops.gather(
+            ops.constant(w.palettes), [ops.cast(rows, I32) + aligned(gathered(zeros), rows, None, blocks)]
+        )
+    return ops.dequantize(rows, gathered(w.scale), gathered(zeros), dtype=table.dtype, blocks=blocks)
 
 
 @RULES.on(ops.matmul, ops.conv)
@@ -109,10 +135,11 @@ def multiply_by_blocks(node: Node) -> Value | None:
 def by_blocks(node: Node) -> Value | None:
     """A matrix product or a 1x1 convolution as a `block_matmul`. Others may still be computed on bytes."""
     (x, weight), is_conv = node.inputs, node.op is ops.conv
-    inner = weight.made_by(ops.dequantize)
+    inner = weight.made_by(ops.dequantize, ops.depalettize)
     if not inner or "accumulator" in node.attrs or not (_is_pointwise(node) if is_conv else weight.rank == 2):
         return None
     wants_packing = _bits(inner) < 8 and not x.made_by(ops.dequantize)  # else an integer kernel is much faster
+    wants_packing |= inner.op is ops.depalettize
     if not (wants_packing or inner.attrs["blocks"]) or not (w := _Weight.of(weight)):
         return None
     size, across = w.blocks[1::-1] if is_conv else w.blocks
@@ -131,10 +158,11 @@ def by_blocks(node: Node) -> Value | None:
     codes, zeros = w.unsigned()
     codes = np.pad(matrix(codes), [*spare, (0, 0)]) if depth % size else matrix(codes)
     rounding = None if is_conv else x.made_by(ops.round_blocks)
-    rounds = bool(rounding and rounding.attrs["size"] == size and w.bits <= 4)
+    rounds = bool(rounding and rounding.attrs["size"] == size and w.bits <= 4 and w.palettes is None)
     x = ops.move_axis(x, 1, -1) if is_conv else rounding.inputs[0] if rounding and rounds else x
     x = ops.pad(ops.cast(x, F32), [(0, 0)] * (x.rank - 1) + spare)
-    constants = map(ops.constant, (codes, by_column(w.scale), by_column(zeros)))
+    scale = by_column(w.scale) if w.palettes is None else np.pad(w.palettes.astype(F32), (0, _WIDEST_VECTOR))
+    constants = map(ops.constant, (codes, scale, by_column(zeros)))
     result = ops.cast(ops.block_matmul(x, *constants, bits=w.bits, rounds=rounds), node.output.dtype)
     return ops.move_axis(result, -1, 1) if is_conv else result
 

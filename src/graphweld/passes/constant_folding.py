@@ -5,7 +5,7 @@ before: mul(x, sqrt(add(3, 1)))
 after:  mul(x, 2)
 
 Views of a weight stay NumPy views of it. `RULES` fold nothing that would widen a 16-bit or a quantised weight, or fill
-much new memory. The kernels have no use yet for quantised weights, so lowering expands them with `DECOMPRESSION`.
+much new memory. Lowering expands with `DECOMPRESSION` the quantised weights that no kernel takes as they are.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ _FREE_ELEMENTS = 1 << 18
 _GROWTH = 2
 
 _MOVES = (ops.reshape, ops.transpose, ops.slice, ops.gather, ops.concat, ops.pad)
-_DECOMPRESSING = (ops.dequantize, ops.unpack, ops.compressed_weight)
+_DECOMPRESSING = (ops.dequantize, ops.depalettize, ops.unpack, ops.compressed_weight)
 
 
 @RULES.on(ops.Elementwise)

@@ -29,12 +29,13 @@ from graphweld.passes.rewriter import Rewrites, Rules, rewrite
 RULES = Rules()
 _NARROW_RULES = Rules()  # these skip the rounding of a dequantized 16-bit float
 
+_COMPRESSED = ops.dequantize, ops.depalettize
 _VIEWS = ops.reshape, ops.transpose, ops.slice, ops.broadcast
 _DEEPEST = 2**31 // 255**2  # terms that int32 can always sum
 
 
 def apply(region: Region, *, strict: bool) -> Region:
-    if not any(node.op in (ops.dequantize, ops.block_matmul) or "accumulator" in node.attrs for node in region.walk()):
+    if not any(node.op in (*_COMPRESSED, ops.block_matmul) or "accumulator" in node.attrs for node in region.walk()):
         return region
     rules = Rules(constant_folding.RULES, block_weights.RULES, RULES, *[_NARROW_RULES] * (not strict))
     region = rewrite(region, rules)
@@ -111,7 +112,7 @@ def move_weights_inside(node: Node) -> Sequence[Value] | None:
 
 
 def _is_weight(value: Value) -> bool:
-    node = value.made_by(ops.constant, ops.dequantize, ops.unpack, ops.cast, ops.sub, *_VIEWS)
+    node = value.made_by(ops.constant, ops.unpack, ops.cast, ops.sub, *_COMPRESSED, *_VIEWS)
     return node is not None and value.type.is_static and all(map(_is_weight, node.inputs))
 
 
@@ -205,7 +206,7 @@ def fuse_requantization(node: Node) -> Value | None:
 @RULES.on(ops.linear)
 def expose_product(node: Node) -> Value | None:
     x, weight, *bias = node.inputs
-    if x.dtype != F32 or not weight.made_by(ops.dequantize):
+    if x.dtype != F32 or not weight.made_by(*_COMPRESSED):
         return None
     return sum(bias, x @ ops.swap_axes(weight))
 
@@ -213,7 +214,7 @@ def expose_product(node: Node) -> Value | None:
 @_NARROW_RULES.on(ops.linear)
 def expose_narrow_product(node: Node) -> Value | None:
     x, weight, *bias = node.inputs
-    return sum(bias, x @ ops.swap_axes(weight)) if weight.made_by(ops.dequantize) else None
+    return sum(bias, x @ ops.swap_axes(weight)) if weight.made_by(*_COMPRESSED) else None
 
 
 @RULES.on(ops.matmul, ops.conv)

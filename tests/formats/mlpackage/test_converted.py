@@ -248,9 +248,15 @@ def test_compressed_weights_are_what_coremltools_expands_them_to(load, name, mon
         ("conv", IOS18, quantise("int4", granularity="per_block", block_size=32), "blocks"),
         ("linear", IOS18, quantise("uint4", granularity="per_block", block_size=(2, 64)), "blocks"),
         ("embedding", IOS18, quantise("int4", granularity="per_block", block_size=32), ""),
+        ("linear", IOS16, palettise(4), "blocks"),
+        ("linear", IOS18, palettise(8), "blocks"),
+        ("linear", IOS18, palettise(2, **GROUPS), "blocks"),
+        ("conv", IOS18, palettise(4, granularity="per_grouped_channel", group_size=16), "blocks"),
+        ("linear", IOS18, palettise(4, granularity="per_grouped_channel", group_size=64, channel_axis=1), "blocks"),
+        ("embedding", IOS18, palettise(4, **GROUPS), ""),
     ],
 )
-@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("half", [pytest.param(False, marks=exhaustive), True])
 def test_compressed_weights_stay_narrow(load, tmp_path, layer, target, step, products, half):
     weight, x = normal(192, 512), np.int32([5, 191, 0]) if layer == "embedding" else normal(3, 512)
     build = {

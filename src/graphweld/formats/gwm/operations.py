@@ -128,6 +128,7 @@ OPERATIONS: dict[str, Signature] = {
     "dequantize": _row("x scale zero_point?", **_AFFINE),
     "unpack": _row("x", bits=Kind.COUNT, shape=Kind.INTEGERS, signed=Kind.FLAG),
     "round_blocks": _row("x", size=Kind.COUNT),
+    "depalettize": _row("x tables"),
     "compressed_weight": _row("x", name=Nullable(Kind.TEXT)),
     "lstm": _row(
         f"x h c {_WEIGHTS} peephole? projection? lengths?",

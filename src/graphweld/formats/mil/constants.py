@@ -21,7 +21,7 @@ from graphweld.interpreter import Interpreter
 from graphweld.ir import Array, Builder, Value, current
 from graphweld.ir.types import BOOL, FLOATS
 
-_AFFINE = ("constexpr_affine_dequantize", "constexpr_blockwise_shift_scale")  # the other forms are expanded
+_AFFINE = ("constexpr_affine_dequantize", "constexpr_blockwise_shift_scale")
 
 
 class Constants:
@@ -51,7 +51,8 @@ class Constants:
             node = x.made_by(ops.constant, ops.compressed_weight, ops.unpack)
             if node is None or node.attrs.get("name") in self._assembly.request.weights:
                 return None
-        if operation in _AFFINE:
+        # Sparse weights and palettes of vectors are expanded.
+        if operation in _AFFINE or (operation == "constexpr_lut_to_dense" and "vector_axis" not in arguments):
             with self._assembly:  # a weight lives in the outermost region
                 return [ops.compressed_weight(OPERATIONS.apply(operation, (), arguments), name=names[0])]
         with Builder() as builder:

@@ -121,6 +121,11 @@ def _unpack(node: Node, x: Value) -> Value | None:
     return ops.constant(evaluate(copy_node(node, [x])[0]))
 
 
+def _depalettize(node: Node, *operands: Value) -> Value | None:
+    array = evaluate(copy_node(node, operands)[0])
+    return None if array is None else ops.constant(array)
+
+
 def _compressed_weight(node: Node, x: Value) -> Value:
     """Unpacked integers keep their name. A dequantised weight is written as its parts, under theirs."""
     return x if (array := literal(x)) is None else ops.constant(array, name=node.attrs["name"])
@@ -136,6 +141,7 @@ _RULES: dict[Op, Callable[..., Value | None]] = {
     ops.gather: _gather,
     ops.scatter: _scatter,
     ops.unpack: _unpack,
+    ops.depalettize: _depalettize,
     ops.compressed_weight: _compressed_weight,
     ops.matmul: without_accumulator,
     ops.conv: without_accumulator,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -26,6 +27,7 @@ _DECODED_BYTES = 16 << 10  # of a panel at a time, which stay in the nearest cac
 _LONGEST_CHUNK = 32  # products of a code and an int8 that add up in 16 bits, two to a lane
 _ENOUGH_BLOCKS = 8  # for threads to take whole blocks of rows
 _PANELS_PER_ROUNDING = 8  # a task rounds its rows for itself, which costs about as much as one panel
+_PERMUTES = {8: "x86.avx2.permps", 16: "x86.avx512.permvar.sf.512"}  # by lanes: they index a register
 _AHEAD_BYTES = 2048
 
 
@@ -44,7 +46,8 @@ class _Generator(GemmGenerator):
         """A panel's codes, scales and zero points."""
         width, blocks = self.tiling.width, self.depth // self.method.size
         codes = self.operands[1] + panel * self.depth * self.method.bits // 8 * width
-        return [codes, *(self.operands[at] + panel * blocks * width for at in (SCALES, ZERO_POINTS))]
+        scales = self.operands[SCALES] + (0 if self.method.palette_lanes else panel * blocks * width)
+        return [codes, scales, self.operands[ZERO_POINTS] + panel * blocks * width]
 
 
 class _DecodingGenerator(_Generator):
@@ -139,6 +142,28 @@ def _affine(method: Blockwise, scales: Pointer, zero_points: Pointer, at: Dim) -
     return k.convert(scales[at], F32), zero_point
 
 
+def _decoder(
+    machine: Machine, method: Blockwise, scales: Pointer, zero_points: Pointer, at: Dim
+) -> Callable[[Reg], Reg]:
+    """What turns a vector of codes into weights, for the blocks from `at` on."""
+    lanes = machine.lanes(F32)
+    if not method.palette_lanes:
+        scale, zero_point = _affine(method, scales, zero_points, at + k.lane(lanes))
+        return lambda code: (k.convert(code, F32) - zero_point) * scale
+    is_shared = method.palette_lanes == lanes
+    if not isinstance(method.zero_point, float):
+        scales += k.as_index(zero_points[at if is_shared else at + k.lane(lanes)])
+    if not is_shared or method.bits > 4 or lanes not in _PERMUTES:
+        return lambda code: scales[k.as_index(code)]
+    parts = [scales[start + k.lane(lanes)] for start in range(0, 2**method.bits, lanes)]
+
+    def permute(code: Reg) -> Reg:
+        low, *high = (k.intrinsic(_PERMUTES[lanes], F32, lanes, part, code) for part in parts)
+        return k.select(code >= lanes, high[0], low) if high else low
+
+    return permute
+
+
 @remembered
 def _decode(machine: Machine, method: Blockwise, width: int) -> Function:
     lanes, chunk, per_word = machine.lanes(F32), _chunk(method), 32 // method.bits
@@ -148,16 +173,14 @@ def _decode(machine: Machine, method: Blockwise, width: int) -> Function:
         for at in k.loop(count, name="chunk"):
             words = codes.view(U32) + (first + at) * (chunk // per_word) * width
             for vector in k.loop(width // lanes):
-                column = vector * lanes + k.lane(lanes)
-                scale, zero_point = _affine(
-                    method, scales, zero_points, (first + at) * chunk // method.size * width + column
-                )
+                column, block = vector * lanes + k.lane(lanes), (first + at) * chunk // method.size
+                decode = _decoder(machine, method, scales, zero_points, block * width + vector * lanes)
                 for depth in range(chunk):
                     field, byte = divmod(depth % per_word, 4)
                     if depth % per_word == 0:
                         word = words[depth // per_word * width + column]
                     code = k.bitcast((word >> 8 * byte + method.bits * field) & 2**method.bits - 1, I32)
-                    out[(at * chunk + depth) * width + column] = (k.convert(code, F32) - zero_point) * scale
+                    out[(at * chunk + depth) * width + column] = decode(code)
 
     return function
 

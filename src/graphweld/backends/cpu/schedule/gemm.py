@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from graphweld.backends.cpu.machine import Machine
 from graphweld.backends.cpu.microkernels import DOT_SIDE, Microkernel, Packing, find_microkernel
@@ -107,9 +110,15 @@ class GemmScheduler:
         kind = find_microkernel(self.machine, F32, F32, "panels")
         assert kind
         tiling = choose_blockwise_tiling(self.machine, kind, space.row.extent, codes.shape[1], rounds)
-        self._others[:2] = (self.packer.panels(x, 0, tiling.width) if x.ndim else source for x in (scales, zeros))
+        for at, x in enumerate((scales, zeros)):
+            if x.ndim != 1:  # palettes stay as they are
+                self._others[at] = self.packer.panels(x, 0, tiling.width) if x.ndim else source
         zero_point = zeros.dtype if zeros.ndim else float(zeros)
-        method = Blockwise(bits, len(codes) // len(scales), scales.dtype, zero_point, rounds)
+        blocks = max((len(x) for x in (scales, zeros) if x.ndim == 2), default=1)
+        method = Blockwise(bits, len(codes) // blocks, scales.dtype, zero_point, rounds)
+        if scales.ndim == 1:
+            changes = np.nonzero(np.diff(np.atleast_2d(zeros)))[1] + 1
+            method = method._replace(palette_lanes=math.gcd(self.machine.lanes(F32), *np.unique(changes).tolist()))
         rhs = Rhs("panels", F32, 0, tiling.width)
         gemm = Gemm(F32, space.batch, space.row, codes.shape[1], (), len(codes), lhs, rhs, tiling, kind, method=method)
         self._launch(gemm, source, self.packer.codes(codes, bits, tiling.width), source)

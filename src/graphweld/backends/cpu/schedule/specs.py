@@ -64,6 +64,8 @@ class Blockwise(NamedTuple):
     scale_dtype: DType
     zero_point: DType | float  # the type of its operand, or the number that it always is
     rounds: bool  # the lhs is rounded to int8, and the sums of a block are integers
+    # If not 0, the scales are palettes, a zero point says where one starts, and this many lanes always share one.
+    palette_lanes: int = 0
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,8 @@ def lut_to_dense(indices: Value, lut: Value, shape: list[int] | None = None, vec
         entries = common.fixed(lut.type.size)
         indices = ops.unpack(indices, bits=(entries - 1).bit_length(), shape=shape)
         lut = ops.reshape(lut, [*[1] * len(shape), entries, 1])
+    if vector_axis is None:
+        return ops.depalettize(indices, ops.reshape(lut, lut.shape[:-1]))
     return _by_bands(expand, indices, lut)
 
 
