@@ -46,6 +46,7 @@ def test_uneven_chunks_to_the_second_order():
         (lambda x: ops.scatter(ops.full([1], 2, x.dtype), [ops.constant([0, 0])], x, "prod"), [0, 3], [6, 0]),
         (lambda x: ops.log_softmax(x), [1e4, -1e4], [-1, 1]),
         (lambda x: x * ops.stop_gradient(x), [2, 3], [2, 3]),
+        (lambda x: ops.round_blocks(x, size=16), [2, 3], [1, 1]),
         (lambda x: ops.cast(ops.cast(x, int), x.dtype), [2, 3], [0, 0]),
     ],
 )

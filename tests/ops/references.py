@@ -226,6 +226,23 @@ def _unpack(x, bits, shape, signed=False):
     return np.where(signed & (fields >= 2 ** (bits - 1)), fields - 2**bits, fields)
 
 
+def _depalettize(x, tables):
+    places = np.indices(x.shape)
+    return tables[(*(at * count // extent for at, count, extent in zip(places, tables.shape, x.shape)), x.long())]
+
+
+def _round_blocks(x, size):
+    steps = [block.abs().amax(-1, keepdim=True) / 127 for block in x.split(size, -1)]
+    return torch.cat([(block / step).round() * step for block, step in zip(x.split(size, -1), steps)], -1)
+
+
+def _block_matmul(x, codes, scale, zero, bits, rounds):
+    blocks = (len(codes) // len(zero), 1)
+    if scale.ndim == 1:
+        return x @ scale[codes + _per_element(zero, codes, None, blocks).long()]
+    return x @ _dequantize(codes, scale, zero, dtype=None, blocks=blocks)
+
+
 REFERENCES = {name: getattr(torch, name) for name in _SAME_NAME.split()} | {
     "arg_reduce": lambda x, kind, axis: getattr(torch, f"arg{kind}")(x.double(), axis),
     "batch_norm": lambda x, scale, bias, mean, variance: F.batch_norm(x, mean, variance, scale, bias),
@@ -264,6 +281,9 @@ REFERENCES = {name: getattr(torch, name) for name in _SAME_NAME.split()} | {
     "quantize": _quantize,
     "dequantize": _dequantize,
     "unpack": _unpack,
+    "depalettize": _depalettize,
+    "round_blocks": _round_blocks,
+    "block_matmul": _block_matmul,
     "compressed_weight": lambda x, name: x,
     "rem": torch.fmod,
     "scatter": _scatter,

@@ -18,7 +18,7 @@ MAY_BE_NARROW = (ops.constant, ops.cast, ops.bitcast, ops.reshape, ops.transpose
 
 def assert_lowered(graph):
     for node in graph.body.walk():
-        assert not isinstance(node.op, ops.Composite)
+        assert node.op is ops.block_matmul or not isinstance(node.op, ops.Composite)
         if any(value.dtype in NARROW_FLOATS for value in (*node.inputs, *node.outputs)):
             assert node.op in (*MAY_BE_NARROW, ops.gather, ops.concat, ops.pad)
 

@@ -25,6 +25,7 @@ from graphweld.ops.layers import per_channel
 from graphweld.ops.operands import axis_of, same_size
 from graphweld.ops.reductions import reduce
 from graphweld.ops.samples import Operand, Sample, floats, ints
+from graphweld.ops.slopes import differentiated_as
 from graphweld.ops.views import broadcast, concat, merge_axes, narrow, pad, relabel, reshape, unsqueeze
 
 Blocks = tuple[int, ...] | None
@@ -184,17 +185,29 @@ def depalettize(x: Value, tables: Value) -> Value:
 
 @composite(Sample(floats(3, 40), size=16), Sample(floats(2, 3, 32, dtype=F16), size=32))
 def round_blocks(x: Value, *, size: int) -> Value:
-    """`x` with the precision of int8: each block of the last axis is rounded to 127ths of its largest magnitude."""
+    """`x` with the precision of int8: each block of the last axis is rounded to 127ths of its largest magnitude.
+
+    Gradients pass straight through, since the rounding is only a way to compute faster.
+    """
     *others, length = x.shape
     count, wide = dims.ceil_div(length, size), ew.cast(x, F64 if x.dtype == F64 else F32)
     blocks = reshape(pad(wide, [*[(0, 0)] * len(others), (0, count * size - length)]), (*others, count, size))
     top = reduce(ew.abs(blocks), "max", -1, keepdims=True)
     rounded = ew.round(blocks * ew.select(top > SMALLEST_BLOCK, 127 / top, 0)) * (top / 127)
-    return ew.cast(relabel(narrow(merge_axes(rounded, x.rank - 1), x.rank - 1, 0, length), x.shape), x.dtype)
+    rounded = relabel(narrow(merge_axes(rounded, x.rank - 1), x.rank - 1, 0, length), x.shape)
+    return differentiated_as(ew.cast(rounded, x.dtype), x)
 
 
 @composite(
-    Sample(floats(7, 64), ints(64, 19, low=0, high=16, dtype=U8), _scales(2, 19), _scales(2, 19), bits=4, rounds=False)
+    Sample(floats(7, 64), ints(64, 19, low=0, high=16, dtype=U8), _scales(2, 19), _scales(2, 19), bits=4, rounds=False),
+    Sample(
+        floats(7, 64),
+        ints(64, 19, low=0, high=4, dtype=U8),
+        floats(32),
+        ints(2, 19, low=0, high=9, dtype=I32),
+        bits=2,
+        rounds=False,
+    ),
 )
 def block_matmul(x: Value, codes: Value, scale: Value, zero_point: Value, *, bits: int, rounds: bool) -> Value:
     """`x` times a matrix of unsigned `codes` with a scale for each block of each column. Only lowering builds it.
@@ -202,11 +215,10 @@ def block_matmul(x: Value, codes: Value, scale: Value, zero_point: Value, *, bit
     With `rounds`, `x` first goes through `round_blocks`, so that the sums can be made in integers.
     A `scale` of rank 1 holds palettes end to end instead, and then `zero_point` says where each block's starts.
     """
-    if scale.rank == 1:
-        blocks = (codes.shape[0] // zero_point.shape[0], 1) if zero_point.rank else None
-        return matmul(x, gather(scale, [ew.cast(codes, I32) + aligned(zero_point, codes, blocks=blocks)]))
-    size = codes.shape[0] // scale.shape[0]
+    size = codes.shape[0] // max((p.shape[0] for p in (scale, zero_point) if p.rank == 2), default=1)
     assert isinstance(size, int)
+    if scale.rank == 1:
+        return matmul(x, gather(scale, [ew.cast(codes, I32) + aligned(zero_point, codes, blocks=(size, 1))]))
     weight = dequantize(codes, scale, zero_point, dtype=x.dtype, blocks=(size, 1))
     return matmul(round_blocks(x, size=size) if rounds else x, weight)
 

@@ -47,7 +47,7 @@ class _Weight(NamedTuple):
             return None
         if node.op is ops.depalettize:
             *counts, entries = scale.shape
-            starts = np.arange(0, scale.size, entries, I32).reshape(counts)
+            starts = np.arange(0, scale.size, entries, dtype=I32).reshape(counts)
             blocks = tuple(extent // count for extent, count in zip(codes.shape, counts))
             is_sound = codes.dtype == U8 and codes.max() < entries
             return cls(codes, scale, starts, blocks, _bits(node), scale.reshape(-1)) if is_sound else None
@@ -112,7 +112,7 @@ def gather_codes(node: Node) -> Value | None:
         codes, zeros = w.unsigned()
         packed = ops.gather(ops.constant(packed_rows(codes.reshape(len(codes), -1), w.bits)), [index])
         words = ops.reshape(packed, (*index.shape, packed.shape[-1] // 4, 1, 4))
-        fields = ops.shift_right(words, ops.constant(np.arange(0, 8, w.bits, U8)[:, None])) & 2**w.bits - 1
+        fields = ops.shift_right(words, ops.constant(np.arange(0, 8, w.bits, dtype=U8)[:, None])) & 2**w.bits - 1
         rows = ops.narrow(ops.reshape(fields, (*index.shape, packed.shape[-1] * 8 // w.bits)), -1, 0, codes[0].size)
     block = index if w.blocks[0] == 1 else ops.div(index, w.blocks[0])
     rows, blocks = ops.reshape(rows, node.output.shape), (*[1] * index.rank, *w.blocks[1:])

@@ -226,7 +226,7 @@ COMPRESSIONS = {
 
 
 @pytest.mark.parametrize("name", COMPRESSIONS)
-def test_compressed_weights_are_what_coremltools_expands_them_to(load, name, monkeypatch):
+def test_compressed_weights_are_what_coremltools_expands_them_to(load, name, tmp_path, monkeypatch):
     monkeypatch.setattr("graphweld.formats.mil.operations.compression._BAND", 80)
     target, *steps = COMPRESSIONS[name]
     program = mb.program([mb.TensorSpec((15, 15))], opset_version=target)
@@ -235,7 +235,11 @@ def test_compressed_weights_are_what_coremltools_expands_them_to(load, name, mon
         model = step(model)
     (dense,) = compression.get_weights_metadata(compression.decompress_weights(model), 100).values()
     assert not np.array_equal(dense.val, normal(12, 15))
-    assert_close(gw.interpret(load(model), np.eye(15, dtype=np.float32))[0], dense.val.T)
+    graph, identity = load(model), np.eye(15, dtype=np.float32)
+    assert_close(gw.interpret(graph, identity)[0], dense.val.T)
+    for suffix in (".onnx", ".mlpackage"):
+        gw.save(graph, tmp_path / f"copy{suffix}")
+        assert_close(gw.interpret(gw.load(tmp_path / f"copy{suffix}"), identity)[0], dense.val.T)
 
 
 @pytest.mark.parametrize(
