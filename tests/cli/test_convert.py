@@ -90,3 +90,44 @@ def test_text_goes_to_standard_output():
 )
 def test_refusals(options, problem):
     assert problem in convert(options, status=2).stderr
+
+
+@pytest.fixture
+def wide():
+    Path("model.txt").write_text(MODEL.replace("8", "96"))
+    np.savez("w.npz", w=(weight := normal(96, 96) / 20))
+    return lambda x: np.exp(np.tanh(x @ weight) @ weight)
+
+
+@pytest.mark.parametrize("shape", [(4, 96), (12, 96), (3, 4, 96)])
+def test_quantize_reports_what_it_did(wide, shape):
+    np.save("samples.npy", samples := normal(*shape, dtype=np.float64))
+    report = json.loads(convert("--weights w.npz --quantize int8 --samples samples.npy -o out.onnx --json").stdout)
+    assert report["quantization"]["layers"] == 2 and report["quantization"]["kept"] == []
+    assert 0 < report["quantization"]["error"] < 0.05
+    assert f"on {samples.size // (4 * 96)} sample(s)" in report["notes"][-1]
+    assert_close(gw.interpret(gw.load("out.onnx"), x := normal(4, 96) / 2)[0], wide(x), 0.05)
+
+
+def test_a_tolerance_names_the_layers_that_stay_in_floats(wide):
+    np.savez("samples.npz", x=normal(4, 96))
+    result = convert("--weights w.npz --quantize int4 --samples samples.npz --tolerance 1e-4 -o out.onnx --json")
+    assert json.loads(result.stdout)["quantization"]["kept"] == ["mm", "again"]
+    assert "stay in floats: mm, again" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ("--quantize int8 --samples none.npy", "no samples"),
+        ("--quantize int8 --samples nan.npy", "not finite"),
+        ("--quantize int8 --tolerance 0.1", "needs samples"),
+        ("--quantize int8 --fp16", "exclude"),
+        ("--samples nan.npy", "no effect"),
+    ],
+)
+def test_quantize_writes_nothing_from_bad_input(options, problem):
+    np.save("none.npy", np.zeros((0, 4, 8)))
+    np.save("nan.npy", X * np.nan)
+    assert problem in convert(f"--weights w.npz {options} -o out.onnx", status=2).stderr
+    assert not Path("out.onnx").exists()

@@ -109,6 +109,38 @@ def test_minilm_from_the_hub(file, tolerance):
     assert_agrees(path, [np.array(sentences[name]) for name in TOKENS], tolerance=tolerance)
 
 
+CALIBRATION = ["The train leaves at noon.", "She planted tomatoes along the south wall.", "Why is the sky blue?"]
+UNSEEN = [
+    "A compiler turns source code into machine instructions.",
+    "My dog hates thunderstorms!",
+    "Quarterly revenue fell by 12% to $4.1 billion, the company said on Tuesday.",
+    "Wo ist der Bahnhof?",
+    "Preheat the oven, then whisk the eggs with sugar until pale.",
+]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "calibration", "least"),
+    [("int8", None, 0.995), ("int8", CALIBRATION, 0.995), pytest.param("int4", None, 0.96, marks=SLOW)],
+)
+def test_quantised_minilm_keeps_its_embeddings(dtype, calibration, least, tmp_path):
+    def tokens(sentences):
+        encoded = tokenizer(sentences, padding=True)
+        return tuple(np.array(encoded[name]) for name in TOKENS)
+
+    def embeddings(model):
+        pooled = (model(*unseen)[0] * unseen[1][..., None]).sum(1)
+        return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
+
+    tokenizer = pretrained(transformers.AutoTokenizer, MINILM)
+    path, written = downloaded("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"), tmp_path / "small.onnx"
+    unseen, samples = tokens(UNSEEN), calibration and [tokens([sentence]) for sentence in calibration]
+    gw.save(gw.quantize(gw.load(path), dtype, samples), written)
+    assert written.stat().st_size < 0.26 * Path(path).stat().st_size
+    for model in (peer(written), gw.compile(gw.load(written), threads=1)):
+        assert (embeddings(model) * embeddings(peer(path))).sum(1).min() >= least
+
+
 @pytest.mark.parametrize(("rate", "chunk", "context"), [(16000, 512, 64), (8000, 256, 32)])
 def test_silero_vad_over_a_minute_of_chained_state(rate, chunk, context):
     path = Path(importlib.util.find_spec("silero_vad").origin).parent / "data" / "silero_vad.onnx"

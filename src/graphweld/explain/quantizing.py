@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -19,19 +18,15 @@ from graphweld.explain.recording import refuse_if_random
 from graphweld.interpreter import Interpreter
 from graphweld.ir import Array, Graph, Node
 from graphweld.ir.arguments import match_arguments
-from graphweld.ir.types import F32, F64, I32, U32
+from graphweld.ir.types import F64, I32
 from graphweld.passes.pipeline import optimize
-from graphweld.passes.quantization import Grid, Layer, find_layers, quantized
+from graphweld.passes.quantization import Layer, find_layers, quantized
 
 if TYPE_CHECKING:
     from graphweld.backends.interface import Progress
 
 Sample = tuple[list[Array], dict[str, int]]  # the arguments, and the values of their symbols
 
-# The most noise, relative to the signal, that a fixed scale may add. Otherwise a matmul finds a scale for each row,
-# which costs little, and a convolution reads floats, which costs much.
-_MATMUL_NOISE, _CONV_NOISE = 0.012, 0.05
-_BINS = 1 << 16  # a histogram has a bin for each upper half of a float32
 _REMEDY = "Give a list of typical inputs, each a tuple or a mapping of finite arrays."
 
 
@@ -63,22 +58,16 @@ def quantize_and_report(
     given, progress = [] if samples is None else _checked(graph, samples), progress or (lambda *_: None)
     graph = optimize(graph)  # which folds batch norms, and joins the products that share an input
     found = list(find_layers(graph.body))
-    calibration = _Calibration(layer.node for layer in found if layer.node.op is not ops.gather)
-    exact = list(calibration.outputs(graph, given))
-    grids = {
-        node: grid
-        for node in calibration.counts
-        if (node.op is ops.conv or dtype == "int8") and (grid := calibration.grid(node))
-    }
+    exact = list(_Calibration(found).outputs(graph, given))
     layers: dict[str, Layer] = {}
     for layer in found:
-        if is_large(layer.weight) or layer.node in grids:
+        if is_large(layer.weight) or layer.grid:
             name = key_of(layer.node)
             layers[f"{name}#{len(layers)}" if name in layers else name] = layer
 
     def keeping(names: Collection[str]) -> Graph:
         chosen = [layer for name, layer in layers.items() if name not in names]
-        return graph.with_body(quantized(graph.body, chosen, grids, int4=dtype == "int4"))
+        return graph.with_body(quantized(graph.body, chosen, int4=dtype == "int4"))
 
     def errors(names: Collection[str]) -> Iterator[float]:
         for actual, expected in zip(_Runner().outputs(keeping(names), given), exact):
@@ -142,35 +131,15 @@ class _Runner(Interpreter):
 
 
 class _Calibration(_Runner):
-    """Keeps a histogram of each layer's input."""
+    """Shows each layer its inputs."""
 
-    def __init__(self, nodes: Iterable[Node]) -> None:
+    def __init__(self, layers: Iterable[Layer]) -> None:
         super().__init__()
-        self._nodes = set(nodes)
-        self.counts: dict[Node, Array] = defaultdict(lambda: np.zeros(_BINS, np.int64))
+        self._layers = {layer.node: layer for layer in layers if layer.node.op is not ops.gather}
 
     def run_node(self, node: Node, operands: Sequence[Array]) -> list[Array]:
-        if node in self._nodes:
-            x = operands[0].astype(F32).ravel()
-            if not np.isfinite(x).all():
+        if node in self._layers and operands[0].size:
+            if not np.isfinite(operands[0]).all():
                 raise InputError("a sample makes this layer's input not finite", where=node.origin, remedy=_REMEDY)
-            self.counts[node] += np.bincount(x.view(U32) >> 16, minlength=_BINS)
+            self._layers[node].observe(operands[0])
         return super().run_node(node, operands)
-
-    def grid(self, node: Node) -> Grid | None:
-        """The grid with the least squared error, which may clip rare extremes. None if even that is too coarse."""
-        bins = np.flatnonzero(self.counts[node])
-        values, counts = (bins.astype(U32) << 16 | 1 << 15).view(F32).astype(F64), self.counts[node][bins]
-        low, high = values.min(initial=0), values.max(initial=0)
-        if high - low < 1e-20:
-            return None
-
-        def noise(grid: Grid) -> float:
-            ends = -grid.zero_point * grid.scale, (255 - grid.zero_point) * grid.scale
-            rounding = np.minimum(values**2, grid.scale**2 / 12)
-            return float(counts @ ((values - values.clip(*ends)) ** 2 + rounding))
-
-        ranges = ((max(low, -top), min(high, top)) for top in max(-low, high) * np.linspace(1, 0.3, 36))
-        best = min((Grid((b - a) / 255, round(255 * -a / (b - a))) for a, b in ranges), key=noise)
-        limit = _CONV_NOISE if node.op is ops.conv else _MATMUL_NOISE
-        return best if noise(best) <= limit**2 * (counts @ values**2) else None

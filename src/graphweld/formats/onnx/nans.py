@@ -5,22 +5,37 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphweld import ops
+from graphweld.constants import splat_value, unbroadcast
 from graphweld.ir import Node, Value
 from graphweld.ir.copying import copy_node
 from graphweld.ir.types import FLOATS
 
 
 def may_skip_nan(node: Node) -> bool:
-    if node.attrs["kind"] not in ("max", "min") or node.inputs[0].dtype not in FLOATS:
-        return False
-    x = node.inputs[0]
-    for op in (ops.select, ops.equal, ops.reduce, ops.select):  # what `with_nan_spread` builds
-        spread = x.made_by(ops.broadcast)
-        if (source := (spread.inputs[0] if spread else x).made_by(op)) is None:
-            return True
+    return node.attrs["kind"] in ("max", "min") and node.inputs[0].dtype in FLOATS and not _steps(node.inputs[0])
+
+
+def _steps(x: Value) -> list[Node]:
+    """The nodes that `with_nan_spread` builds, from the last to the first, if such make `x`."""
+    steps = []
+    for op in (ops.select, ops.equal, ops.reduce, ops.select, ops.equal):
+        if (source := unbroadcast(x).made_by(op)) is None:
+            return []
+        steps.append(source)
         x = source.inputs[0]
-    test = x.made_by(ops.equal)
-    return test is None or test.inputs[0] is not test.inputs[1]
+    return steps if x is steps[-1].inputs[1] else []
+
+
+def without_nan_spread(x: Value, axes: tuple[int, ...]) -> Value:
+    """What `x` was before its NaNs were spread along these axes, which our own extremes do not need."""
+    if not (steps := _steps(x)):
+        return x
+    choice, is_clean, total, nans, is_number = steps
+    source = is_number.inputs[0]
+    is_sum = total.attrs["kind"] == "sum" and set(total.attrs["axes"]) == set(axes) and source.shape == x.shape
+    has_zeros = splat_value(is_clean.inputs[1]) == splat_value(nans.inputs[1]) == 0
+    is_wired = choice.inputs[1] is nans.inputs[2] is source and unbroadcast(choice.inputs[2]) is total.output
+    return source if is_sum and has_zeros and is_wired else x
 
 
 def with_nan_spread(node: Node, x: Value) -> Sequence[Value] | None:

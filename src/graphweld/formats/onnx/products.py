@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphweld import ops
-from graphweld.constants import evaluate, unbroadcast, viewed
+from graphweld.constants import evaluate, literal, unbroadcast, viewed
 from graphweld.formats.onnx.elementwise import SINGLE
 from graphweld.formats.onnx.emission import row
 from graphweld.ir import Array, Node, Op, Region, TensorType, Value, current
 from graphweld.ir.copying import copy_node, rebuild
-from graphweld.ir.types import I8, I16, I32, U8
+from graphweld.ir.types import F32, I8, I16, I32, U8
 
 if TYPE_CHECKING:
     from graphweld.formats.onnx.writer import Writer
@@ -44,15 +44,43 @@ def _write(out: Writer, node: Node, *operands: Value) -> None:
 
 
 def with_quantized_products(region: Region) -> Region:
+    uses = region.use_counts()
+
     def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         if node.attrs.get("accumulator") == I32 and (product := _of_bytes(node, *inputs)):
             return [product]
         if node.op in (ops.linear, ops.matmul) and (product := _of_blocks(node, *inputs)):
             return [product]
+        if node.op is ops.add and uses[node.inputs[0]] == 1 and (product := _with_bias(*inputs)):
+            return [product]
         return copy_node(node, inputs, **{key: with_quantized_products(inner) for key, inner in node.regions.items()})
 
     has_some = any(node.op is ops.dequantize or "accumulator" in node.attrs for node in region.walk())
     return rebuild(region, visit).pruned() if has_some else region
+
+
+def _window(conv: Node) -> dict[str, Any] | None:
+    pads = tuple(pair[side] for side in (0, 1) for pair in conv.attrs["pads"])
+    window = {"group": conv.attrs["groups"], "pads": pads} | {key: conv.attrs[key] for key in ("strides", "dilations")}
+    return window if all(isinstance(amount, int) for amount in pads) else None
+
+
+def _with_bias(y: Value, bias: Value) -> Value | None:
+    """ONNX Runtime keeps a convolution of bytes in integers only if the bias is its own operand."""
+    conv, bias = y.made_by(ops.conv), unbroadcast(bias)
+    if not conv or y.dtype != F32 or bias.shape != (y.shape[1], *[1] * (y.rank - 2)) or not (window := _window(conv)):
+        return None
+    x, weight = (operand.made_by(ops.dequantize) for operand in conv.inputs)
+    codes, biases = weight and literal(weight.inputs[0]), literal(bias)
+    if (
+        not x
+        or codes is None
+        or biases is None
+        or codes.min(initial=0) < -_UNSATURATED
+        or codes.max(initial=0) > _UNSATURATED
+    ):
+        return None
+    return _operator("Conv", conv, [*conv.inputs, ops.constant(biases.ravel())], **window)
 
 
 def _uncentered(x: Value) -> list[Value]:
@@ -66,9 +94,8 @@ def _uncentered(x: Value) -> list[Value]:
 
 def _of_bytes(node: Node, x: Value, weight: Value) -> Value | None:
     is_conv, (x, *zero_point) = node.op is ops.conv, _uncentered(x)
-    pads = [pair[side] for side in (0, 1) for pair in node.attrs.get("pads", ())]
-    weights = evaluate(weight)
-    if x.dtype not in (I8, U8) or weights is None or not weights.size or not all(isinstance(n, int) for n in pads):
+    weights, window = evaluate(weight), _window(node) if is_conv else {}
+    if x.dtype not in (I8, U8) or weights is None or not weights.size or window is None:
         return None
     # One zero point if it will do, since ConvInteger takes no more.
     low = weights.min(None if is_conv or weights.ndim > 2 or np.ptp(weights.astype(I32)) < 256 else 0).astype(I32)
@@ -83,10 +110,7 @@ def _of_bytes(node: Node, x: Value, weight: Value) -> Value | None:
     parts = [x, zero_point[0] if zero_point else ops.scalar(0, x.dtype)]
     x, zero = (ops.cast(ops.cast(part, I32) + 128, U8) for part in parts) if x.dtype == I8 else parts
     operands = [x, stored if is_stored else ops.constant(codes), zero, ops.constant(np.asarray(offset))]
-    if not is_conv:
-        return _operator("MatMulInteger", node, operands)
-    window = {key: node.attrs[key] for key in ("strides", "dilations")}
-    return _operator("ConvInteger", node, operands, group=node.attrs["groups"], pads=tuple(pads), **window)
+    return _operator("ConvInteger" if is_conv else "MatMulInteger", node, operands, **window)
 
 
 def _of_blocks(node: Node, x: Value, weight: Value, *bias: Value) -> Value | None:

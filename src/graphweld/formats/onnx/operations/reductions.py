@@ -9,6 +9,7 @@ import numpy as np
 from graphweld import ops
 from graphweld.formats import common
 from graphweld.formats.common import elementary
+from graphweld.formats.onnx.nans import without_nan_spread
 from graphweld.formats.onnx.operations.table import rule_each
 from graphweld.ir import Value
 from graphweld.ir.types import F64, FLOATS
@@ -31,9 +32,9 @@ _REDUCTIONS: dict[str, Callable[[Value, Axes], Value]] = {
     "ReduceL2": lambda x, axes: common.root(_sum(_real(x) * _real(x), axes)),
     "ReduceLogSum": lambda x, axes: ops.log(_sum(_real(x), axes)),
     "ReduceLogSumExp": lambda x, axes: elementary.log_sum_exp(_real(x), axes, True),
-    "ReduceMax": lambda x, axes: ops.reduce(x, "max", axes, True),
+    "ReduceMax": lambda x, axes: ops.reduce(without_nan_spread(x, axes), "max", axes, True),
     "ReduceMean": lambda x, axes: ops.mean(x, axes=axes, keepdims=True),
-    "ReduceMin": lambda x, axes: ops.reduce(x, "min", axes, True),
+    "ReduceMin": lambda x, axes: ops.reduce(without_nan_spread(x, axes), "min", axes, True),
     "ReduceProd": lambda x, axes: ops.reduce(x, "prod", axes, True),
     "ReduceSum": _sum,
     "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
