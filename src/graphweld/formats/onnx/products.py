@@ -71,14 +71,9 @@ def _with_bias(y: Value, bias: Value) -> Value | None:
     if not conv or y.dtype != F32 or bias.shape != (y.shape[1], *[1] * (y.rank - 2)) or not (window := _window(conv)):
         return None
     x, weight = (operand.made_by(ops.dequantize) for operand in conv.inputs)
-    codes, biases = weight and literal(weight.inputs[0]), literal(bias)
-    if (
-        not x
-        or codes is None
-        or biases is None
-        or codes.min(initial=0) < -_UNSATURATED
-        or codes.max(initial=0) > _UNSATURATED
-    ):
+    if not (x and weight) or (codes := literal(weight.inputs[0])) is None or (biases := literal(bias)) is None:
+        return None
+    if codes.min(initial=0) < -_UNSATURATED or codes.max(initial=0) > _UNSATURATED:
         return None
     return _operator("Conv", conv, [*conv.inputs, ops.constant(biases.ravel())], **window)
 
