@@ -137,10 +137,15 @@ def gelu(x: Value, mode: str = "EXACT") -> Value:
 
 
 rule("elu")(activations.elu)
-rule("leaky_relu")(activations.leaky_relu)
 rule("linear_activation")(activations.affine)
 rule("scaled_tanh")(activations.scaled_tanh)
 rule("sigmoid_hard")(activations.hard_sigmoid)
+
+
+@rule("leaky_relu")
+def leaky_relu(x: Value, alpha: float = 0.01) -> Value:
+    """`alpha` is read as a number, since it may be float32 where `x` is float16."""
+    return activations.leaky_relu(x, alpha)
 
 
 @rule("prelu")
