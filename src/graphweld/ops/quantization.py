@@ -215,7 +215,7 @@ def block_matmul(x: Value, codes: Value, scale: Value, zero_point: Value, *, bit
     With `rounds`, `x` first goes through `round_blocks`, so that the sums can be made in integers.
     A `scale` of rank 1 holds palettes end to end instead, and then `zero_point` says where each block's starts.
     """
-    size = codes.shape[0] // max((p.shape[0] for p in (scale, zero_point) if p.rank == 2), default=1)
+    size = codes.shape[0] // next((p.shape[0] for p in (scale, zero_point) if p.rank == 2), 1)
     assert isinstance(size, int)
     if scale.rank == 1:
         return matmul(x, gather(scale, [ew.cast(codes, I32) + aligned(zero_point, codes, blocks=(size, 1))]))
