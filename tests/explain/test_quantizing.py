@@ -105,8 +105,9 @@ def test_a_tolerance_keeps_only_the_layer_that_hurts():
     assert_close(gw.interpret(graph, x)[0], x @ first @ fragile @ B, 0.05)
 
 
-def test_weights_that_are_not_finite_stay_in_floats():
-    table = np.where(TABLE > 2, -np.inf, TABLE)
+@pytest.mark.parametrize("masked", [-1e4, -np.inf, np.nan])
+def test_a_table_with_a_mask_stays_in_floats(masked):
+    table = np.where(TABLE > 2, masked, TABLE)
     graph = gw.quantize(trace(lambda ids: ops.take(ops.constant(table), ids, 0), ids := np.arange(100)))
     np.testing.assert_array_equal(gw.interpret(graph, ids)[0], table)
 

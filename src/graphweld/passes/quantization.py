@@ -17,6 +17,7 @@ from graphweld.ir.types import F32, F64, FLOATS, I8, I32, U8
 _BLOCK = 32
 _PAIRED = 64  # AVX2 adds two products of a byte and a weight in 16 bits, which larger weights would overflow
 _DEEPEST = 2**31 // (255 * _PAIRED)  # terms that int32 can always sum
+_MASK = 9_000  # a weight this large stands for infinity, and would round its neighbours to zero
 _LEAST = 1e-30  # a scale whose reciprocal is safely finite
 # The most noise, relative to the signal, that a fixed scale may add. Otherwise a matmul finds a scale for each row,
 # which costs little, and a convolution reads floats, which costs much.
@@ -86,7 +87,7 @@ class Layer:
 
 
 def find_layers(region: Region, captured: Mapping[Value, Value] = {}) -> Iterator[Layer]:
-    """Those whose weight is a finite constant. Small convolutions count, since floats would break a run of bytes."""
+    """Those whose weight is a moderate constant. Small convolutions count, since floats would break a run of bytes."""
     for node in region.nodes:
         for inner in node.regions.values():
             changing = (node.op is not ops.scan) + node.attrs.get("carried", 0) + node.attrs.get("scanned", 0)
@@ -98,7 +99,7 @@ def find_layers(region: Region, captured: Mapping[Value, Value] = {}) -> Iterato
             continue
         if node.op is ops.gather and (len(node.inputs) > 2 or weight.shape[-1] < _NARROWEST_TABLE):
             continue
-        if (node.op is ops.conv or (weight.ndim == 2 and is_large(weight))) and np.isfinite(weight.astype(F32)).all():
+        if (node.op is ops.conv or (weight.ndim == 2 and is_large(weight))) and np.abs(weight).max() < _MASK:
             yield Layer(node, weight)
 
 
