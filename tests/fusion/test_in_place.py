@@ -81,7 +81,7 @@ def bytes_moved(graph, length):
     program = scheduled(graph)
 
     def total(steps):
-        launches = sum(program.cost(step, {"n": length})[1] for step in steps if isinstance(step, Launch))
+        launches = sum(program.cost(step, {"n": length})[-1] for step in steps if isinstance(step, Launch))
         return launches + sum(length * total(step.body) for step in steps if isinstance(step, Loop))
 
     return total(program.plan.steps)

@@ -161,6 +161,20 @@ def move_integers(node: Node) -> Value | None:
     return ops.dequantize(copy_node(node, [x.codes, *node.inputs[1:]])[0], *parameters, dtype=node.output.dtype)
 
 
+@RULES.on(ops.pad)
+def pad_integers(node: Node) -> Value | None:
+    """The zero point stands for 0."""
+    x, fill = _Dequantized.of(node.inputs[0]), evaluate(node.inputs[1])
+    if x is None or not x.varies_only_along() or fill is None or fill != 0:
+        return None
+    scale, *zero_point = (ops.reshape(p, ()) for p in (x.scale, *filter(None, [x.zero_point])))
+    if any(p.dtype != x.codes.dtype for p in zero_point):
+        return None
+    return ops.dequantize(
+        ops.pad(x.codes, node.attrs["pads"], *zero_point), scale, *zero_point, dtype=node.output.dtype
+    )
+
+
 def _is_order_kept(pool: Node, x: _Dequantized) -> bool:
     """Whether the largest byte is the largest value. A window of nothing but padding has neither."""
     scale, sides = literal(x.scale), zip(pool.attrs["pads"], pool.attrs["sizes"], pool.attrs["dilations"])
