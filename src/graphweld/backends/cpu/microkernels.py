@@ -209,12 +209,21 @@ def outer_products(tile: Tile) -> Function:
     return _define(f"tile_{tile.rows}x{tile.vectors * lanes}", tile, body)
 
 
+def _narrow_tile(machine: Machine, kind: Microkernel, rows: int, columns: int, width: int | None) -> TileShape:
+    """With the sums in memory, a tile can be as large as is useful."""
+    lanes, m = machine.lanes(I32), -(-rows // -(-rows // MOST_ROWS))
+    m = next((m for m in (MOST_ROWS, MOST_ROWS - 1) if rows % m == 0), m)
+    v = width // lanes if width else min(-(-columns // lanes), _MOST_VECTORS)
+    cycles = m * v * kind.multiplies / machine.fma_ports + _LOOP_CYCLES
+    return TileShape(m, v * lanes, _BLOCK_BYTES // (v * machine.vector_bytes), cycles)
+
+
 @functools.lru_cache(maxsize=256)
 def narrow_outer_products(tile: Tile) -> Function:
     """The same for bytes, in runs of steps that add up in 16 bits. A run's weights fill the registers, so the sums
     wait in memory."""
     steps, lanes = tile.kind.narrow_steps, tile.machine.lanes(I32)
-    vectors = range(0, tile.vectors * lanes, lanes)
+    vectors, together = range(0, tile.vectors * lanes, lanes), tile.machine.registers // 2 // steps
 
     def body(call: _Call) -> None:
         sums = call.sums + k.lane(lanes)
@@ -228,12 +237,13 @@ def narrow_outer_products(tile: Tile) -> Function:
                 for step, line in itertools.product(range(steps), range(tile.prefetches)):
                     k.prefetch(call.ahead + (first + step) * call.ahead_step + line * CACHE_LINE, 2)
                 start = call.rhs + first * 4 * tile.width + k.lane(4 * lanes)
-                columns = [[start[4 * (step * tile.width + at)] for step in range(steps)] for at in vectors]
-                for row, word in enumerate(words):
-                    groups = [k.bitcast(k.splat(word[run * steps + step], lanes), U8) for step in range(steps)]
-                    for at, weights in zip(vectors, columns):
-                        total = functools.reduce(operator.add, map(dots.byte_pairs, groups, weights))
-                        sums[row * tile.width + at] += dots.widened_pairs(total)
+                for some in (vectors[at : at + together] for at in range(0, tile.vectors, together)):
+                    columns = [[start[4 * (step * tile.width + at)] for step in range(steps)] for at in some]
+                    for row, word in enumerate(words):
+                        groups = [k.bitcast(k.splat(word[run * steps + step], lanes), U8) for step in range(steps)]
+                        for at, weights in zip(some, columns):
+                            total = functools.reduce(operator.add, map(dots.byte_pairs, groups, weights))
+                            sums[row * tile.width + at] += dots.widened_pairs(total)
 
     return _define(f"tile_{tile.rows}x{tile.vectors * lanes}", tile, body)
 
@@ -286,6 +296,7 @@ def _integers(lhs: DType, dot: Callable[[Reg, Reg, Reg], Reg], *features: str, *
 
 _PMADDUBSW = _integers(U8, dots.pmaddubsw, "avx2", multiplies=2, temporaries=1, narrow_steps=1, most_outliers=0.001)
 _OUTER_PRODUCTS = _outer_product_tile, outer_products
+_NARROW = _PMADDUBSW._replace(choose_tile=_narrow_tile, generate=narrow_outer_products)
 _FLOAT_PAIRS = (F32, F32), (F32, F16), (F32, BF16), (F32, I8), (F64, F64)  # a narrow rhs is widened as it is loaded
 
 # The first row that fits is used.
@@ -294,8 +305,8 @@ MICROKERNELS = (
     *(Microkernel(a, b, a, ("columns",), _dot_product_tile, dot_products) for a, b in _FLOAT_PAIRS),
     _integers(U8, dots.vpdpbusd, "avx512vnni"),
     _integers(U8, dots.vpdpbusd, "avxvnni"),
-    _PMADDUBSW._replace(narrow_steps=4, multiplies=1.25, most_outliers=0.002, generate=narrow_outer_products),
-    _PMADDUBSW._replace(narrow_steps=2, multiplies=1.5, most_outliers=0.004, generate=narrow_outer_products),
+    _NARROW._replace(narrow_steps=4, multiplies=1.25, most_outliers=0.002),
+    _NARROW._replace(narrow_steps=2, multiplies=1.5, most_outliers=0.004),
     _PMADDUBSW,
     _integers(I16, dots.pmaddwd, "avx2", temporaries=1),
     _integers(U8, dots.usdot, "i8mm"),
