@@ -294,20 +294,25 @@ def _integers(lhs: DType, dot: Callable[[Reg, Reg, Reg], Reg], *features: str, *
     )
 
 
-_PMADDUBSW = _integers(U8, dots.pmaddubsw, "avx2", multiplies=2, temporaries=1, narrow_steps=1, most_outliers=0.001)
+def _narrow(steps: int, most_outliers: float) -> Microkernel:
+    row = _integers(
+        U8, dots.pmaddubsw, "avx2", multiplies=1 + 1 / steps, narrow_steps=steps, most_outliers=most_outliers
+    )
+    return row._replace(choose_tile=_narrow_tile, generate=narrow_outer_products)
+
+
 _OUTER_PRODUCTS = _outer_product_tile, outer_products
-_NARROW = _PMADDUBSW._replace(choose_tile=_narrow_tile, generate=narrow_outer_products)
 _FLOAT_PAIRS = (F32, F32), (F32, F16), (F32, BF16), (F32, I8), (F64, F64)  # a narrow rhs is widened as it is loaded
 
 # The first row that fits is used.
 MICROKERNELS = (
-    *(Microkernel(a, b, a, ("panels", "rows"), _outer_product_tile, outer_products) for a, b in _FLOAT_PAIRS),
+    *(Microkernel(a, b, a, ("panels", "rows"), *_OUTER_PRODUCTS) for a, b in _FLOAT_PAIRS),
     *(Microkernel(a, b, a, ("columns",), _dot_product_tile, dot_products) for a, b in _FLOAT_PAIRS),
     _integers(U8, dots.vpdpbusd, "avx512vnni"),
     _integers(U8, dots.vpdpbusd, "avxvnni"),
-    _NARROW._replace(narrow_steps=4, multiplies=1.25, most_outliers=0.002),
-    _NARROW._replace(narrow_steps=2, multiplies=1.5, most_outliers=0.004),
-    _PMADDUBSW,
+    _narrow(steps=4, most_outliers=0.001),
+    _narrow(steps=2, most_outliers=0.004),
+    _narrow(steps=1, most_outliers=0.005),
     _integers(I16, dots.pmaddwd, "avx2", temporaries=1),
     _integers(U8, dots.usdot, "i8mm"),
     _integers(I8, dots.sdot, "dotprod"),
