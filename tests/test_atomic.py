@@ -73,6 +73,7 @@ def hook(event, _):
             raise OSError(28, "full")
         os.kill(os.getpid(), getattr(signal, how))
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 for folder in root.iterdir():
     if not os.fork():
         try:

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 import graphweld as gw
 from graphweld import ops
@@ -28,7 +29,6 @@ DUMP = """fn (%x: Tensor[(64, 64), float32], %w: Tensor[(64, 64), float32]) {
 def browser():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Chromium is not on PATH")
-    from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
@@ -114,5 +114,5 @@ def test_five_thousand_nodes_collapse_and_can_be_searched(visit, tmp_path):
     assert "layer2220 = dense" in tab.inner_text(".box.chosen")
     tab.press("#search", "Shift+Enter")
     assert tab.inner_text("#matches") == "1 of 11"
-    assert 0 < tab.locator(".box.chosen").bounding_box()["y"] < tab.viewport_size["height"]
+    expect(tab.locator(".box.chosen")).to_be_in_viewport()  # it waits for the boxes to be drawn again
     assert tab.locator(".box").count() < 50
