@@ -1,6 +1,5 @@
 """Every dot instruction: in its real target's code, by its meaning on any machine, and run where that is possible."""
 
-import dataclasses
 import re
 
 import numpy as np
@@ -9,12 +8,12 @@ import torch
 
 import graphweld as gw
 from graphweld import ops
-from graphweld.backends.cpu import backend, dots, microkernels
-from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.targets import find_target
 from graphweld.compiler.pipeline import show
+from graphweld.ir import TensorType, dims
 from graphweld.ir.types import BF16, F32, I8, I16, I32, U8
 from tests.c_programs import emulated, outputs_in_c
+from tests.disguises import disguise
 from tests.graphs import assert_close, normal, trace
 
 INSTRUCTIONS = {
@@ -22,9 +21,10 @@ INSTRUCTIONS = {
     "x86-64-v3+vnni": r"\{vex\}\s+vpdpbusd",
     "x86-64-v4": "vpmaddwd.*zmm",
     "x86-64-v4+vnni": "vpdpbusd.*zmm",
+    "x86-64-v4+vnni+amx": "tdpbusd|vpdpbusd.*zmm",
     "aarch64": "smlal",
     "aarch64+dotprod": r"\bsdot",
-    "aarch64+dotprod+i8mm": "usdot|sudot",
+    "aarch64+dotprod+i8mm": "usmmla|usdot|sudot",
 }
 
 
@@ -65,26 +65,15 @@ def blocks():
 def cases():
     products = matmul(U8, 10, 301, 40), matmul(I8, 1, 1030, 33), matmul(U8, 3, 64, 17, 131), matmul(I16, 3, 65, 20)
     narrow = (matmul(U8, 3, 64, 16, bits=bits) for bits in (5, 6, 7))  # for the rows that sum in 16 bits
-    return *products, *narrow, conv(U8, 3, 7), conv(I8, 16, -3), blocks()
+    # For the matrix instructions: whole tiles, part of one, and depths that only some sizes of step divide.
+    tiles = matmul(U8, 64, 128, 64), matmul(I8, 51, 72, 75, -5), matmul(U8, 7, 2048, 9), matmul(U8, 230, 40, 33)
+    return *products, *narrow, *tiles, conv(U8, 72, 0), conv(U8, 3, 7), conv(I8, 16, -3), blocks()
 
 
 def inner_loops(text, instruction):
     blocks = re.findall(r"^(\.LBB\w+):$((?:\n\t.*)+)", text, re.M)
     loops = [body.split(f"{label}\n")[0] for label, body in blocks if f"{label}\n" in f"{body}\n"]
     return [body for body in loops if re.search(instruction, body)]
-
-
-def disguise(name, monkeypatch):
-    """Has this processor follow another's schedule, with plain arithmetic for each dot instruction."""
-    host, machine = find_target(None), find_target(name).machine
-    rows = [row for row in microkernels.MICROKERNELS if row.features <= machine.features]
-    plain = [row._replace(dot=dots.plain, features=frozenset()) if row.features else row for row in rows]
-    monkeypatch.setattr(microkernels, "MICROKERNELS", plain)
-    monkeypatch.setattr(dots, "byte_pairs", lambda a, b: dots.plain(k.literal(0, I16, a.lanes // 2), a, b))
-    monkeypatch.setattr(dots, "_word_pairs", lambda a, b: dots.plain(k.literal(0, I32, a.lanes // 2), a, b))
-    machine = dataclasses.replace(machine, name=f"plain {name}", features=host.machine.features)
-    monkeypatch.setattr(backend, "find_target", lambda _: dataclasses.replace(host, machine=machine))
-    monkeypatch.setenv("GRAPHWELD_CACHE", "off")
 
 
 @pytest.mark.parametrize("target", INSTRUCTIONS)
@@ -114,22 +103,51 @@ def test_the_inner_loop_has_the_instruction_and_stays_in_registers(target, instr
     assert loops and not [body for body in loops if re.search(r"\(%rsp|\[sp\b", body)]
 
 
+@pytest.mark.parametrize(
+    ("target", "rows", "depth", "instruction"),
+    [
+        ("x86-64-v4+vnni+amx", 96, 512, "tdpbusd"),
+        ("x86-64-v4+vnni+amx", 1, 512, "vpdpbusd"),
+        ("x86-64-v4+vnni+amx", 96, 4 * 37, "vpdpbusd"),
+        ("aarch64+i8mm", 96, 512, "usmmla"),
+        ("aarch64+i8mm", 1, 512, "usdot"),
+        ("aarch64+i8mm", 96, 4 * 37, "usdot"),
+    ],
+)
+def test_matrix_instructions_take_the_products_that_fill_them(target, rows, depth, instruction):
+    text = show(matmul(U8, rows, depth, 384)[0], "asm", target=target).replace("sudot", "usdot")
+    assert set(re.findall(r"\b(tdpbusd|vpdpbusd|usmmla|usdot)", text)) == {instruction}
+
+
+@pytest.mark.parametrize("target", ["x86-64-v4+vnni+amx", "aarch64+dotprod+i8mm"])
+def test_matrix_instructions_take_any_number_of_rows(target, monkeypatch):
+    disguise(target, monkeypatch)
+    weights = extreme(I8, 96, 40)
+    graph = trace(lambda x: ops.matmul(x, ops.constant(weights), I32), TensorType((dims.symbol("n"), 96), U8))
+    model = gw.compile(graph)
+    for rows in (0, 1, 15, 16, 17, 32, 47, 193, 400):
+        x = extreme(U8, rows, 96)
+        np.testing.assert_array_equal(model(x)[0], x.astype(np.int64) @ weights)
+
+
 @pytest.mark.parametrize("target", [name for name in INSTRUCTIONS if "+" in name])
 def test_blockwise_weights_use_the_instruction(target):
     assert re.search(INSTRUCTIONS[target], show(blocks()[0], "asm", target=target))
 
 
-BFLOAT16 = {"x86-64-v4+bf16": "vdpbf16ps", "aarch64+bf16": "bfdot"}
+BFLOAT16 = {"x86-64-v4+bf16": "vdpbf16ps", "x86-64-v4+amx": "tdpbf16ps", "aarch64+bf16": "bfmmla"}
 
 
 def bfloat16_cases():
+    """The inputs are whole bfloat16s, since a target may or may not round them."""
+
     def rounded(array):
         return torch.tensor(array).bfloat16().double()
 
-    for rows, depth in ((13, 302), (1, 1030)):
-        x, w = normal(rows, depth), normal(depth, 70, seed=1)
+    for rows, depth in ((13, 302), (1, 1030), (45, 256)):
+        x, w = rounded(normal(rows, depth)).float().numpy(), normal(depth, 70, seed=1)
         yield trace(lambda x, w=w: x @ ops.constant(w), x), [x], rounded(x) @ rounded(w)
-    x, w = normal(2, 18, 7, 6), normal(35, 18, 3, 3, seed=1)
+    x, w = rounded(normal(2, 18, 7, 6)).float().numpy(), normal(35, 18, 3, 3, seed=1)
     graph = trace(lambda x: ops.conv(x, ops.constant(w), pads=[(1, 1)] * 2), x)
     yield graph, [x], torch.conv2d(rounded(x), rounded(w), padding=1)
 
@@ -142,7 +160,7 @@ def test_bfloat16_pairs_are_summed_in_float32(target, monkeypatch):
         assert_close(gw.compile(graph, precision="bfloat16", target=target)(*arrays)[0], expected.float().numpy())
 
 
-def test_bfdot_under_emulation(tmp_path):
+def test_neons_bfloat16_under_emulation(tmp_path):
     products = list(bfloat16_cases())
     results = outputs_in_c(emulated("aarch64+bf16"), tmp_path, [case[:2] for case in products], precision="bfloat16")
     for (result,), (*_, expected) in zip(results, products, strict=True):

@@ -17,6 +17,7 @@ from tests.graphs import normal, trace
 V3, V4 = (targets.TARGETS[f"x86-64-{version}"].machine.features for version in ("v3", "v4"))
 FLOATS = trace(lambda x: x @ ops.constant(normal(8, 8)), normal(8, 8))
 BYTES = trace(lambda x: ops.matmul(x, ops.constant(np.tri(8, dtype=I8) * -128), I32), np.ones((8, 8), U8))
+TILES = trace(lambda x: ops.matmul(x, ops.constant(np.tri(64, dtype=I8) * -128), I32), np.ones((8, 64), U8))
 
 
 @pytest.mark.parametrize(
@@ -26,6 +27,7 @@ BYTES = trace(lambda x: ops.matmul(x, ops.constant(np.tri(8, dtype=I8) * -128), 
         ("x86_64", V3 | {"avxvnni"}, "x86-64-v3+vnni"),
         ("x86_64", V4 | {"avxvnni", "avx512vnni", "avx512bf16"}, "x86-64-v4+vnni"),
         ("x86_64", V4 | {"avx512vnni", "avx512bf16", "sse4a"}, "x86-64-v4+vnni+bf16"),
+        ("x86_64", V4 | {"avx512vnni", "avx512bf16"} | targets.AMX.features, "x86-64-v4+vnni+amx"),
         ("aarch64", {"dotprod"}, "aarch64+dotprod"),
         ("aarch64", {"bf16", "i8mm", "dotprod"}, "aarch64+dotprod+i8mm+bf16"),
     ],
@@ -49,11 +51,13 @@ def test_extensions_have_their_own_cache_entries(tmp_path, monkeypatch):
     assert len({cache.entry_for(graph, "default", find_backend(name)) for name in names}) == 3
 
 
-@pytest.mark.parametrize(("graph", "needed"), [(FLOATS, "x86-64-v4"), (BYTES, "x86-64-v4+vnni")])
+@pytest.mark.parametrize(
+    ("graph", "needed"), [(FLOATS, "x86-64-v4"), (BYTES, "x86-64-v4+vnni"), (TILES, "x86-64-v4+amx")]
+)
 def test_a_saved_model_demands_only_what_it_uses(graph, needed, tmp_path):
-    driver.build(graph, "default", find_backend("x86-64-v4+vnni+bf16")).save(tmp_path / "m.gwm", state={})
+    driver.build(graph, "default", find_backend("x86-64-v4+vnni+bf16+amx")).save(tmp_path / "m.gwm", state={})
     assert Archive.read(np.fromfile(tmp_path / "m.gwm", U8)).native["build"]["target"] == needed
-    (x,) = (np.ones((8, 8), type.dtype) for type in graph.inputs.values())
+    (x,) = (np.ones(type.shape, type.dtype) for type in graph.inputs.values())
     np.testing.assert_allclose(gw.load_model(tmp_path / "m.gwm")(x)[0], gw.interpret(graph, x)[0], atol=1e-5)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import operator
 import time
 from collections.abc import Callable
@@ -11,12 +12,13 @@ from collections.abc import Callable
 import numpy as np
 
 from graphweld import system
-from graphweld.backends.cpu import dots, pool
 from graphweld.backends.cpu import loops as k
+from graphweld.backends.cpu import pool
 from graphweld.backends.cpu.kernels.frame import KERNEL_PARAMETERS, Word
 from graphweld.backends.cpu.llvm.machine_code import Library, object_code
 from graphweld.backends.cpu.machine import Machine
-from graphweld.backends.cpu.microkernels import MICROKERNELS, Microkernel
+from graphweld.backends.cpu.microkernels import Microkernel, amx, dots
+from graphweld.backends.cpu.microkernels.table import MICROKERNELS
 from graphweld.backends.cpu.targets import find_target
 from graphweld.backends.interface import Peak
 from graphweld.ir import Dim
@@ -35,7 +37,7 @@ def measure(threads: int | None = None) -> Peak:
     threads, target = thread_count(threads), find_target(None)
     machine = target.machine
     row = next(row for row in MICROKERNELS if row.accumulator == I32 and row.features <= machine.features)
-    functions = [_multiply_add(machine), _dot(machine, row), _sum_share(machine)]
+    functions = [_multiply_add(machine), _tile_dot(row) if row.is_amx else _dot(machine, row), _sum_share(machine)]
     library = Library(object_code(functions, target), ["multiply_add", "dot", "sum_share"])
     frame = np.zeros(Word.SIZES, I64)
     pool.attach(frame, threads)
@@ -57,7 +59,8 @@ def measure(threads: int | None = None) -> Peak:
         """`products` are those of one lane in one step."""
         return 2 * threads * _STEPS * products * machine.lanes(F32) / best_time(kernel, _STEPS) / 1e9
 
-    floats, integers = _chains(machine), _chains(machine, row) * (row.narrow_steps or 1) * row.depth_group
+    steps = 4 * amx.SIDE**2 if row.is_amx else _chains(machine, row) * (row.narrow_steps or 1)
+    floats, integers = _chains(machine), steps * row.depth_group
     rounds = (
         Peak(
             computing("multiply_add", floats), reading(_CACHE_BYTES), reading(_MEMORY_BYTES), computing("dot", integers)
@@ -117,6 +120,17 @@ def _dot(machine: Machine, row: Microkernel) -> k.Function:
                 else:
                     total.value = row.dot(total.value, x, weights[0])
         _keep(totals)
+
+    return dot
+
+
+def _tile_dot(row: Microkernel) -> k.Function:
+    @k.function("dot", *KERNEL_PARAMETERS)
+    def dot(operands: k.Pointer, task: Dim, scratch: k.Pointer, frame: k.Pointer) -> None:
+        with amx.configured(amx.SIDE):
+            for _ in k.loop(_unpack(operands)[1]):
+                for place in itertools.product(range(2), repeat=2):
+                    amx.multiply(row, *place)
 
     return dot
 

@@ -22,22 +22,24 @@ class Extension(NamedTuple):
     """Dot instructions that only some processors of a family have."""
 
     name: str  # after a + in a target's name
-    feature: str  # LLVM's name
+    features: frozenset[str]  # LLVM's names
     intrinsics: str  # how the names of its intrinsics begin
 
 
+AMX = Extension("amx", frozenset({"amx-tile", "amx-int8", "amx-bf16"}), "x86.tile")
+_VECTOR_BF16 = Extension("bf16", frozenset({"avx512bf16"}), "x86.avx512bf16")
 _EXTENSIONS = {
-    "x86-64-v4": (
-        Extension("vnni", "avx512vnni", "x86.avx512.vpdp"),
-        Extension("bf16", "avx512bf16", "x86.avx512bf16"),
-    ),
-    "x86-64-v3": (Extension("vnni", "avxvnni", "x86.avx512.vpdp"),),
+    "x86-64-v4": (Extension("vnni", frozenset({"avx512vnni"}), "x86.avx512.vpdp"), _VECTOR_BF16, AMX),
+    "x86-64-v3": (Extension("vnni", frozenset({"avxvnni"}), "x86.avx512.vpdp"),),
     "generic": (
-        Extension("dotprod", "dotprod", "aarch64.neon.sdot"),
-        Extension("i8mm", "i8mm", "aarch64.neon.usdot"),
-        Extension("bf16", "bf16", "aarch64.neon.bfdot"),
+        Extension("dotprod", frozenset({"dotprod"}), "aarch64.neon.sdot"),
+        Extension("i8mm", frozenset({"i8mm"}), "aarch64.neon.us"),
+        Extension("bf16", frozenset({"bf16"}), "aarch64.neon.bf"),
     ),
 }
+
+# Linux lets a process use AMX only after this system call: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
+AMX_REQUEST = 158, 0x1023, 18
 
 # How Linux tells of an AArch64 feature: the key for `getauxval`, which is AT_HWCAP or AT_HWCAP2, and the bit.
 HWCAPS = {"dotprod": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
@@ -55,10 +57,11 @@ class Target:
 
     @property
     def extensions(self) -> list[Extension]:
-        return [extension for extension in _EXTENSIONS.get(self.cpu, ()) if extension.feature in self.machine.features]
+        return [x for x in _EXTENSIONS.get(self.cpu, ()) if x.features <= self.machine.features]
 
     def with_only(self, extensions: Iterable[Extension]) -> Target:
-        features = self.machine.features - {x.feature for x in self.extensions} | {x.feature for x in extensions}
+        basic = self.machine.features.difference(*(x.features for x in self.extensions))
+        features = basic.union(*(x.features for x in extensions))
         return replace(self, machine=replace(self.machine, features=features))
 
     def narrowed(self, intrinsics: Iterable[str]) -> Target:
@@ -107,9 +110,8 @@ def find_target(name: str | None) -> Target:
 
 
 def _helps_here(extension: Extension) -> bool:
-    is_present = extension.feature in _host_features()
     # Intel's vdpbf16ps is slower than its float32 arithmetic. Only AMD's processors have SSE4a.
-    return is_present and (extension.feature != "avx512bf16" or "sse4a" in _host_features())
+    return extension.features <= _host_features() and (extension != _VECTOR_BF16 or "sse4a" in _host_features())
 
 
 def _host_architecture() -> str:
@@ -120,7 +122,12 @@ def _host_architecture() -> str:
 @functools.cache
 def _host_features() -> frozenset[str]:
     if _host_architecture() == "x86_64":
-        return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+        features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+        return features if AMX.features <= features and _may_use_amx() else features - AMX.features
     if sys.platform != "linux":
         return frozenset()
     return frozenset(name for name, (key, bit) in HWCAPS.items() if ctypes.CDLL(None).getauxval(key) >> bit & 1)
+
+
+def _may_use_amx() -> bool:
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, AMX_REQUEST)) == 0

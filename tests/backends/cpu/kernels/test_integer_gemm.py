@@ -5,7 +5,7 @@ import pytest
 
 import graphweld as gw
 from graphweld import ops
-from graphweld.backends.cpu.outliers import split_outliers
+from graphweld.backends.cpu.microkernels.outliers import split_outliers
 from graphweld.compiler.pipeline import show
 from graphweld.ir import TensorType, symbol
 from graphweld.ops.quantization import centered

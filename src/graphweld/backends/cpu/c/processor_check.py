@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.host import c_call, c_int
-from graphweld.backends.cpu.targets import HWCAPS, Target
+from graphweld.backends.cpu.targets import AMX, AMX_REQUEST, HWCAPS, Target
 from graphweld.ir.types import I32, I64, U32
 
 # LLVM has no intrinsic for these, and llvmlite parses assembly only for the machine that it runs on.
@@ -15,7 +15,7 @@ X86_ROUTINES = {
     "x86.xcr0": bytes.fromhex("31c9 0f01d0 c3"),
 }
 
-_EAX, _EBX, _ECX = range(3)
+_EAX, _EBX, _ECX, _EDX = range(4)
 _EXTENDED = 0x80000000  # leaf 0 and this one tell the last leaf of their range
 
 # The leaf, register and bit of each feature.
@@ -42,6 +42,9 @@ _FEATURES = {
     "avx512vnni": (7, _ECX, 11),
     "avxvnni": (7, _EAX, 4),
     "avx512bf16": (7, _EAX, 5),
+    "amx-bf16": (7, _EDX, 22),
+    "amx-tile": (7, _EDX, 24),
+    "amx-int8": (7, _EDX, 25),
 }
 _IN_SUBLEAF_1 = ("avxvnni", "avx512bf16")  # a processor that lacks this subleaf gives zeros
 _IMPLIED = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "osxsave", "avx")
@@ -54,7 +57,7 @@ def define_is_supported(target: Target) -> k.Function:
         if target.architecture == "x86_64":
             _check_x86(target)
         else:  # every AArch64 processor that runs Linux has NEON
-            for key, bit in (HWCAPS[extension.feature] for extension in target.extensions):
+            for key, bit in (HWCAPS[feature] for feature in sorted(target.machine.features)):
                 _require(k.not_equal(c_call("getauxval", k.literal(key, I64), returns=I64) & 1 << bit, 0))
         return 1
 
@@ -83,3 +86,5 @@ def _check_x86(target: Target) -> None:
         _require(k.equal(cpuid(leaf, subleaf, register) & mask, mask))
     state = _AVX512_STATE if "avx512f" in target.machine.features else _AVX_STATE
     _require(k.equal(c_call("x86.xcr0", returns=I32) & state, state))  # last, since it needs OSXSAVE
+    if AMX in target.extensions:
+        _require(k.equal(c_call("syscall", *AMX_REQUEST, returns=I64), 0))

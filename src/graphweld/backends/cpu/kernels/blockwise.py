@@ -9,14 +9,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphweld.backends.cpu import dots
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.kernels.gemm import GemmGenerator
 from graphweld.backends.cpu.kernels.routine import remembered
-from graphweld.backends.cpu.kernels.tasks import TASK_NANOSECONDS
 from graphweld.backends.cpu.loops import INDEX, Function, Pointer, Reg
 from graphweld.backends.cpu.machine import Machine
-from graphweld.backends.cpu.microkernels import find_microkernel
+from graphweld.backends.cpu.microkernels import Problem, dots, find_microkernel
 from graphweld.backends.cpu.schedule.specs import SCALES, ZERO_POINTS, Blockwise, Gemm
 from graphweld.ir import Dim, DType, dims
 from graphweld.ir.types import F32, I8, I32, U8, U16, U32
@@ -25,8 +23,6 @@ from graphweld.system import CACHE_LINE
 
 _DECODED_BYTES = 16 << 10  # of a panel at a time, which stay in the nearest cache
 _LONGEST_CHUNK = 32  # products of a code and an int8 that add up in 16 bits, two to a lane
-_ENOUGH_BLOCKS = 8  # for threads to take whole blocks of rows
-_PANELS_PER_ROUNDING = 8  # a task rounds its rows for itself, which costs about as much as one panel
 _PERMUTES = {8: "x86.avx2.permps", 16: "x86.avx512.permvar.sf.512"}  # by lanes: they index a register
 _AHEAD_BYTES = 2048
 
@@ -85,6 +81,8 @@ class _DecodingGenerator(_Generator):
 class _IntegerGenerator(_Generator):
     """Rounds a block of rows to int8, and multiplies those by the codes."""
 
+    least_panels = 8  # rounding the rows costs about as much as one
+
     @property
     def row_bytes(self) -> int:
         return self.depth // _chunk(self.method) * _record_bytes(self.method)
@@ -92,21 +90,9 @@ class _IntegerGenerator(_Generator):
     def areas(self) -> dict[str, tuple[DType, int]]:
         return super().areas() | {"rounded": (U8, self.most_rows * self.row_bytes)}
 
-    def fewest_items(self) -> Dim:
-        return self.panels if isinstance(self.blocks, int) and self.blocks >= _ENOUGH_BLOCKS else 1
-
-    def nanoseconds(self) -> float:
-        return min(
-            super().nanoseconds(), math.inf if self.fewest_items() != 1 else TASK_NANOSECONDS / _PANELS_PER_ROUNDING
-        )
-
     @property
     def finished_rows(self) -> int:
         return self.most_rows
-
-    @property
-    def may_go_by_panels(self) -> bool:
-        return False
 
     def prepare(self, batch: Dim, block: Dim) -> None:
         super().prepare(batch, block)
@@ -219,7 +205,9 @@ def _round_row(machine: Machine, method: Blockwise) -> Function:
 def _integer_tile(machine: Machine, method: Blockwise, width: int, depth: int) -> Function:
     """Unpacks one vector's codes for a chunk into registers, and takes every row past them."""
     lanes, chunk, record, fields = machine.lanes(F32), _chunk(method), _record_bytes(method), 8 // method.bits
-    kinds = (find_microkernel(machine, dtype, I8, "panels", np.zeros((4, 1), I8)) for dtype in (U8, I8))
+    kinds = (
+        find_microkernel(machine, dtype, I8, "panels", Problem(weights=np.zeros((4, 1), I8))) for dtype in (U8, I8)
+    )
     dot = next((kind.dot for kind in kinds if kind), dots.plain)
 
     def unpacked(codes: Pointer, step: int) -> Reg:

@@ -15,11 +15,11 @@ from collections.abc import Callable, Iterator, Sequence
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.kernels.evaluation import Evaluator
 from graphweld.backends.cpu.kernels.routine import Routine, remembered
-from graphweld.backends.cpu.kernels.tasks import Split, rows_of, share, split
+from graphweld.backends.cpu.kernels.tasks import TASK_NANOSECONDS, Split, rows_of, share, split
 from graphweld.backends.cpu.loops import ADDRESS, Pointer
 from graphweld.backends.cpu.machine import Machine
 from graphweld.backends.cpu.microkernels import Tile
-from graphweld.backends.cpu.outliers import add_outliers
+from graphweld.backends.cpu.microkernels.outliers import add_outliers
 from graphweld.backends.cpu.schedule.nests import epilogue_lanes
 from graphweld.backends.cpu.schedule.specs import OUTLIERS, ZEROS, Gemm
 from graphweld.fusion.formula import Formula
@@ -29,12 +29,13 @@ from graphweld.ir.types import BOOL, F32, F64, U8
 from graphweld.system import CACHE_LINE, aligned
 
 _SEVERAL_PANELS = 3  # of which most are whole
+_ENOUGH_BLOCKS = 8  # for threads to take whole blocks of rows
 _EPILOGUE_STEPS = 8  # what an epilogue costs, as steps of depth
 _MOST_FLOAT32_BLOCKS = 32  # adding up more blocks in float32 could drift by over 1e-6
 _CACHED_BYTES = 256 << 10  # an rhs no larger than this is not worth prefetching
 
 
-def _cases(count: Dim, possible: Sequence[int]) -> Iterator[int]:
+def cases(count: Dim, possible: Sequence[int]) -> Iterator[int]:
     """Emits the loop's body for each value that `count` may have, and runs the one that it has."""
     for value in possible:
         if len(possible) == 1:
@@ -44,7 +45,7 @@ def _cases(count: Dim, possible: Sequence[int]) -> Iterator[int]:
                 yield value
 
 
-def _piece_sizes(total: Dim, size: int) -> list[int]:
+def piece_sizes(total: Dim, size: int) -> list[int]:
     if not isinstance(total, int):
         return [size] if total % size == 0 else list(range(size, 0, -1))
     return [size] * (total >= size) + [total % size] * bool(total % size)
@@ -66,6 +67,8 @@ def _accumulate(machine: Machine) -> k.Function:
 
 
 class GemmGenerator:
+    least_panels = 1  # that a task should take, to repay the cost of preparing a block's rows
+
     def __init__(self, machine: Machine, spec: Gemm) -> None:
         self.machine, self.spec, self.tiling = machine, spec, spec.tiling
         self.lanes = machine.lanes(spec.dtype)
@@ -95,16 +98,21 @@ class GemmGenerator:
         """For one block of rows and one panel."""
         spec, tiling = self.spec, self.tiling
         steps = self.taps * typical(spec.depth) / (self.lanes if spec.rhs.form == "columns" else 1) + _EPILOGUE_STEPS
-        return -(-tiling.blocks.typical_rows // tiling.rows) * steps * tiling.nanoseconds
+        time = -(-tiling.blocks.typical_rows // tiling.rows) * steps * tiling.nanoseconds
+        if self.least_panels == 1 or self.fewest_items() != 1:
+            return time
+        half = typical(spec.batch.extent * self.blocks * self.panels) // 2  # so that there are still two tasks
+        return min(time, TASK_NANOSECONDS / max(min(self.least_panels, half), 1))
 
     def fewest_items(self) -> Dim:
         """How many panels of one block must stay in one task."""
-        return 1
+        has_many_blocks = isinstance(self.blocks, int) and self.blocks >= _ENOUGH_BLOCKS
+        return self.panels if self.least_panels > 1 and has_many_blocks else 1
 
     @property
     def may_go_by_panels(self) -> bool:
         """Each thread takes a run of items. It should read a part of the larger operand, and all of the smaller."""
-        return self.summed_taps * typical(self.spec.columns) > typical(self.spec.row.extent)
+        return self.least_panels == 1 and self.summed_taps * typical(self.spec.columns) > typical(self.spec.row.extent)
 
     def routine(self, *, by_blocks: bool = False) -> Routine:
         """With `by_blocks`, each task is one block of rows of one batch."""
@@ -213,7 +221,7 @@ class GemmGenerator:
         spec, width, table = self.spec, self.tiling.width, self.operands[OUTLIERS]
         start, stop = (k.as_index(table[panel + at]) for at in range(2))
         with k.when(k.holds(stop - start - 1)):
-            for count in _cases(rows, _piece_sizes(spec.row.extent, self.tiling.rows)):
+            for count in cases(rows, piece_sizes(spec.row.extent, self.tiling.rows)):
                 lhs, sums = (self.scratch["table"] + top, self.most_rows), self.scratch["sums"] + top * width
                 k.call(add_outliers(count, width, 4 * spec.depth), *lhs, table + start, (stop - start) // 3, sums)
 
@@ -246,7 +254,7 @@ class GemmGenerator:
             lhs = table + top, self.most_rows, *span, spec.lhs.step
             target = sums + top * tiling.width, resumes
             before(top, count)
-            for microkernel in self._microkernels(count, columns, -(-pace // CACHE_LINE)):
+            for microkernel in self.microkernels(count, columns, pace):
                 k.call(microkernel, *lhs, source, rhs.stride, columns, *target, ahead, pace, padding)
             yield top, count
 
@@ -277,11 +285,12 @@ class GemmGenerator:
         for start, formula in self.spec.epilogue:
             self._epilogue(formula, start, (batch, top, panel * self.tiling.width - start), rows, sums)
 
-    def _microkernels(self, rows: Dim, columns: Dim, prefetches: int) -> Iterator[k.Function]:
+    def microkernels(self, rows: Dim, columns: Dim, pace: int) -> Iterator[k.Function]:
+        """Yields each one that a tile may need, under its condition. It prefetches `pace` bytes at each step."""
         spec, tiling, rhs = self.spec, self.tiling, self.spec.rhs
         assert spec.microkernel
         generate = spec.microkernel.generate
-        for count in _cases(rows, _piece_sizes(spec.row.extent, tiling.rows)):
+        for count in cases(rows, piece_sizes(spec.row.extent, tiling.rows)):
             tile = Tile(self.machine, spec.microkernel, count, tiling.width)
             if rhs.form == "columns":
                 yield generate(tile)
@@ -290,11 +299,11 @@ class GemmGenerator:
             tile = tile._replace(
                 lhs_step=1 if spec.lhs.step == 1 else None,
                 rhs_stride=typical(rhs.stride) if is_packed else None,
-                prefetches=prefetches,
+                prefetches=-(-pace // CACHE_LINE),
                 splits=tiling.splits,
             )
             if isinstance(spec.columns, int):
-                for width in _cases(columns, _piece_sizes(spec.columns, tiling.width)):
+                for width in cases(columns, piece_sizes(spec.columns, tiling.width)):
                     is_masked = not is_packed and width % self.lanes != 0
                     yield generate(tile._replace(vectors=-(-width // self.lanes), is_masked=is_masked))
             else:

@@ -7,6 +7,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.backends.cpu import loops as k
+from graphweld.backends.cpu.kernels.amx import AmxGenerator
 from graphweld.backends.cpu.kernels.blockwise import blockwise_generator
 from graphweld.backends.cpu.kernels.cumulate import cumulate
 from graphweld.backends.cpu.kernels.depthwise import DepthwiseGenerator
@@ -65,7 +66,8 @@ class KernelTable:
             return nest(self.machine, spec)
         if isinstance(spec, TileFusion):
             return self._tile_fusion(spec, dtypes)
-        return _GENERATORS[type(spec.method)](self.machine, spec).routine(by_blocks=is_stage)
+        generator = AmxGenerator if spec.microkernel and spec.microkernel.is_amx else _GENERATORS[type(spec.method)]
+        return generator(self.machine, spec).routine(by_blocks=is_stage)
 
     def _tile_fusion(self, spec: TileFusion, dtypes: Sequence[DType]) -> Routine:
         """Each stage is an ordinary kernel. It is handed pointers that make its own block fall on the scratch area."""

@@ -37,7 +37,7 @@ def emit_module(exported: Sequence[Function], target: Target) -> str:
         for data, name in module.tables.items()
     ]
     head = f'target triple = "{target.triple}"'
-    features = ",".join(f"+{extension.feature}" for extension in target.extensions)
+    features = ",".join(f"+{feature}" for extension in target.extensions for feature in sorted(extension.features))
     attributes = f'attributes #0 = {{ {_ATTRIBUTES} "target-cpu"="{target.cpu}" "target-features"="{features}" }}'
     return "\n".join([head, *tables, *bodies, *module.declarations, attributes, ""])
 

@@ -96,6 +96,8 @@ def intrinsics(*roots: Function) -> Iterator[str]:
                 blocks += [statement.body] if isinstance(statement, Loop) else [statement.then, statement.otherwise]
             elif statement.opcode == "intrinsic":
                 yield statement.detail
+            elif isinstance(statement.detail, External) and statement.detail.name.startswith("llvm."):
+                yield statement.detail.name.removeprefix("llvm.")
 
 
 def reachable(*roots: Function) -> Iterator[Function]:

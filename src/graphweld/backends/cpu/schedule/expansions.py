@@ -10,10 +10,10 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.backends.cpu.machine import Machine
-from graphweld.backends.cpu.microkernels import find_microkernel
+from graphweld.backends.cpu.microkernels import Problem, find_microkernel
 from graphweld.constants import splat_value, unbroadcast, viewed_literal
 from graphweld.fusion.contractions import conv_matrices
-from graphweld.fusion.indices import typical
+from graphweld.fusion.indices import ample, typical
 from graphweld.fusion.kinds import is_contraction, is_depthwise
 from graphweld.ir import Array, DType, Node, Value, current, dims
 from graphweld.ir.copying import copy_node
@@ -46,11 +46,14 @@ def _product(machine: Machine, node: Node, x: Value, weight: Value) -> Sequence[
 
 def _gains_by_bfloat16(machine: Machine, node: Node) -> bool:
     """Whether a dot instruction saves more on the products of an element of the lhs than it costs to round that."""
-    kind, shape = find_microkernel(machine, BF16, BF16, "panels"), node.inputs[1].shape
-    depth, columns = (shape[1], dims.product([shape[0], *shape[2:]])) if node.op is ops.conv else shape[-2:]
-    if not (kind and is_contraction(node)) or node.attrs.get("groups", 1) > 1 or depth % kind.depth_group != 0:
+    if not is_contraction(node) or node.attrs.get("groups", 1) > 1:
         return False
-    return typical(columns) * (1 - kind.multiplies / kind.depth_group) >= _ROUNDING_INSTRUCTIONS
+    shape = node.inputs[1].shape
+    columns, depth, *window = map(typical, shape if node.op is ops.conv else shape[:-3:-1])
+    problem = Problem(ample(node.output.type.size // columns), math.prod(window), depth)
+    if not (kind := find_microkernel(machine, BF16, BF16, "panels", problem)) or not problem.fills(kind):
+        return False
+    return columns * problem.taps * (1 - kind.multiplies / kind.depth_group) >= _ROUNDING_INSTRUCTIONS
 
 
 def _uncentered(x: Value) -> tuple[Value, Value | None]:
@@ -103,7 +106,8 @@ def _on_bytes(machine: Machine, node: Node, x: Value, weights: Array) -> Value |
         return None
     filled = np.pad(weights, [(0, spare * (at == axis)) for at in range(weights.ndim)]) if spare else weights
     matrices = conv_matrices(filled, groups) if is_conv else filled
-    rows = (find_microkernel(machine, dtype, I8, "panels", matrices) for dtype in (U8, I8))
+    problem = Problem(depth=matrices.shape[-2], weights=matrices)
+    rows = (find_microkernel(machine, dtype, I8, "panels", problem) for dtype in (U8, I8))
     if bytes.dtype.itemsize == 1 and is_constant_along_depth and (kind := next(filter(None, rows), None)):
         x, zero_point = _as_type(bytes, zero_point, kind.lhs)
     elif x.dtype.itemsize == 1 or x.dtype == I16:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphweld.backends.cpu.machine import Machine
-from graphweld.backends.cpu.microkernels import DOT_SIDE, Microkernel, Packing, find_microkernel
+from graphweld.backends.cpu.microkernels import DOT_SIDE, Microkernel, Packing, Problem, find_microkernel
 from graphweld.backends.cpu.schedule.packing import Packer
 from graphweld.backends.cpu.schedule.specs import Blockwise, Depthwise, Gemm, Lhs, Rhs
 from graphweld.backends.cpu.schedule.tiles import (
@@ -160,8 +160,10 @@ class GemmScheduler:
         return address, Lhs(view.dtype, offset, guards, step)
 
     def _microkernel(self, rhs: DType, packing: Packing) -> Microkernel:
-        matrices = None if self.weights is None else self.space.matrices(self.weights)
-        kind = find_microkernel(self.machine, self.kernel.lhs.dtype, rhs, packing, matrices)
+        space, taps = self.space, dims.product(tap.extent for tap in self.space.taps)
+        matrices = None if self.weights is None else space.matrices(self.weights)
+        problem = Problem(ample(space.row.extent), typical(taps), typical(space.depth.extent), matrices)
+        kind = find_microkernel(self.machine, self.kernel.lhs.dtype, rhs, packing, problem)
         assert kind, "the expansions leave only what some microkernel takes"
         return kind
 
@@ -173,7 +175,8 @@ class GemmScheduler:
             return *found, kind, choose_tiling(self.machine, kind, *sizes)
         kind = self._microkernel(self.kernel.dtype if weights is None else weights.dtype, "panels")
         width = None if weights is None else self.packer.width(space.matrices(weights))
-        tiling = choose_tiling(self.machine, kind, *sizes, width)
+        depth = typical(dims.product(axis.extent for axis in (*space.taps, space.depth)))
+        tiling = choose_tiling(self.machine, kind, *sizes, width, depth * lhs.dtype.itemsize * kind.is_amx)
         return *self._packed(tiling.width, kind), kind, tiling
 
     def _in_place(self, lhs: Lhs) -> tuple[Address, Rhs] | None:

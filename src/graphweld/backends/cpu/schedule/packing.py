@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphweld.backends.cpu.outliers import split_outliers
+from graphweld.backends.cpu.microkernels.outliers import split_outliers
 from graphweld.backends.cpu.schedule.winograd import transform_filters
 from graphweld.fusion.buffers import Address, Buffer, identity
 from graphweld.fusion.formula import Formula, Operand, Term

@@ -62,13 +62,19 @@ class Tiling:
 
 
 def choose_tiling(
-    machine: Machine, microkernel: Microkernel, batches: Dim, rows: Dim, columns: Dim, width: int | None = None
+    machine: Machine,
+    microkernel: Microkernel,
+    batches: Dim,
+    rows: Dim,
+    columns: Dim,
+    width: int | None = None,
+    row_bytes: int = 0,
 ) -> Tiling:
+    """`row_bytes` is the size of each row's copy, if the kernel makes one."""
     tile = microkernel.choose_tile(machine, microkernel, ample(rows), ample(columns), width)
     others = typical(batches * dims.ceil_div(columns, tile.width))
-    blocks = Blocks.of(
-        rows, tile.rows, machine.l2_bytes // _L2_BYTES_PER_ROW, -(-_LEAST_BLOCKS // others), _LEAST_TILES
-    )
+    most = machine.l2_bytes // max(_L2_BYTES_PER_ROW, row_bytes)
+    blocks = Blocks.of(rows, tile.rows, most, -(-_LEAST_BLOCKS // others), _LEAST_TILES)
     return Tiling(tile.rows, tile.width, blocks, tile.block_depth, tile.cycles * _NANOSECONDS_PER_CYCLE, tile.splits)
 
 

@@ -56,7 +56,12 @@ def usdot(total: Reg, unsigned: Reg, signed: Reg) -> Reg:
     return k.intrinsic("aarch64.neon.usdot.v4i32.v16i8", I32, 4, total, unsigned, signed)
 
 
-# The loop IR holds bfloat16s as integers. LLVM takes those in the older forms of these two.
+def usmmla(total: Reg, unsigned: Reg, signed: Reg) -> Reg:
+    """Each half of one operand by each half of the other."""
+    return k.intrinsic("aarch64.neon.usmmla.v4i32.v16i8", I32, 4, total, unsigned, signed)
+
+
+# The loop IR holds bfloat16s as integers. LLVM takes those in the older forms of these.
 
 
 def vdpbf16ps(total: Reg, a: Reg, b: Reg) -> Reg:
@@ -65,3 +70,7 @@ def vdpbf16ps(total: Reg, a: Reg, b: Reg) -> Reg:
 
 def bfdot(total: Reg, a: Reg, b: Reg) -> Reg:
     return k.intrinsic("aarch64.neon.bfdot.v4f32.v16i8", F32, 4, total, k.bitcast(a, I8), k.bitcast(b, I8))
+
+
+def bfmmla(total: Reg, a: Reg, b: Reg) -> Reg:
+    return k.intrinsic("aarch64.neon.bfmmla.v4f32.v16i8", F32, 4, total, k.bitcast(a, I8), k.bitcast(b, I8))
