@@ -62,10 +62,11 @@ def resnet50(batch: int) -> Example:
 
 
 def minilm(batch: int, length: int) -> Example:
-    model = hf.BertModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    mask = (torch.arange(length) < length - 3).long().repeat(batch, 1)  # padded, so that the mask matters
-    tokens = torch.randint(1000, model.config.vocab_size, (batch, length)) * mask
-    return _example(model, input_ids=tokens, attention_mask=mask, token_type_ids=torch.zeros_like(mask))
+    return _on_tokens(hf.BertModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"), batch, length)
+
+
+def bert_base(length: int) -> Example:
+    return _on_tokens(hf.BertModel.from_pretrained("google-bert/bert-base-uncased"), 1, length)
 
 
 def distilgpt2(past: int) -> Example:
@@ -113,6 +114,12 @@ def whisper_encoder() -> Example:
 
 def _example(model: nn.Module, **inputs: Tensor) -> Example:
     return FirstOutput(model, tuple(inputs)), inputs
+
+
+def _on_tokens(model: nn.Module, batch: int, length: int) -> Example:
+    mask = (torch.arange(length) < length - 3).long().repeat(batch, 1)  # padded, so that the mask matters
+    tokens = torch.randint(1000, model.config.vocab_size, (batch, length)) * mask
+    return _example(model, input_ids=tokens, attention_mask=mask, token_type_ids=torch.zeros_like(mask))
 
 
 def _on_images(model: nn.Module, batch: int = 1) -> Example:

@@ -56,6 +56,7 @@ MODELS = {
         Model("convnext_tiny", "convnext_tiny"),
         Model("vit_base", "vit_base", transformer=("vit", 12, 768)),
         Model("whisper_encoder", "whisper_encoder", transformer=("bart", 6, 384)),
+        Model("bert_base", "bert_base", (128,), transformer=("bert", 12, 768)),
         Model("minilm_77", "minilm", (1, 77), transformer=_MINILM),
         Model("minilm_batch8", "minilm", (8, 128), transformer=_MINILM),
         Model("resnet50_batch8", "resnet50", (8,)),

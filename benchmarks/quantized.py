@@ -46,6 +46,8 @@ QUANTIZED = {
         Quantized("resnet50", "qdq"),
         Quantized("mobilenet_v2", "qdq"),
         Quantized("vit_base", "int8"),
+        Quantized("bert_base", "int8"),
+        Quantized("bert_base", "int4"),
         Quantized("minilm", "bf16"),
         Quantized("resnet50", "bf16"),
     )

@@ -131,8 +131,8 @@ def test_the_default_keeps_to_a_quota(monkeypatch):
 
 def growth_over(cycles):
     def churn(first, count):
-        for n in range(first, first + count):  # each has shapes and weights of its own
-            weight = normal(64 + n % 5, 1024 + n)
+        for n in range(first, first + count):  # each has shapes and weights of its own, and the same microkernels
+            weight = normal(64 + n % 5, 1024 + 64 * n)
             gw.compile(layer(weight, 2), threads=2)(normal(2, len(weight)))
         return holdings()
 

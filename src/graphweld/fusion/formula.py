@@ -24,7 +24,7 @@ class Term(NamedTuple):
     load         element `offset` of `operand`, which is not touched unless the guards hold
     pick         its argument, which fails with `operand` unless it is below `offset`; defines the symbol `detail`
     nonzero      its argument, which fails with `operand` if it is 0
-    saturate     its first argument clamped between two literals, or 0 if it is NaN
+    saturate     its first argument clamped between two literals, or a third if it is NaN
     convert      a float that fits, truncated to an integer
     after        its first argument, once the others have been checked
     reduction    its argument combined over more loops, where the guards hold; `detail` is a `Reduction`

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from graphweld import ops
 from graphweld.fusion.buffers import Buffer, Layout, Placement, dense_strides, identity
 from graphweld.fusion.faults import Fault
-from graphweld.fusion.formula import Reduction, Term
+from graphweld.fusion.formula import Reduction
 from graphweld.fusion.indices import Axis, Guards, inside, open_guards, reshaped, window_guards
-from graphweld.ir import Array, Dim, DType, Node, Shape, Value, dims
-from graphweld.ir.types import BOOL, F32, I64, INTEGERS, U64, extremes
+from graphweld.fusion.terms import Terms
+from graphweld.ir import Array, Dim, Node, Shape, Value, dims
+from graphweld.ir.types import BOOL, F32, I64, INTEGERS, U64
 from graphweld.ops.elementwise import DIVISION_PROBLEM, DIVISION_REMEDY
 from graphweld.ops.indexing import INDEX_PROBLEM, INDEX_REMEDY
 from graphweld.ops.windows import Window
@@ -37,25 +37,17 @@ class Environment:
         return Placement(buffer, 0, dense_strides(array.shape))
 
 
-class Tracer:
+class Tracer(Terms):
     """Collects the terms of one loop nest, each once.
 
     `is_local(value, index, guards)` says whether this kernel computes a materialized value, and so cannot load it.
     """
 
     def __init__(self, env: Environment, is_local: Callable[[Value, Shape, Guards], bool] = lambda *_: False) -> None:
+        super().__init__()
         self.env, self.is_local = env, is_local
-        self.terms: list[Term] = []
         self.contraction: Value | None = None
-        self._numbers: dict[Term, int] = {}
         self._traced: dict[tuple[Value, Shape, Guards], int] = {}
-
-    def add(self, op: str, dtype: DType, *args: int, **fields: Any) -> int:
-        term = Term(op, dtype, args, **fields)
-        if term not in self._numbers:
-            self._numbers[term] = len(self.terms)
-            self.terms.append(term)
-        return self._numbers[term]
 
     def read(self, value: Value, index: Sequence[Dim], guards: Guards = ()) -> int:
         """The term for one element. Where a guard fails, the index may be out of range and the term means nothing."""
@@ -67,7 +59,7 @@ class Tracer:
     def _read(self, value: Value, index: Shape, guards: Guards) -> int:
         env = self.env
         if value.type.size == 0 or any(dims.proves(-guard - 1) for guard in guards):
-            return self._literal(np.zeros((), value.dtype))
+            return self.literal(0, value.dtype)
         if value in env.placements and not self.is_local(value, index, guards):
             return self._load(env.placements[value], index, guards)
         if value is self.contraction:
@@ -82,9 +74,6 @@ class Tracer:
         rule = self._elementwise if isinstance(value.node.op, ops.Elementwise) else getattr(self, f"_{value.node.op}")
         return rule(value.node, index, guards)
 
-    def _literal(self, array: Any) -> int:
-        return self.add("literal", array.dtype, detail=array.tobytes())
-
     def _load(self, place: Placement, index: Shape, guards: Guards) -> int:
         return self.add("load", place.buffer.dtype, operand=place.buffer, offset=place.at(index), guards=guards)
 
@@ -96,7 +85,7 @@ class Tracer:
     def _constant(self, node: Node, index: Shape, guards: Guards) -> int:
         array = node.attrs["value"]
         if all(size == 1 or not stride for size, stride in zip(array.shape, array.strides)):
-            return self._literal(array[(*[0] * array.ndim, ...)])
+            return self.literal(array[(*[0] * array.ndim, ...)], array.dtype)
         return self._load(self.env.constant(array), index, guards)
 
     def _iota(self, node: Node, index: Shape, guards: Guards) -> int:
@@ -156,34 +145,7 @@ class Tracer:
                 args[1] = self.add("nonzero", dtype, args[1], guards=guards, operand=fault)
         if node.op is ops.exp and dtype == F32 and _is_below_maximum(node.inputs[0]):
             return self.add("exp_nonpositive", dtype, *args)
-        if node.op is ops.cast and (shorter := self._quantizing_cast(args[0], dtype)) is not None:
-            return shorter
-        return self.add(node.op.name, dtype, *args)
-
-    def _quantizing_cast(self, number: int, dtype: DType) -> int | None:
-        """A float that was clamped to fit needs no further checks, and comes back from its integer unchanged."""
-        term = self.terms[number]
-        if term.op == "convert" and dtype == F32:
-            return term.args[0] if self._is_whole(self.terms[term.args[0]].args[0]) else None
-        if term.op != "minimum" or term.dtype != F32 or dtype not in INTEGERS or dtype.itemsize > 2:
-            return None
-        inner, (least, most) = self.terms[term.args[0]], extremes(dtype)
-        if inner.op != "maximum":
-            return None
-        x, low, high = inner.args[0], self._number(inner.args[1]), self._number(term.args[1])
-        if low is None or high is None or not (least <= low <= 0 <= high <= most and low % 1 == high % 1 == 0):
-            return None
-        return self.add("convert", dtype, self.add("saturate", F32, x, inner.args[1], term.args[1]))
-
-    def _number(self, number: int) -> float | None:
-        term = self.terms[number]
-        return float(np.frombuffer(term.detail, term.dtype)[0]) if term.op == "literal" else None
-
-    def _is_whole(self, number: int) -> bool:
-        """Whether it is a rounded number plus a whole one, and so not -0 either."""
-        term = self.terms[number]
-        shift = self._number(term.args[1]) if term.op == "add" else None
-        return shift is not None and shift % 1 == 0 and self.terms[term.args[0]].op == "round"
+        return self.arithmetic(node.op.name, dtype, *args)
 
     def pick(self, node: Node, indices: Sequence[Value], index: Shape, guards: Guards) -> tuple[Shape, list[int]]:
         """The index that a gather or scatter takes from its data, and the terms that check it."""
@@ -243,7 +205,7 @@ class Tracer:
         within = window_guards(window, source, x.shape[2:])
         first = output // (weight.shape[0] // node.attrs["groups"]) * weight.shape[1]
         pixel = self.read(x, (batch, first + channel, *source), guards + within)
-        pixel = self._choose(within, pixel, self._literal(np.zeros((), x.dtype)))
+        pixel = self._choose(within, pixel, self.literal(0, x.dtype))
         return self._reduction(
             "sum", axes, self.add("mul", x.dtype, pixel, self.read(weight, (output, channel, *tap), guards))
         )

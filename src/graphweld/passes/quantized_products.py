@@ -18,7 +18,7 @@ from functools import partial
 import numpy as np
 
 from graphweld import ops
-from graphweld.constants import broadcast_literal, evaluate, is_large, literal, unbroadcast
+from graphweld.constants import broadcast_literal, evaluate, is_large, literal
 from graphweld.ir import Array, DType, Node, Region, Value, current
 from graphweld.ir.copying import copy_node
 from graphweld.ir.types import F32, I8, I16, I32, INTEGERS, NARROW_FLOATS, U8
@@ -32,6 +32,7 @@ _NARROW_RULES = Rules()  # these skip the rounding of a dequantized 16-bit float
 _COMPRESSED = ops.dequantize, ops.depalettize
 _VIEWS = ops.reshape, ops.transpose, ops.slice, ops.broadcast
 _DEEPEST = 2**31 // 255**2  # terms that int32 can always sum
+_LARGEST_RATIO = 1e28  # of two scales: any int32 times this is finite
 
 
 def apply(region: Region, *, strict: bool) -> Region:
@@ -64,11 +65,6 @@ def _merge_copies(region: Region) -> Rewrites:
 
 def _fingerprint(array: Array) -> Hashable:
     return array.shape, array.dtype, array.flat[:: array.size // 61].tobytes()
-
-
-def _constants(*values: Value) -> list[Array] | None:
-    arrays = [array for array in map(evaluate, values) if array is not None]
-    return arrays if len(arrays) == len(values) else None
 
 
 class _Dequantized:
@@ -199,22 +195,35 @@ def skip_round_trip(node: Node) -> Value | None:
 
 @RULES.on(ops.quantize)
 def fuse_requantization(node: Node) -> Value | None:
-    """`(sums * scale + bias) / step` needs no division. A tie may round the other way, as in any integer runtime."""
+    """A sum of scaled integers is quantized with no division, since each scale can be divided instead.
+
+    A tie may round the other way, as in any integer runtime.
+    """
     x, step, *zero_point = node.inputs
-    total = x.made_by(ops.add)
-    product = (total.inputs[0] if total else x).made_by(ops.mul)
-    sums = product and product.inputs[0].made_by(ops.cast)
-    if not (product and sums and sums.inputs[0].dtype == I32 and x.dtype == F32) or node.attrs["reciprocal"]:
+    if x.dtype != F32 or step.dtype != F32 or step.type.size != 1 or node.attrs["reciprocal"]:
         return None
-    arrays = _constants(step, *(unbroadcast(n.inputs[1]) for n in (product, total) if n))
-    if not arrays or step.type.size != 1 or step.dtype != F32:
+    if (divisor := evaluate(step)) is None or not divisor.item() > 0 or not (steps := _divided(x, divisor.item())):
         return None
-    with np.errstate(all="ignore"):
-        scale, *bias = (array / arrays[0].item() for array in arrays[1:])
-    if not all(np.isfinite(array).all() for array in (scale, *bias)):
-        return None
-    steps = sum(map(ops.constant, bias), sums.output * ops.constant(scale))
     return copy_node(node, [steps, ops.scalar(1, F32), *zero_point], reciprocal=True)[0]
+
+
+def _divided(x: Value, step: float, sums: int = 0) -> Value | None:
+    """`x / step`, if that takes only other constants. `sums` counts the additions around it."""
+    node, operands = x.node, list[Value | None]()
+    if (array := broadcast_literal(x)) is not None:
+        with np.errstate(all="ignore"):
+            quotient = array / step
+        is_safe = x.dtype == F32 and (np.abs(quotient) < _LARGEST_RATIO).all()
+        return ops.broadcast(ops.constant(quotient), x.shape) if is_safe else None
+    if node is None:
+        return None
+    if node.op in (ops.relu, ops.clamp) or (node.op is ops.add and sums < 2):  # a bias and a residual
+        operands = [_divided(each, step, sums + (node.op is ops.add)) for each in node.inputs]
+    elif node.op is ops.mul and (cast := node.inputs[0].made_by(ops.cast)) and cast.inputs[0].dtype == I32:
+        operands = [node.inputs[0], _divided(node.inputs[1], step)]
+    elif node.op is ops.dequantize and sums:
+        operands = [node.inputs[0], _divided(node.inputs[1], step), *node.inputs[2:]]
+    return copy_node(node, list(filter(None, operands)))[0] if operands and all(operands) else None
 
 
 @RULES.on(ops.linear)

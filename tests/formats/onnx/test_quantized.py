@@ -98,7 +98,7 @@ def test_qdq_gemm(activations, dtype, options, products, attributes):
     ("activations", "dtype", "image", "filters", "attributes", "products"),
     [
         (U8, I8, (1, 64, 9, 9), (64, 64, 3, 3), "pads=[1, 1, 1, 1]", "integer"),
-        (I8, U8, (2, 64, 9, 9), (64, 64, 3, 3), "pads=[0, 1, 2, 1], strides=[2, 1]", "integer"),
+        (I8, U8, (2, 64, 9, 9), (192, 64, 3, 3), "pads=[0, 1, 2, 1], strides=[2, 1]", "integer"),
         (U8, I8, (1, 128, 9, 9), (128, 32, 3, 3), "pads=[1, 1, 1, 1], group=4", "integer"),
         (U8, I8, (1, 128, 20), (64, 128, 5), "pads=[4, 0], dilations=[2]", "integer"),
         (I8, I8, (1, 32, 4, 5, 5), (64, 32, 3, 3, 3), "pads=[1, 1, 1, 1, 1, 1]", "integer"),

@@ -62,9 +62,9 @@ def _saturate(x: Reg, dtype: DType) -> Reg:
     return k.select(x >= high + 1.0, high, inside)
 
 
-def _clamp_number(x: Reg, low: Reg, high: Reg) -> Reg:
+def _clamp_number(x: Reg, low: Reg, high: Reg, for_nan: Reg) -> Reg:
     """`select(x > low, x, low)` is one instruction, which takes NaN for `low`."""
-    x = x if low.literal == 0 else k.select(is_nan(x), 0, x)
+    x = x if low.literal == for_nan.literal else k.select(is_nan(x), for_nan, x)
     return k.minimum(k.select(x > low, x, low), high)
 
 
