@@ -71,6 +71,21 @@ class Evaluator:
                 value = arithmetic.apply(_COMBINE[store.kind], k.load(target, mask), value)
             k.store(target, value, mask)
 
+    def store_interleaved(self, short: Axis) -> None:
+        """Stores the results for every step of an axis that lies between the lanes, as whole vectors."""
+        assert self._vector and isinstance(short.extent, int)
+        (name, lanes, mask), count = self._vector, short.extent
+        results = []
+        for step in range(count):
+            with self.at(short, step):
+                results.append([k.splat(self._registers[store.term], lanes) for store in self.formula.stores])
+        corner = self.values | {short.name: 0, name: self.values[name] - k.lane(lanes)}
+        masks = [None] * count if mask is None else k.interleave([k.splat(mask, lanes)] * count)
+        for store, vectors in zip(self.formula.stores, zip(*results)):
+            target = Pointer(self.operands[store.operand].base, vectors[0].dtype, dims.substitute(store.offset, corner))
+            for part, vector in enumerate(k.interleave(vectors)):
+                k.store(target + part * lanes + k.lane(lanes), vector, masks[part])
+
     def load(self, term: Term, values: Mapping[str, Dim], mask: Reg | None) -> Reg:
         source = Pointer(self.operands[term.operand].base, term.dtype, dims.substitute(term.offset, values))
         return k.load(source, k.both(mask, k.holds(*(dims.substitute(guard, values) for guard in term.guards))))

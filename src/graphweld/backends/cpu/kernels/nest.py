@@ -21,6 +21,8 @@ def nest(machine: Machine, spec: LoopNest) -> Routine:
     trips = [
         dims.ceil_div(axis.extent, lanes) if at >= len(axes) - tiled else axis.extent for at, axis in enumerate(axes)
     ]
+    if spec.is_interleaving:
+        trips[-2] = 1
     work = Split(dims.product(trips), 1) if spec.is_serial else split(dims.product(trips), spec.nanoseconds)
 
     # A masked access with gaps between its lanes is a gather or a scatter, which is far slower than one lane at a time.
@@ -41,6 +43,10 @@ def nest(machine: Machine, spec: LoopNest) -> Routine:
         def run(level: int, start: Dim, stop: Dim) -> None:
             if level == len(axes):
                 formula.store()
+            elif level == len(axes) - 2 and spec.is_interleaving:
+                for index, mask in k.vector_steps(start, stop, axes[-1].extent, lanes, machine.has_masks):
+                    with formula.at(axes[-1], index, mask):
+                        formula.store_interleaved(axes[-2])
             elif level == len(axes) - 1 and lanes > 1:
                 for index, mask in k.vector_steps(start, stop, axes[-1].extent, lanes, cheap_masks):
                     with formula.at(axes[-1], index, mask):

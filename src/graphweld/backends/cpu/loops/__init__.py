@@ -10,7 +10,15 @@ def scale(x, count):
 
 # ruff: noqa: F401
 from graphweld.backends.cpu.loops.calls import INDEX, NULL, address_of, call, finish, function, pause
-from graphweld.backends.cpu.loops.lanes import any_lane, extract, reduce_lanes, sum_each, transpose, vector_steps
+from graphweld.backends.cpu.loops.lanes import (
+    any_lane,
+    extract,
+    interleave,
+    reduce_lanes,
+    sum_each,
+    transpose,
+    vector_steps,
+)
 from graphweld.backends.cpu.loops.memory import Pointer, atomic, load, prefetch, stack, store, table
 from graphweld.backends.cpu.loops.program import ADDRESS, External, Function
 from graphweld.backends.cpu.loops.structure import MARK, draft, lane, leave_if, loop, otherwise, repeat, when

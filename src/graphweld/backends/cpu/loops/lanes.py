@@ -66,3 +66,11 @@ def transpose(rows: Sequence[Reg]) -> list[Reg]:
                 result[at], result[at + span] = shuffle(a, b, low), shuffle(a, b, high)
         span *= 2
     return result
+
+
+def interleave(vectors: Sequence[Reg]) -> list[Reg]:
+    """The first lane of each of up to four vectors, then the second of each, and so on, cut into as many vectors."""
+    count, lanes = len(vectors), vectors[0].lanes
+    low, high = (shuffle(vectors[at % count], vectors[(at + 1) % count], range(2 * lanes)) for at in (0, 2))
+    picks = [member * lanes + lane for lane in range(lanes) for member in range(count)]
+    return [shuffle(low, high, picks[start : start + lanes]) for start in range(0, count * lanes, lanes)]

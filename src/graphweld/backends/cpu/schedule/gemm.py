@@ -62,8 +62,9 @@ class GemmScheduler:
             self._direct()
 
     def _launch(self, gemm: Gemm, source: Address, weights: Address, *extras: Address) -> None:
-        sizes = [typical(x.buffer.nbytes) if isinstance(x, Address) else 0 for x in self._others]
-        far = frozenset(at for at, size in enumerate(sizes, 2) if size > self.machine.l2_bytes)
+        # Narrow elements take fewer prefetches, so a smaller buffer of them repays those.
+        counts = [typical(x.buffer.size) if isinstance(x, Address) else 0 for x in self._others]
+        far = frozenset(at for at, count in enumerate(counts, 2) if count * F32.itemsize > self.machine.l2_bytes)
         gemm = dataclasses.replace(gemm, epilogue=self.kernel.epilogue, far=far)
         self.launches.append(Launch(gemm, [source, weights, *self._others, *extras], self.nodes))
 

@@ -36,6 +36,7 @@ class LoopNest:
         None  # in a tile fusion: the first two axes are its batches and rows, and a task is one block
     )
     is_transposing: bool = False  # the last two axes run in square tiles, and `is_crosswise` loads are transposed
+    is_interleaving: bool = False  # the axis before the last is short and unrolled, and its results are stored together
 
 
 def plan_nest(formula: Formula, machine: Machine, kept: int = 0, *, is_serial: bool = False) -> LoopNest:
@@ -57,9 +58,21 @@ def plan_nest(formula: Formula, machine: Machine, kept: int = 0, *, is_serial: b
 
     lanes = native_lanes(formula, machine) if across else lanes_for(formula, vector.extent, machine) if vector else 1
     steps = max(math.prod(typical(axis.extent) for axis in formula.axes) / (lanes * lanes if across else lanes), 1)
-    return LoopNest(
-        formula, lanes, cycles[vector, across] / steps * _NANOSECONDS_PER_CYCLE, is_serial, is_transposing=bool(across)
+    nanoseconds = cycles[vector, across] / steps * _NANOSECONDS_PER_CYCLE
+    if vector and not across and len(free) > 1 and _interleaves(formula):
+        return LoopNest(formula, lanes, nanoseconds, is_serial, is_interleaving=True)
+    return LoopNest(formula, lanes, nanoseconds, is_serial, is_transposing=bool(across))
+
+
+def _interleaves(formula: Formula) -> bool:
+    """Whether the last two axes fill a run of memory, as the pixels and channels of an image do."""
+    short, vector = formula.axes[-2:]
+    strides = {tuple(dims.coefficient(x.offset, axis.name) for axis in (short, vector)) for x in formula.stores}
+    is_plain = not formula.reductions and all(
+        store.kind == "set" and not any(name.startswith("·pick") for name in dims.symbols(store.offset))
+        for store in formula.stores
     )
+    return is_plain and short.extent in range(2, _MOST_UNROLLED + 1) and strides == {(1, short.extent)}
 
 
 def native_lanes(formula: Formula, machine: Machine) -> int:

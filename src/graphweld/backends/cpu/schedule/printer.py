@@ -48,7 +48,8 @@ def describe(kernel: Kernel) -> str:
             f", {reduction.kind} over {[axis.extent for axis in reduction.axes]}"
             for reduction in kernel.formula.reductions
         )
-        return f"loops {loops}{reductions}, {kernel.lanes} lanes" + ", transposing" * kernel.is_transposing
+        manner = ", transposing" * kernel.is_transposing + ", interleaving" * kernel.is_interleaving
+        return f"loops {loops}{reductions}, {kernel.lanes} lanes{manner}"
     sizes = [kernel.row.extent, dims.product(tap.extent for tap in kernel.taps) * _depth(kernel), kernel.columns]
     batches = f"{kernel.batch.extent} times " * (kernel.batch.extent != 1)
     tiling, rhs = kernel.tiling, kernel.rhs
