@@ -115,8 +115,15 @@ def _chunk(method: Blockwise) -> int:
 
 
 def _record_bytes(method: Blockwise) -> int:
-    """A rounded row has a record for each chunk: its int8s, and then their scale and their sum as floats."""
+    """A rounded row has a record for each chunk: its int8s, their scale, and their sum.
+
+    The sum is a float, unless there is a `_whole_zero_point`. Then it is the integer at which a product's sum starts.
+    """
     return _chunk(method) + 2 * F32.itemsize
+
+
+def _whole_zero_point(method: Blockwise) -> int | None:
+    return int(method.zero_point) if isinstance(method.zero_point, float) and method.zero_point in range(256) else None
 
 
 def _weight_parameters(method: Blockwise) -> list[list[DType]]:
@@ -196,30 +203,38 @@ def _round_row(machine: Machine, method: Blockwise) -> Function:
                 out.view(I8)[k.lane(chunk)] = k.convert(steps, I8)
                 facts = (out + chunk).view(F32)
                 facts[0] = k.select(top < math.inf, top / 127, math.nan)
-                facts[1] = k.convert(k.reduce_lanes(steps, operator.add), F32)
+                total, zero_point = k.reduce_lanes(steps, operator.add), _whole_zero_point(method)
+                facts[1] = k.convert(total, F32) if zero_point is None else k.bitcast(total * -zero_point, F32)
 
     return function
 
 
 @remembered
 def _integer_tile(machine: Machine, method: Blockwise, width: int, depth: int) -> Function:
-    """Unpacks one vector's codes for a chunk into registers, and takes every row past them."""
+    """Unpacks some columns' codes for a chunk into registers, and takes every row past them."""
     lanes, chunk, record, fields = machine.lanes(F32), _chunk(method), _record_bytes(method), 8 // method.bits
     kinds = (
         find_microkernel(machine, dtype, I8, "panels", Problem(weights=np.zeros((4, 1), I8))) for dtype in (U8, I8)
     )
     dot = next((kind.dot for kind in kinds if kind), dots.plain)
+    is_centered = _whole_zero_point(method) is not None
+    span = machine.registers // 2 // (_LONGEST_CHUNK // 4) * lanes  # the columns whose codes fill half the registers
 
     def unpacked(codes: Pointer, step: int) -> Reg:
         word, field = divmod(step, fields)
         packed = codes[4 * word * width + k.lane(4 * lanes)]
         return (k.bitcast(k.bitcast(packed, U16) >> field * method.bits, U8) if field else packed) & 2**method.bits - 1
 
-    def total(codes: list[Reg], row: Pointer) -> Reg:
-        groups = [k.bitcast(k.splat(row.view(I32)[step], lanes), I8) for step in range(len(codes))]
+    def totals(weights: list[list[Reg]], row: Pointer) -> list[Reg]:
+        groups = [k.bitcast(k.splat(row.view(I32)[step], lanes), I8) for step in range(chunk // 4)]
+        start = k.as_reg((row + chunk).view(I32)[1] if is_centered else 0, I32, lanes)
         if dot is dots.pmaddubsw:  # such small products can wait to be widened
-            return dots.widened_pairs(functools.reduce(operator.add, map(dots.byte_pairs, codes, groups)))
-        return functools.reduce(lambda sum, pair: dot(sum, *pair), zip(codes, groups), k.literal(0, I32, lanes))
+            words = (functools.reduce(operator.add, map(dots.byte_pairs, codes, groups)) for codes in weights)
+            return [dots.widened_pairs(each) + start for each in words]
+        sums = [start] * len(weights)
+        for group, codes in zip(groups, zip(*weights)):
+            sums = [dot(total, code, group) for total, code in zip(sums, codes)]
+        return sums
 
     @k.function(f"blocks_{width}", [U8], INDEX, *_weight_parameters(method), [F32])
     def function(rounded: Pointer, rows: Dim, codes: Pointer, scales: Pointer, zeros: Pointer, sums: Pointer) -> None:
@@ -229,15 +244,17 @@ def _integer_tile(machine: Machine, method: Blockwise, width: int, depth: int) -
             start = codes + at * chunk // fields * width
             for line in range(0, chunk // fields * width, CACHE_LINE):
                 k.prefetch(start + _AHEAD_BYTES + line)
-            for column in range(0, width, lanes):
-                weights = [unpacked(start + 4 * column, step) for step in range(chunk // 4)]
-                place = column + k.lane(lanes)
-                scale, zero_point = _affine(method, scales, zeros, at * chunk // method.size * width + place)
-                negated = -zero_point
+            for first in range(0, width, span):
+                columns = range(first, first + span, lanes)
+                weights = [[unpacked(start + 4 * column, step) for step in range(chunk // 4)] for column in columns]
+                block = at * chunk // method.size * width + k.lane(lanes)
+                affines = [_affine(method, scales, zeros, block + column) for column in columns]
                 for row in k.loop(rows, name="row"):
                     source = rounded + (row * (depth // chunk) + at) * record
                     facts = (source + chunk).view(F32)
-                    centered = k.fma(facts[1], negated, k.convert(total(weights, source), F32))
-                    sums[row * width + place] = k.fma(centered * scale, facts[0], sums[row * width + place])
+                    for column, total, (scale, zero_point) in zip(columns, totals(weights, source), affines):
+                        steps, place = k.convert(total, F32), row * width + column + k.lane(lanes)
+                        steps = steps if is_centered else k.fma(facts[1], -zero_point, steps)
+                        sums[place] = k.fma(steps * scale, facts[0], sums[place])
 
     return function
