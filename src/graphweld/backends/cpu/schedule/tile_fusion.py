@@ -53,21 +53,27 @@ def fuse_tiles(steps: list[Any], machine: Machine) -> None:
     for sequence in [steps, *(body for step in walk(steps) for body in bodies(step))]:
         at = 0
         while at < len(sequence):
-            members, hoisted = _gather(sequence[at : at + _LONGEST], recast)
-            if len(members) > 1 and (fused := _tile_fusion(members, users, machine)):
-                sequence[at : at + len(members) + len(hoisted)] = [*hoisted, fused]
-                at += len(hoisted)
+            for kinds in (LoopNest | Gemm, LoopNest):  # there may be too few rows for a product's tiles
+                members, hoisted = _gather(sequence[at : at + _LONGEST], kinds, recast)
+                if len(members) > 1 and (fused := _tile_fusion(members, users, machine)):
+                    sequence[at : at + len(members) + len(hoisted)] = [*hoisted, fused]
+                    at += len(hoisted)
+                    break
+                if all(isinstance(member.launch.kernel, LoopNest) for member in members):
+                    break
             at += 1
 
 
-def _gather(steps: Sequence[Any], recast: Callable[..., LoopNest | Gemm | None]) -> tuple[list[_Member], list[Launch]]:
+def _gather(
+    steps: Sequence[Any], kinds: Any, recast: Callable[..., LoopNest | Gemm | None]
+) -> tuple[list[_Member], list[Launch]]:
     """The tile fusion that starts with the first step, and the kernels in its way that can run before it."""
     members: list[_Member] = []
     hoisted: list[Launch] = []
     passed: list[Launch] = []
     may_fail = False
     for step in steps:
-        if not isinstance(step, Launch) or not isinstance(step.kernel, LoopNest | Gemm):
+        if not isinstance(step, Launch) or not isinstance(step.kernel, kinds):
             break
         if not members and not (space := _row_space(step.kernel)):
             break
@@ -107,7 +113,8 @@ def _recast(machine: Machine, kernel: LoopNest | Gemm, batch: Axis, row: Axis) -
     if isinstance(kernel, Gemm):
         # Each block reads all of the rhs, which must therefore stay near.
         weights = typical(kernel.depth * kernel.columns * dims.product(tap.extent for tap in kernel.taps))
-        is_near = weights * kernel.rhs.dtype.itemsize <= machine.l2_bytes * 3 // 4
+        step_bytes = kernel.rhs.dtype.itemsize * (kernel.microkernel.depth_group if kernel.microkernel else 1)
+        is_near = weights * step_bytes <= machine.l2_bytes * 3 // 4
         return kernel if is_near and not kernel.method and (kernel.batch, kernel.row) == (batch, row) else None
     formula = None if kernel.is_serial or kernel.is_transposing else _by_rows(kernel.formula, batch, row)
     return None if formula is None or (len(formula.axes) == 2 and kernel.lanes > 1) else plan_nest(formula, machine, 2)
