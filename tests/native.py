@@ -11,6 +11,8 @@ from graphweld.backends.cpu.targets import TARGETS, find_target
 
 RUNNABLE_TARGETS = [name for name, target in TARGETS.items() if target.runs_here]
 every_target = pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+_WITH_DOTS = {find_target(None).name, *(["x86-64-v3+vnni"] * find_target("x86-64-v3+vnni").runs_here)}
+every_integer_target = pytest.mark.parametrize("target", sorted(_WITH_DOTS.union(RUNNABLE_TARGETS)))
 
 
 def link(function, target=None):

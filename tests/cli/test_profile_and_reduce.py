@@ -34,6 +34,16 @@ def test_profile_counts_work_and_writes_a_trace():
     assert event["dur"] == pytest.approx(kernel["seconds"] * 1e6) and event["dur"] > 0
 
 
+def test_bfloat16_products_are_held_against_their_own_peak():
+    written("m.onnx", "(float[32,128] x) => (float[32,64] y) { y = MatMul(x, w) }", w=np.ones((128, 64), np.float32))
+    report = json.loads(graphweld("profile m.onnx --random --seconds 0 --precision bfloat16 --json").stdout)
+    kernel = max(report["kernels"], key=lambda kernel: kernel["flops"])
+    has_instruction = "bfloat16 by bfloat16" in kernel["loops"]
+    assert kernel["bfloat16_ops"] == 2 * 32 * 128 * 64 * has_instruction
+    peak = report["peak"]["bfloat16_gflops" if has_instruction else "gflops"]
+    assert kernel["share_of_peak"] == pytest.approx(kernel["gflops"] / peak)
+
+
 def test_integer_products_are_held_against_the_integer_peak():
     weights = np.random.default_rng(0).integers(-9, 10, (64, 32), np.int8)
     written("m.onnx", "(uint8[4,64] x) => (int32[4,32] y) { y = MatMulInteger(x, w) }", w=weights)

@@ -69,7 +69,7 @@ def test_a_profile_shows_source_lines_loops_and_a_roofline(visit, tmp_path):
     (tmp_path / "model.txt").write_text(DUMP)
     program = to_program(gw.load(tmp_path / "model.txt"), "default", find_backend(None))
     profile = time_kernels(program, find_backend(None), {"x": normal(64, 64), "w": normal(64, 64)}, 1, 0)
-    write_profile_page(tmp_path / "page.html", program, "a model", profile, Peak(400, 180, 40, 900))
+    write_profile_page(tmp_path / "page.html", program, "a model", profile, Peak(400, 180, 40, 900, 400))
     tab = visit(tmp_path / "page.html")
     tab.locator(".box", has_text="1 = tanh").click()
     assert "line 3" in tab.inner_text("#source")

@@ -79,8 +79,8 @@ class Program(Protocol):
     def listing(self, launch: Launch) -> list[str]:
         """The text of the kernel's function, and then of each function that it calls."""
 
-    def cost(self, launch: Launch, sizes: Mapping[str, int]) -> tuple[int, int, int]:
-        """Its operations, those of them in integers, and the bytes that it moves. A size not given counts as 0."""
+    def cost(self, launch: Launch, sizes: Mapping[str, int]) -> tuple[int, int, int, int]:
+        """Its operations, those in integers and in bfloat16, and the bytes that it moves. A size not given is 0."""
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,12 @@ class Peak:
     cache_gbps: float
     memory_gbps: float
     integer_gops: float  # in products of bytes
+    bfloat16_gflops: float
 
-    def seconds(self, flops: int, integer_ops: int) -> float:
-        """The least time for `flops` operations, of which `integer_ops` are in integers."""
-        return ((flops - integer_ops) / self.gflops + integer_ops / self.integer_gops) / 1e9
+    def seconds(self, flops: int, integer_ops: int, bfloat16_ops: int) -> float:
+        """The least time for `flops` operations, which include the other two kinds."""
+        narrow = integer_ops / self.integer_gops + bfloat16_ops / self.bfloat16_gflops
+        return ((flops - integer_ops - bfloat16_ops) / self.gflops + narrow) / 1e9
 
     def better(self, other: Peak) -> Peak:
         """Other work on the machine can only lower a figure, so the higher is the truer."""

@@ -43,7 +43,8 @@ def bench(
     _, sizes = match_arguments(model.inputs, (), [inputs])
     stats, peak = model.stats.at(sizes), find_backend(machine.target).peak(model.threads)
     gflops = stats.flops / median / 1e9
-    most = stats.flops / peak.seconds(stats.flops, stats.integer_ops) / 1e9 if stats.integer_ops else peak.gflops
+    narrow = stats.integer_ops, stats.bfloat16_ops
+    most = stats.flops / peak.seconds(stats.flops, *narrow) / 1e9 if any(narrow) else peak.gflops
     job.report["call_seconds"] = {"median": median, "min": min(samples), "p10": low, "p90": high}
     job.report |= {"samples": len(samples), "gflops": gflops, "peak_gflops": most}
 

@@ -62,7 +62,8 @@ def profile(
     job.finish(
         f"{table}\n\n{len(kernels)} kernels ({len(slowest)} listed) take {format_seconds(times.seconds)} "
         f"on {times.threads} thread(s), in an arena of {format_bytes(times.arena_bytes)}.\n"
-        f"This machine does {limits.gflops:.0f} GFLOP/s, or {limits.integer_gops:.0f} GOP/s in integers. "
+        f"This machine does {limits.gflops:.0f} GFLOP/s, {limits.bfloat16_gflops:.0f} in bfloat16, "
+        f"and {limits.integer_gops:.0f} GOP/s in integers. "
         f"It reads {limits.cache_gbps:.0f} GB/s from its cache and {limits.memory_gbps:.0f} GB/s from memory."
         + "".join(f"\n{remark}" for remark in _remarks(slowest, limits)),
         to_file=False,
@@ -81,8 +82,9 @@ def _facts(number: int, kernel: KernelTime, limits: Peak) -> dict[str, Any]:
         "seconds": kernel.seconds,
         "flops": kernel.flops,
         "integer_ops": kernel.integer_ops,
+        "bfloat16_ops": kernel.bfloat16_ops,
         "bytes": kernel.bytes,
-        "share_of_peak": limits.seconds(kernel.flops, kernel.integer_ops) * 1e9 * per_nanosecond,
+        "share_of_peak": limits.seconds(kernel.flops, kernel.integer_ops, kernel.bfloat16_ops) * 1e9 * per_nanosecond,
         "gflops": kernel.flops * per_nanosecond,
         "gbps": kernel.bytes * per_nanosecond,
         "operations": [origin._asdict() for origin in sources(kernel.launch)],

@@ -34,6 +34,7 @@ class KernelTime:
     seconds: float  # the median
     flops: int
     integer_ops: int  # among `flops`
+    bfloat16_ops: int  # likewise
     bytes: int
 
 

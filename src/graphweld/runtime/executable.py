@@ -28,6 +28,7 @@ class Stats:
     code_bytes: int
     flops: Any
     integer_ops: Any = 0  # those of `flops` that are products of quantised operands
+    bfloat16_ops: Any = 0  # and of two bfloat16s
 
     def at(self, sizes: Mapping[str, int]) -> Stats:
         """The figures for one call. A size that is not given counts as 0."""

@@ -36,9 +36,11 @@ _VECTORS = 8  # loaded in each step
 def measure(threads: int | None = None) -> Peak:
     threads, target = thread_count(threads), find_target(None)
     machine = target.machine
-    row = next(row for row in MICROKERNELS if row.accumulator == I32 and row.features <= machine.features)
-    functions = [_multiply_add(machine), _tile_dot(row) if row.is_amx else _dot(machine, row), _sum_share(machine)]
-    library = Library(object_code(functions, target), ["multiply_add", "dot", "sum_share"])
+    rows = [row for row in MICROKERNELS if row.features <= machine.features and row.lhs != row.accumulator]
+    narrow = {f"dot_{row.accumulator}": row for row in reversed(rows)}  # the first row of each kind
+    dot_loops = (_tile_dot(name, row) if row.is_amx else _dot(name, machine, row) for name, row in narrow.items())
+    functions = [_multiply_add(machine), _sum_share(machine), *dot_loops]
+    library = Library(object_code(functions, target), [function.name for function in functions])
     frame = np.zeros(Word.SIZES, I64)
     pool.attach(frame, threads)
     parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(int(frame[Word.PARALLEL]))
@@ -59,15 +61,17 @@ def measure(threads: int | None = None) -> Peak:
         """`products` are those of one lane in one step."""
         return 2 * threads * _STEPS * products * machine.lanes(F32) / best_time(kernel, _STEPS) / 1e9
 
-    steps = 4 * amx.SIDE**2 if row.is_amx else _chains(machine, row) * (row.narrow_steps or 1)
-    floats, integers = _chains(machine), steps * row.depth_group
-    rounds = (
-        Peak(
-            computing("multiply_add", floats), reading(_CACHE_BYTES), reading(_MEMORY_BYTES), computing("dot", integers)
-        )
-        for _ in range(_ROUNDS)
-    )
-    return functools.reduce(Peak.better, rounds)
+    def dotting(kernel: str) -> float:
+        row = narrow[kernel]
+        steps = 4 * amx.SIDE**2 if row.is_amx else _chains(machine, row) * (row.narrow_steps or 1)
+        return computing(kernel, steps * row.depth_group)
+
+    def one_round() -> Peak:
+        floats = computing("multiply_add", _chains(machine))
+        bfloat16s = dotting("dot_float32") if "dot_float32" in narrow else floats
+        return Peak(floats, reading(_CACHE_BYTES), reading(_MEMORY_BYTES), dotting("dot_int32"), bfloat16s)
+
+    return functools.reduce(Peak.better, (one_round() for _ in range(_ROUNDS)))
 
 
 def _best_time(action: Callable[[], None]) -> float:
@@ -100,17 +104,17 @@ def _multiply_add(machine: Machine) -> k.Function:
     return multiply_add
 
 
-def _dot(machine: Machine, row: Microkernel) -> k.Function:
+def _dot(name: str, machine: Machine, row: Microkernel) -> k.Function:
     lanes = machine.lanes(I32)
 
-    @k.function("dot", *KERNEL_PARAMETERS)
+    @k.function(name, *KERNEL_PARAMETERS)
     def dot(operands: k.Pointer, task: Dim, scratch: k.Pointer, frame: k.Pointer) -> None:
         data, steps = _unpack(operands)
         words = (data.view(I32)[at * lanes + k.lane(lanes)] for at in range(machine.registers))
         weights = [
             k.bitcast(next(words), row.lhs if row.lhs.itemsize > 1 else row.rhs) for _ in range(row.narrow_steps or 1)
         ]
-        totals = [k.Var(next(words)) for _ in range(_chains(machine, row))]
+        totals = [k.Var(k.bitcast(next(words), row.accumulator)) for _ in range(_chains(machine, row))]
         for _ in k.loop(steps):
             for total in totals:
                 x = k.bitcast(total.value, row.lhs)  # a product that never changed would leave the loop
@@ -124,8 +128,8 @@ def _dot(machine: Machine, row: Microkernel) -> k.Function:
     return dot
 
 
-def _tile_dot(row: Microkernel) -> k.Function:
-    @k.function("dot", *KERNEL_PARAMETERS)
+def _tile_dot(name: str, row: Microkernel) -> k.Function:
+    @k.function(name, *KERNEL_PARAMETERS)
     def dot(operands: k.Pointer, task: Dim, scratch: k.Pointer, frame: k.Pointer) -> None:
         with amx.configured(amx.SIDE):
             for _ in k.loop(_unpack(operands)[1]):

@@ -17,22 +17,16 @@ from graphweld.backends.cpu.llvm import machine_code
 from graphweld.backends.cpu.llvm.emitter import emit_module
 from graphweld.backends.cpu.loops.printer import format_function, format_functions
 from graphweld.backends.cpu.loops.program import intrinsics, reachable
+from graphweld.backends.cpu.schedule.costs import arithmetic, dot_arithmetic, kernel_arithmetic, traffic
 from graphweld.backends.cpu.schedule.packing import fill
-from graphweld.backends.cpu.schedule.printer import (
-    arithmetic,
-    describe,
-    format_plan,
-    integer_arithmetic,
-    kernel_arithmetic,
-)
+from graphweld.backends.cpu.schedule.printer import describe, format_plan
 from graphweld.backends.cpu.schedule.scheduler import schedule
-from graphweld.backends.cpu.schedule.traffic import traffic
 from graphweld.backends.cpu.targets import Target
 from graphweld.backends.interface import Progress
 from graphweld.fusion.buffers import Buffer
 from graphweld.fusion.steps import FusedGraph, Launch, Loop, buffers_of, walk
 from graphweld.ir import Array, Graph, dims
-from graphweld.ir.types import I64
+from graphweld.ir.types import F32, I32, I64
 from graphweld.runtime.executable import Executable, Stats
 from graphweld.threads import helpers
 
@@ -82,7 +76,7 @@ class CpuProgram:
             weights, flops = self.packed_weights(), arithmetic(plan.steps)
             self.progress("compiling", 0, 1)
             code = compiling.result()
-        integer_ops = arithmetic(plan.steps, integer_arithmetic)
+        narrow_ops = (arithmetic(plan.steps, functools.partial(dot_arithmetic, dtype)) for dtype in (I32, F32))
         has_loops = any(isinstance(step, Loop) for step in walk(plan.steps))
         return Executable(
             code,
@@ -95,7 +89,7 @@ class CpuProgram:
             faults=tuple(launcher.layout.faults),
             is_parallel=self.is_parallel,
             is_brief=isinstance(flops, int) and flops < _BRIEF_FLOPS and not (self.is_parallel or has_loops),
-            stats=Stats(len(self.launches), launcher.arena.nbytes, weights.nbytes, len(code), flops, integer_ops),
+            stats=Stats(len(self.launches), launcher.arena.nbytes, weights.nbytes, len(code), flops, *narrow_ops),
             target=self.target.name,
         )
 
@@ -112,9 +106,10 @@ class CpuProgram:
     def listing(self, launch: Launch) -> list[str]:
         return list(map(self._format_function, reachable(self.launcher.kernel_of(launch)[0])))
 
-    def cost(self, launch: Launch, sizes: Mapping[str, int]) -> tuple[int, int, int]:
+    def cost(self, launch: Launch, sizes: Mapping[str, int]) -> tuple[int, int, int, int]:
         value = functools.partial(dims.evaluate, values=sizes)
-        return value(kernel_arithmetic(launch.kernel)), value(integer_arithmetic(launch.kernel)), traffic(launch, value)
+        integers, bfloat16s = (value(dot_arithmetic(dtype, launch.kernel)) for dtype in (I32, F32))
+        return value(kernel_arithmetic(launch.kernel)), integers, bfloat16s, traffic(launch, value)
 
 
 @contextmanager

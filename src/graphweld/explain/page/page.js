@@ -198,7 +198,7 @@ function showMatch(number) {
 
 function drawRoofline() {
   const clamp = (value) => Math.min(Math.max(value, 0), 1);
-  const top = Math.ceil(Math.log10(Math.max(limits.gflops * 4, (limits.integers ?? 0) * 2)));
+  const top = Math.ceil(Math.log10(Math.max(limits.gflops * 4, ...Object.values(limits.narrow).map((rate) => rate * 2))));
   const x = (intensity) => 44 + 420 * clamp((Math.log10(intensity) + 2) / 5);
   const y = (gflops) => 206 - 196 * clamp((Math.log10(gflops) - top + 4) / 4);
   const text = (at, words, anchor) => make("text", { x: at[0], y: at[1], "text-anchor": anchor }, words);
@@ -215,10 +215,10 @@ function drawRoofline() {
     parts.push(make("path", { class: `roof ${name}`, d: `M${corners.join("L")}M52,${key - 3}h20` }));
     parts.push(text([77, key], `${name} ${Math.round(limits[name])} GB/s`, "start"));
   }
-  if (limits.integers) {
-    const level = y(limits.integers);
-    parts.push(make("path", { class: "roof", d: `M${x(limits.gflops / limits.memory)},${y(limits.gflops)}L${x(limits.integers / limits.memory)},${level}H464` }));
-    parts.push(text([462, level - 4], `integers ${Math.round(limits.integers)} GOP/s`, "end"));
+  for (const [kind, rate] of Object.entries(limits.narrow)) {
+    const level = y(rate);
+    parts.push(make("path", { class: "roof", d: `M${x(limits.gflops / limits.memory)},${y(limits.gflops)}L${x(rate / limits.memory)},${level}H464` }));
+    parts.push(text([462, level - 4], `${kind} ${Math.round(rate)} GOP/s`, "end"));
   }
   const slowest = everything.filter((at) => kernels[at].flops && kernels[at].value).sort((a, b) => valueOf(b) - valueOf(a));
   for (const at of slowest.slice(0, 500)) {

@@ -44,9 +44,9 @@ def write_page(path: Path, graph: Graph, title: str, errors: Mapping[Origin, flo
 
 
 def write_profile_page(path: Path, program: Program, title: str, profile: Profile, peak: Peak) -> None:
-    limits = {"gflops": peak.gflops, "cache": peak.cache_gbps, "memory": peak.memory_gbps}
-    if any(kernel.integer_ops for kernel in profile.kernels):
-        limits["integers"] = peak.integer_gops
+    narrow = {"integers": peak.integer_gops} if any(kernel.integer_ops for kernel in profile.kernels) else {}
+    narrow |= {"bfloat16": peak.bfloat16_gflops} if any(kernel.bfloat16_ops for kernel in profile.kernels) else {}
+    limits = {"gflops": peak.gflops, "cache": peak.cache_gbps, "memory": peak.memory_gbps, "narrow": narrow}
     page = {
         "title": title,
         "measure": "time",

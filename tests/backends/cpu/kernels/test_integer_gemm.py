@@ -12,7 +12,7 @@ from graphweld.ops.quantization import centered
 from tests.backends.cpu.kernels.test_gemm import convolve
 from tests.fences import assert_results, compiled
 from tests.graphs import normal, trace
-from tests.native import every_target
+from tests.native import every_integer_target
 
 SPREADS = [3, 12, 18, 24, 300]  # from weights that no sum can saturate to those that nearly all would
 
@@ -27,7 +27,7 @@ def bytes_of(dtype, *shape):
     return np.clip(normal(*shape, seed=1) * 300 + high, low, high).astype(dtype)
 
 
-@every_target
+@every_integer_target
 @pytest.mark.parametrize("spread", SPREADS)
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1031, 75), (29, 256, 131), (7, 9000, 19), (200, 24, 8)])
 def test_matmul(rows, depth, columns, spread, target):
@@ -71,7 +71,7 @@ CONVOLUTIONS = {  # image, outputs, window, stride, pad, dilation, groups
 }
 
 
-@every_target
+@every_integer_target
 @pytest.mark.parametrize(("spread", "zero_point"), [(13, 0), (18, 131), (300, 5)])
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolution(name, spread, zero_point, target):
@@ -99,18 +99,42 @@ def test_no_lane_can_overflow_once_the_outliers_are_out(steps):
     np.testing.assert_array_equal(whole.reshape(weights.shape), weights)
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
-def test_quantizing_any_float_and_reading_it_back(dtype):
-    x = np.array([np.nan, np.inf, -np.inf, 1e20, -1e20, -0.2, 0.5, 1.5, 126.5, 300, -131, -3.5] * 3, np.float32)
+@every_integer_target
+@pytest.mark.parametrize(
+    ("dtype", "zero_point"), [(np.uint8, 0), (np.uint8, 3), (np.uint8, 254), (np.int8, -7), (np.int16, 1000)]
+)
+def test_quantizing_any_float_and_reading_it_back(dtype, zero_point, target):
+    special = [np.nan, np.inf, -np.inf, 1e20, -1e20, -0.2, 0.49999997, 32766.5, -33000]
+    x = np.array([*special, *np.arange(-300, 300, 0.5)], np.float32)
 
     def function(x):
-        parameters = ops.scalar(1, "float32"), ops.scalar(3, dtype)
+        parameters = ops.scalar(1, "float32"), ops.scalar(zero_point, dtype)
         codes = ops.quantize(x, *parameters, dtype=np.dtype(dtype))
-        return codes, ops.cast(codes, "float32")
+        return codes, ops.cast(codes, "float32"), ops.dequantize(codes, *parameters, dtype=np.dtype("float32"))
 
-    expected = np.nan_to_num(np.clip(np.round(x) + 3, np.iinfo(dtype).min, np.iinfo(dtype).max))
-    for actual in compiled(function, x)(x):
-        np.testing.assert_array_equal(actual, expected)
+    expected = np.nan_to_num(np.clip(np.round(x) + zero_point, np.iinfo(dtype).min, np.iinfo(dtype).max)).astype(int)
+    wanted = expected.astype(dtype), expected.astype(np.float32), (expected - zero_point).astype(np.float32)
+    assert [y.tobytes() for y in compiled(function, x, target=target)(x)] == [y.tobytes() for y in wanted]
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "clamp"])
+def test_a_residual_sum_is_requantized_without_dividing(activation):
+    a, b = np.indices((256, 256), np.uint8)
+
+    def function(a, b):
+        def parameters(scale, zero_point):
+            return ops.scalar(scale, "float32"), ops.scalar(zero_point, "uint8")
+
+        a = ops.dequantize(a, *parameters(0.0371, 101), dtype=np.dtype("float32"))
+        total = a + ops.dequantize(b, *parameters(0.0213, 7), dtype=np.dtype("float32"))
+        limits = (ops.scalar(limit, "float32") for limit in (0, 6))
+        total = {None: total, "relu": ops.relu(total), "clamp": ops.clamp(total, *limits)}[activation]
+        return ops.quantize(total, *parameters(0.0437, 33), dtype=np.dtype("uint8"))
+
+    bounds = {None: (-np.inf, np.inf), "relu": (0, np.inf), "clamp": (0, 6)}[activation]
+    exact = np.clip(np.clip((a - 101.0) * 0.0371 + (b - 7.0) * 0.0213, *bounds) / 0.0437 + 33, 0, 255)
+    assert "div:" not in show(trace(function, a, b), "fused")
+    assert np.abs(compiled(function, a, b)(a, b)[0] - exact).max() <= 0.5001
 
 
 def rounded(x, size):
@@ -119,7 +143,7 @@ def rounded(x, size):
     return (np.round(blocks * (np.float32(127) / top)) * (top / np.float32(127))).reshape(x.shape)
 
 
-@every_target
+@every_integer_target
 @pytest.mark.parametrize(
     ("rows", "bits", "size", "rounds", "is_symmetric"),
     [

@@ -19,6 +19,7 @@ from graphweld.ops.elementwise import ARITHMETIC, exp
 _CYCLES = {op.name: op.cost for op in ARITHMETIC}
 _CYCLES |= {"exp_nonpositive": exp.cost, "literal": 0, "after": 0, "bitcast": 0}
 _SHUFFLED_CYCLES = 4  # for a vector that is loaded across the grain and transposed in registers
+_INTERLEAVED_CYCLES = 2
 _NANOSECONDS_PER_CYCLE = 0.5  # allows for data that is not in the nearest cache
 _LIGHT_CYCLES = 12  # a body this short is unrolled, by way of vectors wider than the machine's
 _MOST_UNROLLED = 4
@@ -51,7 +52,8 @@ def plan_nest(formula: Formula, machine: Machine, kept: int = 0, *, is_serial: b
     free = [axis for axis in formula.axes if axis.name not in fixed]
     choices: list[tuple[Axis | None, Axis | None]] = [(axis, None) for axis in (*reversed(free), None)]
     choices += [pair for pair in itertools.permutations(free, 2) if any(is_crosswise(t, *pair) for t in formula.terms)]
-    cycles = {choice: _cycles(formula, machine, *choice) for choice in choices}
+    interleaving = (free[-2], None) if len(free) > 1 and _interleaves(formula, *free[-2:]) else None
+    cycles = {choice: _cycles(formula, machine, *choice, choice == interleaving) for choice in choices}
     vector, across = min(cycles, key=cycles.__getitem__)
     last = tuple(axis for axis in (across, vector) if axis)
     formula = Formula((*(axis for axis in formula.axes if axis not in last), *last), formula.terms, formula.stores)
@@ -59,14 +61,12 @@ def plan_nest(formula: Formula, machine: Machine, kept: int = 0, *, is_serial: b
     lanes = native_lanes(formula, machine) if across else lanes_for(formula, vector.extent, machine) if vector else 1
     steps = max(math.prod(typical(axis.extent) for axis in formula.axes) / (lanes * lanes if across else lanes), 1)
     nanoseconds = cycles[vector, across] / steps * _NANOSECONDS_PER_CYCLE
-    if vector and not across and len(free) > 1 and _interleaves(formula):
-        return LoopNest(formula, lanes, nanoseconds, is_serial, is_interleaving=True)
-    return LoopNest(formula, lanes, nanoseconds, is_serial, is_transposing=bool(across))
+    is_interleaving = (vector, across) == interleaving
+    return LoopNest(formula, lanes, nanoseconds, is_serial, None, bool(across), is_interleaving)
 
 
-def _interleaves(formula: Formula) -> bool:
-    """Whether the last two axes fill a run of memory, as the pixels and channels of an image do."""
-    short, vector = formula.axes[-2:]
+def _interleaves(formula: Formula, vector: Axis, short: Axis) -> bool:
+    """Whether two axes fill a run of each result, as the pixels and channels of an image do."""
     strides = {tuple(dims.coefficient(x.offset, axis.name) for axis in (short, vector)) for x in formula.stores}
     is_plain = not formula.reductions and all(
         store.kind == "set" and not any(name.startswith("·pick") for name in dims.symbols(store.offset))
@@ -188,7 +188,7 @@ def _replace(formula: Formula, names: list[str], new: tuple[Axis, ...], values: 
     return formula.with_loops(change, values)
 
 
-def _cycles(formula: Formula, machine: Machine, vector: Axis | None, across: Axis | None) -> float:
+def _cycles(formula: Formula, machine: Machine, vector: Axis | None, across: Axis | None, interleaves: bool) -> float:
     """An estimate for the whole nest. Without a vector axis, each reduction vectorises its own last one."""
     lanes = native_lanes(formula, machine)
     vectors = (
@@ -205,6 +205,8 @@ def _cycles(formula: Formula, machine: Machine, vector: Axis | None, across: Axi
         for name in need & vectors:
             if vector and across and isinstance(item, Term) and is_crosswise(item, vector, across):
                 return _SHUFFLED_CYCLES
+            if interleaves and isinstance(item, Store):
+                return _INTERLEAVED_CYCLES
             is_picked = any(name in picks.get(symbol, ()) for symbol in dims.symbols(item.offset))
             if is_picked or dims.coefficient(item.offset, name) not in (0, 1):
                 return lanes * (1.5 if isinstance(item, Store) else 1)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from graphweld.backends.cpu.schedule.nests import LoopNest
-from graphweld.backends.cpu.schedule.specs import Blockwise, Depthwise, Gemm, Kernel, TileFusion
-from graphweld.backends.cpu.schedule.winograd import Winograd
+from graphweld.backends.cpu.schedule.specs import Blockwise, Depthwise, Kernel, TileFusion
 from graphweld.constants import is_view
 from graphweld.fusion.steps import Branch, Define, FusedGraph, Launch, Loop, Opaque, Step, walk
-from graphweld.ir import Dim, dims
+from graphweld.ir import dims
 
 
 def format_plan(plan: FusedGraph) -> str:
@@ -50,7 +49,7 @@ def describe(kernel: Kernel) -> str:
         )
         manner = ", transposing" * kernel.is_transposing + ", interleaving" * kernel.is_interleaving
         return f"loops {loops}{reductions}, {kernel.lanes} lanes{manner}"
-    sizes = [kernel.row.extent, dims.product(tap.extent for tap in kernel.taps) * _depth(kernel), kernel.columns]
+    sizes = [kernel.row.extent, dims.product(tap.extent for tap in kernel.taps) * kernel.run, kernel.columns]
     batches = f"{kernel.batch.extent} times " * (kernel.batch.extent != 1)
     tiling, rhs = kernel.tiling, kernel.rhs
     if isinstance(method := kernel.method, Depthwise):
@@ -64,53 +63,3 @@ def describe(kernel: Kernel) -> str:
         return f"Winograd F({method.size}, 3){stage} {sizes}, tile {tiling.rows}x{tiling.width}"
     lhs = f"{kernel.lhs.dtype} by " * (kernel.lhs.dtype != kernel.dtype)
     return f"product {batches}{sizes}, tile {tiling.rows}x{tiling.width}, {lhs}{rhs.dtype} {rhs.form}"
-
-
-def _depth(gemm: Gemm) -> Dim:
-    return gemm.depth * (gemm.microkernel.depth_group if gemm.microkernel else 1)
-
-
-def kernel_arithmetic(kernel: Kernel) -> Dim:
-    """Winograd's method counts as the direct one."""
-    if isinstance(kernel, TileFusion):
-        return sum((kernel_arithmetic(stage.kernel) for stage in kernel.stages), start=0)
-    if isinstance(kernel, Gemm) and isinstance(kernel.method, Winograd):
-        return 18 * kernel.columns * kernel.depth * dims.product(kernel.method.image) * kernel.method.multiplies
-    if isinstance(kernel, Gemm):
-        axes = kernel.batch, kernel.row, *kernel.taps
-        along = kernel.method.outputs * kernel.method.taps if isinstance(kernel.method, Depthwise) else 1
-        return 2 * kernel.columns * _depth(kernel) * along * dims.product(axis.extent for axis in axes)
-    if isinstance(kernel, Opaque):
-        return 0
-    formula = kernel.formula
-    counts = (
-        dims.product(
-            formula.extents[name] for name in need | set(dict(term.detail.axes) if term.op == "reduction" else ())
-        )
-        for term, need in zip(formula.terms, formula.needs)
-        if term.args and term.dtype.kind == "f" and term.op not in ("after", "cast", "select")
-    )
-    return sum(counts, start=0)
-
-
-def integer_arithmetic(kernel: Kernel) -> Dim:
-    """The part of it that the integer dot instructions do."""
-    if isinstance(kernel, TileFusion):
-        return sum((integer_arithmetic(stage.kernel) for stage in kernel.stages), start=0)
-    if not isinstance(kernel, Gemm):
-        return 0
-    is_integer = kernel.method.rounds if isinstance(kernel.method, Blockwise) else kernel.dtype.kind == "i"
-    return kernel_arithmetic(kernel) if is_integer and kernel.microkernel else 0
-
-
-def arithmetic(steps: Sequence[Step], count: Callable[[Kernel], Dim] = kernel_arithmetic) -> Dim:
-    """Operations. A branch counts as both arms, and a `while` as one step."""
-    total: Dim = 0
-    for step in steps:
-        if isinstance(step, Launch):
-            total += count(step.kernel)
-        elif isinstance(step, Branch):
-            total += arithmetic(step.then, count) + arithmetic(step.otherwise, count)
-        elif isinstance(step, Loop):
-            total += arithmetic(step.body, count) * (1 if step.flag or step.limit is None else step.limit)
-    return total

@@ -87,6 +87,11 @@ class Gemm:
     far: frozenset[int] = frozenset()  # the epilogue's operands that are too large to be in a near cache
     method: Winograd | Depthwise | Blockwise | None = None  # the first two have rows and taps of their own kind
 
+    @property
+    def run(self) -> Dim:
+        """The depth of one tap, in elements."""
+        return self.depth * (self.microkernel.depth_group if self.microkernel else 1)
+
 
 @dataclass(frozen=True)
 class Stage:

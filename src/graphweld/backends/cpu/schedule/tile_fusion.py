@@ -112,9 +112,8 @@ def _recast(machine: Machine, kernel: LoopNest | Gemm, batch: Axis, row: Axis) -
     """The kernel with these as its first axes, if it can run well by blocks of such rows."""
     if isinstance(kernel, Gemm):
         # Each block reads all of the rhs, which must therefore stay near.
-        weights = typical(kernel.depth * kernel.columns * dims.product(tap.extent for tap in kernel.taps))
-        step_bytes = kernel.rhs.dtype.itemsize * (kernel.microkernel.depth_group if kernel.microkernel else 1)
-        is_near = weights * step_bytes <= machine.l2_bytes * 3 // 4
+        weights = typical(kernel.run * kernel.columns * dims.product(tap.extent for tap in kernel.taps))
+        is_near = weights * kernel.rhs.dtype.itemsize <= machine.l2_bytes * 3 // 4
         return kernel if is_near and not kernel.method and (kernel.batch, kernel.row) == (batch, row) else None
     formula = None if kernel.is_serial or kernel.is_transposing else _by_rows(kernel.formula, batch, row)
     return None if formula is None or (len(formula.axes) == 2 and kernel.lanes > 1) else plan_nest(formula, machine, 2)
