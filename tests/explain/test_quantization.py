@@ -123,3 +123,10 @@ def test_a_peer_may_round_only_ties_the_other_way(rule, ok):
     result = diff_against(graph, lambda *_: ([tensors["y"]], tensors), Feed(lambda step: {"x": X}), None)
     assert (result.ok, result.cause) == (ok, "quantization" if ok else "fault")
     assert ok or result.divergence.a[0].name == "q"
+
+
+def test_our_own_scale_for_each_row_is_no_fault():
+    weights = np.random.default_rng(0).standard_normal((128, 96), np.float32)
+    source = written("float.onnx", "(float[4,128] x) => (float[4,96] y) { y = MatMul(x, w) }", w=weights)
+    gw.save(gw.quantize(gw.load(source)), "q.onnx")
+    assert report("diff", "float.onnx", "q.onnx", "--random", status=1)["cause"] == "quantization"

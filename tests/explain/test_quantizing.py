@@ -132,6 +132,8 @@ def test_stand_ins_and_provenance_carry_over(tmp_path):
         ({"samples": [normal(1, 70), normal(1, 70) * np.inf]}, "'x' of sample 1 is not finite"),
         ({"samples": [np.full((1, 70), 3e38, np.float32)]}, "not finite"),
         ({"samples": [normal(1, 7)]}, "in sample 0"),
+        ({"samples": "samples.npz"}, "the samples are a str"),
+        ({"samples": [normal(1, 70)], "tolerance": "0.1"}, "the tolerance is '0.1'"),
         ({"tolerance": 0.1}, "needs samples"),
         ({"samples": [normal(1, 70)], "tolerance": np.nan}, "the tolerance is nan"),
     ],
@@ -139,3 +141,10 @@ def test_stand_ins_and_provenance_carry_over(tmp_path):
 def test_bad_input_is_refused(options, problem):
     with pytest.raises(gw.InputError, match=problem):
         gw.quantize(read(MODELS["rows"][0]), **options)
+
+
+def test_a_sample_that_gives_the_layers_no_row_is_refused():
+    graph = trace(lambda x, m: x @ ops.constant(normal(70, 70)) + m, TensorType((dims.symbol("b"), 70)), normal(70))
+    assert "of 1 layers" in gw.quantize(graph, samples=[[normal(2, 70), normal(70)]]).notes[-2]
+    with pytest.raises(gw.InputError, match="sample 0 is empty"):
+        gw.quantize(graph, samples=[(normal(0, 70), normal(70))])

@@ -89,3 +89,15 @@ def test_files_hold_the_weights_narrow(kind, tmp_path, monkeypatch):
     # These also hold the graph's own weights, from which the model is compiled for another processor.
     assert max(file.stat().st_size for file in cache.rglob("*")) <= 2 * 1.15 * stored
     assert path.stat().st_size <= 2 * 1.15 * stored
+
+
+def test_a_palette_with_a_scale_for_each_channel_stays_packed():
+    packed = np.random.default_rng(0).integers(256, size=(192, 128), dtype=np.uint8)
+    palette, scale, x = normal(1, 1, 16), normal(192, 1), normal(3, 256)
+
+    def layer(x):
+        entries = ops.depalettize(ops.unpack(ops.constant(packed), bits=4, shape=(192, 256)), ops.constant(palette))
+        return ops.linear(x, ops.dequantize(entries, ops.constant(scale), dtype=x.dtype, blocks=(1, 256)))
+
+    weight = palette.ravel()[np.stack([packed & 15, packed >> 4], -1).reshape(192, 256)] * scale
+    assert_narrow(trace(layer, x), packed.nbytes + scale.nbytes, "blocks", [x], [x @ weight.T])

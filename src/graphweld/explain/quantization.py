@@ -46,6 +46,7 @@ def unrounded(graph: Graph, other: Graph) -> Graph:
     ceilings = [x.item() for x in map(evaluate, limits) if x is not None and x.size == 1 and x.dtype in FLOATS]
     fractions: dict[Value, Value] = {}  # for the original's integers
     fixed: set[Value] = set()
+    summed = {matrix.sum(0, F32).tobytes(): matrix for matrix in _matrices_of_codes(graph)}
 
     def fraction(value: Value) -> Value | None:
         is_weight = value in fixed and value not in fractions and value.dtype in (I8, U8) and value.rank > 1
@@ -57,6 +58,10 @@ def unrounded(graph: Graph, other: Graph) -> Graph:
         copy = copy_node(node, inputs, **{key: rebuild(inner, visit) for key, inner in node.regions.items()})
         if is_fixed := fixed.issuperset(node.inputs):
             fixed.update(node.outputs)
+        if node.op is ops.constant and node.output.rank == 1:  # the sums that carry a row's offset past a product
+            codes = summed.get(node.attrs["value"].tobytes())
+            fitted = None if codes is None else _fitted(codes, weights)
+            return copy if fitted is None else [ops.constant(fitted.sum(0), node.output.dtype)]
         if node.op is ops.round_blocks:
             return inputs
         if node.op not in _ON_CODES:
@@ -84,6 +89,11 @@ def unrounded(graph: Graph, other: Graph) -> Graph:
         return copy
 
     return graph.with_body(rebuild(graph.body, visit).pruned())
+
+
+def _matrices_of_codes(graph: Graph) -> Iterator[Array]:
+    arrays = (node.attrs["value"] for node in graph.body.walk() if node.op is ops.constant)
+    return (array for array in arrays if array.dtype == I8 and array.ndim == 2)
 
 
 def _parameters(node: Node, x: Value, *parameters: Value) -> list[Value]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -52,8 +53,8 @@ def quantize_and_report(
         raise InputError(f"cannot quantize to {dtype!r}", remedy="Choose int8 or int4.")
     if tolerance is not None and samples is None:
         raise InputError("a tolerance needs samples to measure the error on", remedy="Give samples= or --samples.")
-    if tolerance is not None and not 0 < tolerance < math.inf:
-        raise InputError(f"the tolerance is {tolerance}", remedy="Give a positive number, such as 0.01.")
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 < float(tolerance) < math.inf):
+        raise InputError(f"the tolerance is {tolerance!r}", remedy="Give a positive number, such as 0.01.")
     graph.require_complete()
     given, progress = [] if samples is None else _checked(graph, samples), progress or (lambda *_: None)
     graph = optimize(graph)  # which folds batch norms, and joins the products that share an input
@@ -87,17 +88,24 @@ def quantize_and_report(
         keep = search(ranked, list(layers), is_enough, TRIALS, progress) or list(layers)
     error = max(errors(keep)) if given else None
     notes = [f"quantised {len(layers) - len(keep)} of {len(layers)} layers with large float weights, for {dtype}"]
-    notes += [f"the largest error on {len(given)} sample(s) is {error:.2g}"] if given else []
+    if error == math.inf:
+        notes.append(f"on {len(given)} sample(s), an integer output changes, or a finite number does not stay so")
+    elif given:
+        notes.append(f"the largest error on {len(given)} sample(s) is {error:.2g}")
     notes += [f"to meet the tolerance, these stay in floats: {', '.join(keep)}"] if keep else []
     report = {"dtype": dtype, "layers": len(layers), "kept": keep, "error": error}
     return replace(optimize(keeping(keep)), notes=(*graph.notes, *notes)), report
 
 
 def _checked(graph: Graph, samples: Iterable[Any]) -> list[Sample]:
+    if isinstance(samples, str | bytes) or not isinstance(samples, Iterable):
+        raise InputError(f"the samples are a {type(samples).__name__}", remedy=_REMEDY)
     checked = []
     for at, sample in enumerate([samples] if isinstance(samples, Mapping) else samples):
+        is_several = isinstance(sample, list) and all(getattr(x, "ndim", 0) for x in sample)  # as a DataLoader gives
         try:
-            arrays, sizes = match_arguments(graph.inputs, (), sample if isinstance(sample, tuple) else [sample])
+            given: Any = sample if is_several or isinstance(sample, tuple) else [sample]
+            arrays, sizes = match_arguments(graph.inputs, (), given)
         except InputError as error:
             raise InputError(f"in sample {at}, {error.problem}", remedy=error.remedy) from None
         for name, array in zip(graph.inputs, arrays):
@@ -136,8 +144,17 @@ class _Calibration(_Runner):
     def __init__(self, layers: Iterable[Layer]) -> None:
         super().__init__()
         self._layers = {layer.node: layer for layer in layers if layer.node.op is not ops.gather}
+        self._saw: set[bool] = set()  # for the layers that the sample at hand has reached: whether it had any rows
+
+    def outputs(self, graph: Graph, samples: Sequence[Sample]) -> Iterator[list[Array]]:
+        for at, results in enumerate(super().outputs(graph, samples)):
+            if self._saw == {False}:
+                raise InputError(f"sample {at} is empty where it reaches the layers", remedy=_REMEDY)
+            self._saw = set()
+            yield results
 
     def run_node(self, node: Node, operands: Sequence[Array]) -> list[Array]:
+        self._saw |= {bool(operands[0].size)} if node in self._layers else set()
         if node in self._layers and operands[0].size:
             if not np.isfinite(operands[0]).all():
                 raise InputError("a sample makes this layer's input not finite", where=node.origin, remedy=_REMEDY)

@@ -17,6 +17,7 @@ import numpy as np
 from graphweld import ops
 from graphweld.constants import evaluate, is_large, viewed
 from graphweld.ir import Array, Node, Value
+from graphweld.ir.copying import copy_node
 from graphweld.ir.types import F32, I8, I16, I32, U8
 from graphweld.ops.quantization import aligned
 from graphweld.passes.rewriter import Rules
@@ -138,6 +139,8 @@ def by_blocks(node: Node) -> Value | None:
     inner = weight.made_by(ops.dequantize, ops.depalettize)
     if not inner or "accumulator" in node.attrs or not (_is_pointwise(node) if is_conv else weight.rank == 2):
         return None
+    if inner.op is ops.dequantize and inner.inputs[0].made_by(ops.depalettize):
+        return _by_scaled_palettes(node, inner)
     wants_packing = _bits(inner) < 8 and not x.made_by(ops.dequantize)  # else an integer kernel is much faster
     wants_packing |= inner.op is ops.depalettize
     if not (wants_packing or inner.attrs["blocks"]) or not (w := _Weight.of(weight)):
@@ -165,6 +168,17 @@ def by_blocks(node: Node) -> Value | None:
     constants = map(ops.constant, (codes, scale, by_column(zeros)))
     result = ops.cast(ops.block_matmul(x, *constants, bits=w.bits, rounds=rounds), node.output.dtype)
     return ops.move_axis(result, -1, 1) if is_conv else result
+
+
+def _by_scaled_palettes(product: Node, scaling: Node) -> Value | None:
+    """A scale for each output channel applies to the result, and leaves a plain palette."""
+    (entries, scale, *zero_point), is_conv = scaling.inputs, product.op is ops.conv
+    scale = aligned(scale, entries, scaling.attrs["axis"], scaling.attrs["blocks"])
+    channel, sizes = 0 if is_conv else 1, enumerate(scale.shape, entries.rank - scale.rank)
+    if zero_point or entries.dtype != product.output.dtype or any(size != 1 for at, size in sizes if at != channel):
+        return None
+    (result,) = copy_node(product, [product.inputs[0], entries])
+    return result * ops.reshape(ops.cast(scale, result.dtype), (-1, *[1] * (result.rank - 2) * is_conv))
 
 
 def _is_pointwise(conv: Node) -> bool:

@@ -20,7 +20,7 @@ import numpy as np
 from graphweld import ops
 from graphweld.constants import broadcast_literal, evaluate, is_large, literal
 from graphweld.ir import Array, DType, Node, Region, Value, current
-from graphweld.ir.copying import copy_node
+from graphweld.ir.copying import copy_node, inline
 from graphweld.ir.types import F32, I8, I16, I32, INTEGERS, NARROW_FLOATS, U8
 from graphweld.ops.quantization import aligned
 from graphweld.passes import block_weights, constant_folding, constant_sinking
@@ -240,6 +240,23 @@ def expose_narrow_product(node: Node) -> Value | None:
     return sum(bias, x @ ops.swap_axes(weight)) if weight.made_by(*_COMPRESSED) else None
 
 
+@RULES.on(ops.conv_transpose)
+def expose_convolutions(node: Node) -> Value | None:
+    """The weight's scales wait for the result, so that its codes pass through the views that cut it into phases."""
+    (x, weight), w = node.inputs, _Dequantized.of(node.inputs[1])
+    if x.dtype != F32 or w is None or not w.varies_only_along(1) or (weights := evaluate(w.centered())) is None:
+        return None
+    low, high = int(weights.min(initial=0)), int(weights.max(initial=0))
+    if high - low > 255:
+        return None
+    shift = max(high - 127, 0) + min(low + 128, 0)
+    codes, one = ops.constant((weights.astype(I16) - shift).astype(I8)), ops.scalar(1, F32)
+    unscaled = ops.dequantize(codes, one, ops.scalar(-shift, I8), dtype=F32)
+    (result,) = inline(ops.conv_transpose.decomposition(x.type, weight.type, **node.attrs), [x, unscaled])
+    scales = ops.broadcast(ops.reshape(ops.cast(w.scale, F32), (1, -1)), (node.attrs["groups"], weight.shape[1]))
+    return result * ops.reshape(scales, (-1, *[1] * (x.rank - 2)))
+
+
 @RULES.on(ops.matmul, ops.conv)
 def narrow_weights(node: Node) -> Value | None:
     if "accumulator" not in node.attrs:
@@ -293,12 +310,14 @@ def _with_int8_weights(
         return product(weights)
     depth = tuple(range(1, weights.ndim)) if is_conv else (weights.ndim - 2,)
     low, high = (extreme(weights, depth, keepdims=True).astype(I32) for extreme in (np.min, np.max))
-    if (high - low).max() > 255:
+    if (high - low).max() > 255 or (is_conv and groups > 1 == weights.shape[1]):  # its sums would double its cost
         return None
     shift = (low + high + 1) // 2 if codes is None else low - block_weights.signed(codes).min(depth, keepdims=True)
     if not is_conv:
         totals = ops.reduce(ops.cast(x, accumulator), "sum", -1, keepdims=True)
         return product(weights - shift) + totals * ops.constant(shift, accumulator)
-    totals = ops.unsqueeze(product(np.ones((groups, *weights.shape[1:]))), 2)
+    members = ops.reshape(ops.cast(x, accumulator), (x.shape[0], groups, 1, weights.shape[1], *x.shape[2:]))
+    window = (node.attrs[name] for name in ("strides", "pads", "dilations"))
+    totals = ops.pool(ops.reduce(members, "sum", 3), "sum", weights.shape[2:], *window)
     shifts = ops.constant(shift.reshape(groups, -1, *[1] * (weights.ndim - 2)), accumulator)
     return product(weights - shift) + ops.merge_axes(totals * shifts, 1)

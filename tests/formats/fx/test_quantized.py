@@ -67,3 +67,19 @@ def test_a_scale_for_each_token_and_each_group_of_weights(group, products):
     graph = gw.loads(make_fx(layer)(x, *weights).print_readable(print_output=False))
     graph = graph.bind({name: weight.numpy() for name, weight in zip(list(graph.inputs)[1:], weights)})
     assert_narrow(graph, sum(weight.nbytes for weight in weights), products, [x.numpy()], [layer(x, *weights).numpy()])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: LIBRARY.choose_qparams_symmetric(x, -127, 127, 1e-7, torch.int8),
+        lambda x: LIBRARY.choose_qparams_symmetric(x, 0, 255, 1e-7, torch.uint8),
+        lambda x: LIBRARY.choose_qparams_per_token(x, torch.int8),
+        lambda x: [LIBRARY.quantize_per_channel_group(x, x[:, :4].abs() / 50, x[:, 4:8].round(), *LIMITS, 16)],
+    ],
+)
+def test_choosing_and_applying_scales(function):
+    x = torch.randn(5, 64, generator=torch.Generator().manual_seed(0))
+    graph = gw.loads(make_fx(function)(x).print_readable(print_output=False))
+    for actual, expected in zip(gw.compile(graph)(x), function(x), strict=True):
+        torch.testing.assert_close(torch.from_numpy(actual), expected)

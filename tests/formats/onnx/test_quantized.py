@@ -98,7 +98,7 @@ def test_qdq_gemm(activations, dtype, options, products, attributes):
     ("activations", "dtype", "image", "filters", "attributes", "products"),
     [
         (U8, I8, (1, 64, 9, 9), (64, 64, 3, 3), "pads=[1, 1, 1, 1]", "integer"),
-        (I8, U8, (2, 64, 9, 9), (192, 64, 3, 3), "pads=[0, 1, 2, 1], strides=[2, 1]", "integer"),
+        (I8, U8, (2, 64, 9, 9), (64, 64, 3, 3), "pads=[0, 1, 2, 1], strides=[2, 1]", "integer"),
         (U8, I8, (1, 128, 9, 9), (128, 32, 3, 3), "pads=[1, 1, 1, 1], group=4", "integer"),
         (U8, I8, (1, 128, 20), (64, 128, 5), "pads=[4, 0], dilations=[2]", "integer"),
         (I8, I8, (1, 32, 4, 5, 5), (64, 32, 3, 3, 3), "pads=[1, 1, 1, 1, 1, 1]", "integer"),
@@ -242,4 +242,57 @@ def test_control_flow(dtype, options, inside, body):
 def test_parameters_that_do_not_fit_are_refused_by_name(operation, inputs, attributes):
     model, _ = node_of(operation, inputs, opset=21, **attributes)
     with pytest.raises(gw.Error, match=f"y0 = {operation}: .*(not fit|positive|out of range)"):
+        read(model)
+
+
+@pytest.mark.parametrize(
+    ("activations", "dtype", "options", "size", "products"),
+    [(U8, I8, {"axis": 1, "symmetric": True}, 4, "integer"), (I8, U8, {}, 3, "integer"), (None, I8, {}, 4, "bytes")],
+)
+def test_qdq_conv_transpose(activations, dtype, options, size, products):
+    text, weights = weight(dtype, (96, 64, size, size), **options)
+    x, body = normal(2, 96, 5, 6), "y = ConvTranspose<strides=[2, 2], pads=[1, 1, 1, 1]>(a, w)"
+    check(qdq(text + body, x, weights, activations), [x], products)
+
+
+@pytest.mark.parametrize("groups", [4, 16])
+def test_unsigned_weights_in_groups(groups):
+    w, x = codes(U8, 16, 16 // groups, 3, 3), codes(U8, 2, 16, 7, 6)
+    body = f"y = ConvInteger<group={groups}, pads=[1, 0, 2, 1], strides=[1, 2]>(x, w, a, b)"
+    model = model_of(f"g (uint8[2, 16, 7, 6] x) => (y) {{ {body} }}", 21, w=w, a=U8(9), b=U8(70))
+    np.testing.assert_array_equal(gw.compile(read(model))(x)[0], peer(model)(x)[0])
+
+
+@pytest.mark.parametrize(("opset", "axis"), [(13, 1), (11, 1), (13, -1)])
+def test_quantised_softmax(opset, axis):
+    body = f"y = com.microsoft.QLinearSoftmax<opset={opset}, axis={axis}>(x, s, z, t, zero)"
+    weights = {"s": np.float32(0.03), "z": U8(9), "t": np.float32(1 / 256), "zero": U8(0)}
+    model, x = model_of(f"g (uint8[2, 3, 5] x) => (uint8[2, 3, 5] y) {{ {body} }}", **weights), codes(U8, 2, 3, 5)
+    assert np.abs(gw.compile(read(model))(x)[0].astype(int) - peer(model)(x)[0]).max() <= 1
+
+
+@pytest.mark.parametrize("each", [(2,), (2, 32)])
+def test_dynamically_quantised_lstm(each):
+    """ONNX Runtime rounds the activations too."""
+    operation = 'com.microsoft.DynamicQuantizeLSTM<hidden_size=8, direction="bidirectional">'
+    body = f'y, h = {operation}(x, w, r, b, "", "", "", "", s, z, s, z)'
+    weights = {"w": unsaturated(I8, 2, 6, 32), "r": unsaturated(I8, 2, 8, 32), "b": normal(2, 64), "s": scales(*each)}
+    model = model_of(f"g (float[5, 3, 6] x) => (y, h) {{ {body} }}", z=np.zeros(each, I8), **weights)
+    for actual, expected in zip(gw.compile(read(model))(x := normal(5, 3, 6)), peer(model)(x), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("node", "problem"),
+    [
+        ("y = DequantizeLinear(x, square)", "no block_size"),
+        ("y = MatMulInteger(x, x, zero, column)", "varies along the axis that is summed"),
+        ("y = QLinearConv(image, row, zero, image, one, zero, one, zero)", "must be scalars"),
+    ],
+)
+def test_parameters_that_do_not_fit_are_refused_with_the_nodes_name(node, problem):
+    weights = {"square": scales(4, 4), "row": scales(4), "one": scales(), "zero": U8(0), "column": codes(U8, 4, 1)}
+    model = model_of(f"g (uint8[4, 4] x, uint8[4, 4, 1, 1] image) => (y) {{ {node} }}", 21, **weights)
+    model.graph.node[0].name = "seventh"
+    with pytest.raises(gw.GraphError, match=f"{problem}.*'seventh'"):
         read(model)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from graphweld import ops
 from graphweld.formats.aten.scalars import Operand, convert
 from graphweld.formats.aten.table import row
-from graphweld.ir import DType, Value
-from graphweld.ir.types import F32, F64, I8, I32, I64
+from graphweld.ir import DType, Value, dims
+from graphweld.ir.types import F16, F32, F64, I8, I32, I64, U8
 
 
 @row("quantized_decomposed.quantize_per_tensor")
@@ -87,6 +87,15 @@ def quantize_per_token(
     return ops.quantize(steps, ops.scalar(1, real), dtype=dtype, limits=(quant_min, quant_max), reciprocal=True)
 
 
+@row("quantized_decomposed.quantize_per_channel_group")
+def quantize_per_channel_group(
+    input: Value, scales: Value, zero_points: Value, quant_min: int, quant_max: int, dtype: DType, group_size: int = 128
+) -> Value:
+    groups = ops.reshape(input, (-1, dims.minimum(group_size, input.shape[-1])))
+    scales, zero_points = (ops.reshape(x, (groups.shape[0], 1)) for x in (scales, zero_points))
+    return ops.reshape(quantize_per_token(groups, scales, zero_points, quant_min, quant_max, dtype), input.shape)
+
+
 @row("quantized_decomposed.dequantize_per_token")
 def dequantize_per_token(
     input: Value,
@@ -106,6 +115,20 @@ def choose_qparams(input: Value, quant_min: int, quant_max: int, eps: float, dty
     scale = ops.maximum(ops.cast((high - low) / (quant_max - quant_min), F32), eps)
     zero_point = ops.clip(quant_min - ops.round(ops.cast(low, F32) / scale), quant_min, quant_max)
     return _parameters(scale, zero_point, dtype)
+
+
+@row("quantized_decomposed.choose_qparams_symmetric")
+def choose_qparams_symmetric(input: Value, quant_min: int, quant_max: int, eps: float, dtype: DType) -> list[Value]:
+    largest = ops.reduce(ops.abs(ops.reshape(input, [-1])), "max", keepdims=True)
+    scale = ops.maximum(ops.cast(largest / ((quant_max - quant_min) / 2), F32), eps)
+    return _parameters(scale, ops.full([1], 128 * (dtype == U8), F32), dtype)
+
+
+@row("quantized_decomposed.choose_qparams_per_token")
+def choose_qparams_per_token(input: Value, dtype: DType) -> list[Value]:
+    largest = ops.reduce(ops.abs(input), "max", -1, keepdims=True)
+    scale = ops.maximum(ops.cast(largest, F32) if input.dtype == F16 else largest, 1e-5) / 127
+    return [scale, ops.full(scale.shape, 0, scale.dtype)]
 
 
 @row("quantized_decomposed.choose_qparams_per_token_asymmetric")

@@ -14,7 +14,7 @@ import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper
 
 from graphweld import ops
-from graphweld.errors import ReadError, UnsupportedError
+from graphweld.errors import GraphError, ReadError, UnsupportedError
 from graphweld.formats.known import known
 from graphweld.formats.onnx.functions import Functions, Opsets, operation_of, opsets_of, standard_body
 from graphweld.formats.onnx.operations import OPERATIONS
@@ -132,6 +132,10 @@ class Program:
                     error.inputs = error.inputs or tuple(deciding_inputs(error.value))
                     if 0 < len(error.inputs) <= 3:
                         error.remedy = f"Fix the value of {' and '.join(error.inputs)}, with weights= or --weights."
+                    raise
+                except (GraphError, ReadError, UnsupportedError) as error:
+                    if not (error.where or "".join(node.output).startswith(node.name)):  # the place names its output
+                        error.problem += f", in the node {node.name!r}"
                     raise
                 if any(node.output[len(results) :]):
                     raise UnsupportedError(f"{operation} with {len(node.output)} outputs is not supported")

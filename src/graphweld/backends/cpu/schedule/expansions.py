@@ -73,6 +73,8 @@ def _uncentered(x: Value) -> tuple[Value, Value | None]:
 
 
 def _largest(x: Value) -> int:
+    if x.dtype.itemsize > 1 and (array := viewed_literal(x)) is not None:
+        return max(-int(array.min(initial=0)), int(array.max(initial=0)))
     bytes, _ = _uncentered(x)
     return 255 if bytes.dtype.itemsize == 1 else max(map(abs, extremes(x.dtype)))
 

@@ -8,6 +8,7 @@ from graphweld.formats.onnx.operations import (  # noqa: F401
     fused,
     indexing,
     layers,
+    qlinear,
     quantization,
     randomness,
     recurrence,

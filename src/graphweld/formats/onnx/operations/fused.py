@@ -1,15 +1,13 @@
-"""The fused and quantised operators that ONNX Runtime's own tools write, apart from attention."""
+"""The fused operators that ONNX Runtime's own tools write, apart from attention."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
 from graphweld.formats.common import fixed
 from graphweld.formats.onnx.operations.layers import layer_normalization, rms_normalization
-from graphweld.formats.onnx.operations.quantization import dequantize, integer_matmul, quantize, quantize_dynamically
-from graphweld.formats.onnx.operations.table import rule, rule_each
+from graphweld.formats.onnx.operations.quantization import integer_matmul, quantize_dynamically
+from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.tables import choose, only
 from graphweld.ir import Value
 from graphweld.ir.types import F32, I32, U8
@@ -212,73 +210,3 @@ def gather_quantized(
     is_inside = (index >= 0) & (index < data.shape[axis])
     rows = ops.take(table, ops.select(is_inside, index, 0), axis)
     return ops.select(ops.reshape(is_inside, (*index.shape, *[1] * (data.rank - 1 - axis))), rows, 0)
-
-
-def _requantized(result: Value, like: Value, scale: Value, zero_point: Value | None) -> Value:
-    return quantize(result, scale, zero_point or ops.scalar(0, like.dtype))
-
-
-def _quantized_binary(
-    function: Callable[[Value, Value], Value],
-    A: Value,
-    A_scale: Value,
-    A_zero_point: Value | None,
-    B: Value,
-    B_scale: Value,
-    B_zero_point: Value | None,
-    C_scale: Value,
-    C_zero_point: Value | None = None,
-) -> Value:
-    result = function(dequantize(A, A_scale, A_zero_point), dequantize(B, B_scale, B_zero_point))
-    steps = plus(result / C_scale, C_zero_point and ops.cast(C_zero_point, F32))  # unlike the rest, these round last
-    return _requantized(steps, A, ops.scalar(1, F32), None)
-
-
-rule_each(_quantized_binary, {"com.microsoft.QLinearAdd": ops.add, "com.microsoft.QLinearMul": ops.mul})
-
-
-@rule("com.microsoft.QLinearSigmoid")
-def quantized_sigmoid(
-    X: Value, X_scale: Value, X_zero_point: Value | None, Y_scale: Value, Y_zero_point: Value | None = None
-) -> Value:
-    return _requantized(ops.sigmoid(dequantize(X, X_scale, X_zero_point)), X, Y_scale, Y_zero_point)
-
-
-@rule("com.microsoft.QLinearGlobalAveragePool")
-def quantized_global_average_pool(
-    X: Value, x_scale: Value, x_zero_point: Value, y_scale: Value, y_zero_point: Value, *, channels_last: int = 0
-) -> Value:
-    only("channels_last", channels_last, 0, 1)
-    axes = range(2 - channels_last, X.rank - channels_last)
-    return quantize(ops.mean(dequantize(X, x_scale, x_zero_point), axes=axes, keepdims=True), y_scale, y_zero_point)
-
-
-@rule("com.microsoft.QLinearConcat")
-def quantized_concat(Y_scale: Value, Y_zero_point: Value, *inputs: Value, axis: int) -> Value:
-    parts = [dequantize(*triple) for triple in zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)]
-    return quantize(ops.concat(parts, axis), Y_scale, Y_zero_point)
-
-
-@rule("com.microsoft.QGemm")
-def quantized_gemm(
-    A: Value,
-    a_scale: Value,
-    a_zero_point: Value,
-    B: Value,
-    b_scale: Value,
-    b_zero_point: Value,
-    C: Value | None = None,
-    y_scale: Value | None = None,
-    y_zero_point: Value | None = None,
-    *,
-    alpha: float = 1,
-    transA: int = 0,
-    transB: int = 0,
-) -> Value:
-    if (y_scale is None) != (y_zero_point is None):
-        raise GraphError("QGemm needs both y_scale and y_zero_point, or neither")
-    sums = integer_matmul(
-        ops.swap_axes(A) if transA else A, ops.swap_axes(B) if transB else B, a_zero_point, b_zero_point
-    )
-    result = dequantize(plus(sums, C), a_scale * b_scale * alpha)
-    return result if y_scale is None else quantize(result, y_scale, y_zero_point)

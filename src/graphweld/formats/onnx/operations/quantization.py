@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from graphweld import ops
+from graphweld.errors import GraphError
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.operations.windows import biased, convolve
 from graphweld.formats.onnx.tensors import dtype_of
@@ -19,6 +20,8 @@ def _granularity(x: Value, scale: Value, axis: int, block_size: int) -> dict[str
     """A scale is one for the tensor, one for each index along `axis`, or one for each block along it."""
     if scale.type.size == 1:
         return {}
+    if scale.rank > 1 and not block_size:
+        raise GraphError(f"the scale {scale.type} has several axes, but there is no block_size")
     axis = axis_of(axis, x.rank)
     return {"blocks": [block_size if at == axis else 1 for at in range(x.rank)]} if block_size else {"axis": axis}
 
@@ -63,6 +66,9 @@ def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
 
 @rule("MatMulInteger")
 def integer_matmul(A: Value, B: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None) -> Value:
+    for zero_point, depth in ((a_zero_point, -1), (b_zero_point, -2)):
+        if zero_point and zero_point.rank > 1 and zero_point.shape[depth] != 1:
+            raise GraphError(f"the zero point {zero_point.type} varies along the axis that is summed")
     return ops.matmul(centered(A, a_zero_point, -2), centered(B, b_zero_point, -1), F32 if A.dtype in FLOATS else I32)
 
 
@@ -104,6 +110,8 @@ def quantized_conv(
     B: Value | None = None,
     **window: Any,
 ) -> Value:
+    if x_scale.type.size != 1 or y_scale.type.size != 1:
+        raise GraphError(f"the scales {x_scale.type} and {y_scale.type} of the input and the output must be scalars")
     sums = biased(integer_conv(x, w, x_zero_point, w_zero_point, **window), B)
     multiplier = x_scale * w_scale / y_scale
     return ops.quantize(sums, multiplier, y_zero_point, dtype=y_zero_point.dtype, axis=1, reciprocal=True)
