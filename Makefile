@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all lint bench test-gpu bench-gpu
 .NOTPARALLEL:
 
 demo: .venv/core.stamp
@@ -28,6 +28,14 @@ bench: .venv/bench.stamp
 	$(BIN)/python -m pip uninstall --quiet --quiet --yes openvino-telemetry
 	$(BIN)/python -m compileall -q src benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# These two use the machine's own Python, which has PyTorch for its GPU, and so need no network.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no GPU.')"
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest --numprocesses auto --maxprocesses 12 tests/backends/cuda $(ARGS)
+
+bench-gpu:
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -14,9 +14,15 @@ from graphweld.errors import Error, InputError, RunError
 from graphweld.ir import Array, DType, Graph, Node, Region, Value, dims
 from graphweld.ir.arguments import match_arguments
 from graphweld.ir.nodes import with_sizes
-from graphweld.ir.types import BF16, F32, F64, FLOATS, NARROW_FLOATS
+from graphweld.ir.types import BF16, F32, F64, FLOATS, NARROW_FLOATS, U32
 
-PRECISIONS = ("default", "strict", "bfloat16", "float64")
+PRECISIONS = ("default", "strict", "bfloat16", "tf32", "float64")
+
+# How these precisions round a product's operands. TF32 is a float32 without its last 13 bits.
+COARSE: dict[str, Callable[[Array], Array]] = {
+    "bfloat16": lambda x: x.astype(BF16).astype(F32),
+    "tf32": lambda x: (x.view(U32) & 0xFFFFE000).view(F32),
+}
 
 Observer = Callable[[Value, Array], None]
 
@@ -28,8 +34,8 @@ def interpret(
 
     "default" does 16-bit arithmetic in float32, and rounds at explicit casts and outputs. "strict" rounds after every
     operation. "float64" does all floating-point arithmetic in float64, never rounds, and returns float64. Only
-    what finds sizes and indices from other sizes keeps its own precision. "bfloat16" is as "default", but rounds
-    both operands of every product, which is the most that compiled code may do.
+    what finds sizes and indices from other sizes keeps its own precision. "bfloat16" and "tf32" are as "default", but
+    round both operands of every product, which is the most that compiled code may do.
 
     A graph never changes, so this is a model's first call. To go on from call to call, pass one dict as `state`.
     """
@@ -120,8 +126,8 @@ class Interpreter:
             operands = [operands[0].astype(node.inputs[0].dtype)]
         elif op not in _MOVES:
             operands = [array.astype(self._working_type(array.dtype), copy=False) for array in operands]
-        if self.precision == "bfloat16" and op in (ops.matmul, ops.conv):
-            operands = [array.astype(BF16).astype(F32) if array.dtype == F32 else array for array in operands]
+        if self.precision in COARSE and op in (ops.matmul, ops.conv):
+            operands = [COARSE[self.precision](array) if array.dtype == F32 else array for array in operands]
         if op is ops.size_value or (op is ops.cast and self.precision == "float64"):
             attrs["dtype"] = self._working_type(attrs["dtype"])
         results = op.evaluate(*operands, **attrs)

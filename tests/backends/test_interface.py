@@ -13,6 +13,7 @@ from graphweld.backends import interface
 from graphweld.compiler import pipeline
 from graphweld.fusion.buffers import Layout
 from graphweld.runtime.executable import Executable, Stats
+from graphweld.runtime.memory import HOST
 from tests.graphs import trace
 
 X = np.float32([1, 2, 3])
@@ -23,6 +24,7 @@ class Toy:
     """Its "code" is the number of its device, and a call multiplies the first input by that."""
 
     triple, toolchain = "toy-none", "toy 1"
+    memory, has_narrow_products = HOST, False
 
     def __init__(self, name):
         self.name = name
@@ -38,7 +40,7 @@ class Toy:
         values = [*body.params, *(value for node in body.walk() for value in node.outputs)]
         return {value: Layout(tuple(range(value.rank))) for value in values}
 
-    def schedule(self, fused, source, progress):
+    def schedule(self, fused, source, precision, progress):
         code, stats = self.name.removeprefix("toy:").encode(), Stats(1, 0, 0, 1, 0)
         executable = Executable(code, np.zeros(0, np.uint8), source.inputs, source.outputs, (), stats)
         return types.SimpleNamespace(executable=lambda: executable, text=lambda stage: f"{stage} for {self.name}")

@@ -48,6 +48,12 @@ def first_steps(reader):
     assert "agrees with the interpreter" in reader.printed[1]
 
 
+@scene("gpu.md: NVIDIA GPUs")
+def on_a_gpu(reader):
+    pytest.importorskip("triton")
+    assert_close(reader.run()["y"], Y)
+
+
 @scene("api.md: The Python interface")
 def a_dump_without_its_weight(reader):
     Path("model.txt").write_text(

@@ -14,6 +14,7 @@ from tests.docs.scenes import SCENES, network
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     stand_ins.common()
 
 

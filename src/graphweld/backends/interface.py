@@ -21,11 +21,13 @@ if TYPE_CHECKING:
     from graphweld.ir import Array, Graph, Region, Value
     from graphweld.passes.expansion import Expansions
     from graphweld.runtime.executable import Allocator, Entry, Executable
+    from graphweld.runtime.memory import Memory
 
 # Each back end's folder and its targets. A name may end in a device's number, as in "cuda:1", or in extensions,
 # as in "aarch64+dotprod".
 _TARGETS = {
     "cpu": ("x86-64-v4", "x86-64-v3", "aarch64"),
+    "cuda": ("cuda",),
 }
 _DEFAULT = "cpu"
 
@@ -37,8 +39,16 @@ class Backend(Protocol):
     """A back end that is set up for one target."""
 
     name: str  # the target's, as `find_backend` takes it
-    triple: str  # the platform that the code is for
     toolchain: str  # the code generator's version; stored code from another is not used
+    has_narrow_products: bool  # a product that the source declares in 16 bits should get operands of 16 bits
+
+    @property
+    def triple(self) -> str:
+        """The platform that the code is for."""
+
+    @property
+    def memory(self) -> Memory:
+        """Where its code finds arrays."""
 
     def require_runnable(self) -> None:
         """Raises an `Error` with a remedy if this machine cannot run the target's code."""
@@ -49,7 +59,7 @@ class Backend(Protocol):
     def layouts(self, body: Region) -> Mapping[Value, Layout]:
         """The order in memory that it prefers for each value."""
 
-    def schedule(self, fused: FusedGraph, source: Graph, progress: Progress) -> Program:
+    def schedule(self, fused: FusedGraph, source: Graph, precision: str, progress: Progress) -> Program:
         """Chooses each kernel's loops and tiles. `source` names the inputs and outputs."""
 
     def load(self, executable: Executable, threads: int, allocators: Sequence[Allocator], cache: CodeCache) -> Entry:
@@ -80,7 +90,7 @@ class Program(Protocol):
         """The text of the kernel's function, and then of each function that it calls."""
 
     def cost(self, launch: Launch, sizes: Mapping[str, int]) -> tuple[int, int, int, int]:
-        """Its operations, those in integers and in bfloat16, and the bytes that it moves. A size not given is 0."""
+        """Its operations, those in integers and in 16-bit floats, and the bytes that it moves. Absent sizes are 0."""
 
 
 @dataclass(frozen=True)
@@ -133,12 +143,16 @@ def target_names() -> dict[str, str]:
     return {name: folder for folder, names in _TARGETS.items() for name in names}
 
 
+def family(target: object) -> str | None:
+    """The folder of a target's back end, which as a target stands for this machine's own processor or GPU."""
+    return target_names().get(re.split("[:+]", target)[0]) if isinstance(target, str) else None
+
+
 def find_backend(target: str | None) -> Backend:
     """The back end for the named target, or for this machine's processor."""
-    folders = target_names()
-    folder = _DEFAULT if target is None else isinstance(target, str) and folders.get(re.split("[:+]", target)[0])
-    if not folder:
-        raise InputError(f"there is no target {target!r}", remedy=f"Choose one of {', '.join(folders)}.")
+    target = None if target == _DEFAULT else target
+    if not (folder := _DEFAULT if target is None else family(target)):
+        raise InputError(f"there is no target {target!r}", remedy=f"Choose one of {', '.join(target_names())}.")
     return importlib.import_module(f"graphweld.backends.{folder}.backend").for_target(target)
 
 

@@ -21,6 +21,7 @@ class Precision(enum.StrEnum):
     default = "default"
     strict = "strict"
     bfloat16 = "bfloat16"
+    tf32 = "tf32"
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Machine:
 
     threads: Annotated[int | None, Option(min=1, metavar="N", help="Threads to use, instead of every core.")] = None
     precision: Annotated[
-        Precision, Option(help="strict rounds after every 16-bit operation. bfloat16 rounds the operands of products.")
+        Precision,
+        Option(help="strict rounds after every 16-bit operation. bfloat16 and tf32 round products' operands."),
     ] = Precision.default
     target: Annotated[
         str | None, Option(metavar="NAME", help=f"One of {', '.join(target_names())}, instead of this processor.")

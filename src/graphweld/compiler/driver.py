@@ -16,6 +16,7 @@ from graphweld.errors import Error, Origin
 from graphweld.formats.gwm.archive import Archive
 from graphweld.ir import Array, Graph
 from graphweld.runtime.executable import Allocator, Entry, Executable
+from graphweld.runtime.memory import Memory
 from graphweld.runtime.model import Model
 from graphweld.runtime.stream import StreamPrograms
 from graphweld.threads import helpers, thread_count
@@ -58,16 +59,19 @@ def load_model(
     threads: int | None = None,
     mapped: bool = False,
     trust: bool = False,
+    target: str | None = None,
 ) -> Model:
     """Opens a `.gwm`. Its machine code runs only if this user saved the file, or says to `trust` it.
 
     Otherwise its graph is compiled, as it is for another processor, another release or with `recompile`. A file that
     is `mapped` and not read shares its memory with other processes, but must not change while the model lives.
+    A model that was built for a GPU stays on one, unless another `target` is given, such as "cpu".
     """
     thread_count(threads)
     file = saving.as_path(path)
     try:
-        return _restore(saving.read_file(file, recompile=recompile, mapped=mapped, trust=trust), threads)
+        saved = saving.read_file(file, recompile=recompile or target is not None, mapped=mapped, trust=trust)
+        return _restore(saved, threads, target)
     except Error as error:
         error.where = error.where or Origin(str(file))
         raise
@@ -78,14 +82,16 @@ def from_bytes(data: bytes, threads: int | None) -> Model:
     return _restore(saving.read_bytes(data), threads)
 
 
-def _restore(saved: saving.SavedModel, threads: int | None) -> Model:
+def _restore(saved: saving.SavedModel, threads: int | None, target: str | None = None) -> Model:
     archive, serialized, backend, is_from_files = saved
     if backend:
         code, weights = archive.sections["code"].tobytes(), archive.sections["weights"]
         executable = Executable.deserialize(archive.native, code, weights)
         model = Model(CompiledGraph(executable, backend, lambda: serialized, archive.precision, is_from_files), threads)
     else:
-        model = compile(serialized.decode(is_from_files), threads, archive.precision)
+        model = compile(
+            serialized.decode(is_from_files), threads, archive.precision, target or saving.family_of(archive)
+        )
     model.reset(archive.state(model.state))
     return model
 
@@ -100,6 +106,10 @@ class CompiledGraph:
     precision: str = "default"
     is_from_files: bool = False
     _streams: dict[Any, StreamPrograms] = field(default_factory=dict, init=False)
+
+    @property
+    def memory(self) -> Memory:
+        return self.backend.memory
 
     def load(self, threads: int, allocators: Sequence[Allocator]) -> Entry:
         return self.backend.load(self.executable, threads, allocators, cache.support_code)
@@ -121,7 +131,7 @@ class CompiledGraph:
         check_state(executable.arguments, executable.outputs, executable.written, state, maximum)
         if (key := (tuple(state.items()), maximum, threads)) not in self._streams:
             compiler = functools.partial(compile, threads=threads, target=self.backend.name)
-            programs = streams.plan(self.graph(), executable, state, maximum, self.precision, compiler)
+            programs = streams.plan(self.graph(), executable, state, maximum, self.precision, compiler, self.memory)
             self._streams.setdefault(key, programs)
         return self._streams[key]
 

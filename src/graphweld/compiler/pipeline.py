@@ -27,15 +27,17 @@ def to_program(graph: Graph, precision: str, backend: Backend, progress: Progres
     graph.require_complete()
     source, progress = graph.exposed(), progress or (lambda *_: None)
     progress("optimising", 0, 1)
-    lowered = lower(source, precision)
+    lowered = lower(source, precision, narrow_products=backend.has_narrow_products)
     progress("scheduling", 0, 1)
-    return schedule(lowered, source, backend, progress)
+    return schedule(lowered, source, backend, precision, progress)
 
 
-def schedule(lowered: Graph, source: Graph, backend: Backend, progress: Progress = lambda *_: None) -> Program:
+def schedule(
+    lowered: Graph, source: Graph, backend: Backend, precision: str = "default", progress: Progress = lambda *_: None
+) -> Program:
     """The stages that depend on the back end."""
     expanded = expand(lowered, backend.expansions())
-    return backend.schedule(fuse(expanded, backend.layouts), source, progress)
+    return backend.schedule(fuse(expanded, backend.layouts), source, precision, progress)
 
 
 def show(graph: Graph, stage: str, precision: str = "default", target: str | None = None) -> str:
@@ -47,6 +49,8 @@ def build_library(
     graph: Graph, precision: str, backend: Backend, options: LibraryOptions, progress: Progress | None = None
 ) -> BuiltLibrary:
     if not isinstance(backend, CLibraryBackend):
-        raise UnsupportedError(f"there are no C libraries for {backend.name}", remedy="Leave --target out.")
+        raise UnsupportedError(
+            f"there are no C libraries for {backend.name}", remedy="Leave --target out, or build a .gwm file."
+        )
     stages = functools.partial(to_program, precision=precision, backend=backend, progress=progress)
     return backend.build_library(graph, stages, options)

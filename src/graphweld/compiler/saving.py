@@ -13,7 +13,7 @@ import numpy as np
 
 from graphweld import system
 from graphweld.atomic import replacing
-from graphweld.backends.interface import Backend, find_backend, runnable_backend
+from graphweld.backends.interface import Backend, family, find_backend, runnable_backend
 from graphweld.compiler import cache, signing, snapshots
 from graphweld.compiler.snapshots import SerializedGraph
 from graphweld.contents import Buffer, contents, is_on_disk, page_out, release
@@ -99,6 +99,14 @@ def _backend_of(archive: Archive) -> Backend | None:
             with contextlib.suppress(Error):
                 backend = runnable_backend(target)
                 return backend if build == _build(backend) else None
+    return None
+
+
+def family_of(archive: Archive) -> str | None:
+    """The kind of hardware that it was built for, as a target."""
+    match archive.native:
+        case {"build": {"target": target}}:
+            return family(target)
     return None
 
 

@@ -13,6 +13,7 @@ from graphweld.passes.pipeline import lower, optimize
 from graphweld.passes.scanning import over_frames
 from graphweld.passes.streaming import growing_axes, with_fixed_sizes, with_state
 from graphweld.runtime.executable import Executable
+from graphweld.runtime.memory import Memory
 from graphweld.runtime.model import Model
 from graphweld.runtime.stream import Pairs, StreamPrograms
 
@@ -26,6 +27,7 @@ def plan(
     maximum: int | None,
     precision: str,
     compile: Callable[..., Model],
+    memory: Memory,
 ) -> StreamPrograms:
     """Nothing is compiled until a frame gives the sizes."""
     graph = with_state(graph, state, maximum)
@@ -48,6 +50,7 @@ def plan(
         grows=bool(growing_axes(executable.arguments, executable.outputs, state)),
         step=functools.lru_cache(_KEPT_PROGRAMS)(functools.partial(_compile_step, compile, graph, precision)),
         scan=functools.lru_cache(_KEPT_PROGRAMS)(functools.partial(_compile_scan, compile, graph, precision)),
+        memory=memory,
     )
 
 
@@ -66,7 +69,8 @@ def _compile_scan(
     if switches:
         graph = optimize(graph.bind(dict(switches)))
     # Lowering spells out every rounding that the precision asks for, so the default adds none and drops none.
-    return compile(over_frames(lower(_specialized(graph, sizes), precision), sequences))
+    rest = precision if precision == "tf32" else "default"
+    return compile(over_frames(lower(_specialized(graph, sizes), precision), sequences), precision=rest)
 
 
 def _specialized(graph: Graph, sizes: Pairs) -> Graph:

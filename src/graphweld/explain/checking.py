@@ -22,7 +22,7 @@ from graphweld import ops
 from graphweld.errors import Error, Origin
 from graphweld.explain.comparison import NARROW_TOLERANCE, TOLERANCE, relative_error, weakness
 from graphweld.explain.quantization import differs_by_ties, is_quantized
-from graphweld.interpreter import Interpreter, interpret
+from graphweld.interpreter import COARSE, Interpreter, interpret
 from graphweld.ir import Array, Builder, Graph, Node, Value
 from graphweld.ir.arguments import match_arguments
 from graphweld.ir.copying import copy_node, inline
@@ -106,8 +106,8 @@ def _judge(
     names = (*graph.output_names, *graph.written)
     random = _downstream(graph, lambda node: not node.is_repeatable)
     tolerance = _tolerances(graph)
-    if precision == "bfloat16":  # compiled code rounds fewer operands than the interpreter, so neither is the reference
-        precision, tolerance = "default", _bfloat16_tolerances(graph, inputs, random)
+    if precision in COARSE:  # compiled code rounds fewer operands than the interpreter, so neither is the reference
+        precision, tolerance = "default", _coarse_tolerances(graph, inputs, random, precision)
 
     def differences(expected: Sequence[Array]) -> list[Difference]:
         return [
@@ -195,9 +195,11 @@ def _tolerances(graph: Graph) -> Callable[[Value], float]:
     return tolerance
 
 
-def _bfloat16_tolerances(graph: Graph, inputs: Mapping[str, Array], random: set[Value]) -> Callable[[Value], float]:
+def _coarse_tolerances(
+    graph: Graph, inputs: Mapping[str, Array], random: set[Value], precision: str
+) -> Callable[[Value], float]:
     """A few times the error of rounding the operands of every product."""
-    runs = [run_on_copies(graph, partial(interpret, graph, precision=p), inputs) for p in ("bfloat16", "default")]
+    runs = [run_on_copies(graph, partial(interpret, graph, precision=p), inputs) for p in (precision, "default")]
     pairs = [pair for v, *pair in zip(graph.body.results, *runs) if v.dtype in FLOATS and v not in random]
     error = max((relative_error(*pair) for pair in pairs), default=NARROW_TOLERANCE)
     allowed = min(max(_LEEWAY * error, NARROW_TOLERANCE), 10 * NARROW_TOLERANCE)

@@ -21,7 +21,9 @@ class Terms:
         self._wholes: dict[int, tuple[int, float]] = {}  # those that equal a float term minus a number, exactly
 
     def add(self, op: str, dtype: DType, *args: int, **fields: Any) -> int:
-        term = Term(op, dtype, args, **fields)
+        return self.put(Term(op, dtype, args, **fields))
+
+    def put(self, term: Term) -> int:
         if term not in self._numbers:
             self._numbers[term] = len(self.terms)
             self.terms.append(term)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,10 @@ from graphweld.errors import InputError
 from graphweld.ir import dims
 from graphweld.ir.nodes import with_sizes
 from graphweld.ir.types import BF16, DTYPES, FLOATS, Array, TensorType
+
+Adopter = Callable[[Any, str], Array]
+
+_HOST_REMEDY = "Pass a CPU array, or compile with target='cuda' for arrays on a GPU."
 
 
 def as_array(value: Any, name: str) -> Array:
@@ -21,7 +25,7 @@ def as_array(value: Any, name: str) -> Array:
         else:
             array = _from_dlpack(value)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
-        raise InputError(f"{name!r} cannot be read as an array: {error}", remedy="Pass a CPU array.") from None
+        raise InputError(f"{name!r} cannot be read as an array: {error}", remedy=_HOST_REMEDY) from None
     if array.dtype.newbyteorder("=") not in DTYPES and array.dtype not in DTYPES:
         raise InputError(f"{name!r} is a {type(value).__name__} of {array.dtype}", remedy="Pass an array of numbers.")
     return array
@@ -36,18 +40,19 @@ def _from_dlpack(tensor: Any) -> Array:
 
 
 def match_arguments(
-    inputs: Mapping[str, TensorType], written: Collection[str], arguments: Sequence[Any]
+    inputs: Mapping[str, TensorType], written: Collection[str], arguments: Sequence[Any], adopt: Adopter = as_array
 ) -> tuple[list[Array], dict[str, int]]:
     """The arguments as arrays, in order and in the caller's memory, and the values of the inputs' symbols."""
     given = in_order(inputs, arguments)
-    arrays = [_typed(name, type, value) for (name, type), value in zip(inputs.items(), given)]
+    arrays = [_typed(name, type, value, adopt(value, name)) for (name, type), value in zip(inputs.items(), given)]
     sizes = dims.solve([size for type in inputs.values() for size in type.shape], [n for a in arrays for n in a.shape])
     for (name, type), array in zip(inputs.items(), arrays):
         if with_sizes(type.shape, sizes) != array.shape or not all(_in_bounds(size, sizes) for size in type.shape):
             raise _wrong(name, type, array, sizes)
+    on_host = {name: array for name, array in zip(inputs, arrays) if isinstance(array, np.ndarray)} if written else {}
     for at, name in enumerate(inputs):
-        if name in written:
-            _check_writable(name, given[at], arrays[at], dict(zip(inputs, arrays)))
+        if name in written and name in on_host:
+            _check_writable(name, given[at], arrays[at], on_host)
     return arrays, sizes
 
 
@@ -66,8 +71,7 @@ def in_order(inputs: Mapping[str, TensorType], arguments: Sequence[Any]) -> Sequ
     raise InputError("; ".join(problems), remedy=f"Pass ({signature}), in order or as one mapping.")
 
 
-def _typed(name: str, type: TensorType, value: Any) -> Array:
-    array = as_array(value, name)
+def _typed(name: str, type: TensorType, value: Any, array: Array) -> Array:
     if isinstance(value, int | float | list | tuple) and not isinstance(value, np.generic):
         converted = array.astype(type.dtype)  # Python's numbers have no dtype to disagree with
         if type.dtype in FLOATS or np.array_equal(converted, array):

@@ -202,9 +202,16 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
 
 def evaluate(dim: Dim, values: Mapping[str, int]) -> int:
     """`dim` as a number. A symbol without a value counts as 0."""
-    result = substitute(dim, {name: values.get(name, 0) for name in symbols(dim)})
-    assert isinstance(result, int)
-    return result
+    if isinstance(dim, int):
+        return dim
+    return sum(n * math.prod(_evaluate_atom(atom, values) for atom in atoms) for atoms, n in dim.terms.items())
+
+
+def _evaluate_atom(atom: Atom, values: Mapping[str, int]) -> Any:
+    if isinstance(atom, Symbol):
+        return int(values.get(atom.name, 0))
+    assert isinstance(atom, Call)
+    return _FUNCTIONS[atom.function](evaluate(atom.a, values), evaluate(atom.b, values))
 
 
 def _substitute_atom(atom: Atom, values: Mapping[str, Dim]) -> Dim:

@@ -99,16 +99,18 @@ def _scatter(node: Node, x: Value, updates: Value, *indices: Value) -> Sequence[
     return [ops.cast(copy_node(node, [ops.cast(x, F64), ops.cast(updates, F64), *indices])[0], F32)]
 
 
-def _matmul(node: Node, a: Value, b: Value) -> Sequence[Value] | None:
+def divide_after_product(node: Node, a: Value, b: Value) -> Sequence[Value] | None:
     """A softmax's division waits until the product has made the rows shorter: (e * r) @ v becomes (e @ v) * r."""
-    weights, factors = a.node.inputs if a.node and a.node.op is ops.mul else (a, a)
+    rounding = a.made_by(ops.cast) if node.attrs.get("accumulator") == F32 else None
+    scaling = (rounding.inputs[0] if rounding else a).made_by(ops.mul)
+    weights, factors = scaling.inputs if scaling else (a, a)
     spread = factors.made_by(ops.broadcast)
     if not (spread and weights.made_by(ops.exp) and spread.inputs[0].shape == (*a.shape[:-1], 1)):
         return None
     factor, length = spread.inputs[0], a.shape[-1]
     if not dims.proves(length - 1):  # an empty row's factor is infinite, and its product is 0 all the same
         factor = ops.select(ops.scalar(length, I64) > 0, factor, 0)
-    return [copy_node(node, [weights, b])[0] * factor]
+    return [copy_node(node, [ops.cast(weights, a.dtype), b])[0] * factor]
 
 
 def _erf(node: Node, x: Value) -> Sequence[Value] | None:
@@ -141,6 +143,6 @@ _PORTABLE: Expansions = {
     ops.reduce: _reduce,
     ops.check: _check,
     ops.scatter: _scatter,
-    ops.matmul: _matmul,
+    ops.matmul: divide_after_product,
     ops.erf: _erf,
 }

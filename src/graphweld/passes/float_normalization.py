@@ -12,29 +12,44 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from graphweld import ops
 from graphweld.constants import is_large, literal, viewed, viewed_literal
-from graphweld.ir import Array, Builder, Node, Region, TensorType, Value, current
+from graphweld.ir import Array, Builder, DType, Node, Region, TensorType, Value, current
 from graphweld.ir.copying import copy_node, inline
-from graphweld.ir.types import BF16, F32, FLOATS
+from graphweld.ir.types import BF16, F32, FLOATS, NARROW_FLOATS
 from graphweld.ops.contractions import without_accumulator
 from graphweld.ops.precision import widened, working_type
 from graphweld.passes.rewriter import Rules, rewrite
 
+_VIEWS = ops.reshape, ops.transpose, ops.broadcast, ops.slice
+
 # Their results are elements of their operands, which need no second rounding.
 _EXACT = (
-    *(ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.concat, ops.pad, ops.gather),
+    *(*_VIEWS, ops.concat, ops.pad, ops.gather),
     *(ops.select, ops.maximum, ops.minimum, ops.clamp, ops.neg, ops.abs, ops.top_k, ops.with_slopes),
     *(ops.branch, ops.scan, ops.while_loop),
 )
 
 
-def widen(region: Region, *, strict: bool) -> Region:
+_PRODUCTS = ops.matmul, ops.conv, ops.linear, ops.conv_transpose, ops.attention
+
+
+class _Rounding(NamedTuple):
+    strict: bool
+    factors: frozenset[Value] = frozenset()  # what products of 16 bits read. It is rounded for all its users
+    narrow: DType | None = None  # the type of products' operands, inside a composite
+
+
+def widen(region: Region, *, strict: bool, narrow_products: bool = False) -> Region:
     """A region of the same type, with composites decomposed. With `strict`, every node's results are rounded."""
+    region = ops.with_explicit_loops(region)
+    factors = (x for node in region.walk() if narrow_products for x in _narrow_factors(node))
+    rounding = _Rounding(strict, frozenset(map(_under_views, factors)))
     with Builder() as builder:
         arguments = [widened(builder.parameter(param.type)) for param in region.params]
-        results = inline(ops.with_explicit_loops(region), arguments, partial(_visit, strict=strict))
+        results = inline(region, arguments, partial(_visit, rounding=rounding))
         narrowed = []
         for result, declared in zip(results, region.results):
             with builder.at(declared.node.origin if declared.node else builder.origin):
@@ -69,8 +84,28 @@ def with_bfloat16_weights(region: Region) -> Region:
     return rewrite(region, rules, consume=True)
 
 
-def _visit(node: Node, inputs: Sequence[Value], *, strict: bool) -> Sequence[Value]:
-    op = node.op
+def _narrow_factors(node: Node) -> Sequence[Value]:
+    factors = node.inputs[: 3 if node.op is ops.attention else 2] if node.op in _PRODUCTS else ()
+    return factors if len({x.dtype for x in factors}) == 1 and factors[0].dtype in NARROW_FLOATS else ()
+
+
+def _under_views(x: Value) -> Value:
+    while node := x.made_by(*_VIEWS):
+        x = node.inputs[0]
+    return x
+
+
+def _narrowed(x: Value, dtype: DType) -> Value:
+    """The cast comes before any views, so that a product can read the narrow value where it lies."""
+    if node := x.made_by(*_VIEWS):
+        return copy_node(node, [_narrowed(node.inputs[0], dtype)])[0]
+    node = x.made_by(ops.cast)
+    return node.inputs[0] if node and node.inputs[0].dtype == dtype else ops.cast(x, dtype)
+
+
+def _visit(node: Node, inputs: Sequence[Value], *, rounding: _Rounding) -> Sequence[Value]:
+    op, factors = node.op, _narrow_factors(node) if rounding.factors else ()
+    narrow = factors[0].dtype if factors else rounding.narrow
     if op is ops.constant:
         # Nothing is bound after this. Without their names, equal constants can merge.
         builder = current()
@@ -82,17 +117,19 @@ def _visit(node: Node, inputs: Sequence[Value], *, strict: bool) -> Sequence[Val
         return [widened(ops.cast(inputs[0], node.output.dtype))]
     if op is ops.bitcast:
         return [widened(ops.bitcast(ops.cast(inputs[0], node.inputs[0].dtype), node.output.dtype))]
-    if op in (ops.matmul, ops.conv) and inputs[1].dtype in FLOATS and (product := without_accumulator(node, *inputs)):
-        return [product]
     results: Sequence[Value]
-    if op is ops.size_value:
+    if op in (ops.matmul, ops.conv) and narrow is not None and inputs[0].dtype == F32:
+        results = copy_node(node, [_narrowed(x, narrow) for x in inputs], accumulator=F32)
+    elif op in (ops.matmul, ops.conv) and inputs[1].dtype in FLOATS and (product := without_accumulator(node, *inputs)):
+        return [product]
+    elif op is ops.size_value:
         results = copy_node(node, [], dtype=working_type(node.output.dtype))
     elif isinstance(op, ops.Composite) and not _has_kernel(node):
         decomposition = op.working_decomposition(*(value.type for value in node.inputs), **node.attrs)
-        results = inline(decomposition, inputs, partial(_visit, strict=False))
+        results = inline(decomposition, inputs, partial(_visit, rounding=_Rounding(False, narrow=narrow)))
     else:
-        results = copy_node(node, inputs, **{key: _inner(region, strict) for key, region in node.regions.items()})
-    if not strict or op in _EXACT:
+        results = copy_node(node, inputs, **{key: _inner(region, rounding) for key, region in node.regions.items()})
+    if (not rounding.strict or op in _EXACT) and rounding.factors.isdisjoint(node.outputs):
         return results
     return [widened(ops.cast(result, declared.dtype)) for result, declared in zip(results, node.outputs)]
 
@@ -102,7 +139,7 @@ def _has_kernel(node: Node) -> bool:
     return node.op is ops.block_matmul and all(viewed_literal(x) is not None for x in node.inputs[1:])
 
 
-def _inner(region: Region, strict: bool) -> Region:
+def _inner(region: Region, rounding: _Rounding) -> Region:
     with Builder() as builder:
         params = [builder.parameter(TensorType(param.shape, working_type(param.dtype))) for param in region.params]
-        return builder.finish(inline(region, params, partial(_visit, strict=strict)))
+        return builder.finish(inline(region, params, partial(_visit, rounding=rounding)))

@@ -25,7 +25,7 @@ from graphweld.passes.float_normalization import widen, with_bfloat16_weights
 from graphweld.passes.rewriter import Rules, rewrite
 from graphweld.passes.weight_names import stale_names
 
-PRECISIONS = ("default", "strict", "bfloat16")
+PRECISIONS = ("default", "strict", "bfloat16", "tf32")
 
 # Views and casts come before folding, which would fill memory with what they can skip.
 _RULES = Rules(
@@ -59,12 +59,15 @@ def optimize(graph: Graph) -> Graph:
     return graph.with_body(body)
 
 
-def lower(graph: Graph, precision: str = "default") -> Graph:
-    """The graph as the compiler wants it: optimised, made of primitives, and with no 16-bit arithmetic."""
+def lower(graph: Graph, precision: str = "default", *, narrow_products: bool = False) -> Graph:
+    """The graph as the compiler wants it: optimised, made of primitives, and with no 16-bit arithmetic.
+
+    With `narrow_products`, products that the source declares in 16 bits take such operands, and sum in float32.
+    """
     if precision not in PRECISIONS:
         raise InputError(f"there is no precision {precision!r}", remedy=f"Choose one of {', '.join(PRECISIONS)}.")
     body = constant_folding.decompress_weights(quantized_products.apply(graph.body, strict=precision == "strict"))
-    body = _simplify(widen(body, strict=precision == "strict"), _LOWERING_RULES)
+    body = _simplify(widen(body, strict=precision == "strict", narrow_products=narrow_products), _LOWERING_RULES)
     # Last, so that a weight is rounded once, after its scales have been folded into it.
     return graph.with_body(with_bfloat16_weights(body) if precision == "bfloat16" else body)
 

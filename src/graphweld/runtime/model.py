@@ -16,6 +16,7 @@ from graphweld.ir.arguments import match_arguments
 from graphweld.ir.graph import Graph
 from graphweld.ir.types import Array, TensorType
 from graphweld.runtime.executable import Allocator, Entry, Executable, Stats
+from graphweld.runtime.memory import Memory
 from graphweld.runtime.state import State
 from graphweld.runtime.stream import Stream, StreamPrograms
 from graphweld.threads import thread_count
@@ -25,6 +26,9 @@ class Artifact(Protocol):
     """What the compiler hands to a model: its executable, and all that needs a back end, a pass or a format."""
 
     executable: Executable
+
+    @property
+    def memory(self) -> Memory: ...
 
     def load(self, threads: int, allocators: Sequence[Allocator]) -> Entry: ...
 
@@ -63,7 +67,7 @@ class Model:
         self._executable = executable = artifact.executable
         self._inputs = executable.arguments
         initial = artifact.graph().weights if executable.state else {}
-        self._state = State({name: initial[name] for name in executable.state})
+        self._state = State({name: initial[name] for name in executable.state}, artifact.memory)
         self.__call__ = self._function()
 
     def _function(self, allocators: Sequence[Allocator] = ()) -> Callable[..., Any]:
@@ -145,7 +149,7 @@ def _convert_and_call(
     if keywords:
         remedy = "Pass inputs in order, or by name as one mapping: model({name: array})."
         raise InputError(f"a model takes no keyword arguments, but got {', '.join(keywords)}", remedy=remedy)
-    if len(arguments) == 1 and isinstance(named := arguments[0], dict) and len(named) == len(inputs):
+    if len(arguments) == 1 and isinstance(named := arguments[0], Mapping) and len(named) == len(inputs):
         outputs = attempt(*map(named.get, inputs))
         if outputs is not None:
             return outputs

@@ -6,21 +6,21 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from graphweld import system
 from graphweld.errors import InputError
 from graphweld.ir.arguments import match_arguments
 from graphweld.ir.types import Array, TensorType
+from graphweld.runtime.memory import Memory
 
 
 class State:
     """Generated code updates the arrays in place, and only once nothing can fail any more."""
 
     @system.needing_memory("the model's state")
-    def __init__(self, initial: Mapping[str, Array]) -> None:
+    def __init__(self, initial: Mapping[str, Array], memory: Memory) -> None:
         self._initial, self._lock = initial, threading.Lock()
-        self._arrays = {name: np.array(array, order="C") for name, array in initial.items()}
+        self._arrays = dict(zip(initial, memory.zeros([TensorType(x.shape, x.dtype) for x in initial.values()])))
+        self.reset({})
 
     def passed_to(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` with the state as its last arguments, for one caller at a time."""

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphweld import system
 from graphweld.errors import InputError
 from graphweld.ir import dims
-from graphweld.ir.arguments import as_array, in_order, match_arguments
+from graphweld.ir.arguments import in_order, match_arguments
 from graphweld.ir.nodes import with_sizes
 from graphweld.ir.types import Array, TensorType
+from graphweld.runtime.memory import Memory
 
 _FRAMES = "number of frames"
 
@@ -32,6 +32,7 @@ class StreamPrograms:
     grows: bool
     step: Callable[[Pairs], Call]  # compiles for these sizes
     scan: Callable[[Pairs, Pairs, tuple[str, ...]], Call]  # for these sizes, switches' values and inputs with time
+    memory: Memory
     first_sizes: Pairs | None = None
 
     def sizes_of_state(self, sizes: Mapping[str, int]) -> Pairs:
@@ -70,7 +71,7 @@ class Stream:
                 return self._step(*inputs, *self._state)
             except InputError:
                 pass  # other sizes than it was compiled for, or a mistake that is better named below
-        arrays, found = match_arguments(programs.inputs, programs.written, inputs)
+        arrays, found = match_arguments(programs.inputs, programs.written, inputs, programs.memory.adopt)
         sizes, state = self._state_for(found)
         step = programs.step_for(found).__call__  # type: ignore[operator]  # a model's built-in function
         outputs = step(*arrays, *state)
@@ -84,7 +85,7 @@ class Stream:
         sequences = tuple(
             name
             for name, type in programs.inputs.items()
-            if name not in programs.written and as_array(given[name], name).ndim != type.rank
+            if name not in programs.written and programs.memory.adopt(given[name], name).ndim != type.rank
         )
         if not sequences:
             problem = (
@@ -95,12 +96,12 @@ class Stream:
             name: TensorType((dims.symbol(_FRAMES), *type.shape), type.dtype) if name in sequences else type
             for name, type in programs.inputs.items()
         }
-        arrays, found = match_arguments(types, programs.written, [given])
+        arrays, found = match_arguments(types, programs.written, [given], programs.memory.adopt)
         del found[_FRAMES]
         sizes, state = self._state_for(found)
         named = dict(zip(types, arrays))
         held = [name for name in named if name in programs.switches and name not in sequences]
-        switches = tuple((name, _hashable(named.pop(name))) for name in held)
+        switches = tuple((name, _hashable(named.pop(name).copy())) for name in held)
         outputs = programs.scan(tuple(sorted(found.items())), switches, sequences)(*named.values(), *state)
         self._sizes, self._state = sizes, state
         return outputs
@@ -109,7 +110,7 @@ class Stream:
         """The sizes that the state depends on, and the state: zeros, if no frame has run."""
         sizes = self._programs.sizes_of_state(found)
         if self._sizes is None:
-            return sizes, [_zeros(with_sizes(type, found)) for type in self._programs.state.values()]
+            return sizes, self._programs.memory.zeros([with_sizes(x, found) for x in self._programs.state.values()])
         if sizes != self._sizes:
             problem = f"these frames have the sizes {dict(sizes)}, but the state was made for {dict(self._sizes)}"
             raise InputError(problem, remedy="Call `reset` first, or use another stream.")
@@ -117,11 +118,6 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"<Stream {self._programs.inputs}, state {self._programs.state}>"
-
-
-def _zeros(type: Any) -> Array:
-    """On pages of their own, which take no memory until growing state reaches them."""
-    return system.allocate(type.size * type.dtype.itemsize).view(type.dtype).reshape(type.shape)
 
 
 def _hashable(single: Array) -> Any:

@@ -15,13 +15,13 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from graphweld.compiler import driver as compiler
 from graphweld.errors import InputError
-from graphweld.torch import recurrence
+from graphweld.torch import interop, recurrence
 from graphweld.torch.partition import assemble, partition
 from graphweld.torch.reading import operation_name
 from graphweld.torch.rounding import round_as_eager
-from graphweld.torch.segments import Refusal
+from graphweld.torch.segments import Refusal, devices_of
 
-_OPTIONS = ("threads", "precision", "freeze")
+_OPTIONS = ("threads", "precision", "target", "freeze")
 
 
 def backend(
@@ -30,12 +30,14 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """The options are `threads` and `precision`, as for `gw.compile`, and `freeze`. Every mode gives the same code."""
+    """The options are `freeze`, and `gw.compile`'s `threads`, `precision` and `target`. Every mode gives the same code.
+
+    A graph that has CUDA tensors runs on their GPU.
+    """
     settings = {"threads": torch.get_num_threads(), **(options or {})}
     if unknown := [name for name in settings if name not in _OPTIONS]:
         raise InputError(f"there is no option {', '.join(unknown)}", remedy=f"The options are {', '.join(_OPTIONS)}.")
     freeze = bool(settings.pop("freeze", False))
-    compile = functools.partial(compiler.compile, **settings)
     warned: set[str] = set()
 
     def warn(refusal: Refusal) -> None:
@@ -45,7 +47,9 @@ def backend(
 
     def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], freeze: bool = False) -> Callable[..., Any]:
         frozen = _parameters(graph) if freeze else set()
-        whole = assemble(graph, list(partition(graph, warn)), lambda segment: segment.function(compile, frozen))
+        device = next(filter(interop.is_on_gpu, devices_of(graph.graph.nodes)), torch.device("cpu"))
+        compile = functools.partial(compiler.compile, **settings | interop.compiler_options(device))
+        whole = assemble(graph, list(partition(graph, device, warn)), lambda segment: segment.function(compile, frozen))
         return make_boxed_func(whole.forward)
 
     round_as_eager(module)

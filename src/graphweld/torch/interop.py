@@ -30,12 +30,27 @@ def memory_order(example: torch.Tensor) -> list[int]:
     return [next(ordered) if axis in moving else axis for axis in range(example.ndim)]
 
 
-def entry(dtype: DType, order: list[int]) -> Callable[[torch.Tensor], Array]:
+def is_on_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def compiler_options(device: torch.device) -> dict[str, Any]:
+    return {"target": str(device)} if device.type != "cpu" else {}
+
+
+def shared(tensor: torch.Tensor) -> Array:
+    """The tensor's own memory, in the form that code for its device takes."""
+    return tensor if is_on_gpu(tensor.device) else live.array_of(tensor)
+
+
+def entry(dtype: DType, order: list[int], device: torch.device) -> Callable[[torch.Tensor], Array]:
+    if is_on_gpu(device):  # that back end takes tensors as they are
+        return lambda tensor: tensor.permute(order)
     view = live.bfloat16_view if dtype == BF16 else live.view
     return view if order == sorted(order) else lambda tensor: view(tensor).transpose(order)
 
 
-def allocator(dtype: DType, order: list[int]) -> Allocator:
+def allocator(dtype: DType, order: list[int], device: torch.device) -> Allocator:
     """Makes an output in PyTorch's own memory, since a tensor on any other cannot be resized."""
     axes, element = inverse(order), getattr(torch, dtype.name)
 
@@ -44,8 +59,13 @@ def allocator(dtype: DType, order: list[int]) -> Allocator:
         strides = [math.prod(max(size, 1) for size in stored[axis + 1 :]) for axis in axes]
         return tuple(stored[axis] for axis in axes), tuple(strides), element
 
+    def on_gpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    empty = on_gpu if is_on_gpu(device) else _empty_strided_cpu
+
     def allocate(stored: tuple[int, ...]) -> tuple[torch.Tensor, int]:
-        tensor = _empty_strided_cpu(*layout(stored))
+        tensor = empty(*layout(stored))
         return tensor, tensor.data_ptr()
 
     return allocate

@@ -12,6 +12,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from graphweld.errors import UnsupportedError
 from graphweld.formats.aten import live
 from graphweld.ir import Array
+from graphweld.torch import interop
 from graphweld.torch.places import Attributes, Globals, Holder, Items
 from graphweld.training.building import Group, slot_name
 from graphweld.training.optimizers import SGD, Adam, AdamW, Optimizer
@@ -82,5 +83,5 @@ def state_of(optimizer: torch.optim.Optimizer, group: Group, weights: Sequence[t
         for slot in group.optimizer.slots:
             if state.get(slot) is None:
                 state[slot] = torch.zeros_like(weight)
-            arrays[slot_name(name, slot)] = live.array_of(state[slot])
+            arrays[slot_name(name, slot)] = interop.shared(state[slot])
     return arrays

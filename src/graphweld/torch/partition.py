@@ -13,7 +13,9 @@ from graphweld.torch.reading import fake, fake_mode
 from graphweld.torch.segments import Refusal, Segment, is_view
 
 
-def partition(module: fx.GraphModule, report: Callable[[Refusal], None]) -> Iterator[Segment | fx.Node]:
+def partition(
+    module: fx.GraphModule, device: torch.device, report: Callable[[Refusal], None]
+) -> Iterator[Segment | fx.Node]:
     """The graph's calls, in order. Each segment is as long as it can be."""
     for node in module.graph.find_nodes(op="call_function", target=operator.getitem):
         if node.args[0].op == "call_function":
@@ -30,7 +32,7 @@ def partition(module: fx.GraphModule, report: Callable[[Refusal], None]) -> Iter
             # After an eager step, a view of an input might come in beside the input, which then cannot be written.
             end = next((at for at in range(start, end) if start and _is_write(nodes[at])), end)
             try:
-                yield Segment(nodes[start:end], mode)
+                yield Segment(nodes[start:end], mode, device)
             except Refusal as refusal:
                 culprit = refusal.node.args[0] if refusal.node.target is operator.getitem else refusal.node
                 if (end := nodes.index(culprit)) > start:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves
 
 from graphweld import ops
 from graphweld.errors import Error, UnsupportedError
@@ -43,8 +44,8 @@ class Segment:
     Views do not leave it. Their bases do, and PyTorch makes the `views` again, so they alias what they should.
     """
 
-    def __init__(self, nodes: Sequence[fx.Node], mode: FakeTensorMode) -> None:
-        self.nodes = nodes
+    def __init__(self, nodes: Sequence[fx.Node], mode: FakeTensorMode, device: torch.device) -> None:
+        self.nodes, self.device = nodes, device
         self.views, self.outputs = _leaving(nodes)
         self.inputs: list[fx.Node] = []
         self.numbers: set[fx.Node] = set()  # the outputs that leave as tensors, but stand for numbers
@@ -58,6 +59,7 @@ class Segment:
             self._declare([node for node in used if _can_cross(fake(node))], reader, program)
             for node in nodes:
                 try:
+                    _require_device(node, device)
                     reader.run(node)
                 except Error as error:
                     raise Refusal(node, error) from None
@@ -74,7 +76,7 @@ class Segment:
                 shape, dtype = reader.sizes.shape(example), live.dtype_of(example)
                 stored = program.argument(node.name, TensorType([shape[axis] for axis in order], dtype))
                 reader.values[node] = stored.view(stored.value, ops.transpose(stored.value, layout.inverse(order)))
-                self._enter(node, interop.entry(dtype, order))
+                self._enter(node, interop.entry(dtype, order, example.device))
             elif _is_count(example):
                 reader.values[node] = reader.sizes.of(example)
                 if id(example) in unseen:  # a model learns its sizes from shapes, so this one comes as an empty array's
@@ -117,14 +119,17 @@ class Segment:
         def run_frozen(*arguments: Any) -> Any:
             weights = [arguments[at] for at in fixed]
             if (key := tuple(map(id, weights))) not in versions:
-                model = compile(graph.bind({name: entries[at](arguments[at]) for at, name in fixed.items()}))
+                values = {name: entries[at](arguments[at]) for at, name in fixed.items()}
+                model = compile(graph.bind({name: _on_host(value) for name, value in values.items()}))
                 versions[key] = self._caller(model, [entries[at] for at in free]), weights
             return versions[key][0](*[arguments[at] for at in free])
 
         return run_frozen
 
     def _caller(self, model: Model, entries: Sequence[Any]) -> Callable[..., Any]:
-        allocators = [interop.allocator(x.dtype, order) for x, order in zip(model.outputs.values(), self._orders)]
+        allocators = [
+            interop.allocator(x.dtype, order, self.device) for x, order in zip(model.outputs.values(), self._orders)
+        ]
         run, is_keyed, call = model._function(allocators), _KEY in model.inputs, operator.call
 
         def run_compiled(*arguments: Any) -> Any:
@@ -132,6 +137,21 @@ class Segment:
             return run(*map(call, entries, arguments), *key)
 
         return run_compiled
+
+
+def devices_of(nodes: Iterable[fx.Node]) -> list[torch.device]:
+    return [x.device for node in nodes for x in tree_leaves(fake(node)) if isinstance(x, torch.Tensor)]
+
+
+def _require_device(node: fx.Node, device: torch.device) -> None:
+    """Operands on the host are moved to a GPU, but every result stays on the graph's device."""
+    operands = [other for other in devices_of(node.all_input_nodes) if other.type != "cpu"]
+    if others := {*devices_of([node]), *operands} - {device}:
+        raise UnsupportedError(f"it uses {others.pop()}, and the rest of its graph runs on {device}")
+
+
+def _on_host(value: Any) -> Array:
+    return live.array_of(value) if isinstance(value, torch.Tensor) else value
 
 
 def _leaving(nodes: Sequence[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:

@@ -83,11 +83,12 @@ class Step:
         if not batch or not torch.is_grad_enabled():
             raise _misuse(batch)
         options = self._optimizer.param_groups
-        rules = [*map(rule_of, options)]
+        rules, device = [*map(rule_of, options)], batch[0].device
+        kind = "cpu" if batch[0].is_cpu else "cuda"
         circumstances = [
             [(x.shape, x.dtype) for x in arrays],
             [(rule.form, each["maximize"], each.get("differentiable")) for rule, each in zip(rules, options)],
-            (torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"), torch.get_default_dtype()),
+            (torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind), torch.get_default_dtype(), device),
             hooks.changes_saved_tensors(),
         ]
         if circumstances != self._circumstances or not self._is_attached():
@@ -118,7 +119,7 @@ class Step:
         inputs, groups = program.model.inputs, program.groups
         self._random_key = np.zeros((), U64) if RANDOM_KEY in inputs else None
         self._settings = [np.zeros(len(group.optimizer.settings)) for group in groups]
-        arrays = {name: live.array_of(x) for name, x in tensors.items()} | {RANDOM_KEY: self._random_key}
+        arrays = {name: interop.shared(x) for name, x in tensors.items()} | {RANDOM_KEY: self._random_key}
         for group, settings in zip(groups, self._settings):
             arrays |= state_of(self._optimizer, group, [tensors[name] for name in group.weights])
             arrays[group.settings] = settings
@@ -165,11 +166,13 @@ class Step:
             if causes and self._causes[causes[0]] == _PATIENCE:
                 advice = "Keep it in a tensor and compute with that, which costs nothing."
                 warnings.warn(f"graphweld compiles the step again whenever {causes[0]} changes. {advice}", stacklevel=4)
-            program = self._compile(key, self._objective.trace(batch), members)
+            program = self._compile(key, self._objective.trace(batch), members, batch[0].device)
         self._programs.appendleft(program)
         return program
 
-    def _compile(self, key: Sequence[Any], trace: Trace, members: Sequence[Sequence[str]]) -> _Program:
+    def _compile(
+        self, key: Sequence[Any], trace: Trace, members: Sequence[Sequence[str]], device: torch.device
+    ) -> _Program:
         groups = [
             Group(rule_of(options), trained, number, options["maximize"], F32)
             for number, (names, options) in enumerate(zip(members, self._optimizer.param_groups))
@@ -178,8 +181,10 @@ class Step:
         if not groups:
             remedy = "Give the optimizer parameters that the module uses, with requires_grad=True."
             raise InputError("the loss varies with none of the optimizer's parameters", remedy=remedy)
-        model = compile(step_graph(trace.graph, groups, self._clip_norm), self._threads)
-        run = model._function([interop.allocator(x.dtype, list(range(x.rank))) for x in model.outputs.values()])
+        model = compile(
+            step_graph(trace.graph, groups, self._clip_norm), self._threads, **interop.compiler_options(device)
+        )
+        run = model._function([interop.allocator(x.dtype, [*range(x.rank)], device) for x in model.outputs.values()])
         return _Program(key, trace, model, run, groups)
 
 
@@ -190,9 +195,9 @@ def _array(tensor: torch.Tensor) -> Array:
         problem = "a step takes no tensor that requires a gradient, since it would not give it one"
         raise InputError(problem, remedy="Detach it, or move what computes it into the module.")
     try:
-        return live.view(tensor)
+        return live.view(tensor) if tensor.is_cpu else interop.shared(tensor)
     except (BufferError, RuntimeError):
-        return live.array_of(tensor)
+        return interop.shared(tensor)
 
 
 def _misuse(batch: Sequence[torch.Tensor]) -> InputError:

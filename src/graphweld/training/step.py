@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from graphweld import atomic, ops, system
+from graphweld import atomic, ops
 from graphweld.autodiff.gradients import with_weights_as_inputs
 from graphweld.compiler.driver import compile
 from graphweld.errors import InputError, Origin
 from graphweld.formats import stand_ins
 from graphweld.formats.weights import read_arrays
 from graphweld.ir import Array, Builder, Graph, TensorType
-from graphweld.ir.arguments import as_array, match_arguments
+from graphweld.ir.arguments import match_arguments
 from graphweld.ir.copying import inline
 from graphweld.ir.graph import StandIn
 from graphweld.ir.types import FLOATS
@@ -41,6 +40,7 @@ def train_step(
     clip_norm: float | None = None,
     seed: int = 0,
     threads: int | None = None,
+    target: str | None = None,
 ) -> Step:
     """Compiles the loss, its gradients and the optimizer's update into one call: `loss = step(*inputs, target)`.
 
@@ -67,7 +67,7 @@ def train_step(
     if not names:
         remedy = "Name others in `train`. An input becomes a weight with graph.bind({name: array})."
         raise InputError("the loss varies with none of the weights to train", remedy=remedy)
-    return Step(graph, goal, Group(optimizer, names), loss in LOSSES, clip_norm, int(seed), threads)
+    return Step(graph, goal, Group(optimizer, names), loss in LOSSES, clip_norm, int(seed), threads, target)
 
 
 class Step:
@@ -82,15 +82,17 @@ class Step:
         clip_norm: float | None,
         seed: int,
         threads: int | None,
+        target: str | None,
     ) -> None:
         self._graph, self._goal, self._group, self._has_target = graph, goal, group, has_target
         whole = step_graph(_with_wide_weights(goal.exposed(), group.weights), [group], clip_norm)
-        self._model = compile(replace(whole, provenance=graph.provenance), threads)
+        self._model = compile(replace(whole, provenance=graph.provenance), threads, target=target)
         self._dtypes = [type.dtype for type in goal.inputs.values()]
-        self._state = _zeros(dict(list(whole.inputs.items())[len(self._dtypes) :]))
+        self._memory, kept = self._model._artifact.memory, dict(list(whole.inputs.items())[len(self._dtypes) :])
+        self._state = dict(zip(kept, self._memory.zeros(list(kept.values()))))
         self._held = tuple(self._state.values())
         self._settings = self._state.pop(group.settings)
-        self._settings[:] = list(group.optimizer.settings.values())
+        self._settings[...], self._lr = list(group.optimizer.settings.values()), group.optimizer.lr
         initial = graph.weights
         for name in (*group.weights, *graph.state):
             self._state[name][...] = initial[name]
@@ -100,7 +102,8 @@ class Step:
     def __call__(self, *arguments: Any, lr: float | None = None) -> np.floating[Any]:
         if lr is not None:
             check_setting("lr", lr)
-        self._settings[0] = self._group.optimizer.lr if lr is None else lr
+        if (lr := self._group.optimizer.lr if lr is None else lr) != self._lr:  # a write would wait for a GPU
+            self._settings[0] = self._lr = lr
         if len(arguments) != len(self._dtypes) or not all(map(_is_dense, arguments, self._dtypes)):
             arguments = self._converted(arguments)
         return self._model(*arguments, *self._held)[0][()]
@@ -124,15 +127,16 @@ class Step:
         if whole_step:
             return self._model._artifact.graph()
         made_up = () if self.steps else self._graph.stand_ins  # stand-ins that were trained are a random start
-        arrays = {name: self._state[name] for name in (*self.trained, *self._graph.state)}
+        arrays = {name: np.asarray(self._state[name]) for name in (*self.trained, *self._graph.state)}
         return self._graph.bind({name: x.view(StandIn) if name in made_up else x for name, x in arrays.items()})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file of the trained weights and the model's state, by name, and of the optimizer's."""
         from safetensors.numpy import save
 
+        arrays = {name: np.asarray(array) for name, array in self._state.items()}
         with atomic.replacing(Path(path)) as file:
-            file.write(save(self._state, stand_ins.metadata(self.graph()) if self._graph.stand_ins else None))
+            file.write(save(arrays, stand_ins.metadata(self.graph()) if self._graph.stand_ins else None))
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Goes on from a checkpoint of the same weights and the same kind of optimizer."""
@@ -159,11 +163,12 @@ class Step:
         """Checked against the caller's inputs alone, so that an error does not list the optimizer's."""
         inputs, written = self.inputs, self._goal.written
         if self._has_target and len(arguments) == len(inputs):
-            target = as_array(arguments[-1], "target")
-            if (target.dtype in FLOATS) == (self._dtypes[-1] in FLOATS):
-                arguments = (*arguments[:-1], target.astype(self._dtypes[-1]))
-        arrays, _ = match_arguments(inputs, written, arguments)
-        return tuple(x if name in written else np.asarray(x, order="C") for name, x in zip(inputs, arrays))
+            target = self._memory.adopt(arguments[-1], "target")
+            if target.dtype != self._dtypes[-1] and (target.dtype in FLOATS) == (self._dtypes[-1] in FLOATS):
+                arguments = (*arguments[:-1], np.asarray(target, self._dtypes[-1]))
+        arrays, _ = match_arguments(inputs, written, arguments, self._memory.adopt)
+        is_kept = (name in written or not isinstance(x, np.ndarray) for name, x in zip(inputs, arrays))
+        return tuple(x if stays else np.asarray(x, order="C") for x, stays in zip(arrays, is_kept))
 
 
 def _is_dense(argument: Any, dtype: Any) -> bool:
@@ -179,14 +184,3 @@ def _with_wide_weights(goal: Graph, names: Sequence[str]) -> Graph:
             wide = builder.parameter(TensorType(param.shape, working_type(param.dtype)))
             arguments.append(ops.cast(wide, param.dtype))
         return replace(lifted, body=builder.finish(inline(lifted.body, arguments)))
-
-
-def _zeros(types: Mapping[str, TensorType]) -> dict[str, Array]:
-    """Arrays in one block, each on a cache line of its own."""
-    sizes: list[Any] = [type.size * type.dtype.itemsize for type in types.values()]
-    starts = [0, *itertools.accumulate(map(system.aligned, sizes))]
-    block = system.allocate(starts[-1])
-    return {
-        name: block[start : start + size].view(type.dtype).reshape(type.shape)
-        for (name, type), start, size in zip(types.items(), starts, sizes)
-    }

@@ -6,7 +6,7 @@ import torch
 
 import graphweld as gw
 from graphweld import ops
-from graphweld.backends.cpu.schedule.layouts import choose_layouts
+from graphweld.backends.layouts import choose_layouts
 from graphweld.compiler.pipeline import show
 from graphweld.ir import TensorType, symbol
 from tests.graphs import assert_close, normal, trace

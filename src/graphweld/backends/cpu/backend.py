@@ -11,6 +11,8 @@ from graphweld.backends.interface import Backend, BuiltLibrary, CodeCache, Libra
 from graphweld.errors import InputError
 from graphweld.ir import Graph, Region, Value
 from graphweld.runtime.executable import Allocator, Entry, Executable
+from graphweld.runtime.memory import HOST
+from graphweld.system import CACHE_LINE
 
 if TYPE_CHECKING:
     from graphweld.fusion.buffers import Layout
@@ -23,7 +25,7 @@ def for_target(name: str | None) -> Backend:
 
 
 class CpuBackend:
-    toolchain = LLVM_VERSION
+    toolchain, memory, has_narrow_products = LLVM_VERSION, HOST, False
 
     def __init__(self, target: Target) -> None:
         self.target, self.name, self.triple = target, target.name, target.triple
@@ -39,11 +41,11 @@ class CpuBackend:
         return expansions(self.target.machine)
 
     def layouts(self, body: Region) -> Mapping[Value, Layout]:
-        from graphweld.backends.cpu.schedule.layouts import choose_layouts
+        from graphweld.backends.layouts import choose_layouts
 
-        return choose_layouts(body)
+        return choose_layouts(body, CACHE_LINE)  # such rows are read several times, and no vector should straddle lines
 
-    def schedule(self, fused: FusedGraph, source: Graph, progress: Progress) -> Program:
+    def schedule(self, fused: FusedGraph, source: Graph, precision: str, progress: Progress) -> Program:
         from graphweld.backends.cpu.program import CpuProgram
 
         return CpuProgram(fused, source, self.target, progress)

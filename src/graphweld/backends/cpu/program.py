@@ -17,14 +17,14 @@ from graphweld.backends.cpu.llvm import machine_code
 from graphweld.backends.cpu.llvm.emitter import emit_module
 from graphweld.backends.cpu.loops.printer import format_function, format_functions
 from graphweld.backends.cpu.loops.program import intrinsics, reachable
-from graphweld.backends.cpu.schedule.costs import arithmetic, dot_arithmetic, kernel_arithmetic, traffic
+from graphweld.backends.cpu.schedule.costs import dot_arithmetic, kernel_arithmetic, traffic
 from graphweld.backends.cpu.schedule.packing import fill
-from graphweld.backends.cpu.schedule.printer import describe, format_plan
+from graphweld.backends.cpu.schedule.printer import describe
 from graphweld.backends.cpu.schedule.scheduler import schedule
 from graphweld.backends.cpu.targets import Target
 from graphweld.backends.interface import Progress
-from graphweld.fusion.buffers import Buffer
-from graphweld.fusion.steps import FusedGraph, Launch, Loop, buffers_of, walk
+from graphweld.backends.plans import arithmetic, format_plan, gathered_weights, weight_offsets
+from graphweld.fusion.steps import FusedGraph, Launch, Loop, walk
 from graphweld.ir import Array, Graph, dims
 from graphweld.ir.types import F32, I32, I64
 from graphweld.runtime.executable import Executable, Stats
@@ -38,7 +38,7 @@ class CpuProgram:
         self.source, self.target, self.progress = source, target, progress
         self.plan = plan = schedule(fused, target.machine)
         self.launches = launches = [step for step in walk(plan.steps) if isinstance(step, Launch)]
-        self.launcher = Launcher(plan, plan_arena(plan), _weight_offsets(plan), FrameLayout(plan), target.machine)
+        self.launcher = Launcher(plan, plan_arena(plan), weight_offsets(plan), FrameLayout(plan), target.machine)
         done = itertools.count()
         self.launcher.around_launch = lambda *_: nullcontext(progress("generating", next(done), len(launches)))
         self._format_function = functools.cache(format_function)
@@ -57,12 +57,7 @@ class CpuProgram:
         return any(routine.tasks != 1 for routine in self.launcher.kernels.routines)
 
     def packed_weights(self) -> Array:
-        offsets = self.launcher.weights
-        memory = system.allocate(max((offset + _nbytes(buffer) for buffer, offset in offsets.items()), default=0))
-        for done, (buffer, offset) in enumerate(offsets.items()):
-            self.progress("packing", done, len(offsets))
-            fill(buffer, memory[offset : offset + _nbytes(buffer)].view(buffer.dtype))
-        return memory
+        return gathered_weights(self.launcher.weights, self.progress, fill)
 
     @system.needing_memory("compiling this graph")
     def executable(self, timings: Array | None = None) -> Executable:
@@ -73,7 +68,7 @@ class CpuProgram:
         functions = self.functions()
         with helpers() as beside:  # LLVM and NumPy both work without the interpreter's lock
             compiling = beside.submit(machine_code.object_code, functions, self.target)
-            weights, flops = self.packed_weights(), arithmetic(plan.steps)
+            weights, flops = self.packed_weights(), arithmetic(plan.steps, kernel_arithmetic)
             self.progress("compiling", 0, 1)
             code = compiling.result()
         narrow_ops = (arithmetic(plan.steps, functools.partial(dot_arithmetic, dtype)) for dtype in (I32, F32))
@@ -95,7 +90,7 @@ class CpuProgram:
 
     def text(self, stage: str) -> str:
         if stage == "fused":
-            return format_plan(self.plan)
+            return format_plan(self.plan, self.describe)
         if stage == "loops":
             return format_functions(*self.functions())
         return (emit_module if stage == "llvm" else machine_code.assembly)(self.functions(), self.target)
@@ -122,17 +117,3 @@ def _timed(address: int) -> Iterator[None]:
     total = k.Pointer(word.view(k.ADDRESS)[0], I64)
     total[0] += nanoseconds(CLOCK) - start
     total[1] += 1
-
-
-def _weight_offsets(plan: FusedGraph) -> dict[Buffer, int]:
-    """Weights lie in the order of their use, so that prefetching runs on from one kernel's into the next's."""
-    offsets, end = {}, 0
-    used = (buffer for step in walk(plan.steps) for buffer in buffers_of(step))
-    for buffer in dict.fromkeys(buffer for buffer in used if buffer.constant is not None):
-        offsets[buffer], end = end, end + system.aligned(_nbytes(buffer))
-    return offsets
-
-
-def _nbytes(weight: Buffer) -> int:
-    assert isinstance(weight.nbytes, int)
-    return weight.nbytes

@@ -17,19 +17,21 @@ from graphweld.ir.types import BF16
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
+_REMEDY = "Use dense CPU or CUDA tensors."
+
 
 def dtype_of(tensor: torch.Tensor) -> DType:
     """The element type of a tensor that generated code could hold."""
-    if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_nested:
+    if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else tensor.layout
-        raise UnsupportedError(f"a {kind} tensor on {tensor.device} is not supported", remedy="Use dense CPU tensors.")
+        raise UnsupportedError(f"a {kind} tensor on {tensor.device} is not supported", remedy=_REMEDY)
     return element_type(str(tensor.dtype))
 
 
 def array_of(tensor: torch.Tensor) -> Array:
-    """A view of a real tensor's memory, which holds until the tensor is resized."""
+    """A view of a real tensor's memory, which holds until the tensor is resized. One on a GPU is copied instead."""
     with _disable_current_modes():
-        return (bfloat16_view if dtype_of(tensor) == BF16 else view)(tensor.detach())
+        return (bfloat16_view if dtype_of(tensor) == BF16 else view)(tensor.detach().cpu())
 
 
 def view(tensor: torch.Tensor) -> Array:

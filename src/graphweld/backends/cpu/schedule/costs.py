@@ -10,7 +10,7 @@ from graphweld.backends.cpu.schedule.specs import SCALES, ZERO_POINTS, Blockwise
 from graphweld.backends.cpu.schedule.winograd import Winograd
 from graphweld.fusion.buffers import Address, Buffer
 from graphweld.fusion.formula import Formula
-from graphweld.fusion.steps import Branch, Launch, Loop, Opaque, Step
+from graphweld.fusion.steps import Launch, Opaque
 from graphweld.ir import Dim, DType, dims
 from graphweld.ir.types import I32
 
@@ -87,16 +87,3 @@ def dot_arithmetic(accumulator: DType, kernel: Kernel) -> Dim:
     rounds = isinstance(kernel.method, Blockwise) and kernel.method.rounds
     is_narrow = rounds or row.lhs != row.accumulator
     return kernel_arithmetic(kernel) if is_narrow and accumulator == (I32 if rounds else row.accumulator) else 0
-
-
-def arithmetic(steps: Sequence[Step], count: Callable[[Kernel], Dim] = kernel_arithmetic) -> Dim:
-    """Operations. A branch counts as both arms, and a `while` as one step."""
-    total: Dim = 0
-    for step in steps:
-        if isinstance(step, Launch):
-            total += count(step.kernel)
-        elif isinstance(step, Branch):
-            total += arithmetic(step.then, count) + arithmetic(step.otherwise, count)
-        elif isinstance(step, Loop):
-            total += arithmetic(step.body, count) * (1 if step.flag or step.limit is None else step.limit)
-    return total

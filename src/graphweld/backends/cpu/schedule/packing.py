@@ -12,6 +12,7 @@ import numpy as np
 
 from graphweld.backends.cpu.microkernels.outliers import split_outliers
 from graphweld.backends.cpu.schedule.winograd import transform_filters
+from graphweld.backends.plans import copy_weight
 from graphweld.fusion.buffers import Address, Buffer, identity
 from graphweld.fusion.formula import Formula, Operand, Term
 from graphweld.ir import Array, DType
@@ -35,11 +36,10 @@ class Panels(Buffer):
 
 def fill(buffer: Buffer, target: Array) -> None:
     """Writes a weight into a flat array of zeros."""
+    if not isinstance(buffer, Panels):
+        return copy_weight(buffer, target)
     constant = buffer.constant
     assert constant is not None
-    if not isinstance(buffer, Panels):
-        target.reshape(constant.shape)[...] = constant
-        return
     columns, width = constant.shape[-1], buffer.shape[-2]
     if buffer.bits:
         fields = constant.reshape(-1, 8 // buffer.bits, 4, columns)

@@ -1,37 +1,11 @@
-"""A plan as text: its kernels in order, and the source's operations in each."""
+"""One line that says what a kernel does."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-
 from graphweld.backends.cpu.schedule.nests import LoopNest
 from graphweld.backends.cpu.schedule.specs import Blockwise, Depthwise, Kernel, TileFusion
-from graphweld.constants import is_view
-from graphweld.fusion.steps import Branch, Define, FusedGraph, Launch, Loop, Opaque, Step, walk
+from graphweld.fusion.steps import Opaque
 from graphweld.ir import dims
-
-
-def format_plan(plan: FusedGraph) -> str:
-    numbers = {id(step): at for at, step in enumerate(s for s in walk(plan.steps) if isinstance(s, Launch))}
-    return "\n".join(_lines([*plan.requirements, *plan.steps], numbers, "")) + "\n"
-
-
-def _lines(steps: Sequence[Step], numbers: dict[int, int], margin: str) -> Iterator[str]:
-    for step in steps:
-        if isinstance(step, Launch):
-            yield f"{margin}kernel {numbers[id(step)]}: {describe(step.kernel)}"
-            for node in step.nodes:
-                if node.inputs and not is_view(node):
-                    yield f"{margin}    {node.op}: {node.outputs[0].type}" + f"  # {node.origin}" * any(node.origin)
-        elif isinstance(step, Branch):
-            for head, body in (("if:", step.then), ("else:", step.otherwise)):
-                yield margin + head
-                yield from _lines(body, numbers, margin + "    ")
-        elif isinstance(step, Loop):
-            yield margin + ("while a flag holds:" if step.flag else f"{step.limit} times:")
-            yield from _lines(step.body, numbers, margin + "    ")
-        else:
-            yield margin + (f"define {step.symbol}" if isinstance(step, Define) else f"unless {step.fault.problem}")
 
 
 def describe(kernel: Kernel) -> str:

@@ -13,7 +13,6 @@ from graphweld.fusion.buffers import Layout, Order, dense_strides, row_major
 from graphweld.fusion.indices import matching_runs, typical
 from graphweld.fusion.kinds import captures
 from graphweld.ir import Node, Region, Shape, Value
-from graphweld.system import CACHE_LINE
 
 # Where operands disagree, the firmer choice wins.
 _ANY, _GIVEN, _COMPUTED = range(3)
@@ -25,8 +24,8 @@ class _Choice(NamedTuple):
     firmness: int
 
 
-def choose_layouts(body: Region) -> dict[Value, Layout]:
-    """A layout for every value, those of nested regions included."""
+def choose_layouts(body: Region, row_bytes: int = 0) -> dict[Value, Layout]:
+    """A layout for every value, nested regions' too. Long rows that are reduced start at multiples of `row_bytes`."""
     choices: dict[Value, _Choice] = {}
 
     def visit(region: Region) -> None:
@@ -40,10 +39,9 @@ def choose_layouts(body: Region) -> dict[Value, Layout]:
 
     visit(body)
     layouts = {value: Layout(choice.order) for value, choice in choices.items()}
-    for x in (node.inputs[0] for node in body.walk() if _reduces_long_rows(node)):
+    for x in (node.inputs[0] for node in body.walk() if row_bytes and _reduces_long_rows(node)):
         if dense_strides(x.shape, layouts[x].order) == dense_strides(x.shape):
-            # Such rows are read several times, so each starts on a cache line and no vector straddles two.
-            layouts[x] = Layout(row_major(x.rank), CACHE_LINE // x.dtype.itemsize)
+            layouts[x] = Layout(row_major(x.rank), row_bytes // x.dtype.itemsize)
     return layouts
 
 

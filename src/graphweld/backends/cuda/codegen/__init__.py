@@ -1,0 +1,1 @@
+"""From tiled kernels to Triton source, and from that to cubins."""

@@ -1,0 +1,1 @@
+"""Running a compiled image on a GPU, or under Triton's interpreter."""
