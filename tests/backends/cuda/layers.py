@@ -39,7 +39,7 @@ def convolution(dtype, channels=64, stride=1):
     def function(x):
         return ops.relu(ops.conv(x, weight(72, channels, 3, 3, dtype=dtype), [stride] * 2, [(1, 1)] * 2))
 
-    return fixed(function, normal(2, channels, 11, 9, dtype=dtype))
+    return fixed(function, normal(2, channels, 5 * stride + 2, 6 * stride, dtype=dtype))
 
 
 def attention(length, dtype=F32, **options):

@@ -46,7 +46,8 @@ def fuse_rows(
         members.append(at)
         if _is_product(formula):
             break
-    if len(members) == 1 or is_attention != _is_product(formulas[members[-1]]):
+    has_softmax = any(term.op == "reduction" and not is_dot(term) for term in group.terms)
+    if len(members) == 1 or not has_softmax or is_attention != _is_product(formulas[members[-1]]):
         return None
     stores = tuple(store for buffer, store in group.stores.items() if is_needed(buffer, members))
     whole = Formula(tuple(group.axes), tuple(group.terms), stores)

@@ -26,6 +26,7 @@ _BYTES_PER_CYCLE = 32  # from the second cache to one processor
 _STEP_CYCLES = 64  # what a step of the depth costs at the least
 _STEP_BYTES = 128  # of each row, in one step
 _MOST_STAGES = 4
+_LIGHT_EPILOGUE = 6  # terms. A longer one needs the registers that the largest tiles fill
 
 _ATOMICS = {"sum": (F32, F64, I32, I64), "max": (I32, I64), "min": (I32, I64)}
 
@@ -49,7 +50,8 @@ def tile_loops(formula: Formula, gpu: Architecture) -> Tiled:
     if not formula.reductions and (across := _across_the_grain(formula)):
         *others, last = (axis for axis in in_memory_order(formula) if axis != across)
         rest = Axis("·rest", points(others))
-        tiles = Tile(rest, 1), Tile(across, _fitted(across, _SQUARE)), Tile(last, _fitted(last, _SQUARE), ACROSS)
+        width = _fitted(last, _LARGEST_TILE // _fitted(across, _SQUARE))
+        tiles = Tile(rest, 1), Tile(across, _fitted(across, _LARGEST_TILE // width)), Tile(last, width, ACROSS)
         return Tiled(substituted(formula, (rest, across, last), counters(others, rest.counter)), tiles)
     return tile_rows(flattened(formula, [Axis("·row", points(formula.axes))]), gpu)
 
@@ -121,8 +123,10 @@ def tile_product(formula: Formula, gpu: Architecture, has_tf32: bool) -> Tiled:
     # Hopper's fastest instruction takes 64 rows.
     least = 64 if rate > _PRODUCTS_PER_CYCLE[4] and ample(row.extent) >= 64 else 16
     choices = itertools.product((side for side in _SIDES[:-1] if side >= least), _SIDES)
-    rows, columns = min((tile for tile in choices if tile[0] * tile[1] <= _LARGEST_SUMS[size]), key=cycles)
-    stages = min(gpu.shared_bytes // ((rows + columns) * step * size), _MOST_STAGES)
+    is_heavy = sum({row.name, column.name} <= need for need in formula.needs) > _LIGHT_EPILOGUE
+    most = _LARGEST_SUMS[4 if is_heavy else size]
+    rows, columns = min((tile for tile in choices if tile[0] * tile[1] <= most), key=cycles)
+    stages = min(gpu.shared_bytes // ((rows + columns) * step * size), -(-ample(depth.extent) // step), _MOST_STAGES)
     # Programs that run together should share the larger operand's tiles, so that it is read from memory once.
     sides = [Tile(row, rows, DOWN), Tile(column, columns, ACROSS)]
     order = 1 if typical(row.extent) >= typical(column.extent) else -1
