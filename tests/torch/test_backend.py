@@ -114,8 +114,8 @@ def test_results_alias_and_are_laid_out_as_in_eager():
 def test_tensors_cross_without_a_copy(dtype):
     x = torch.ones(2, 3, 4, dtype=dtype).permute(1, 2, 0)
     order, element = interop.memory_order(x), array_of(x).dtype
-    array = interop.entry(element, order)(x)
-    back, address = interop.allocator(element, order)(array.shape)
+    array = interop.entry(element, order, x.device)(x)
+    back, address = interop.allocator(element, order, x.device)(array.shape)
     assert (array.flags.c_contiguous, array.ctypes.data) == (True, x.data_ptr())
     assert (back.data_ptr(), back.shape, back.stride(), back.dtype) == (address, x.shape, x.stride(), dtype)
 

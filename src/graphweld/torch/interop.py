@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from graphweld.formats.aten import live
 from graphweld.formats.aten.layout import inverse
@@ -24,10 +23,18 @@ from graphweld.runtime.executable import Allocator
 
 def memory_order(example: torch.Tensor) -> list[int]:
     """The axes from the largest stride to the smallest. Those that have no say in the layout keep their places."""
-    sizes, strides = ([optimization_hint(n, fallback=2) for n in side] for side in (example.shape, example.stride()))
+    sizes, strides = (list(map(_hint, side)) for side in (example.shape, example.stride()))
     moving = [axis for axis in range(example.ndim) if sizes[axis] > 1 and strides[axis]]
     ordered = iter(sorted(moving, key=lambda axis: -strides[axis]))
     return [next(ordered) if axis in moving else axis for axis in range(example.ndim)]
+
+
+def _hint(size: Any) -> int:
+    """Its value in the example. A size that depends on the data counts as 2."""
+    if isinstance(size, int):
+        return size
+    expression, known = size.node.expr, size.node.shape_env.backed_var_to_val
+    return int(expression.subs({symbol: known.get(symbol, 2) for symbol in expression.free_symbols}))
 
 
 def is_on_gpu(device: torch.device) -> bool:

@@ -98,7 +98,7 @@ def layer_backward(gradients: Values, kind: str, tensors: Values, has_biases: bo
 def _by_layers(kind: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(*arguments: Any) -> Any:
         x, hx, weights, has_biases, count, dropout, train, bidirectional, batch_first = arguments
-        if not _is_for_us() or x.device.type != "cpu" or torch.is_autocast_enabled("cpu"):
+        if not _is_for_us() or x.device.type not in ("cpu", "cuda") or torch.is_autocast_enabled(x.device.type):
             return otherwise(*arguments)
         x, sides, each, finals = x.transpose(0, 1) if batch_first else x, 1 + bidirectional, len(weights) // count, []
         for at in range(count):

@@ -45,7 +45,7 @@ class Segment:
     """
 
     def __init__(self, nodes: Sequence[fx.Node], mode: FakeTensorMode, device: torch.device) -> None:
-        self.nodes, self.device = nodes, device
+        self.nodes = nodes
         self.views, self.outputs = _leaving(nodes)
         self.inputs: list[fx.Node] = []
         self.numbers: set[fx.Node] = set()  # the outputs that leave as tensors, but stand for numbers
@@ -127,9 +127,8 @@ class Segment:
         return run_frozen
 
     def _caller(self, model: Model, entries: Sequence[Any]) -> Callable[..., Any]:
-        allocators = [
-            interop.allocator(x.dtype, order, self.device) for x, order in zip(model.outputs.values(), self._orders)
-        ]
+        devices = ((*devices_of([node]), torch.device("cpu"))[0] for node in self.outputs)
+        allocators = list(map(interop.allocator, (x.dtype for x in model.outputs.values()), self._orders, devices))
         run, is_keyed, call = model._function(allocators), _KEY in model.inputs, operator.call
 
         def run_compiled(*arguments: Any) -> Any:
@@ -144,9 +143,8 @@ def devices_of(nodes: Iterable[fx.Node]) -> list[torch.device]:
 
 
 def _require_device(node: fx.Node, device: torch.device) -> None:
-    """Operands on the host are moved to a GPU, but every result stays on the graph's device."""
-    operands = [other for other in devices_of(node.all_input_nodes) if other.type != "cpu"]
-    if others := {*devices_of([node]), *operands} - {device}:
+    """A GPU's code takes and gives tensors on the host too, by copying them."""
+    if others := set(devices_of([node, *node.all_input_nodes])) - {device, torch.device("cpu")}:
         raise UnsupportedError(f"it uses {others.pop()}, and the rest of its graph runs on {device}")
 
 

@@ -177,6 +177,12 @@ def test_torch_compile_keeps_strides(freeze, tensors_count_as_cuda):
         torch.testing.assert_close(actual, module(x), check_stride=True)
 
 
+def test_cpu_tensors_can_be_sent_to_the_gpu():
+    torch.compiler.reset()
+    x, function = torch.from_numpy(X), lambda x: (x.T @ x).T.tanh()
+    torch.testing.assert_close(torch.compile(function, backend=backend, options={"target": "cuda"})(x), function(x))
+
+
 def test_a_torch_train_step(tensors_count_as_cuda):
     module = network().to(DEVICE)
     step = gw.torch.train_step(module, nn.functional.cross_entropy, torch.optim.Adam(module.parameters(), 0.01))
