@@ -31,7 +31,7 @@ def make(words):
 
 def benchmark(words):
     """Runs the module as far as the parsing of its options."""
-    module, *arguments = words[2 : words.index(">") if ">" in words else None]
+    module, *arguments = words[words.index("-m") + 1 : words.index(">") if ">" in words else None]
     parse = argparse.ArgumentParser.parse_args
 
     class Parsed(Exception):

@@ -51,7 +51,7 @@ def first_steps(reader):
 @scene("gpu.md: NVIDIA GPUs")
 def on_a_gpu(reader):
     pytest.importorskip("triton")
-    assert_close(reader.run()["y"], Y)
+    assert_close(reader.run(x=X)["y"], Y)
 
 
 @scene("api.md: The Python interface")

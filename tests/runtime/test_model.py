@@ -306,7 +306,8 @@ def test_dropping_a_model_frees_all_at_once(accumulate, monkeypatch):
 
     def tracked(nbytes):
         memory = allocate(nbytes)
-        blocks.append(weakref.ref(memory.base))
+        if nbytes:
+            blocks.append(weakref.ref(memory.base))
         return memory
 
     monkeypatch.setattr(system, "allocate", tracked)

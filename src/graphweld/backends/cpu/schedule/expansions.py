@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from graphweld import ops
+from graphweld.backends.byte_products import in_floats, largest, on_bytes, uncentered
 from graphweld.backends.cpu.machine import Machine
 from graphweld.backends.cpu.microkernels import Problem, find_microkernel
 from graphweld.constants import viewed_literal
@@ -17,7 +18,6 @@ from graphweld.ir import Array, DType, Node, Value
 from graphweld.ir.copying import copy_node
 from graphweld.ir.types import BF16, I8, I32, U8
 from graphweld.ops.contractions import without_accumulator
-from graphweld.passes.byte_products import in_floats, largest, on_bytes, uncentered
 from graphweld.passes.expansion import Expansions, pad_narrow_image, store_outputs_last
 
 _ROUNDING_INSTRUCTIONS = 10  # to make a vector bfloat16, with its load and its store

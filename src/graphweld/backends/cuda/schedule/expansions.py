@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphweld import ops
+from graphweld.backends.byte_products import in_floats, on_bytes
 from graphweld.constants import unbroadcast, viewed_literal
 from graphweld.fusion.indices import typical
 from graphweld.fusion.kinds import is_contraction, is_depthwise
@@ -13,7 +14,6 @@ from graphweld.ir.copying import copy_node, inline
 from graphweld.ir.types import BF16, F32, I8, I32, I64, NARROW_FLOATS
 from graphweld.ops.contractions import without_accumulator
 from graphweld.ops.quantization import round_blocks
-from graphweld.passes.byte_products import in_floats, on_bytes
 from graphweld.passes.expansion import Expansions, divide_after_product
 from graphweld.passes.float_normalization import widen
 from graphweld.passes.speculation import can_fail
