@@ -20,7 +20,7 @@ def test_samples(op, sample):
     assert_agrees(graph, arrays)
 
 
-@pytest.mark.parametrize("seed", [*range(60), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(60, 900))])
+@pytest.mark.parametrize("seed", [*range(90), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(90, 900))])
 def test_random_graphs(seed):
     graph, arrays = random_graph(seed)
     assert_agrees(graph, arrays, tolerance=1e-4)

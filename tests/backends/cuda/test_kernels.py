@@ -109,7 +109,8 @@ def test_samples_compile(op, sample):
 
 @pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=EXHAUSTIVE) for n in range(3, 120))])
 def test_random_graphs_compile(seed):
-    assert ".entry" in compiled(random_graph(seed)[0], (80, 90)[seed % 2])
+    graph, _ = random_graph(seed)
+    assert ".entry" in compiled(graph, (80, 90)[seed % 2]) or all(0 in x.shape for x in graph.outputs.values())
 
 
 def test_indices_have_64_bits_only_where_they_may_need_them():

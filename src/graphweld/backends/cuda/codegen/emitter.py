@@ -242,7 +242,8 @@ class _Emitter:
             dtype, nothing, shape = F64 if is_long else dtype, 0, self._shape(need)
         else:
             is_long = kind == "sum" and dtype == F32 and not dims.proves(_LONGEST_NARROW_SUM * tile.size - length)
-            nothing, shape = identity(kind, dtype), self._shape([*need, tile.axis.name])
+            # Never a scalar, since what it adds may be another reduction's column of one.
+            nothing, shape = identity(kind, dtype), self._shape([*need, tile.axis.name]) or (1, 1)
             dtype = F64 if is_long else I32 if dtype not in FLOATS and dtype.itemsize < 4 else dtype
         return self.code.variable(arithmetic.literal(nothing, dtype, shape), dtype, shape)
 
