@@ -84,6 +84,12 @@ def scattering(kind, count):
     return fixed(lambda x, i, u: ops.scatter(x, [i], u, kind), normal(9, 5), index, 1 + normal(count, 5) / 100)
 
 
+def scattering_extremes(kind, dtype):
+    index, updates = RNG.integers(0, 700, 1500), normal(1500, 2).astype(dtype)
+    updates[:4, 0] = np.nan, -np.nan, np.inf, -np.inf
+    return fixed(lambda x, i, u: ops.scatter(x, [i], u, kind), normal(700, 2).astype(dtype), index, updates)
+
+
 def ranking(length, k):
     x = np.round(normal(2, length) * 20)
     x[0, ::97] = np.nan
@@ -124,6 +130,11 @@ LAYERS = {
     "scatter of sums": lambda: scattering("sum", 200),
     "scatter of products": lambda: scattering("prod", 30),
     "scatter of many": lambda: scattering("set", 1500),
+    "scatter of many maxima": lambda: scattering_extremes("max", np.float32),
+    "scatter of many minima": lambda: scattering_extremes("min", np.float64),
+    "long reductions of an odd length": lambda: fixed(
+        lambda x: [ops.reduce(x, kind, 1) for kind in ("sum", "max", "min")], -5 - normal(2, 20_001) ** 2
+    ),
     "sort": lambda: ranking(1300, 1300),
     "best of many": lambda: ranking(1300, 9),
     "suppression": lambda: fixed(

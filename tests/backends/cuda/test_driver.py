@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +14,9 @@ import triton
 
 import graphweld as gw
 from graphweld import ops
-from graphweld.backends.cuda.runtime import gpu, interpreter, libcuda
+from graphweld.backends.cuda.runtime import discovery, gpu, interpreter, libcuda
 from graphweld.backends.cuda.runtime.arrays import DeviceMemory
+from graphweld.ir import TensorType, symbol
 from tests.graphs import assert_close, normal, trace
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available() or not shutil.which("cc"), reason="needs cc, and no GPU")
@@ -28,6 +30,9 @@ RUN = ctypes.CFUNCTYPE(None, ctypes.c_int, *[ctypes.c_uint] * 3, ctypes.POINTER(
 class Stream:
     def __init__(self, handle):
         self.cuda_stream, self.awaited = handle, []
+
+    def synchronize(self):
+        self.awaited.append(self)
 
     def wait_stream(self, other):
         self.awaited.append(other)
@@ -108,6 +113,24 @@ def test_a_call_on_another_stream_waits_for_the_last(driver):
     assert driver.stream.awaited == [first] and driver.streams[-1] is None
 
 
+def test_another_frameworks_array_is_held_until_the_gpu_has_read_it(driver, monkeypatch):
+    class Foreign:
+        def __dlpack_device__(self):
+            return 2, 0
+
+    monkeypatch.setattr(torch, "from_dlpack", lambda _: torch.tensor(X))
+    assert_close(driver.compile(GRAPH)(Foreign())[0].numpy(), expected(torch.tensor(X)))
+    assert driver.stream.awaited == [driver.stream]
+
+
+def test_the_graphs_of_many_sizes_are_all_kept(driver, monkeypatch):
+    model, made, record = driver.compile(trace(ops.neg, TensorType((symbol("n"),)))), [], gpu.Gpu.record
+    monkeypatch.setattr(gpu.Gpu, "record", lambda *arguments: made.append(1) or record(*arguments))
+    for size in [*range(1, 101)] * 2:
+        model(normal(size))
+    assert len(made) == 100
+
+
 def test_a_drivers_error_leaves_the_model_usable(driver):
     model, driver.is_full = driver.compile(GRAPH), True
     with pytest.raises(gw.RunError, match=r"(?s)out of memory.*Free some"):
@@ -124,6 +147,8 @@ def test_what_is_missing_is_named(driver, monkeypatch):
 
     refused("there is no cuda:1", "cuda:1")
     refused("this GPU is sm90", "cuda+sm80")
+    monkeypatch.setattr(discovery, "get_ptxas", lambda _: SimpleNamespace(version="99.1"))
+    refused("CUDA 99 is needed")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     refused("compute capability 7.5")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)

@@ -236,3 +236,11 @@ def test_a_missing_extra_is_named(monkeypatch):
 def test_a_wrong_target_is_refused(target):
     with pytest.raises(gw.InputError, match="there is no target"):
         gw.compile(LAYER, target=target)
+
+
+def test_a_fault_is_reported_after_a_first_call_in_inference_mode():
+    model = gw.compile(trace(lambda index: ops.gather(ops.constant(W), [index]), np.int64([1, 2])), target="cuda")
+    with torch.inference_mode():
+        model(np.int64([1, 2]))
+    with pytest.raises(gw.RunError, match="out of range"):
+        model(np.int64([1, 99]))

@@ -20,10 +20,11 @@ _DLPACK_CUDA = 2
 class DeviceArray:
     """A tensor, with as much of a NumPy array's behaviour as checks of arguments and the keepers of state need."""
 
-    __slots__ = ("dtype", "is_callers", "tensor")
+    __slots__ = ("dtype", "is_borrowed", "is_callers", "tensor")
 
-    def __init__(self, tensor: torch.Tensor, is_callers: bool = False) -> None:
+    def __init__(self, tensor: torch.Tensor, is_callers: bool = False, is_borrowed: bool = False) -> None:
         self.tensor, self.dtype, self.is_callers = tensor, _DTYPES[tensor.dtype], is_callers
+        self.is_borrowed = is_borrowed  # from a framework that may reuse the memory on a stream of its own
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -82,6 +83,7 @@ class DeviceMemory:
         upload(array, tensor := self.empty(array.shape, dtype))
         return tensor
 
+    @torch.inference_mode(False)  # or they could not be written outside that mode
     def zeros(self, types: Sequence[TensorType]) -> list[Any]:
         shapes: Any = (type.shape for type in types)
         return [DeviceArray(self.empty(shape, type.dtype).zero_()) for shape, type in zip(shapes, types)]
@@ -90,7 +92,7 @@ class DeviceMemory:
         """A `DeviceArray` if the value is on this device, and a NumPy array if it is on the host."""
         if isinstance(value, DeviceArray):
             return value
-        if not isinstance(value, torch.Tensor):
+        if is_borrowed := not isinstance(value, torch.Tensor):
             if not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] != _DLPACK_CUDA:
                 return as_array(value, name)
             value = torch.from_dlpack(value)  # which has the current stream wait for the array's maker
@@ -101,4 +103,4 @@ class DeviceMemory:
             raise InputError(problem, remedy=f"Move it there, or compile with target='{value.device}'.")
         if value.dtype not in _DTYPES or value.layout != torch.strided:
             raise InputError(f"{name!r} is a {value.layout} tensor of {value.dtype}", remedy="Pass a dense real one.")
-        return DeviceArray(value.detach().resolve_neg(), is_callers=True)
+        return DeviceArray(value.detach().resolve_neg(), is_callers=True, is_borrowed=is_borrowed)

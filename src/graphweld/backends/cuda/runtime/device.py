@@ -30,5 +30,8 @@ class Device(Protocol):
     def turn(self, held: Iterable[torch.Tensor | None]) -> AbstractContextManager[None]:
         """Orders a model's call after its last one, which used the same memory."""
 
+    def wait(self) -> None:
+        """Until the work on the current stream is done."""
+
     def nanoseconds(self, action: Callable[[], None]) -> int:
         """How long the device takes for what the action starts."""

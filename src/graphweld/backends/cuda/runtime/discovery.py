@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import torch
+from triton.backends.nvidia.compiler import get_ptxas
 
 from graphweld.backends.cuda.architectures import OLDEST
 from graphweld.backends.cuda.runtime import libcuda
 from graphweld.errors import InputError
-
-_OLDEST_DRIVER = 12  # the CUDA version of Triton's assembler
 
 
 def find_gpu(index: int | None) -> tuple[int, int]:
@@ -22,9 +21,7 @@ def find_gpu(index: int | None) -> tuple[int, int]:
         raise InputError("this machine has no NVIDIA GPU, or no driver for one", remedy=elsewhere) from None
     if torch.version.cuda is None:
         raise InputError("this PyTorch was built without CUDA", remedy="Install a CUDA build of PyTorch.")
-    if version < (needed := max(int(torch.version.cuda.split(".")[0]), _OLDEST_DRIVER)):
-        problem = f"the NVIDIA driver supports CUDA {version}, and CUDA {needed} is needed"
-        raise InputError(problem, remedy="Update the driver.")
+    _check_driver(version, "PyTorch", torch.version.cuda)
     if not (count := torch.cuda.device_count()):
         raise InputError("no NVIDIA GPU is visible", remedy=f"Check CUDA_VISIBLE_DEVICES. {elsewhere}")
     if index is not None and index >= count:
@@ -34,4 +31,13 @@ def find_gpu(index: int | None) -> tuple[int, int]:
     if (number := 10 * major + minor) < OLDEST:
         problem = f"cuda:{index} has compute capability {major}.{minor}, and {OLDEST / 10} or later is needed"
         raise InputError(problem, remedy="Leave `target` out to run on the CPU.")
+    _check_driver(version, "Triton", get_ptxas(number).version)
     return index, number
+
+
+def _check_driver(supported: int, package: str, version: str) -> None:
+    if supported < (needed := int(version.split(".")[0])):
+        problem = f"the NVIDIA driver supports CUDA {supported}, and CUDA {needed} is needed"
+        raise InputError(
+            problem, remedy=f"Update the driver, or install a {package} that is built for CUDA {supported}."
+        )

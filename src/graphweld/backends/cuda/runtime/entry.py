@@ -52,6 +52,8 @@ class LoadedExecutable:
         for name, array, tensor in zip(executable.inputs, arrays, inputs) if executable.written else ():
             if name in executable.written and getattr(array, "tensor", None) is not tensor:
                 _write_back(array, tensor)
+        if any(isinstance(x, DeviceArray) and x.is_borrowed for x in arrays):
+            self._runner.device.wait()
         if self._allocators or any(isinstance(x, DeviceArray) and x.is_callers for x in arrays):
             return tuple(outputs)
         return tuple(DeviceArray(output).copy() for output in outputs)

@@ -25,7 +25,7 @@ class Gpu:
 
     def __init__(self, index: int) -> None:
         self.index, self.memory = index, DeviceMemory(torch.device("cuda", index))
-        self._stream: Any = None
+        self._stream = torch.cuda.current_stream(index)  # on which the model's state is made
 
     def record(self, calls: Sequence[Call]) -> Replay:
         graph = _Graph(self.index, calls)
@@ -34,8 +34,7 @@ class Gpu:
     @contextmanager
     def turn(self, held: Iterable[torch.Tensor | None]) -> Iterator[None]:
         stream = torch.cuda.current_stream(self.index)
-        is_new = self._stream is not None and stream != self._stream
-        if is_new:
+        if stream != self._stream:
             stream.wait_stream(self._stream)
             for tensor in held:
                 if tensor is not None:
@@ -43,6 +42,9 @@ class Gpu:
         self._stream = stream
         with libcuda.on(self.index):
             yield
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self.index).synchronize()
 
     def nanoseconds(self, action: Callable[[], None]) -> int:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -45,6 +45,9 @@ class Interpreter:
     def turn(self, held: Iterable[torch.Tensor | None]) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def wait(self) -> None:
+        pass
+
     def nanoseconds(self, action: Callable[[], None]) -> int:
         start = time.perf_counter_ns()
         action()

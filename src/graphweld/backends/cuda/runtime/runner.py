@@ -18,10 +18,10 @@ from graphweld.backends.cuda.runtime.arrays import DeviceArray, as_bytes
 from graphweld.backends.cuda.runtime.device import Call, Device, Replay
 from graphweld.fusion.magnitudes import LARGEST
 from graphweld.ir import dims
-from graphweld.ir.types import I64, U8
+from graphweld.ir.types import I64, U8, TensorType
 from graphweld.runtime.executable import Executable
 
-_KEPT_GRAPHS = 64
+_KEPT_LAUNCHES, _GRAPH_OVERHEAD = 1 << 16, 16  # a graph takes room as if it had that many more
 _LARGEST_GRAPH = 1 << 14  # launches. A longer loop runs in pieces that are not kept
 _MOST_PROGRAMS = 2**31 - 1
 
@@ -35,14 +35,15 @@ class Runner:
         self._count = len(executable.inputs) + len(executable.outputs)
         self._memory: list[Any] = [None] * (Base.TENSORS + self._count + code.slots)  # a tensor for each base
         self._bases = [0] * len(self._memory)
-        self._graphs: dict[tuple[int, ...], Replay] = {}
+        self._graphs: dict[tuple[int, ...], tuple[Replay, int]] = {}  # with their room, the latest last
+        self._room = _KEPT_LAUNCHES
         self._may_fail = code.may_fail
         self._has_run = False  # since the status was last read
 
     def run(self, tensors: Sequence[torch.Tensor | None], sizes: Mapping[str, int]) -> dict[int, torch.Tensor]:
         """Takes the inputs and then the outputs. Returns the bytes at which the late outputs start, until next time."""
         memory, self.sizes = self._memory, dict(sizes)
-        with self.device.turn(memory):
+        with self.device.turn(itertools.chain(memory, tensors)):
             if memory[Base.WEIGHTS] is None:
                 self._allocate()
             self._bases[Base.ENTROPY] = secrets.randbits(63)
@@ -62,7 +63,7 @@ class Runner:
 
     def _allocate(self) -> None:
         memory = self.device.memory
-        self._hold(Base.STATUS, memory.empty([1], I64).zero_())
+        self._hold(Base.STATUS, memory.zeros([TensorType((1,), I64)])[0].tensor)
         self._hold(Base.ARENA, memory.empty([self.image.arena_bytes], U8))
         self._hold(Base.WEIGHTS, memory.copied(self.executable.weights, U8))
 
@@ -108,17 +109,18 @@ class Runner:
 
     def _segment(self, segment: Segment) -> None:
         key = id(segment), *(self.sizes.get(name, 0) for name in segment.symbols)
-        if replay := self._graphs.pop(key, None):  # then the slots have been large enough once
-            self._keep(key, replay)
+        if key in self._graphs:  # then the slots have been large enough once
+            replay, _ = self._graphs[key] = self._graphs.pop(key)
         else:
             replay = self._record(key, segment)
         self._has_run = True
         replay(self._bases)
 
-    def _keep(self, key: tuple[int, ...], replay: Replay) -> None:
-        self._graphs[key] = replay
-        if len(self._graphs) > _KEPT_GRAPHS:
-            del self._graphs[next(iter(self._graphs))]
+    def _keep(self, key: tuple[int, ...], replay: Replay, launches: int) -> None:
+        self._graphs[key] = replay, launches + _GRAPH_OVERHEAD
+        self._room -= launches + _GRAPH_OVERHEAD
+        while self._room < 0:
+            self._room += self._graphs.pop(next(iter(self._graphs)))[1]
 
     def _record(self, key: tuple[int, ...], segment: Segment) -> Replay:
         if any(abs(self._value(size)) >= LARGEST for size in self.image.sizes):
@@ -129,7 +131,8 @@ class Runner:
             self._make_room(base, self._value(nbytes))
         if self.image.timings or len(first) == _LARGEST_GRAPH:
             return functools.partial(self._in_pieces, itertools.chain(first, launches))
-        self._keep(key, replay := self.device.record([call for _, call in first]) if first else lambda bases: None)
+        replay = self.device.record([call for _, call in first]) if first else lambda bases: None
+        self._keep(key, replay, len(first))
         return replay
 
     def _in_pieces(self, launches: Iterator[tuple[int, Call]], bases: Sequence[int]) -> None:

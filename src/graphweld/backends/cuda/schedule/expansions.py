@@ -11,15 +11,17 @@ from graphweld.fusion.indices import typical
 from graphweld.fusion.kinds import is_contraction, is_depthwise
 from graphweld.ir import Node, Shape, Value, dims
 from graphweld.ir.copying import copy_node, inline
-from graphweld.ir.types import BF16, F32, I8, I32, I64, NARROW_FLOATS
+from graphweld.ir.types import BF16, F32, F64, I8, I32, I64, NARROW_FLOATS, extremes
 from graphweld.ops.contractions import without_accumulator
 from graphweld.ops.quantization import round_blocks
+from graphweld.ops.reductions import identity
 from graphweld.passes.expansion import Expansions, divide_after_product
 from graphweld.passes.float_normalization import widen
 from graphweld.passes.speculation import can_fail
 
 _LONG_REDUCTION, _FEW_RESULTS, _PIECES = 1 << 14, 64, 256
 _MANY_INDICES = 1024
+_BITS = {F32: I32, F64: I64}
 _DEEPEST_MASK = 4  # operations
 
 
@@ -55,22 +57,40 @@ def _reduce(node: Node, x: Value) -> Sequence[Value] | None:
     if len(axes) > 1:
         return copy_node(node, [ops.reduce(x, kind, axes[-1], keepdims=True)])
     (axis,), shape = axes, x.shape
-    if shape[axis] % _PIECES != 0:
-        return None
-    pieces = ops.reshape(x, (*shape[:axis], _PIECES, shape[axis] // _PIECES, *shape[axis + 1 :]))
+    piece = dims.ceil_div(shape[axis], _PIECES)
+    pads = [(0, (piece * _PIECES - size) * (at == axis)) for at, size in enumerate(shape)]
+    pieces = ops.reshape(ops.pad(x, pads, identity(kind, x.dtype)), (*shape[:axis], _PIECES, piece, *shape[axis + 1 :]))
     return copy_node(node, [ops.reduce(pieces, kind, axis + 1)])
 
 
 def _scatter(node: Node, x: Value, updates: Value, *indices: Value) -> Sequence[Value] | None:
-    """Of many updates to one place the last must win. An atomic maximum finds it, so that none need wait its turn."""
-    count, places = indices[0].type.size, x.shape[: len(indices)]
-    is_many = dims.proves(count - _MANY_INDICES) and typical(dims.product(places)) <= _PIECES * typical(count)
-    if node.attrs["kind"] != "set" or not is_many:
+    """Many updates become atomic operations on integers, so that none need wait its turn."""
+    kind, count, places = node.attrs["kind"], indices[0].type.size, x.shape[: len(indices)]
+    if dims.proves(_MANY_INDICES - count) or typical(dims.product(places)) > _PIECES * typical(count):
         return None
+    if kind in ("max", "min") and x.dtype in _BITS:
+        (keys,) = copy_node(node, [_key(x, kind), _key(updates, kind), *indices])
+        return [ops.bitcast(_ordered(keys), x.dtype)]
+    if kind != "set" or not dims.proves(count - 1):
+        return None
+    # Of the updates to one place, the last must win.
     flat = [ops.reshape(index, [count]) for index in indices]
     last = ops.scatter(ops.full(places, -1, I64), flat, ops.iota(count), "max")
     rows = ops.gather(ops.reshape(updates, (count, *x.shape[len(indices) :])), [ops.maximum(last, 0)])
     return [ops.select(ops.reshape(last >= 0, (*places, *[1] * (x.rank - len(places)))), rows, x)]
+
+
+def _key(x: Value, kind: str) -> Value:
+    """Integers that compare as the floats do, and among which a NaN wins."""
+    dtype = _BITS[x.dtype]
+    return ops.select(
+        ops.not_equal(x, x), ops.scalar(extremes(dtype)[kind == "max"], dtype), _ordered(ops.bitcast(x, dtype))
+    )
+
+
+def _ordered(bits: Value) -> Value:
+    """Reverses the order of the negative ones. It is its own inverse."""
+    return ops.select(bits < 0, bits ^ extremes(bits.dtype)[1], bits)
 
 
 def _select(node: Node, condition: Value, a: Value, b: Value) -> Sequence[Value] | None:
