@@ -78,7 +78,7 @@ def test_an_explicit_cast_rounds_except_in_float64():
 
 
 def test_an_unknown_precision_is_refused():
-    with pytest.raises(InputError, match="default, strict, bfloat16, float64"):
+    with pytest.raises(InputError, match="default, strict, bfloat16, tf32, float64"):
         interpret(trace(lambda x: x, VECTOR), [1], precision="half")
 
 

@@ -90,7 +90,7 @@ def verdict(info, sample, way):
     except Exception:
         return "untraceable", ""
     refusals = []
-    parts = list(partition(module, refusals.append))
+    parts = list(partition(module, torch.device("cpu"), refusals.append))
     if refusals:
         return "refused", f"{refusals[0].node.target}: {refusals[0].error.problem} <- {refusals[0].error.__cause__}"
     compile = interpreted if way == "export" else functools.partial(gw.compile, threads=1)
