@@ -5,6 +5,7 @@ import pytest
 import graphweld as gw
 from benchmarks.detection import detection_error
 from benchmarks.workloads import WORKLOADS
+from tests.backends.cuda.running import HAS_GPU
 from tests.backends.cuda.test_kernels import compiled
 from tests.graphs import assert_close
 from tests.models.test_reference_dumps import prepared
@@ -20,11 +21,11 @@ def test_small_dumps(name):
         assert_close(actual, wanted)
 
 
-@pytest.mark.exhaustive
-def test_ssd():
-    """Its sizes are fixed, and the interpreter takes minutes over them."""
-    graph, constants, inputs = prepared("ssd512")
-    _, rows = WORKLOADS["ssd512"].answers(constants, inputs)
+@pytest.mark.parametrize("name", [pytest.param("ssd512", marks=() if HAS_GPU else pytest.mark.exhaustive)])
+def test_ssd(name):
+    """The dump fixes its sizes, and the interpreter takes many minutes over them."""
+    graph, constants, inputs = prepared(name)
+    _, rows = WORKLOADS[name].answers(constants, inputs)
     assert detection_error(gw.compile(graph, target="cuda")(inputs), rows) < 1e-4
 
 
