@@ -23,7 +23,7 @@ def test_small_dumps(name):
 
 @pytest.mark.parametrize("name", [pytest.param("ssd512", marks=() if HAS_GPU else pytest.mark.exhaustive)])
 def test_ssd(name):
-    """The dump fixes its sizes, and the interpreter takes many minutes over them."""
+    """The dump fixes its sizes, and the interpreter needs more than 20 minutes for them."""
     graph, constants, inputs = prepared(name)
     _, rows = WORKLOADS[name].answers(constants, inputs)
     assert detection_error(gw.compile(graph, target="cuda")(inputs), rows) < 1e-4
