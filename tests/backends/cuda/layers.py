@@ -135,8 +135,8 @@ LAYERS = {
     "long reductions of an odd length": lambda: fixed(
         lambda x: [ops.reduce(x, kind, 1) for kind in ("sum", "max", "min")], -5 - normal(2, 20_001) ** 2
     ),
-    "sort": lambda: ranking(1300, 1300),
-    "best of many": lambda: ranking(1300, 9),
+    "sort": lambda: ranking(2700, 2700),
+    "best of many": lambda: ranking(9000, 9),
     "suppression": lambda: fixed(
         lambda *x: ops.suppress(*x, 0.1, False), normal(2, 40, 4), RNG.integers(0, 2, (2, 40)), normal(2, 40) < 1
     ),

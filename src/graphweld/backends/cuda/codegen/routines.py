@@ -21,7 +21,7 @@ _RIVALS = 32  # that a run's elements are compared with at a time
 def emit(kernel: Opaque, operands: int) -> Source:
     code, attrs = Function(operands), dict(kernel.attrs)
     code.operand(kernel.types[0].size + _TILE)  # which bounds every offset
-    name = "merge" if attrs.get("stage") == "merge" else kernel.op.name
+    name = "merge" if attrs.get("before") else kernel.op.name
     generate: Any = {"cumulate": _cumulate, "top_k": _sort_runs, "merge": _merge_runs, "suppress": _suppress}[name]
     return code.finish(name, generate(code, kernel.types[0], **attrs))
 
@@ -77,10 +77,10 @@ def _open_run(code: Function, x: TensorType) -> tuple[int, Var, Dim]:
     return size, length, dims.product(x.shape[:-1]) * runs
 
 
-def _sort_runs(code: Function, x: TensorType, k: Dim, largest: bool, stage: str | None = None) -> Dim:
+def _sort_runs(code: Function, x: TensorType, k: Dim, largest: bool, before: None, after: int | None) -> Dim:
     """An element's place is the count of those that precede it. Only a run's first k are kept."""
     (size, length, programs), kept = _open_run(code, x), code.index(k)
-    rivals, start = min(size, _RIVALS), f"row * {length} + first" if stage else f"row * {kept}"
+    rivals, start = min(size, _RIVALS), f"row * {length} + first" if after else f"row * {kept}"
     code.put(
         f"value = tl.load(p0 + row * {length} + own, own < {length})",
         f"rank = tl.full(({size}, 1), 0, tl.int32)",
@@ -96,26 +96,36 @@ def _sort_runs(code: Function, x: TensorType, k: Dim, largest: bool, stage: str 
     return programs
 
 
-def _merge_runs(code: Function, x: TensorType, k: Dim, largest: bool, **_: Any) -> Dim:
-    """A binary search of each other run tells how many of its elements precede."""
+def _merge_runs(code: Function, x: TensorType, k: Dim, largest: bool, before: int, after: int | None) -> Dim:
+    """From sorted runs of one length to longer ones, or to the result.
+
+    A binary search of each other run tells how many of its elements precede.
+    """
     (size, length, programs), kept = _open_run(code, x), code.index(k)
+    halvings = (min(before, k) if isinstance(k, int) else before).bit_length()
+    code.operand(x.size + (after or before))
+    start, end = (f"first // {after} * {after}", f"tl.minimum(start + {after}, {length})") if after else (0, length)
     code.put(
-        f"is_kept = (own < {length}) & (own - first < {kept})",
-        f"value = tl.load(p0 + row * {length} + own, is_kept)",
-        "rank = own - first",
-        f"for other in range(0, {length}, {size}):",
-        f"    count = tl.where(other == first, 0, tl.minimum(tl.minimum({length} - other, {size}), {kept}))",
-        f"    found = tl.full(({size}, 1), 0, {INDEX})",
-        f"    for halving in range({size.bit_length()}):",
-        f"        probe = found + ({size} >> halving)",
-        f"        is_inside = is_kept & (rank < {kept}) & (probe <= count)",
-        f"        rival = tl.load(p0 + row * {length} + other + probe - 1, is_inside)",
-        f"        precedes = {_precedes('rival', 'value', 'other < first', x.dtype, largest)}",
-        "        found = tl.where(is_inside & precedes, probe, found)",
-        "    rank += found",
-        f"is_kept = is_kept & (rank < {kept})",
-        f"tl.store(p2 + row * {kept} + rank, value, is_kept)",
-        f"tl.store(p3 + row * {kept} + rank, tl.load(p1 + row * {length} + own, is_kept), is_kept)",
+        f"mine = first // {before} * {before}",
+        f"if first - mine < {kept}:",
+        f"    is_kept = (own < {length}) & (own - mine < {kept})",
+        f"    value = tl.load(p0 + row * {length} + own, is_kept)",
+        "    rank = own - mine",
+        f"    start = {start}",
+        f"    for other in range(start, {end}, {before}):",
+        f"        count = tl.where(other == mine, 0, tl.minimum(tl.minimum({length} - other, {before}), {kept}))",
+        f"        found = tl.full(({size}, 1), 0, {INDEX})",
+        f"        for halving in range({halvings}):",
+        f"            probe = found + ({1 << halvings >> 1} >> halving)",
+        f"            is_inside = is_kept & (rank < {kept}) & (probe <= count)",
+        f"            rival = tl.load(p0 + row * {length} + other + probe - 1, is_inside)",
+        f"            precedes = {_precedes('rival', 'value', 'other < mine', x.dtype, largest)}",
+        "            found = tl.where(is_inside & precedes, probe, found)",
+        "        rank += found",
+        f"    is_kept = is_kept & (rank < {kept})",
+        f"    place = row * {length if after else kept} + start + rank",
+        "    tl.store(p2 + place, value, is_kept)",
+        f"    tl.store(p3 + place, tl.load(p1 + row * {length} + own, is_kept), is_kept)",
     )
     return programs
 
