@@ -36,7 +36,7 @@ _STAGES = {
     "graphweld.backends.cpu.program.schedule": "schedule",
     "graphweld.backends.cpu.program.plan_arena": "arena",
     "graphweld.backends.cpu.program.CpuProgram.functions": "generate",
-    "graphweld.backends.cpu.llvm.machine_code.object_code": "LLVM",
+    "graphweld.backends.cpu.llvm.machine_code._emit": "LLVM",
 }
 
 _STEP = """\

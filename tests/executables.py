@@ -8,8 +8,8 @@ import numpy as np
 
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.host import pointer
-from graphweld.backends.cpu.kernels.frame import Status, Word
-from graphweld.backends.cpu.llvm.machine_code import object_code
+from graphweld.backends.cpu.llvm.machine_code import linked_code
+from graphweld.backends.cpu.runtime.frame import Status, Word
 from graphweld.backends.cpu.targets import find_target
 from graphweld.backends.interface import find_backend
 from graphweld.compiler.driver import CompiledGraph
@@ -28,7 +28,7 @@ def executable(inputs, outputs, run, measure=None, **fields):
     def native(name, body):
         return k.function(name, [I64], returns=I64)(lambda frame: body(frame) or Status.DONE)
 
-    code = object_code([native("measure", measure or fixed), native("run", run)], find_target(None))
+    code = linked_code([native("measure", measure or fixed), native("run", run)], find_target(None))
     fields = {"weights": np.zeros(0, np.uint8), "written": (), **fields}
     return Executable(code=code, inputs=inputs, outputs=outputs, stats=Stats(1, 0, 0, len(code), 0), **fields)
 

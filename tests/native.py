@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from graphweld.backends.cpu import loops as k
-from graphweld.backends.cpu.llvm.machine_code import Library, object_code
+from graphweld.backends.cpu.llvm.machine_code import linked_code
+from graphweld.backends.cpu.runtime.library import Library
 from graphweld.backends.cpu.targets import TARGETS, find_target
 
 RUNNABLE_TARGETS = [name for name, target in TARGETS.items() if target.runs_here]
@@ -17,7 +18,7 @@ every_integer_target = pytest.mark.parametrize("target", sorted(_WITH_DOTS.union
 
 def link(function, target=None):
     """A Python callable for a function whose parameters are pointers (pass arrays) and integers."""
-    library = Library(object_code([function], find_target(target)), [function.name])
+    library = Library(linked_code([function], find_target(target)))
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(function.params))
 
     def call(*arguments):

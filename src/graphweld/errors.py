@@ -63,3 +63,9 @@ class RunError(Error):
 
 class StandInWarning(UserWarning):
     """The file that was opened holds random weights in place of real ones."""
+
+
+def size_error(problem: str, sizes: dict[str, int]) -> InputError:
+    """The error for a broken requirement on sizes."""
+    values = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+    return InputError(f"{problem} when {values}" if values else problem, remedy="Pass inputs of sizes that fit.")

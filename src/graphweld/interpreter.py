@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphweld import ops
-from graphweld.errors import Error, InputError, RunError
+from graphweld.errors import Error, InputError, RunError, size_error
 from graphweld.ir import Array, DType, Graph, Node, Region, Value, dims
 from graphweld.ir.arguments import match_arguments
 from graphweld.ir.nodes import with_sizes
@@ -217,9 +217,3 @@ _MOVES = (ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.gather, ops.
 
 SIZE_PROBLEM = "a size computed from the data is out of range"
 CHECK_REMEDY = "Check the inputs that reach this operation."
-
-
-def size_error(problem: str, sizes: dict[str, int]) -> InputError:
-    """The error for a broken requirement on sizes."""
-    values = ", ".join(f"{name} = {size}" for name, size in sizes.items())
-    return InputError(f"{problem} when {values}" if values else problem, remedy="Pass inputs of sizes that fit.")

@@ -113,6 +113,20 @@ def allocate(nbytes: int) -> Array:
     return memory[start : start + nbytes]
 
 
+def executable(code: bytes | bytearray) -> Array:
+    """The code on pages that can run, and can no longer be written. Linux makes the instruction cache see them."""
+    try:
+        mapping = mmap.mmap(-1, len(code), flags=mmap.MAP_PRIVATE)
+    except OSError:
+        raise out_of_memory("machine code") from None
+    mapping.write(code)
+    memory = np.frombuffer(mapping, U8)
+    arguments = ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(len(code)), mmap.PROT_READ | mmap.PROT_EXEC
+    if ctypes.CDLL(None).mprotect(*arguments):
+        raise RunError("this process may not run generated code", remedy="Allow it executable memory (mprotect).")
+    return memory
+
+
 def expect_churn(nbytes: int) -> None:
     """Has the C library keep this much freed memory, so that each call's outputs do not fault their pages in afresh.
 

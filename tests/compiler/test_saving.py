@@ -13,7 +13,7 @@ import pytest
 
 import graphweld as gw
 from graphweld import ops, system
-from graphweld.backends.cpu import loader
+from graphweld.backends.cpu.runtime import loader
 from graphweld.backends.cpu.targets import TARGETS
 from graphweld.backends.interface import find_backend
 from graphweld.compiler import cache, pipeline, signing

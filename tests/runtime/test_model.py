@@ -14,7 +14,7 @@ import graphweld as gw
 from graphweld import system
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.host import pointer, word
-from graphweld.backends.cpu.kernels.frame import Status, Word
+from graphweld.backends.cpu.runtime.frame import Status, Word
 from graphweld.errors import Origin
 from graphweld.fusion.faults import Fault
 from graphweld.ir import dims

@@ -89,12 +89,13 @@ def test_a_child_forked_amid_calls_can_call(model):
 def test_a_child_forked_amid_compiling_can_compile():
     is_inside = threading.Event()
 
-    def slow_output(machine, module):
-        is_inside.set()
-        threading.Event().wait(0.2)
+    def compile_slowly():
+        with machine_code.compiling(find_target(None)):
+            is_inside.set()
+            threading.Event().wait(0.2)
 
     with ThreadPoolExecutor(1) as beside:
-        beside.submit(machine_code._generate, [], find_target(None), slow_output)
+        beside.submit(compile_slowly)
         is_inside.wait()
         assert in_child(lambda: is_right(gw.compile(layer(W), 1), 1))
 

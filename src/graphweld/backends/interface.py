@@ -62,6 +62,9 @@ class Backend(Protocol):
     def schedule(self, fused: FusedGraph, source: Graph, precision: str, progress: Progress) -> Program:
         """Chooses each kernel's loops and tiles. `source` names the inputs and outputs."""
 
+    def prepare(self, cache: CodeCache) -> None:
+        """Does ahead of time what the first `load` would do for all models. It runs beside the compiler."""
+
     def load(self, executable: Executable, threads: int, allocators: Sequence[Allocator], cache: CodeCache) -> Entry:
         """Puts the code and the weights where they run. `cache` keeps code that all models share."""
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from graphweld.errors import Error, Origin, RunError
-from graphweld.interpreter import size_error
+from graphweld.errors import Error, Origin, RunError, size_error
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ import pytest
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu import pool
 from graphweld.backends.cpu.host import c_call, word
-from graphweld.backends.cpu.kernels.frame import KERNEL_PARAMETERS, Word
-from graphweld.backends.cpu.llvm.machine_code import object_code
+from graphweld.backends.cpu.kernels.routine import KERNEL_PARAMETERS
+from graphweld.backends.cpu.llvm.machine_code import linked_code
+from graphweld.backends.cpu.runtime.frame import Word
 from graphweld.backends.cpu.targets import TARGETS
 from graphweld.ir.types import F32, I64, TensorType
 from tests.executables import executable, in_child, loaded, parallel, shapes, tensor, words
@@ -159,4 +160,4 @@ def test_idle_workers_sleep_with_signals_blocked(meeting):
 
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 def test_the_pool_compiles_for_every_target(target):
-    assert b"pthread_cond_wait" in object_code([pool.define_parallel(target)], target)
+    assert b"pthread_cond_wait" in linked_code([pool.define_parallel(target)], target)

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from graphweld.backends.cpu import loader
-from graphweld.backends.cpu.targets import LLVM_VERSION, Target, find_target
+import llvmlite  # only for its version; LLVM comes with `llvmlite.binding`
+
+from graphweld.backends.cpu.runtime import loader
+from graphweld.backends.cpu.targets import Target, find_target
 from graphweld.backends.interface import Backend, BuiltLibrary, CodeCache, LibraryOptions, Peak, Program, Progress
 from graphweld.errors import InputError
 from graphweld.ir import Graph, Region, Value
@@ -25,7 +27,7 @@ def for_target(name: str | None) -> Backend:
 
 
 class CpuBackend:
-    toolchain, memory, has_narrow_products = LLVM_VERSION, HOST, False
+    toolchain, memory, has_narrow_products = f"llvmlite {llvmlite.__version__}", HOST, False
 
     def __init__(self, target: Target) -> None:
         self.target, self.name, self.triple = target, target.name, target.triple
@@ -50,9 +52,11 @@ class CpuBackend:
 
         return CpuProgram(fused, source, self.target, progress)
 
+    def prepare(self, cache: CodeCache) -> None:
+        _native_entry(cache)
+
     def load(self, executable: Executable, threads: int, allocators: Sequence[Allocator], cache: CodeCache) -> Entry:
-        entry = loader.native_entry(lambda generate: cache("entry", for_target(None), generate))
-        return loader.LoadedExecutable(executable, entry, threads, allocators).function
+        return loader.LoadedExecutable(executable, _native_entry(cache), threads, allocators).function
 
     def peak(self, threads: int | None) -> Peak:
         from graphweld.backends.cpu.peak import measure
@@ -63,3 +67,12 @@ class CpuBackend:
         from graphweld.backends.cpu.c.library import build
 
         return build(graph, lower, options)
+
+
+def _native_entry(cache: CodeCache) -> loader.NativeEntry:
+    def generate() -> bytes:
+        from graphweld.backends.cpu.support import support_code
+
+        return support_code()
+
+    return loader.native_entry(lambda: cache("entry", for_target(None), generate))

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
 import signal
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.targets import Target
 from graphweld.ir import DType
 from graphweld.ir.types import I32, I64
 
-T = TypeVar("T")
-
 # For generated code that calls the C library.
 CLOCK = time.CLOCK_MONOTONIC
 COARSE_CLOCK = 6 if sys.platform == "linux" else CLOCK  # good to a few milliseconds, and several times cheaper
 SET_SIGNAL_MASK = int(signal.SIG_SETMASK)
-OPAQUE_BYTES = 128  # room for a mutex, a condition or a set of signals
 
 _MXCSR_DEFAULT, _MXCSR_CONTROLS = 0x1F80, 0xFFC0  # the other bits only record exceptions
 
@@ -76,9 +72,3 @@ def ieee_mode(target: Target) -> Iterator[None]:
     yield
     with k.when(is_altered):
         c_call(setter, former)
-
-
-def immortal(value: T) -> T:
-    """Keeps an object even through the interpreter's shutdown, when other threads may still be using its memory."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    return value

@@ -13,12 +13,15 @@ import numpy as np
 
 from graphweld import system
 from graphweld.backends.cpu import loops as k
-from graphweld.backends.cpu import pool
-from graphweld.backends.cpu.kernels.frame import KERNEL_PARAMETERS, Word
-from graphweld.backends.cpu.llvm.machine_code import Library, object_code
+from graphweld.backends.cpu.kernels.routine import KERNEL_PARAMETERS
+from graphweld.backends.cpu.llvm.machine_code import linked_code
 from graphweld.backends.cpu.machine import Machine
 from graphweld.backends.cpu.microkernels import Microkernel, amx, dots
 from graphweld.backends.cpu.microkernels.table import MICROKERNELS
+from graphweld.backends.cpu.runtime import loader, pools
+from graphweld.backends.cpu.runtime.frame import Word
+from graphweld.backends.cpu.runtime.library import Library
+from graphweld.backends.cpu.support import support_code
 from graphweld.backends.cpu.targets import find_target
 from graphweld.backends.interface import Peak
 from graphweld.ir import Dim
@@ -40,9 +43,9 @@ def measure(threads: int | None = None) -> Peak:
     narrow = {f"dot_{row.accumulator}": row for row in reversed(rows)}  # the first row of each kind
     dot_loops = (_tile_dot(name, row) if row.is_amx else _dot(name, machine, row) for name, row in narrow.items())
     functions = [_multiply_add(machine), _sum_share(machine), *dot_loops]
-    library = Library(object_code(functions, target), [function.name for function in functions])
+    library = Library(linked_code(functions, target))
     frame = np.zeros(Word.SIZES, I64)
-    pool.attach(frame, threads)
+    pools.attach(frame, threads, loader.native_entry(support_code).parallel)
     parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(int(frame[Word.PARALLEL]))
     data = system.allocate(_MEMORY_BYTES)
     data.fill(0)  # untouched pages would all be the same page

@@ -10,44 +10,24 @@ done, so a worker that arrives late never mixes up two jobs.
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import functools
-import os
 from collections.abc import Callable
 from enum import IntEnum
 
-from graphweld import system
 from graphweld.backends.cpu import host
 from graphweld.backends.cpu import loops as k
-from graphweld.backends.cpu.host import c_call, c_int, ieee_mode, immortal, nanoseconds, pointer, word
-from graphweld.backends.cpu.kernels.frame import Word
-from graphweld.backends.cpu.llvm.machine_code import Library, object_code
-from graphweld.backends.cpu.targets import Target, find_target
+from graphweld.backends.cpu.host import c_call, c_int, ieee_mode, nanoseconds, pointer, word
+from graphweld.backends.cpu.runtime.frame import Word
+from graphweld.backends.cpu.runtime.pools import LINE, OPAQUE_BYTES, Pool, pool_words
+from graphweld.backends.cpu.targets import Target
 from graphweld.ir import Dim
-from graphweld.ir.types import BOOL, I32, I64, U8, Array
+from graphweld.ir.types import BOOL, I32, I64, U8
 
-_LINE = host.OPAQUE_BYTES // 8  # words; processors fetch cache lines in pairs
 _SPINS = 512  # pauses, some 10 us, between offers of the core to another thread
 _LINGER_NS = 100_000  # after a call, for the next one to find the workers awake
 _LINGER_IN_CALL_NS = 5_000_000  # past this much serial work, waking the workers again costs next to nothing
 _HALF = 32  # bits
 _MOST_TASKS = 2**31 - 1
-
-
-class _Pool(IntEnum):
-    """A pool's words, on separate lines where different threads write them. All but the first start as zeros."""
-
-    THREADS = 0
-    ATTRIBUTES = 1  # of new threads, or null
-    ASLEEP = 2  # whether any worker is
-    WORKERS = 3  # how many have begun
-    STARTED = 4
-    BUSY = _LINE  # whether a caller has the pool
-    CALLS = _LINE + 1  # the calls in progress that may use it
-    MUTEX = 2 * _LINE
-    CONDITION = 3 * _LINE
-    QUEUES = 4 * _LINE
 
 
 class _Queue(IntEnum):
@@ -60,59 +40,17 @@ class _Queue(IntEnum):
     OPERANDS = 4
 
 
-def attach(frame: Array, threads: int) -> None:
-    """Points a frame at the process's pool of that many threads, which start when they are first needed."""
-    frame[Word.THREADS] = threads
-    frame[Word.PARALLEL] = _library().address("parallel")
-    frame[Word.POOL] = _pool(threads).ctypes.data
-    _pool(threads)[_Pool.ATTRIBUTES] = _worker_attributes()
-
-
-def _worker_attributes() -> int:
-    """The address of a `pthread_attr_t` that spares workers their starter's pinning by OpenMP, or else 0."""
-    return ctypes.addressof(_attributes_for(frozenset(system.allowed_cores()))) if system.may_be_pinned() else 0
-
-
-@functools.cache
-def _attributes_for(cores: frozenset[int]) -> ctypes.Array[ctypes.c_char]:
-    mask = sum(1 << core for core in cores).to_bytes(max(cores) // 64 * 8 + 8, "little")
-    libc, attributes = ctypes.CDLL(None), immortal(ctypes.create_string_buffer(host.OPAQUE_BYTES))
-    libc.pthread_attr_init(attributes)
-    with contextlib.suppress(AttributeError):  # musl lacks it
-        libc.pthread_attr_setaffinity_np(attributes, ctypes.c_size_t(len(mask)), mask)
-    return attributes
-
-
-@functools.cache
-def _library() -> Library:
-    target = find_target(None)
-    return immortal(Library(object_code([define_parallel(target)], target), ["parallel"]))
-
-
-@functools.cache
-def _pool(threads: int) -> Array:
-    words = immortal(system.allocate(8 * pool_words(threads)).view(I64))
-    words[_Pool.THREADS] = threads
-    # A child has none of the workers, and starts its own.
-    os.register_at_fork(after_in_child=lambda: words[_Pool.ASLEEP :].fill(0))
-    return words
-
-
-def pool_words(threads: int) -> int:
-    return _Pool.QUEUES + threads * _LINE
-
-
 def renew(pool: k.Pointer, threads: int) -> None:
     """Emits the making of a pool that has no workers yet."""
     for at in k.loop(pool_words(threads)):
         pool[at] = 0
-    pool[_Pool.THREADS] = threads
+    pool[Pool.THREADS] = threads
 
 
 def count_call(frame: k.Pointer, change: int) -> None:
     """Emits the note that a call begins (1) or ends (-1), which keeps the workers awake through its serial parts."""
     with k.when(k.not_equal(frame[Word.POOL], 0)):
-        k.atomic("add", pointer(frame[Word.POOL]) + _Pool.CALLS, change)
+        k.atomic("add", pointer(frame[Word.POOL]) + Pool.CALLS, change)
 
 
 def define_parallel(target: Target) -> k.Function:
@@ -122,16 +60,16 @@ def define_parallel(target: Target) -> k.Function:
     @k.function("parallel", [I64], k.ADDRESS, k.ADDRESS, k.INDEX)
     def parallel(frame: k.Pointer, kernel: k.Reg, operands: k.Reg, tasks: Dim) -> None:
         pool = pointer(frame[Word.POOL])
-        threads, count = pool[_Pool.THREADS], k.index(tasks)
+        threads, count = pool[Pool.THREADS], k.index(tasks)
         with k.when((threads > 1) & (count > 1) & (count <= _MOST_TASKS)):
-            with k.when(k.equal(k.atomic("xchg", pool + _Pool.BUSY, 1), 0)):
-                with k.when(k.equal(pool[_Pool.STARTED], 0)):
+            with k.when(k.equal(k.atomic("xchg", pool + Pool.BUSY, 1), 0)):
+                with k.when(k.equal(pool[Pool.STARTED], 0)):
                     _start(pool, worker)
                 _deal(pool, frame, kernel, operands, count)
                 _wake(pool)
                 k.call(work, pool, 0)
                 _join(pool)
-                k.atomic("xchg", pool + _Pool.BUSY, 0)
+                k.atomic("xchg", pool + Pool.BUSY, 0)
                 k.finish()
         for task in k.loop(tasks):
             k.call(kernel, operands, task, pointer(frame[Word.WORKSPACE]).address, frame.address)
@@ -140,25 +78,25 @@ def define_parallel(target: Target) -> k.Function:
 
 
 def _queue(pool: k.Pointer, thread: Dim) -> k.Pointer:
-    return (pool + _Pool.QUEUES + thread * _LINE).view(I64)
+    return (pool + Pool.QUEUES + thread * LINE).view(I64)
 
 
 def _start(pool: k.Pointer, worker: k.Function) -> None:
-    pool[_Pool.STARTED] = 1
-    c_call("pthread_mutex_init", (pool + _Pool.MUTEX).address, k.NULL)
-    c_call("pthread_cond_init", (pool + _Pool.CONDITION).address, k.NULL)
+    pool[Pool.STARTED] = 1
+    c_call("pthread_mutex_init", (pool + Pool.MUTEX).address, k.NULL)
+    c_call("pthread_cond_init", (pool + Pool.CONDITION).address, k.NULL)
     # Workers inherit a mask of every signal, so that signals reach the threads that wait for them.
-    every, former = (k.stack(U8, host.OPAQUE_BYTES).address for _ in range(2))
+    every, former = (k.stack(U8, OPAQUE_BYTES).address for _ in range(2))
     c_call("sigfillset", every)
     c_call("pthread_sigmask", c_int(host.SET_SIGNAL_MASK), every, former)
-    attributes = pointer(pool[_Pool.ATTRIBUTES]).address
-    for _ in k.loop(1, k.as_index(pool[_Pool.THREADS])):
+    attributes = pointer(pool[Pool.ATTRIBUTES]).address
+    for _ in k.loop(1, k.as_index(pool[Pool.THREADS])):
         c_call("pthread_create", k.stack(I64, 1).address, attributes, k.address_of(worker), pool.address, returns=I32)
     c_call("pthread_sigmask", c_int(host.SET_SIGNAL_MASK), former, k.NULL)
 
 
 def _deal(pool: k.Pointer, frame: k.Pointer, kernel: k.Reg, operands: k.Reg, tasks: k.Reg) -> None:
-    threads, end = k.as_index(pool[_Pool.THREADS], low=1), k.Var(tasks)
+    threads, end = k.as_index(pool[Pool.THREADS], low=1), k.Var(tasks)
     for dealt in k.loop(threads):
         thread = threads - 1 - dealt  # the caller's own comes last
         queue, first = _queue(pool, thread), (tasks * thread + (threads - 1)) / threads
@@ -184,7 +122,7 @@ def _has_tasks(queue: k.Pointer) -> k.Reg:
 def _define_work() -> k.Function:
     @k.function("work", [I64], I64)
     def work(pool: k.Pointer, thread: k.Reg) -> None:
-        threads = pool[_Pool.THREADS]
+        threads = pool[Pool.THREADS]
         for step in k.loop(k.as_index(threads)):
             owner = thread + step
             queue = _queue(pool, k.as_index(k.select(owner < threads, owner, owner - threads)))
@@ -222,7 +160,7 @@ def _spin(condition: Callable[[], k.Reg]) -> k.Reg:
 
 
 def _join(pool: k.Pointer) -> None:
-    for thread in k.loop(k.as_index(pool[_Pool.THREADS])):
+    for thread in k.loop(k.as_index(pool[Pool.THREADS])):
         pending = _queue(pool, thread) + _Queue.PENDING
         with k.repeat():
             k.leave_if(_spin(functools.partial(_is_zero, pending)))
@@ -235,7 +173,7 @@ def _is_zero(counter: k.Pointer) -> k.Reg:
 def _define_worker(work: k.Function, target: Target) -> k.Function:
     @k.function("worker", [I64])
     def worker(pool: k.Pointer) -> None:
-        thread = k.atomic("add", pool + _Pool.WORKERS, 1) + 1
+        thread = k.atomic("add", pool + Pool.WORKERS, 1) + 1
         queue = _queue(pool, k.as_index(thread))
         with ieee_mode(target), k.repeat():
             k.call(work, pool, thread)
@@ -251,7 +189,7 @@ def _await_tasks(pool: k.Pointer, queue: k.Pointer) -> None:
     with k.repeat():
         k.leave_if(_spin(lambda: _has_tasks(queue)))
         now = nanoseconds(host.CLOCK)
-        last_call.value = k.select(k.atomic("load", pool + _Pool.CALLS) > 0, now, last_call.value)
+        last_call.value = k.select(k.atomic("load", pool + Pool.CALLS) > 0, now, last_call.value)
         with k.when((now - last_call.value > _LINGER_NS) | (now - idle_since > _LINGER_IN_CALL_NS)):
             _sleep(pool, queue)
             k.leave_if(k.literal(True, BOOL))
@@ -260,18 +198,18 @@ def _await_tasks(pool: k.Pointer, queue: k.Pointer) -> None:
 def _sleep(pool: k.Pointer, queue: k.Pointer) -> None:
     # The worker raises ASLEEP and then looks for tasks; the caller deals tasks and then looks at ASLEEP. So at least
     # one of them sees the other.
-    mutex = (pool + _Pool.MUTEX).address
+    mutex = (pool + Pool.MUTEX).address
     c_call("pthread_mutex_lock", mutex)
-    k.atomic("xchg", pool + _Pool.ASLEEP, 1)
+    k.atomic("xchg", pool + Pool.ASLEEP, 1)
     with k.when(~_has_tasks(queue)):
-        c_call("pthread_cond_wait", (pool + _Pool.CONDITION).address, mutex)
+        c_call("pthread_cond_wait", (pool + Pool.CONDITION).address, mutex)
     c_call("pthread_mutex_unlock", mutex)
 
 
 def _wake(pool: k.Pointer) -> None:
-    with k.when(~_is_zero(pool + _Pool.ASLEEP)):
-        mutex = (pool + _Pool.MUTEX).address
+    with k.when(~_is_zero(pool + Pool.ASLEEP)):
+        mutex = (pool + Pool.MUTEX).address
         c_call("pthread_mutex_lock", mutex)
-        k.atomic("xchg", pool + _Pool.ASLEEP, 0)
+        k.atomic("xchg", pool + Pool.ASLEEP, 0)
         c_call("pthread_mutex_unlock", mutex)
-        c_call("pthread_cond_broadcast", (pool + _Pool.CONDITION).address)
+        c_call("pthread_cond_broadcast", (pool + Pool.CONDITION).address)

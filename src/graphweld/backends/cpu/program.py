@@ -28,7 +28,6 @@ from graphweld.fusion.steps import FusedGraph, Launch, Loop, walk
 from graphweld.ir import Array, Graph, dims
 from graphweld.ir.types import F32, I32, I64
 from graphweld.runtime.executable import Executable, Stats
-from graphweld.threads import helpers
 
 _BRIEF_FLOPS = 200_000  # a few microseconds
 
@@ -65,12 +64,14 @@ class CpuProgram:
         if timings is not None:
             rows = {id(launch): row.ctypes.data for launch, row in zip(self.launches, timings)}
             launcher.around_launch = lambda launch, _: _timed(rows[id(launch)])
-        functions = self.functions()
-        with helpers() as beside:  # LLVM and NumPy both work without the interpreter's lock
-            compiling = beside.submit(machine_code.object_code, functions, self.target)
+        with machine_code.compiling(self.target) as compilation:
+            launcher.kernels.on_function = compilation.add
+            compilation.export(self.functions())
             weights, flops = self.packed_weights(), arithmetic(plan.steps, kernel_arithmetic)
-            self.progress("compiling", 0, 1)
-            code = compiling.result()
+            for done, part in enumerate(compilation.parts):
+                self.progress("compiling", done, len(compilation.parts))
+                part.result()
+            code = compilation.linked()
         narrow_ops = (arithmetic(plan.steps, functools.partial(dot_arithmetic, dtype)) for dtype in (I32, F32))
         has_loops = any(isinstance(step, Loop) for step in walk(plan.steps))
         return Executable(

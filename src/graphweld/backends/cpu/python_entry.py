@@ -9,76 +9,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import IntEnum, auto
 
 from graphweld.backends.cpu import host, pool
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.host import c_call, c_int, ieee_mode, nanoseconds, pointer, random_bits, word
-from graphweld.backends.cpu.kernels.frame import Status, Word
-from graphweld.backends.cpu.python_objects import WRITABLE, NumpyArray, items_of, python_call, type_of
+from graphweld.backends.cpu.python_objects import NumpyArray, items_of, python_call, type_of
+from graphweld.backends.cpu.runtime.frame import Status, Word
+from graphweld.backends.cpu.runtime.records import WRITABLE, Context, Process, Row, Table
 from graphweld.backends.cpu.targets import Target
 from graphweld.ir import Dim
 from graphweld.ir.types import I32, I64
 
 _POLL_NS = 50_000_000  # Ctrl-C feels prompt, and waiting for the interpreter's lock (up to 5 ms) costs little
+# A larger workspace is given back by a call that needs less than this share of it.
+_KEPT_BYTES, _LEAST_SHARE = 32 << 20, 4
 
 # Beside `Status` and the faults.
 RAISED = -1  # a Python exception is set
 NO_ROOM_FOR_OUTPUT = -2
-
-
-class Process(IntEnum):
-    """The words that all models share."""
-
-    ARRAY_TYPE = 0
-    NEW_ARRAY = auto()
-    SAME_DTYPE = auto()
-    MAIN_THREAD = auto()
-    SEED = auto()
-
-
-class Table(IntEnum):
-    """A model's words. The Python objects among them are borrowed."""
-
-    PROCESS = 0
-    INPUTS = auto()
-    OUTPUTS = auto()
-    MEASURE = auto()
-    RUN = auto()
-    IS_BRIEF = auto()
-    WRITES = auto()  # whether any input is written
-    HAS_LATE = auto()
-    FIRST_CONTEXT = auto()
-    ADD_CONTEXT = auto()  # Python's () -> the address of a context, already taken
-    ALLOCATORS = auto()  # null for NumPy's, or a tuple with Python's (shape) -> (output, address) for each output
-    ROWS = auto()  # from here on: a `Row` for each input, then for each output
-
-
-class Row(IntEnum):
-    DTYPE = 0
-    ITEMSIZE = auto()
-    RANK = auto()
-    SHAPE = auto()  # where its dimensions start among the frame's
-    FLAGS = auto()  # those that an input must have
-    IS_LATE = auto()
-
-
-class Context(IntEnum):
-    """A call context: what one call in progress needs. A model's contexts form a list that only grows."""
-
-    NEXT = 0
-    TAKEN = auto()
-    IS_MEASURED = auto()  # `measure` has passed the dimensions now in the frame
-    CAPACITY = auto()  # the workspace's bytes
-    ENDS = auto()  # address[]: the end of each input
-    OWN_WORDS = auto()  # how many of the frame's words are the generated code's own
-    STATUS = auto()  # of a call that failed
-    RESERVE = auto()  # Python's () -> None, which makes the workspace large enough
-    FAIL = auto()  # Python's () -> never, which raises the error for STATUS
-    PROCESS = auto()
-    THREAD_STATE = auto()  # null while the interpreter's lock is held
-    NEXT_POLL = auto()
-    FRAME = 16  # from here on
 
 
 @dataclass(frozen=True)
@@ -185,6 +133,7 @@ def _define_serve(target: Target) -> k.Function:
         with k.repeat():
             with k.when(k.equal(context[Context.IS_MEASURED], 0)):
                 _measure(call)
+            _trim_workspaces(call)
             with k.when(k.equal(outputs[0], 0)):
                 outputs[0] = python_call("PyTuple_New", table[Table.OUTPUTS])
                 _finish_if(k.equal(outputs[0], 0), NO_ROOM_FOR_OUTPUT)
@@ -235,10 +184,36 @@ def _measure(call: _Call) -> None:
     status = k.call(pointer(call.table[Table.MEASURE]).address, call.frame.address, returns=I64)
     _finish_if(k.not_equal(status, Status.DONE), status)
     with k.when(call.frame[Word.WORKSPACE_BYTES] > call.context[Context.CAPACITY]):
-        result = python_call("PyObject_CallNoArgs", call.context[Context.RESERVE])
-        _finish_if(k.equal(result, 0), RAISED)
-        c_call("Py_DecRef", result)
+        _finish_if(~_reserve(call.context), RAISED)
     call.context[Context.IS_MEASURED] = 1
+
+
+def _reserve(context: k.Pointer) -> k.Reg:
+    """Whether it succeeded."""
+    result = python_call("PyObject_CallNoArgs", context[Context.RESERVE])
+    c_call("Py_DecRef", result)
+    return k.not_equal(result, 0)
+
+
+def _trim_workspaces(call: _Call) -> None:
+    """Gives back what much larger calls have left, in this context and in the idle ones."""
+    ample = k.maximum(call.frame[Word.WORKSPACE_BYTES] * _LEAST_SHARE, _KEPT_BYTES)
+    with k.when(call.table[Table.MOST_CAPACITY] > ample):
+        with k.when(call.context[Context.CAPACITY] > ample):
+            _finish_if(~_reserve(call.context), RAISED)
+        following = k.Var(call.table[Table.FIRST_CONTEXT])
+        with k.repeat():
+            k.leave_if(k.equal(following.value, 0))
+            other = pointer(following.value)
+            with (
+                k.when(other[Context.CAPACITY] > ample),
+                k.when(k.equal(k.atomic("xchg", other + Context.TAKEN, 1), 0)),
+            ):
+                other[Context.IS_MEASURED] = other[Context.FRAME + Word.WORKSPACE_BYTES] = 0
+                is_done = _reserve(other)
+                k.atomic("xchg", other + Context.TAKEN, 0)
+                _finish_if(~is_done, RAISED)
+            following.value = other[Context.NEXT]
 
 
 def _define_new_output() -> k.Function:

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import platform
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
 from graphweld.backends.cpu.machine import AVX2, AVX512, NEON, Machine
+from graphweld.backends.cpu.runtime import processor
 from graphweld.errors import InputError, UnsupportedError
-
-LLVM_VERSION = f"LLVM {llvm.llvm_version_info}"
 
 
 class Extension(NamedTuple):
@@ -37,12 +31,6 @@ _EXTENSIONS = {
         Extension("bf16", frozenset({"bf16"}), "aarch64.neon.bf"),
     ),
 }
-
-# Linux lets a process use AMX only after this system call: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
-AMX_REQUEST = 158, 0x1023, 18
-
-# How Linux tells of an AArch64 feature: the key for `getauxval`, which is AT_HWCAP or AT_HWCAP2, and the bit.
-HWCAPS = {"dotprod": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
 
 
 @dataclass(frozen=True)
@@ -71,12 +59,11 @@ class Target:
 
     @property
     def triple(self) -> str:
-        native = self.architecture == _host_architecture()
-        return llvm.get_process_triple() if native else f"{self.architecture}-unknown-linux-gnu"
+        return f"{self.architecture}-unknown-linux-gnu"
 
     @property
     def runs_here(self) -> bool:
-        return self.architecture == _host_architecture() and _host_features().issuperset(self.machine.features)
+        return self.architecture == processor.architecture() and processor.features().issuperset(self.machine.features)
 
 
 # Best first.
@@ -111,23 +98,4 @@ def find_target(name: str | None) -> Target:
 
 def _helps_here(extension: Extension) -> bool:
     # Intel's vdpbf16ps is slower than its float32 arithmetic. Only AMD's processors have SSE4a.
-    return extension.features <= _host_features() and (extension != _VECTOR_BF16 or "sse4a" in _host_features())
-
-
-def _host_architecture() -> str:
-    name = platform.machine().lower()
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
-
-
-@functools.cache
-def _host_features() -> frozenset[str]:
-    if _host_architecture() == "x86_64":
-        features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-        return features if AMX.features <= features and _may_use_amx() else features - AMX.features
-    if sys.platform != "linux":
-        return frozenset()
-    return frozenset(name for name, (key, bit) in HWCAPS.items() if ctypes.CDLL(None).getauxval(key) >> bit & 1)
-
-
-def _may_use_amx() -> bool:
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, AMX_REQUEST)) == 0
+    return extension.features <= processor.features() and (extension != _VECTOR_BF16 or "sse4a" in processor.features())

@@ -95,6 +95,9 @@ class CudaBackend:
 
         return CudaProgram(fused, source, self.architecture, precision == "tf32", not self._interprets, progress)
 
+    def prepare(self, cache: CodeCache) -> None:
+        """Models share no code."""
+
     def load(self, executable: Executable, threads: int, allocators: Sequence[Allocator], cache: CodeCache) -> Entry:
         from graphweld.backends.cuda.runtime.entry import LoadedExecutable
 

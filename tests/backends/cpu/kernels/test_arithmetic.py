@@ -1,13 +1,14 @@
+
 """Generated elementwise code against the NumPy evaluation that defines each operation."""
 
-import struct
 
+import json
 import numpy as np
 import pytest
 
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.kernels.arithmetic import apply, cast
-from graphweld.backends.cpu.llvm.machine_code import object_code
+from graphweld.backends.cpu.llvm.machine_code import linked_code
 from graphweld.backends.cpu.targets import TARGETS
 from graphweld.ir.types import BF16, BOOL, DTYPES, F16, F32, F64, FLOATS, I8, I32, I64, NARROW_FLOATS, U8, U16, U64
 from graphweld.ops import elementwise
@@ -154,22 +155,18 @@ def test_a_nan_with_only_low_payload_bits_stays_nan_in_bfloat16():
     assert np.isnan(vectorize(lambda x: cast(x, BF16), F32, result=BF16)(x).astype(F32)).all()
 
 
-def undefined_symbols(elf):
-    (start,), (count,) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<H", elf, 60)
-    sections = list(struct.iter_unpack("<4xI16xQQI20x", elf[start : start + 64 * count]))
-    ((_, offset, size, names),) = (section for section in sections if section[0] == 2)  # SHT_SYMTAB
-    symbols = struct.iter_unpack("<I2xH16x", elf[offset : offset + size])
-    return [elf[sections[names][1] + name :].split(b"\0")[0] for name, section in symbols if name and not section]
+def undefined_symbols(image):
+    return list(json.loads(image.partition(b"\n")[0])[1])
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_undefined_symbols_can_be_seen(target):
     function = k.function("caller")(lambda: k.call(k.External("elsewhere", None)))
-    assert undefined_symbols(object_code([function], TARGETS[target])) == [b"elsewhere"]
+    assert undefined_symbols(linked_code([function], TARGETS[target])) == ["elsewhere"]
 
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("lanes", [1, 8, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in (2, 4, 16, 32))])
 def test_no_code_calls_a_library(lanes, target):
     for function in [every_operation(dtype, lanes) for dtype in COMPUTED] + [every_cast(dtype, lanes) for dtype in ALL]:
-        assert undefined_symbols(object_code([function], TARGETS[target])) == []
+        assert undefined_symbols(linked_code([function], TARGETS[target])) == []

@@ -18,7 +18,8 @@ from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.c.interface import Code, Interface, Role, Tensor
 from graphweld.backends.cpu.c.processor_check import define_is_supported
 from graphweld.backends.cpu.host import c_call, c_int, ieee_mode, nanoseconds, pointer, random_bits, word
-from graphweld.backends.cpu.kernels.frame import Status, Word
+from graphweld.backends.cpu.runtime import pools
+from graphweld.backends.cpu.runtime.frame import Status, Word
 from graphweld.ir import Dim
 from graphweld.ir.types import I32, I64, U8
 from graphweld.system import CACHE_LINE
@@ -34,7 +35,7 @@ class _Static(IntEnum):
     PROCESSOR = 0
     SEED = 1
     ONCE = 2  # a pthread_once_t
-    POOL = host.OPAQUE_BYTES // 8
+    POOL = pools.OPAQUE_BYTES // 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Frame:
 
 
 def static_bytes(threads: int) -> int:
-    return 8 * (_Static.POOL + (pool.pool_words(threads) if threads > 1 else 0))
+    return 8 * (_Static.POOL + (pools.pool_words(threads) if threads > 1 else 0))
 
 
 def define_entries(interface: Interface, frame: Frame) -> list[k.Function]:

@@ -19,10 +19,11 @@ from graphweld.backends.cpu.c.entry import SLACK, Frame
 from graphweld.backends.cpu.c.header import header
 from graphweld.backends.cpu.c.interface import Interface, Role, Size, Tensor, identifiers
 from graphweld.backends.cpu.c.object_file import MOST_WEIGHT_BYTES, write_object
-from graphweld.backends.cpu.kernels.frame import Status, Word
 from graphweld.backends.cpu.llvm import machine_code
 from graphweld.backends.cpu.loops import Function
 from graphweld.backends.cpu.program import CpuProgram
+from graphweld.backends.cpu.runtime.frame import Status, Word
+from graphweld.backends.cpu.runtime.library import Library
 from graphweld.backends.cpu.targets import TARGETS, find_target
 from graphweld.backends.interface import BuiltLibrary, LibraryOptions
 from graphweld.errors import InputError, Origin, UnsupportedError
@@ -156,7 +157,7 @@ def _fixed_workspace(interface: Interface, frame: Frame, measure: Function) -> i
     extents = [extent for tensor in tensors for extent in tensor.type.shape]
     shapes[: len(extents)] = extents
     words[[Word.SHAPES, Word.THREADS, *frame.rooms]] = shapes.ctypes.data, interface.threads, *frame.rooms.values()
-    library = machine_code.Library(machine_code.object_code([measure], find_target(None)), ["measure"])
+    library = Library(machine_code.linked_code([measure], find_target(None)))
     status = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(library.address("measure"))(words.ctypes.data)
     if status == Status.TOO_LARGE:
         raise InputError("the workspace would not fit in any memory", remedy="Use smaller shapes or --maximum.")

@@ -8,11 +8,11 @@ from typing import BinaryIO
 
 from graphweld.backends.cpu.c.entry import Frame, define_entries, static_bytes
 from graphweld.backends.cpu.c.interface import Interface
-from graphweld.backends.cpu.c.processor_check import X86_ROUTINES
-from graphweld.backends.cpu.host import OPAQUE_BYTES
 from graphweld.backends.cpu.llvm import machine_code
 from graphweld.backends.cpu.llvm.emitter import emit_module
 from graphweld.backends.cpu.loops import Function
+from graphweld.backends.cpu.runtime.pools import OPAQUE_BYTES
+from graphweld.backends.cpu.runtime.processor import X86_ROUTINES
 from graphweld.backends.cpu.targets import Target
 from graphweld.ir.graph import STAND_INS
 from graphweld.ir.types import Array

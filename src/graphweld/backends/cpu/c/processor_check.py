@@ -4,51 +4,19 @@ from __future__ import annotations
 
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.host import c_call, c_int
-from graphweld.backends.cpu.targets import AMX, AMX_REQUEST, HWCAPS, Target
+from graphweld.backends.cpu.runtime.processor import (
+    AMX_REQUEST,
+    AVX512_STATE,
+    AVX_STATE,
+    EAX,
+    EXTENDED,
+    HWCAPS,
+    X86_FEATURES,
+)
+from graphweld.backends.cpu.targets import AMX, Target
 from graphweld.ir.types import I32, I64, U32
 
-# LLVM has no intrinsic for these, and llvmlite parses assembly only for the machine that it runs on.
-X86_ROUTINES = {
-    # void (int leaf, int out[4], int subleaf): push rbx; mov eax, edi; mov ecx, edx; cpuid; four stores; pop rbx; ret
-    "x86.cpuid": bytes.fromhex("53 89f8 89d1 0fa2 8906 895e04 894e08 89560c 5b c3"),
-    # int (void): xor ecx, ecx; xgetbv; ret
-    "x86.xcr0": bytes.fromhex("31c9 0f01d0 c3"),
-}
-
-_EAX, _EBX, _ECX, _EDX = range(4)
-_EXTENDED = 0x80000000  # leaf 0 and this one tell the last leaf of their range
-
-# The leaf, register and bit of each feature.
-_FEATURES = {
-    "sse3": (1, _ECX, 0),
-    "ssse3": (1, _ECX, 9),
-    "fma": (1, _ECX, 12),
-    "sse4.1": (1, _ECX, 19),
-    "sse4.2": (1, _ECX, 20),
-    "movbe": (1, _ECX, 22),
-    "popcnt": (1, _ECX, 23),
-    "osxsave": (1, _ECX, 27),
-    "avx": (1, _ECX, 28),
-    "f16c": (1, _ECX, 29),
-    "bmi": (7, _EBX, 3),
-    "avx2": (7, _EBX, 5),
-    "bmi2": (7, _EBX, 8),
-    "avx512f": (7, _EBX, 16),
-    "avx512dq": (7, _EBX, 17),
-    "avx512cd": (7, _EBX, 28),
-    "avx512bw": (7, _EBX, 30),
-    "avx512vl": (7, _EBX, 31),
-    "lzcnt": (_EXTENDED + 1, _ECX, 5),
-    "avx512vnni": (7, _ECX, 11),
-    "avxvnni": (7, _EAX, 4),
-    "avx512bf16": (7, _EAX, 5),
-    "amx-bf16": (7, _EDX, 22),
-    "amx-tile": (7, _EDX, 24),
-    "amx-int8": (7, _EDX, 25),
-}
-_IN_SUBLEAF_1 = ("avxvnni", "avx512bf16")  # a processor that lacks this subleaf gives zeros
 _IMPLIED = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "osxsave", "avx")
-_AVX_STATE, _AVX512_STATE = 0x06, 0xE6  # the registers that the system must save, as bits of XCR0
 
 
 def define_is_supported(target: Target) -> k.Function:
@@ -72,8 +40,7 @@ def _require(condition: k.Reg) -> None:
 def _check_x86(target: Target) -> None:
     masks: dict[tuple[int, int, int], int] = {}
     for feature in (*_IMPLIED, *sorted(target.machine.features)):
-        leaf, register, bit = _FEATURES[feature]
-        place = leaf, int(feature in _IN_SUBLEAF_1), register
+        place, bit = X86_FEATURES[feature][:3], X86_FEATURES[feature][3]
         masks[place] = masks.get(place, 0) | 1 << bit
     registers = k.stack(U32, 4)
 
@@ -82,9 +49,9 @@ def _check_x86(target: Target) -> None:
         return registers[register]
 
     for (leaf, subleaf, register), mask in masks.items():
-        _require(cpuid(leaf & _EXTENDED, 0, _EAX) >= leaf)
+        _require(cpuid(leaf & EXTENDED, 0, EAX) >= leaf)
         _require(k.equal(cpuid(leaf, subleaf, register) & mask, mask))
-    state = _AVX512_STATE if "avx512f" in target.machine.features else _AVX_STATE
+    state = AVX512_STATE if "avx512f" in target.machine.features else AVX_STATE
     _require(k.equal(c_call("x86.xcr0", returns=I32) & state, state))  # last, since it needs OSXSAVE
     if AMX in target.extensions:
         _require(k.equal(c_call("syscall", *AMX_REQUEST, returns=I64), 0))

@@ -10,9 +10,9 @@ import numpy as np
 
 from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.kernels import arithmetic
-from graphweld.backends.cpu.kernels.frame import Word
 from graphweld.backends.cpu.loops import Pointer, Reg
 from graphweld.backends.cpu.machine import Machine
+from graphweld.backends.cpu.runtime.frame import Word
 from graphweld.backends.cpu.schedule.nests import reduction_vectors
 from graphweld.fusion.formula import Formula, Term
 from graphweld.fusion.indices import Axis

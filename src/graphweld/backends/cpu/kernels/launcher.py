@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from graphweld.backends.arena import Arena
 from graphweld.backends.cpu import loops as k
-from graphweld.backends.cpu.kernels.frame import Status, Word
 from graphweld.backends.cpu.kernels.routine import Routine
 from graphweld.backends.cpu.kernels.sizes import SCRATCH, FrameLayout, make_room, refuse_overflow
 from graphweld.backends.cpu.kernels.table import KernelTable
 from graphweld.backends.cpu.loops import ADDRESS, Function, Pointer, Reg
 from graphweld.backends.cpu.machine import Machine
+from graphweld.backends.cpu.runtime.frame import Status, Word
 from graphweld.fusion.buffers import Address, Buffer
 from graphweld.fusion.faults import Fault
 from graphweld.fusion.formula import Operand
@@ -69,6 +69,7 @@ class Launcher:
                     self._step(step, frame, table)
                 return Status.DONE
 
+            self.kernels.on_function(function)
             status = k.call(function, frame)
             _stop_if(k.not_equal(status, Status.DONE), status)
             if isinstance(last := chunk[-1], Define | Loop):

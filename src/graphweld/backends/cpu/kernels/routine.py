@@ -6,8 +6,11 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from graphweld.backends.cpu.loops import Pointer
+from graphweld.backends.cpu.loops import ADDRESS, INDEX, Pointer
 from graphweld.ir import Dim
+from graphweld.ir.types import I64, U8
+
+KERNEL_PARAMETERS = ([ADDRESS], INDEX, [U8], [I64])  # operands, task, this thread's scratch, frame
 
 # For generators whose arguments follow the shapes, of which a long-lived process may meet any number.
 remembered = functools.lru_cache(maxsize=256)

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 
 from graphweld.backends.arena import CEILING, Arena
 from graphweld.backends.cpu import loops as k
-from graphweld.backends.cpu.kernels.frame import Status, Word
 from graphweld.backends.cpu.loops import ADDRESS, Function, Pointer, Reg
+from graphweld.backends.cpu.runtime.frame import Status, Word
 from graphweld.errors import UnsupportedError
 from graphweld.fusion.faults import Fault
 from graphweld.fusion.magnitudes import LARGEST

@@ -11,10 +11,9 @@ from graphweld.backends.cpu.kernels.amx import AmxGenerator
 from graphweld.backends.cpu.kernels.blockwise import blockwise_generator
 from graphweld.backends.cpu.kernels.cumulate import cumulate
 from graphweld.backends.cpu.kernels.depthwise import DepthwiseGenerator
-from graphweld.backends.cpu.kernels.frame import KERNEL_PARAMETERS
 from graphweld.backends.cpu.kernels.gemm import GemmGenerator
 from graphweld.backends.cpu.kernels.nest import nest
-from graphweld.backends.cpu.kernels.routine import Routine
+from graphweld.backends.cpu.kernels.routine import KERNEL_PARAMETERS, Routine
 from graphweld.backends.cpu.kernels.sizes import FrameLayout
 from graphweld.backends.cpu.kernels.suppress import suppress
 from graphweld.backends.cpu.kernels.tasks import TASK_NANOSECONDS, split
@@ -41,6 +40,7 @@ _GENERATORS: dict[type, Callable[[Machine, Gemm], GemmGenerator]] = {
 class KernelTable:
     def __init__(self, machine: Machine, layout: FrameLayout) -> None:
         self.machine, self.layout = machine, layout
+        self.on_function: Callable[[Function], object] = lambda _: None  # hears of each as soon as it is made
         self._made: dict[tuple[Kernel, bool], tuple[Function, Routine]] = {}
 
     @property
@@ -57,6 +57,7 @@ class KernelTable:
                 routine.body([Pointer(table[at], dtype) for at, dtype in enumerate(dtypes)], task, scratch, frame)
 
             self._made[spec, is_stage] = function, routine
+            self.on_function(function)
         return self._made[spec, is_stage]
 
     def _routine(self, spec: Kernel, dtypes: Sequence[DType], is_stage: bool) -> Routine:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from graphweld.backends.cpu.loops.program import (
 from graphweld.backends.cpu.targets import Target
 
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "no-builtins"'
+_INTRINSIC = re.compile(r"@llvm\.([\w.]+)")
 _FEW_STEPS = 8  # in a loop, too few to repay setting up a pointer for each access
 
 # A way into a basic block: the block it comes from, and what the cells hold there.
@@ -30,35 +32,54 @@ Edge = tuple[str, dict[Cell, str]]
 
 def emit_module(exported: Sequence[Function], target: Target) -> str:
     """A module with these functions under their own names, and all that they call as private ones."""
-    module = _Module(exported, target)
-    bodies = [_FunctionEmitter(module).function(function) for function in module.names]
-    tables = [
-        f'{name} = private unnamed_addr constant [{len(data)} x i8] c"{"".join(map(_escape, data))}", align 64'
-        for data, name in module.tables.items()
-    ]
-    head = f'target triple = "{target.triple}"'
-    features = ",".join(f"+{feature}" for extension in target.extensions for feature in sorted(extension.features))
-    attributes = f'attributes #0 = {{ {_ATTRIBUTES} "target-cpu"="{target.cpu}" "target-features"="{features}" }}'
-    return "\n".join([head, *tables, *bodies, *module.declarations, attributes, ""])
+    module = Module(target, {function: function.name for function in exported})
+    for function in reachable(*exported):
+        module.define(function, "" if function in exported else "internal")
+    return module.text()
+
+
+class Module:
+    """Modules that share their `names` can call each other's functions."""
+
+    def __init__(self, target: Target, names: dict[Function, str]) -> None:
+        self.target, self.names = target, names
+        self.declarations: dict[str, None] = {}
+        self.tables: dict[bytes, str] = {}
+        self.characters = 0
+        self._bodies: dict[Function, str] = {}
+
+    def name(self, function: Function) -> str:
+        return "@" + self.names.setdefault(function, f"{function.name}.{len(self.names)}")
+
+    def define(self, function: Function, linkage: str) -> None:
+        self._bodies[function] = body = _FunctionEmitter(self).function(function, linkage)
+        self.characters += len(body)
+
+    def text(self) -> str:
+        tables = [
+            f'{name} = private unnamed_addr constant [{len(data)} x i8] c"{"".join(map(_escape, data))}", align 64'
+            for data, name in self.tables.items()
+        ]
+        callees = {callee: None for function in self._bodies for callee in function.callees}
+        elsewhere = [
+            f"declare hidden {type_name(x.returns)} {self.name(x)}({', '.join(map(type_of, x.params))}) #0"
+            for x in callees
+            if x not in self._bodies
+        ]
+        # Only the extensions that are used, so that the code runs on more processors.
+        target = self.target.narrowed(_INTRINSIC.findall("".join(self.declarations)))
+        features = ",".join(f"+{feature}" for extension in target.extensions for feature in sorted(extension.features))
+        attributes = f'attributes #0 = {{ {_ATTRIBUTES} "target-cpu"="{target.cpu}" "target-features"="{features}" }}'
+        head = f'target triple = "{target.triple}"'
+        return "\n".join([head, *tables, *self._bodies.values(), *elsewhere, *self.declarations, attributes, ""])
 
 
 def _escape(byte: int) -> str:
     return f"\\{byte:02X}"
 
 
-class _Module:
-    def __init__(self, exported: Sequence[Function], target: Target) -> None:
-        self.exported, self.target = exported, target
-        self.names = {
-            function: f"@{function.name}" if function in exported else f"@{function.name}.{at}"
-            for at, function in enumerate(reachable(*exported))
-        }
-        self.declarations: dict[str, None] = {}
-        self.tables: dict[bytes, str] = {}
-
-
 class _FunctionEmitter:
-    def __init__(self, module: _Module) -> None:
+    def __init__(self, module: Module) -> None:
         self.module = module
         self.scopes = Scopes(module.declarations)
         self.registers: dict[Register, str] = {}
@@ -66,11 +87,10 @@ class _FunctionEmitter:
         self.label = "entry"
         self.exits: list[tuple[str, list[Edge]]] = []  # for each open loop
 
-    def function(self, function: Function) -> str:
+    def function(self, function: Function, linkage: str) -> str:
         self.registers = {param: self.scopes.fresh() for param in function.params}
         self.block(function.body)
-        linkage = "" if function in self.module.exported else "internal "
-        head = f"define {linkage}{type_name(function.returns)} {self.module.names[function]}"
+        head = " ".join(filter(None, ["define", linkage, type_name(function.returns), self.module.name(function)]))
         return "\n".join(
             [f"{head}({self.typed(*function.params)}) #0 {{", "entry:", *self.scopes.lines, "  unreachable\n}\n"]
         )
@@ -194,13 +214,13 @@ class _FunctionEmitter:
             return self.invoke(callee.name, result, [self.typed(operand) for operand in operands])
         if callee is None:
             return self.call(self.text(operands[-1]), result, self.typed(*operands[:-1]))
-        return self.call(self.module.names[callee], result, self.typed(*operands))
+        return self.call(self.module.name(callee), result, self.typed(*operands))
 
     def _intrinsic(self, result: Register, name: str, *operands: Register) -> str:
         return self.invoke(f"llvm.{name}", result, [self.typed(operand) for operand in operands])
 
     def _function(self, result: Register, function: Function) -> str:
-        return self.module.names[function]
+        return self.module.name(function)
 
     def _return(self, result: None, detail: None, *value: Register) -> None:
         self.scopes.put(f"  ret {self.typed(*value) or 'void'}")

@@ -11,29 +11,24 @@ from typing import Any, NoReturn
 import numpy as np
 
 from graphweld import system
-from graphweld.backends.cpu import pool
-from graphweld.backends.cpu.host import immortal
-from graphweld.backends.cpu.kernels.frame import Status, Word
-from graphweld.backends.cpu.llvm.machine_code import Library, object_code
-from graphweld.backends.cpu.python_entry import Context, Process, Row, Table, define_entry, define_poll
-from graphweld.backends.cpu.python_objects import DENSE, WRITABLE, builtin_maker, numpy_function
-from graphweld.backends.cpu.targets import find_target
-from graphweld.fusion.indices import typical
+from graphweld.backends.cpu.runtime import pools
+from graphweld.backends.cpu.runtime.frame import Status, Word
+from graphweld.backends.cpu.runtime.library import Library
+from graphweld.backends.cpu.runtime.python_api import builtin_maker, immortal, numpy_function
+from graphweld.backends.cpu.runtime.records import DENSE, WRITABLE, Context, Process, Row, Table
+from graphweld.ir import dims
 from graphweld.ir.types import I64, Array
 from graphweld.runtime.executable import Allocator, Executable
 
-CachedCode = Callable[[Callable[[], bytes]], bytes]  # what the function generates, from disk if it is there
+_TYPICAL_SIZE = 256
 
 
 class NativeEntry:
-    """The native entry, and the words that all models share."""
+    """The code and the words that all models share."""
 
-    def __init__(self, cached: CachedCode) -> None:
-        target = find_target(None)
-        code = cached(lambda: object_code([define_entry(target), define_poll()], target))
-        names = ["entry", "check_signals"]
-        self._library = Library(code, names)
-        entry, self.poll = map(self._library.address, names)
+    def __init__(self, code: bytes) -> None:
+        self._library = Library(code)
+        entry, self.poll, self.parallel = map(self._library.address, ("entry", "check_signals", "parallel"))
         self.bind = builtin_maker("model", entry)
         self.process = np.zeros(len(Process), I64)
         self.process[Process.ARRAY_TYPE] = id(np.ndarray)
@@ -50,10 +45,10 @@ class NativeEntry:
 _entry: NativeEntry | None = None
 
 
-def native_entry(cached: CachedCode) -> NativeEntry:
+def native_entry(code: Callable[[], bytes]) -> NativeEntry:
     """The process has one, which is made on first use."""
     global _entry
-    _entry = _entry or immortal(NativeEntry(cached))
+    _entry = _entry or immortal(NativeEntry(code()))
     return _entry
 
 
@@ -61,8 +56,9 @@ class LoadedExecutable:
     def __init__(
         self, executable: Executable, entry: NativeEntry, threads: int, allocators: Sequence[Allocator]
     ) -> None:
-        system.expect_churn(2 * sum(typical(type.size) * type.dtype.itemsize for type in executable.outputs.values()))
-        self._library = Library(executable.code, ["measure", "run"])
+        output_bytes = sum(type.size * type.dtype.itemsize for type in executable.outputs.values())
+        system.expect_churn(2 * dims.evaluate(output_bytes, dict.fromkeys(dims.symbols(output_bytes), _TYPICAL_SIZE)))
+        self._library = Library(executable.code)
         self._executable, self._entry, self._allocators = executable, entry, tuple(allocators)
         self._table = table = np.concatenate([np.zeros(Table.ROWS, I64), _rows(executable).ravel()])
         self._add_context = _ContextPool(executable, entry, threads, table).add
@@ -99,15 +95,16 @@ class _ContextPool:
     def __init__(self, executable: Executable, entry: NativeEntry, threads: int, table: Array) -> None:
         self._executable, self._table = executable, table
         self._borrowed: list[object] = []
+        self._capacities: dict[int, int] = {}
         self._frame = frame = np.zeros(Word.SIZES + len(executable.symbols), I64)
         frame[Word.THREADS] = 1
         frame[Word.WEIGHTS] = executable.weights.ctypes.data
         frame[Word.POLL] = entry.poll
         if executable.is_parallel:
-            pool.attach(frame, threads)
+            pools.attach(frame, threads, entry.parallel)
 
     def add(self) -> int:
-        context = _CallContext(self._executable, self._frame)
+        context = _CallContext(self._executable, self._frame, self._table, self._capacities)
         reserve, fail, address = context.reserve, context.fail, context.words.ctypes.data
         self._borrowed += [reserve, fail]
         context.words[Context.RESERVE], context.words[Context.FAIL] = id(reserve), id(fail)
@@ -118,8 +115,8 @@ class _ContextPool:
 
 
 class _CallContext:
-    def __init__(self, executable: Executable, blank_frame: Array) -> None:
-        self._executable = executable
+    def __init__(self, executable: Executable, blank_frame: Array, table: Array, capacities: dict[int, int]) -> None:
+        self._executable, self._table, self._capacities = executable, table, capacities
         self._workspace: Array = None
         types = [*executable.inputs.values(), *executable.outputs.values()]
         lengths = [
@@ -143,11 +140,12 @@ class _CallContext:
     def reserve(self) -> None:
         needed, former = int(self._frame[Word.WORKSPACE_BYTES]), int(self.words[Context.CAPACITY])
         # Room to spare keeps an input that grows a little at each call from mapping fresh pages every time.
-        size = max(needed, former + former // 4)
+        size = max(needed, former + former // 4) if needed > former else needed
         self.words[Context.CAPACITY], self._workspace = -1, None  # never hold both
         self._workspace = system.allocate(size)
         self._frame[Word.WORKSPACE] = self._workspace.ctypes.data
-        self.words[Context.CAPACITY] = size
+        self.words[Context.CAPACITY] = self._capacities[id(self)] = size
+        self._table[Table.MOST_CAPACITY] = max(self._capacities.values())
 
     def fail(self) -> NoReturn:
         status = int(self.words[Context.STATUS])

@@ -12,9 +12,6 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-from graphweld.backends.cpu.loops import ADDRESS, INDEX
-from graphweld.ir.types import I64, U8
-
 
 class Word(IntEnum):
     # The caller sets these before `measure`.
@@ -47,6 +44,3 @@ class Status(IntEnum):
     GROW = 3  # a size that depends on the data outgrew its room: `measure` and `run` again, with the same frame
     CANCELLED = 4
     FIRST_FAULT = 5  # this and above: an index into the list of faults
-
-
-KERNEL_PARAMETERS = ([ADDRESS], INDEX, [U8], [I64])  # operands, task, this thread's scratch, frame
