@@ -19,7 +19,7 @@ from benchmarks.report import hardware, tables
 from benchmarks.runners import PEER_TARGETS, RUNNERS
 from benchmarks.workloads import DUMPS
 from graphweld.atomic import replacing
-from graphweld.cli.terminal import table, to_json
+from graphweld.terminal import table, to_json
 
 
 def parse_arguments() -> argparse.Namespace:

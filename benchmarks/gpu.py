@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves
 
 import graphweld as gw
 from benchmarks.gpu_models import TRAINING, WORKLOADS
-from graphweld.cli.terminal import table
 from graphweld.explain.timing import format_seconds
+from graphweld.terminal import table
 
 RUNNERS = "graphweld", "eager", "inductor"
 _ROUNDS, _TURN_SECONDS = 5, 0.1

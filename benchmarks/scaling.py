@@ -22,7 +22,7 @@ import graphweld as gw
 from benchmarks.growth import CASES, Case
 from benchmarks.memory import peak_bytes
 from benchmarks.report import hardware, scaling_tables
-from graphweld.cli.terminal import table, to_json
+from graphweld.terminal import table, to_json
 
 _COMMANDS = {"import graphweld": ("-c", "import graphweld"), "graphweld --help": ("-m", "graphweld", "--help")}
 _REPEATS = 5

@@ -18,7 +18,7 @@ from benchmarks import silero
 from benchmarks.report import hardware
 from benchmarks.runners import bind, open_session
 from benchmarks.workloads import largest_error
-from graphweld.cli.terminal import to_json
+from graphweld.terminal import to_json
 
 _HOP, _CONTEXT = 512, 64
 _WIDTH = 128  # of the recurrent state

@@ -20,7 +20,7 @@ import platformdirs
 
 from benchmarks.catalogue import find_case
 from benchmarks.workloads import DUMPS
-from graphweld.cli.terminal import table
+from graphweld.terminal import table
 
 _WORKLOADS = ["minilm", "minilm_int8", "minilm_int4", "resnet50", "resnet50_qdq", "mobilenet_v2"]
 

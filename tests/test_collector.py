@@ -16,8 +16,8 @@ def restored():
 
 def test_the_outermost_call_restores_the_pace_even_after_an_error():
     gc.set_threshold(500, 7, 9)
-    with pytest.raises(KeyError), collecting_rarely(10**5):
-        with collecting_rarely(10**5):
+    with pytest.raises(KeyError), collecting_rarely():
+        with collecting_rarely():
             pass
         assert gc.get_threshold()[0] > 500
         raise KeyError
@@ -27,12 +27,6 @@ def test_the_outermost_call_restores_the_pace_even_after_an_error():
 @pytest.mark.parametrize("allocations", [0, 10**7])
 def test_a_collector_that_is_off_or_slower_is_left_alone(allocations):
     gc.set_threshold(allocations)
-    with collecting_rarely(10**5):
+    with collecting_rarely():
         assert gc.get_threshold()[0] == allocations
     assert gc.get_threshold()[0] == allocations
-
-
-def test_a_small_graph_leaves_the_pace_alone():
-    usual = gc.get_threshold()
-    with collecting_rarely(10):
-        assert gc.get_threshold() == usual

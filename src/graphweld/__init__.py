@@ -11,8 +11,9 @@ from graphweld.errors import Error, GraphError, InputError, ReadError, RunError,
 if TYPE_CHECKING:
     from graphweld.autodiff import grad, vjp
     from graphweld.compiler.driver import compile, load_model
+    from graphweld.compiler.sources import load
     from graphweld.explain.quantizing import quantize
-    from graphweld.formats.loading import load, loads
+    from graphweld.formats.loading import loads
     from graphweld.formats.saving import dumps, save
     from graphweld.interpreter import interpret
     from graphweld.ir import Graph
@@ -36,7 +37,7 @@ _MODULES = {
     "from_bytes": "compiler.driver",
     "grad": "autodiff",
     "interpret": "interpreter",
-    "load": "formats.loading",
+    "load": "compiler.sources",
     "load_model": "compiler.driver",
     "loads": "formats.loading",
     "optimize": "passes.pipeline",

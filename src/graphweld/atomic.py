@@ -28,10 +28,13 @@ _PATIENCE = 5  # seconds. A switch takes a moment, so whoever holds a folder for
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, is_durable: bool = True, is_private: bool = False) -> Iterator[BinaryIO]:
+def replacing(
+    path: Path, *, is_durable: bool = True, is_private: bool = False, drafts: Path | None = None
+) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` if the block succeeds. A device or a pipe is written directly.
 
     Unless it `is_durable`, a power cut may leave it damaged. Unless it `is_private`, it has the old one's permissions.
+    Another folder for `drafts` spares listing a large one.
     """
     with _reporting(path):
         old = _status(path)
@@ -40,7 +43,7 @@ def replacing(path: Path, *, is_durable: bool = True, is_private: bool = False) 
                 yield file
             return
         target = _target(path)
-        with _draft(target.parent, 0o600 if old or is_private else 0o666) as (draft, file):
+        with _draft(drafts or target.parent, 0o600 if old or is_private else 0o666) as (draft, file):
             yield file
             file.flush()
             if is_durable:
@@ -144,7 +147,7 @@ def _replace_in_order(files: Sequence[Path], targets: Sequence[Path]) -> None:
 
 @contextlib.contextmanager
 def _draft(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
-    _sweep(folder)
+    sweep(folder)
     while True:
         draft = folder / f".{os.urandom(8).hex()}.part"
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -158,7 +161,7 @@ def _draft(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
                 _clear(draft)
 
 
-def _sweep(folder: Path) -> None:
+def sweep(folder: Path) -> None:
     """Clears this user's drafts whose writers have died."""
     with contextlib.suppress(OSError):
         for name in filter(_DRAFT.fullmatch, os.listdir(folder)):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from graphweld import ops
+from graphweld import ops, rearranging
 from graphweld.interpreter import Interpreter
 from graphweld.ir import Array, Dim, Expr, Node, Op, Value, dims
 from graphweld.ir.types import BOOL, F32, FLOATS, INTEGERS, NARROW_FLOATS, extremes
@@ -55,10 +56,26 @@ def fold(node: Node, operands: Sequence[Array], precision: str = "strict") -> li
             return None
         result = np.asarray(result, object)
         return [result if any(isinstance(size, Expr) for size in result.flat) else result.astype(node.output.dtype)]
+    if operands and is_large(operands[0]) and (weight := _rearranged(node, operands)) is not None:
+        return [weight]
     if node.op in _MOVES and (operands[0].dtype != node.output.dtype or node.output.dtype in NARROW_FLOATS):
         # A weight stays as narrow as it is stored.
         return [np.asarray(node.op.evaluate(*operands, **node.attrs))]
     return Interpreter(precision).run_node(node, operands)
+
+
+def _rearranged(node: Node, operands: Sequence[Array]) -> Array | None:
+    x, attrs = operands[0], node.attrs
+    if node.op is ops.reshape:
+        return rearranging.reshaped(x, attrs["shape"])
+    if node.op is ops.concat:
+        return rearranging.concatenated(operands, attrs["axis"])
+    if node.op is ops.pad and x.dtype == node.output.dtype:
+        return rearranging.padded(x, attrs["pads"], operands[1])
+    if node.op is ops.unpack and attrs["bits"] in (1, 2, 4):
+        count = math.prod(attrs["shape"])
+        return rearranging.unpacked(x, attrs["bits"], count, signed=attrs["signed"]).reshape(attrs["shape"])
+    return None
 
 
 def is_foldable(node: Node) -> bool:

@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import mmap
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
 from graphweld.errors import RunError
 from graphweld.ir.types import U8, Array
 
+M = TypeVar("M", bound=mmap.mmap)
+
 CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
 _LARGEST_KEPT = 31 << 20  # glibc learns nothing from a larger block
+_MAP_FIXED = 0x10
+_PATIENCE = 1  # seconds, for a lock
+_STAMPING_SYSTEMS = "ext[34]|xfs|btrfs|f2fs|overlay"  # others, such as FAT, NFS and images, may keep or make up times
+_SETTLING_SECONDS = 2  # a clock's tick may be as long as one
 _PINNING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _CGROUP_MOUNT = re.compile(r"(?m)^\S+ \S+ \S+ (\S+) (\S+) .* - cgroup(2?) \S* (\S+)$")
 
@@ -107,10 +115,52 @@ def allocate(nbytes: int) -> Array:
         raise out_of_memory(f"{nbytes:,} bytes") from None
     memory = np.frombuffer(mapping, U8)
     start = -memory.ctypes.data % page
-    if is_huge and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # a kernel built without them
-            mapping.madvise(mmap.MADV_HUGEPAGE, start, size)
+    if is_huge:
+        on_huge_pages(mapping)
     return memory[start : start + nbytes]
+
+
+def on_huge_pages(mapping: M) -> M:
+    with contextlib.suppress(OSError, AttributeError):  # a system without them
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
+
+
+def map_without_descriptor(kind: type[M], file: BinaryIO) -> M:
+    """A file's bytes, read-only. Python's own mapping would use up a descriptor, and a model may have many files."""
+    size = os.fstat(file.fileno()).st_size
+    mapping = kind(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    address = ctypes.c_void_p(np.frombuffer(mapping, U8).ctypes.data)
+    place = ctypes.CFUNCTYPE(ctypes.c_void_p)(("mmap", ctypes.CDLL(None)))
+    flags = mmap.MAP_SHARED | _MAP_FIXED
+    if place(address, ctypes.c_size_t(size), mmap.PROT_READ, flags, file.fileno(), ctypes.c_int64(0)) != address.value:
+        raise OSError("the file cannot be mapped")
+    return mapping
+
+
+def write_at(file: BinaryIO, offset: int, data: memoryview) -> None:
+    """From any thread."""
+    while data:
+        count = os.pwrite(file.fileno(), data, offset)
+        offset, data = offset + count, data[count:]
+
+
+def stamp(status: os.stat_result) -> str:
+    """It includes the time of the last change, which no program can set."""
+    return f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def lasting_stamp(file: BinaryIO) -> str | None:
+    """The file's stamp, if any later write is sure to change it."""
+    status = os.fstat(file.fileno())
+    mount = rf"(?m)^\S+ \S+ {os.major(status.st_dev)}:{os.minor(status.st_dev)} .* - ({_STAMPING_SYSTEMS}) "
+    if time.time() - status.st_ctime < _SETTLING_SECONDS or not re.search(mount, _read(Path("/proc/self/mountinfo"))):
+        return None
+    try:
+        os.fdatasync(file.fileno())  # a write through a mapping changes the stamp only if its page was clean
+    except OSError:
+        return None
+    return stamp(status)
 
 
 def executable(code: bytes | bytearray) -> Array:
@@ -167,6 +217,20 @@ def needing_memory(what: str) -> Iterator[None]:
 def hold_across_fork(lock: Any) -> None:
     """Has a fork wait for the lock, which a child could otherwise inherit from a thread that it does not have."""
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[BinaryIO]:
+    """A private file, made if need be, that no other process has open in this way unless it has stalled."""
+    with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b", buffering=0) as file:
+        with contextlib.suppress(OSError):  # a file system without locks
+            deadline = time.monotonic() + _PATIENCE
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.002)
+        yield file
 
 
 def is_private(status: os.stat_result) -> bool:

@@ -40,7 +40,7 @@ class Toy:
         values = [*body.params, *(value for node in body.walk() for value in node.outputs)]
         return {value: Layout(tuple(range(value.rank))) for value in values}
 
-    def schedule(self, fused, source, precision, progress):
+    def schedule(self, fused, source, precision, progress, lender):
         code, stats = self.name.removeprefix("toy:").encode(), Stats(1, 0, 0, 1, 0)
         executable = Executable(code, np.zeros(0, np.uint8), source.inputs, source.outputs, (), stats)
         return types.SimpleNamespace(executable=lambda: executable, text=lambda stage: f"{stage} for {self.name}")

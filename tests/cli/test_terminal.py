@@ -2,7 +2,7 @@ import io
 import json
 import sys
 
-from graphweld.cli import terminal
+from graphweld import terminal
 
 
 def test_control_characters_are_spelled_out(capsys):
@@ -21,7 +21,7 @@ def test_json_is_strict():
 
 
 def test_progress_shows_only_on_a_terminal(monkeypatch):
-    with terminal.progress() as report:
+    with terminal.progress_bar() as report:
         assert report is None
     screen = io.StringIO()
     screen.isatty = lambda: True
@@ -29,6 +29,6 @@ def test_progress_shows_only_on_a_terminal(monkeypatch):
     monkeypatch.setattr(terminal, "_QUIET_SECONDS", -1)
     for name, value in {"TERM": "xterm", "TTY_COMPATIBLE": "1", "TTY_INTERACTIVE": "1"}.items():
         monkeypatch.setenv(name, value)
-    with terminal.progress() as report:
+    with terminal.progress_bar() as report:
         report("[kernels]", 3, 7)
     assert "[kernels]" in screen.getvalue() and "3/7" in screen.getvalue()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from graphweld.cli import terminal
+from graphweld import terminal
 from graphweld.passes.mixed_precision import read_keep_list, to_half
 from tests.explain.planted import graphweld, position_table, report, written
 from tests.graphs import normal

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import numpy as np
-
 from graphweld import ops
 from graphweld.constants import splat_value, unbroadcast, viewed_literal
 from graphweld.ir import Array, DType, Node, Value, current, dims
 from graphweld.ir.copying import copy_node
 from graphweld.ir.types import F32, F64, I8, I16, I32, U8, extremes
 from graphweld.ops.contractions import without_accumulator
+from graphweld.pages import page_out
+from graphweld.rearranging import padded
 
 _LARGEST_GROUP = 4  # of bytes that an instruction multiplies at once
 
@@ -66,7 +66,7 @@ def on_bytes(node: Node, x: Value, weights: Array, byte_type: Callable[[Array], 
     axis = 1 if is_conv else weights.ndim - 2
     if (spare := -weights.shape[axis] % _LARGEST_GROUP) and groups > 1:
         return None
-    filled = np.pad(weights, [(0, spare * (at == axis)) for at in range(weights.ndim)]) if spare else weights
+    filled = padded(weights, [(0, spare * (at == axis)) for at in range(weights.ndim)])
     if bytes.dtype.itemsize == 1 and is_constant_along_depth and (dtype := byte_type(filled)) is not None:
         x, zero_point = _as_type(bytes, zero_point, dtype)
     elif x.dtype.itemsize == 1 or x.dtype == I16:
@@ -84,6 +84,7 @@ def on_bytes(node: Node, x: Value, weights: Array, byte_type: Callable[[Array], 
     if zero_point is None:
         return sums
     totals = weights.sum(tuple(range(1, weights.ndim)) if is_conv else axis, I32, keepdims=True)
+    page_out(weights)
     totals = totals.reshape(totals.shape[:-1]) if is_conv else totals
     if (known := splat_value(zero_point)) is not None:
         return sums - ops.constant(totals * I32.type(known))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import importlib
 import re
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
@@ -59,11 +60,16 @@ class Backend(Protocol):
     def layouts(self, body: Region) -> Mapping[Value, Layout]:
         """The order in memory that it prefers for each value."""
 
-    def schedule(self, fused: FusedGraph, source: Graph, precision: str, progress: Progress) -> Program:
-        """Chooses each kernel's loops and tiles. `source` names the inputs and outputs."""
+    def schedule(
+        self, fused: FusedGraph, source: Graph, precision: str, progress: Progress, lender: Executable | None = None
+    ) -> Program:
+        """Chooses each kernel's loops and tiles. `source` names the inputs and outputs.
 
-    def prepare(self, cache: CodeCache) -> None:
-        """Does ahead of time what the first `load` would do for all models. It runs beside the compiler."""
+        The program may use weights that the `lender` has, in place of copies.
+        """
+
+    def prepare(self, cache: CodeCache, beside: Executor) -> None:
+        """Has another thread do what the first `load` would do for all models."""
 
     def load(self, executable: Executable, threads: int, allocators: Sequence[Allocator], cache: CodeCache) -> Entry:
         """Puts the code and the weights where they run. `cache` keeps code that all models share."""

@@ -1,16 +1,13 @@
-"""What every back end does with a scheduled plan: print it, count its arithmetic, and lay out its weights."""
+"""What every back end does with a scheduled plan: print it, and count its arithmetic."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from graphweld import system
-from graphweld.backends.interface import Progress
 from graphweld.constants import is_view
-from graphweld.fusion.buffers import Buffer
-from graphweld.fusion.steps import Branch, Define, FusedGraph, Launch, Loop, Step, buffers_of, walk
-from graphweld.ir import Array, Dim
+from graphweld.fusion.steps import Branch, Define, FusedGraph, Launch, Loop, Step, walk
+from graphweld.ir import Dim
 
 
 def format_plan(plan: FusedGraph, describe: Callable[[Launch], str]) -> str:
@@ -48,33 +45,3 @@ def arithmetic(steps: Sequence[Step], count: Callable[[Any], Dim]) -> Dim:
         elif isinstance(step, Loop):
             total += arithmetic(step.body, count) * (1 if step.flag or step.limit is None else step.limit)
     return total
-
-
-def weight_offsets(plan: FusedGraph) -> dict[Buffer, int]:
-    """Weights lie in the order of their use, so that prefetching runs on from one kernel's into the next's."""
-    offsets, end = {}, 0
-    used = (buffer for step in walk(plan.steps) for buffer in buffers_of(step))
-    for buffer in dict.fromkeys(buffer for buffer in used if buffer.constant is not None):
-        offsets[buffer], end = end, end + system.aligned(_nbytes(buffer))
-    return offsets
-
-
-def _nbytes(weight: Buffer) -> int:
-    assert isinstance(weight.nbytes, int)
-    return weight.nbytes
-
-
-def copy_weight(buffer: Buffer, target: Array) -> None:
-    assert buffer.constant is not None
-    target.reshape(buffer.constant.shape)[...] = buffer.constant
-
-
-def gathered_weights(
-    offsets: Mapping[Buffer, int], progress: Progress, fill: Callable[[Buffer, Array], None] = copy_weight
-) -> Array:
-    """All the weights as one array of bytes. `fill` writes one into a flat array of zeros."""
-    memory = system.allocate(max((offset + _nbytes(buffer) for buffer, offset in offsets.items()), default=0))
-    for done, (buffer, offset) in enumerate(offsets.items()):
-        progress("packing", done, len(offsets))
-        fill(buffer, memory[offset : offset + _nbytes(buffer)].view(buffer.dtype))
-    return memory

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from graphweld import terminal
 from graphweld.atomic import replacing
-from graphweld.cli import terminal
 from graphweld.cli.job import describe
 from graphweld.ir import Array
 from graphweld.ir.types import FLOATS

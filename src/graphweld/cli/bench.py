@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
-from graphweld.cli import terminal
+from graphweld import terminal
 from graphweld.cli.options import Destination, Machine, Source
 from graphweld.errors import RunError
 from graphweld.explain.timing import format_seconds, time_calls

@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from graphweld.cli import terminal
 from graphweld.cli.c_library import Library, write_library
 from graphweld.cli.options import Destination, Machine, Source
 from graphweld.errors import InputError
@@ -34,9 +33,7 @@ def _save(job: Job, file: Path) -> str:
     from graphweld.compiler import driver
 
     backend, precision = find_backend(job.machine.target), job.machine.precision.value
-    with terminal.progress() as progress:
-        compiled = driver.build(job.graph, precision, backend, progress)
-    compiled.save(file, state={})
+    driver.build(job.graph, precision, backend).save(file, state={})
     size = file.stat().st_size
     job.report["built"] = {"file": str(file), "bytes": size, "target": backend.name, "precision": precision}
     return f"{file}: {size:,} bytes, with code for {backend.name}"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from graphweld.cli import terminal
+from graphweld import terminal
 from graphweld.errors import InputError
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def write_library(job: Job, library: Library) -> str:
     name = library_name(job.source.model) if library.name is None else library.name
     state = _parse_state(library.state or (), job.graph.input_names)
     options = LibraryOptions(library.folder, name, machine.threads or 1, state, library.maximum)
-    with terminal.progress() as progress:
+    with terminal.progress_bar() as progress:
         built = build_library(job.graph, machine.precision.value, backend, options, progress)
     for note in built.notes:
         job.warn(note)

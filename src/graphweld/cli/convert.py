@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import graphweld as gw
-from graphweld.cli import terminal
+from graphweld import terminal
 from graphweld.cli.options import Destination, Machine, Source
 from graphweld.errors import InputError, Origin
 
@@ -81,7 +81,7 @@ def convert(
         from graphweld.explain.quantizing import quantize_and_report
 
         given = _read_samples(samples, graph.inputs) if samples else None
-        with terminal.progress() as progress:
+        with terminal.progress_bar() as progress:
             graph, job.report["quantization"] = quantize_and_report(graph, quantize.value, given, tolerance, progress)
         for note in graph.notes[len(job.graph.notes) :]:
             job.note(note)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from graphweld.cli import terminal
+from graphweld import terminal
 from graphweld.cli.options import Destination, Machine, Other, Peer, Precision, Source
 from graphweld.cli.precision import check_tolerance, describe_hazard, error_text, hazard_text
 from graphweld.cli.run import RESULTS_DIFFER

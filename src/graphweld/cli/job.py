@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 import graphweld as gw
+from graphweld import terminal
 from graphweld.atomic import replacing
-from graphweld.cli import terminal
 from graphweld.cli.options import Destination, Machine, Source, parse_attributes, parse_shapes
 from graphweld.errors import InputError, Origin
 from graphweld.formats.reading import Example
@@ -166,8 +166,7 @@ class Job:
 
     def compile(self, graph: Graph) -> gw.Model:
         machine = self.machine
-        with terminal.progress() as progress:
-            return gw.compile(graph, machine.threads, machine.precision.value, machine.target, progress=progress)
+        return gw.compile(graph, machine.threads, machine.precision.value, machine.target)
 
     def build(self) -> gw.Model:
         """Compiles the job's graph, and reports on it."""

@@ -12,9 +12,10 @@ from typing import Annotated, Any
 import typer
 
 import graphweld
-from graphweld.cli import terminal
+from graphweld import terminal
 from graphweld.cli.bench import bench
 from graphweld.cli.build import build
+from graphweld.cli.cache import cache
 from graphweld.cli.convert import convert
 from graphweld.cli.diff import diff
 from graphweld.cli.precision import precision
@@ -106,7 +107,7 @@ def _report(error: Error, *, as_json: bool) -> None:
         print(terminal.to_json({"error": fields | (error.where or Origin())._asdict()}))
 
 
-for _command in (run, bench, show, convert, build, diff, precision, profile, reduce):
+for _command in (run, bench, show, convert, build, diff, precision, profile, reduce, cache):
     _register(_command)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from graphweld.cli import terminal
+from graphweld import terminal
 from graphweld.cli.options import Destination, Machine, Source
 from graphweld.cli.run import RESULTS_DIFFER
 from graphweld.errors import InputError
@@ -34,7 +34,7 @@ def precision(
     check_tolerance(tolerance)
     job = Job(source, Machine(), destination)
     inputs = job.complete()
-    with terminal.progress() as progress:
+    with terminal.progress_bar() as progress:
         result = assess(job.graph, inputs, tolerance, trials, progress)
     for warning in result.warnings:
         job.warn(warning)

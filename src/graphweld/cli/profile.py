@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from graphweld.cli import terminal
+from graphweld import terminal
 from graphweld.cli.bench import format_bytes
 from graphweld.cli.options import Destination, Machine, Source
 from graphweld.errors import Origin
@@ -41,7 +41,7 @@ def profile(
     job = Job(source, machine, destination)
     inputs, backend = job.complete(), runnable_backend(machine.target)
     limits = backend.peak(machine.threads)  # and again afterwards, in case the machine is busy now
-    with terminal.progress() as progress:
+    with terminal.progress_bar() as progress:
         program = to_program(job.graph, machine.precision.value, backend, progress)
         times = time_kernels(program, backend, inputs, machine.threads, seconds)
     limits = limits.better(backend.peak(times.threads))

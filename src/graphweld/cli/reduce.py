@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import graphweld as gw
-from graphweld.cli import terminal
+from graphweld import terminal
 from graphweld.cli.options import Destination, Machine, Source
 from graphweld.errors import InputError
 
@@ -65,7 +65,7 @@ def reduce(
             return False
 
     total = len(case.all_nodes)
-    with terminal.progress() as progress:
+    with terminal.progress_bar() as progress:
         small = reduce_case(
             case, fails_alike, lambda left: progress("nodes cut", max(total - left, 0), total) if progress else None
         )

@@ -1,155 +1,54 @@
-"""The disk cache of compiled graphs. It is only ever a short cut: any trouble with it means compiling afresh."""
+"""The disk cache, as a folder of checksummed files. It is only ever a short cut: any trouble with it costs time alone.
+
+A ledger holds the files' total size, so the folder is listed only when it is full.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import json
 import os
 import re
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import platformdirs
+import xxhash
 
 import graphweld
-from graphweld import system
-from graphweld.atomic import replacing
-from graphweld.backends.interface import Backend
-from graphweld.compiler.snapshots import SMALL_BYTES, SerializedGraph, Snapshot
-from graphweld.contents import map_file, page_out
-from graphweld.errors import Error, InputError, Origin, ReadError
+from graphweld import pages, system
+from graphweld.errors import Error, InputError
 from graphweld.formats.gwm import container
-from graphweld.ir import Array, Graph, Region
-from graphweld.ir.graph import without_repeats
-from graphweld.ir.serialization import serialize
-from graphweld.runtime.executable import Executable
-from graphweld.threads import can_start_threads, helpers
+from graphweld.ir import Array
+from graphweld.threads import can_start_threads
 
 _MAGIC = b"GWCACHE\n"
-_SUFFIX = ".gwc"
+_NAME = re.compile(r"[0-9a-f]{32,64}\.gw[cs]")
+_LEDGER, _DRAFTS = "ledger", "drafts"
 _OFF = ("", "0", "off", "false", "no", "none")
 _ON = ("1", "on", "true", "yes")
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+) ?(?:([kmgt])(i?)b?)?")
-_LARGE_BYTES = 32 << 20
-# These make graphs or use models. A cache key covers the graph itself, however it was made.
-_NOT_COMPILER = ("cli", "explain", "formats", "synthetic", "torch", "training")
+_FULLNESS = 0.9  # after an eviction, so that the next is many entries away
+_USERS = ("cli", "explain", "synthetic", "torch", "training")  # of the compiler. A key covers the graphs that they make
+
+_writers: set[threading.Thread] = set()
 
 
 def folder() -> Path | None:
     """None if the cache is switched off."""
     chosen = os.environ.get("GRAPHWELD_CACHE", "on").strip()
-    if chosen.lower() in _OFF or not _limit():
+    if chosen.lower() in _OFF or not limit():
         return None
-    return platformdirs.user_cache_path("graphweld") if chosen.lower() in _ON else Path(os.path.expanduser(chosen))
+    if chosen.lower() in _ON:
+        import platformdirs
+
+        return platformdirs.user_cache_path("graphweld")
+    return Path(os.path.expanduser(chosen)).absolute()
 
 
-def entry_for(graph: Graph, precision: str, backend: Backend) -> Path | None:
-    """Where the compiled form of this graph is, or would be."""
-    if (root := folder()) is None or not graph.may_be_stored:
-        return None
-    arrays: list[Array] = []
-    try:
-        content = graph.input_names, graph.output_names, graph.written, graph.notes, list(_describe(graph.body, arrays))
-    except TypeError:  # an attribute that cannot be compared
-        return None
-    arrays += (np.asarray(array, order="C") for array in graph.state.values() if array is not None)
-    with helpers(system.usable_cores()) as pool:
-        digests = list((pool.map if sum(array.nbytes for array in arrays) > 1 << 20 else map)(_digest, arrays))
-    return _entry(root, backend, precision, content, list(graph.state), digests)
-
-
-def fetch(entry: Path) -> tuple[Executable, Snapshot] | None:
-    with contextlib.suppress(OSError, container.Damaged):
-        reader = _open(entry)
-        executable = Executable.deserialize(reader.header, reader.read("code").tobytes(), reader.read("weights"))
-        # Most models are never saved, so large original weights are left unread.
-        if reader.header["sections"]["constants"]["length"] > SMALL_BYTES:
-            return executable, functools.partial(_read_snapshot, reader, entry)
-        serialized = SerializedGraph(*map(reader.read, SerializedGraph._fields))
-        return executable, lambda: serialized
-    return None
-
-
-def _read_snapshot(reader: container.Reader, entry: Path) -> SerializedGraph:
-    try:
-        serialized = SerializedGraph(*map(reader.read, SerializedGraph._fields))
-    except container.Damaged as damage:
-        with contextlib.suppress(OSError):
-            entry.unlink()
-        problem = f"the model's cache entry is damaged: {damage}"
-        raise ReadError(problem, where=Origin(str(entry)), remedy="Compile the graph again.") from None
-    page_out(serialized.constants)
-    return serialized
-
-
-def store(entry: Path, executable: Executable, snapshot: Snapshot) -> None:
-    """A large entry is written while the model already runs. Python waits for that before it exits."""
-
-    def write() -> None:
-        with contextlib.suppress(Error):
-            serialized, code = snapshot(), np.frombuffer(executable.code, np.uint8)
-            _write(entry, executable.serialize(), {"code": code, "weights": executable.weights, **serialized._asdict()})
-            page_out(serialized.constants)
-
-    def write_in_idle_time() -> None:
-        system.lower_priority()
-        write()
-
-    if executable.weights.nbytes > _LARGE_BYTES and can_start_threads():
-        threading.Thread(target=write_in_idle_time, daemon=False).start()
-    else:
-        write()
-
-
-def support_code(name: str, backend: Backend, generate: Callable[[], bytes]) -> bytes:
-    """Code that all models share. It may depend on how this build of Python lays out its objects."""
-    if (root := folder()) is None:
-        return generate()
-    entry = _entry(root, backend, name, sys.version, object.__basicsize__)
-    with contextlib.suppress(OSError, container.Damaged):
-        return _open(entry).read("code").tobytes()
-    code = generate()
-    _write(entry, {}, {"code": np.frombuffer(code, np.uint8)})
-    return code
-
-
-def _entry(root: Path, backend: Backend, *content: Any) -> Path:
-    text = json.dumps([compiler_version(backend.toolchain), backend.name, backend.triple, *content])
-    return root / (hashlib.sha256(text.encode()).hexdigest() + _SUFFIX)
-
-
-def _open(entry: Path) -> container.Reader:
-    with entry.open("rb") as file:
-        status = os.fstat(file.fileno())
-        # An entry holds code, so one that another user could have written is not run.
-        if not status.st_size or not system.is_private(status):
-            raise container.Damaged("it is empty, or not private")
-        reader = container.Reader(np.frombuffer(map_file(file), np.uint8), _MAGIC)
-    if reader.header.get("entry") != entry.name:
-        raise container.Damaged("it belongs to another graph")
-    with contextlib.suppress(OSError):
-        entry.touch()
-    return reader
-
-
-def _write(entry: Path, header: Mapping[str, Any], sections: Mapping[str, Array]) -> None:
-    with contextlib.suppress(OSError, Error):
-        room = _limit() - sum(section.nbytes for section in sections.values())
-        if room < 0:
-            return
-        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _evict(entry.parent, room)
-        with replacing(entry, is_durable=False, is_private=True) as file:
-            container.write(file, _MAGIC, {"entry": entry.name, **header}, sections)
-
-
-def _limit() -> int:
+def limit() -> int:
     """In bytes."""
     text = os.environ.get("GRAPHWELD_CACHE_MB", "").strip() or "4000"
     if not (size := _SIZE.fullmatch(text.lower())):
@@ -158,49 +57,117 @@ def _limit() -> int:
     return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2] or "m"))
 
 
-def _evict(root: Path, room: int) -> None:
-    """Removes the entries used longest ago until the rest fit in `room` bytes."""
-    files = []
-    for path in root.glob("?" * 64 + _SUFFIX):
+def name_for(content: Any, suffix: str) -> str:
+    """The name of the file for all that it depends on, other than graphweld itself."""
+    return xxhash.xxh3_128_hexdigest(json.dumps([compiler_version(), content]).encode()) + suffix
+
+
+def read(path: Path, *, is_use: bool = True) -> container.Reader:
+    """Raises `OSError` or `container.Damaged`."""
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        # An entry holds code, so one that another user could have written is not run.
+        if not status.st_size or not system.is_private(status):
+            raise container.Damaged("it is empty, or not private")
+        data = pages.map_file(file) if status.st_size > pages.SMALL_BYTES else file.read()
+    reader = container.Reader(container.aligned(data), _MAGIC, xxhash.xxh3_64_intdigest)
+    if reader.header.get("name") != path.name:
+        raise container.Damaged("it belongs to another key")
+    if is_use:
+        with contextlib.suppress(OSError):
+            os.utime(path)
+    return reader
+
+
+def write(path: Path, header: Mapping[str, Any], sections: Mapping[str, Array]) -> bool:
+    """Whether it could."""
+    from graphweld.atomic import replacing
+
+    with contextlib.suppress(OSError, Error, MemoryError):
+        parts = container.parts(_MAGIC, {"name": path.name, **header}, sections, xxhash.xxh3_64_intdigest)
+        if (nbytes := sum(part.size for part in parts)) <= limit():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (drafts := path.with_name(_DRAFTS)).mkdir(mode=0o700, exist_ok=True)
+            _make_room(path.parent, nbytes)
+            with replacing(path, is_durable=False, is_private=True, drafts=drafts) as file:
+                for part in parts:
+                    pages.write_out(file, part)
+            return True
+    return False
+
+
+def in_idle_time(work: Callable[[], object]) -> None:
+    """Does slow writing while the model already runs. Python waits for it before it exits."""
+
+    def run() -> None:
+        try:
+            system.lower_priority()
+            work()
+        finally:
+            _writers.discard(thread)
+
+    if can_start_threads():
+        (thread := threading.Thread(target=run, daemon=False)).start()
+        _writers.add(thread)
+    else:
+        work()
+
+
+def await_writers() -> None:
+    for thread in _writers.copy():
+        thread.join()
+        _writers.discard(thread)
+
+
+def files(root: Path) -> list[tuple[Path, os.stat_result]]:
+    """The most recently used come first."""
+    found = []
+    for name in filter(_NAME.fullmatch, os.listdir(root) if root.is_dir() else ()):
         with contextlib.suppress(FileNotFoundError):
-            files.append((path.stat(), path))
-    for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
-        room -= status.st_size
-        if room < 0:
-            path.unlink(missing_ok=True)
+            found.append((root / name, (root / name).stat()))
+    return sorted(found, key=lambda file: -file[1].st_mtime_ns)
+
+
+def clear(root: Path) -> None:
+    """Removes only the cache's own files. A model that uses one goes on working."""
+    from graphweld.atomic import sweep
+
+    for path, _ in files(root):
+        path.unlink(missing_ok=True)
+    sweep(root / _DRAFTS)
+    (root / _LEDGER).unlink(missing_ok=True)
+
+
+def _make_room(root: Path, nbytes: int) -> None:
+    """The ledger may count too much, if a writer failed or a file was removed. A listing then puts it right."""
+    with system.locked(root / _LEDGER) as ledger:
+        text = ledger.read(32)
+        total = int(text) + nbytes if text.isdigit() else None
+        if total is None or total > limit():
+            total, is_full = nbytes, False
+            for path, status in files(root):
+                if is_full := is_full or total + status.st_size > _FULLNESS * limit():
+                    path.unlink(missing_ok=True)
+                else:
+                    total += status.st_size
+        ledger.seek(0)
+        ledger.write(b"%020d" % total)
+        ledger.truncate()
 
 
 @functools.cache
-def compiler_version(toolchain: str) -> str:
-    """Changes with any line of the compiler, so that even a working copy never runs stale code."""
-    digest = hashlib.sha256(toolchain.encode())
-    for path in compiler_sources():
-        digest.update(path.read_bytes())
-    return f"{graphweld.__version__}+{digest.hexdigest()[:16]}"
+def compiler_version() -> str:
+    """Changes with any line of the readers or the compiler, so that even a working copy never runs stale code."""
+    digest = xxhash.xxh3_64()
+    for path in sorted(compiler_sources()):
+        with open(path, "rb", buffering=0) as file:
+            digest.update(file.readall())
+    return f"{graphweld.__version__}+{digest.hexdigest()}"
 
 
-def compiler_sources() -> list[Path]:
-    """Every file that can affect generated code. A new folder counts until it is listed in `_NOT_COMPILER`."""
-    package = Path(graphweld.__file__).parent
-    parts = [package / "formats/gwm", *(part for part in package.iterdir() if part.name not in _NOT_COMPILER)]
-    return sorted([*package.glob("*.py"), *(path for part in parts for path in part.rglob("*.py"))])
-
-
-def _describe(region: Region, arrays: list[Array]) -> Iterator[Any]:
-    """All that the compiled code depends on. Places in the source count, since errors name them."""
-    numbers = {value: at for at, value in enumerate(region.params)}
-    yield serialize([value.type for value in region.params])
-    for node in region.nodes:
-        yield node.op.name, [numbers[value] for value in node.inputs], node.origin, list(node.attrs)
-        for attr in node.attrs.values():
-            if isinstance(attr, np.ndarray):
-                arrays.append(attr)
-                yield attr.dtype.name, attr.shape, attr.strides
-            else:
-                yield list(_describe(attr, arrays)) if isinstance(attr, Region) else serialize(attr)
-        numbers.update({value: len(numbers) + at for at, value in enumerate(node.outputs)})
-    yield [numbers[value] for value in region.results]
-
-
-def _digest(array: Array) -> str:
-    return hashlib.sha256(without_repeats(array).ravel("K").view(np.uint8)).hexdigest()
+def compiler_sources() -> Iterator[str]:
+    """Every file that can affect a graph that is read, or its code. A new folder counts until it is in `_USERS`."""
+    package = os.path.dirname(graphweld.__file__)
+    for place, folders, names in os.walk(package):
+        folders[:] = set(folders).difference(["__pycache__"], _USERS if place == package else ())
+        yield from (f"{place}/{name}" for name in names if name.endswith((".py", ".lark")))

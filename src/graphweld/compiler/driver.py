@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from graphweld import pages
 from graphweld.backends.interface import Backend, Progress, runnable_backend
 from graphweld.collector import collecting_rarely
-from graphweld.compiler import cache, saving, snapshots
+from graphweld.compiler import cache, entries, snapshots, sources
 from graphweld.compiler.snapshots import Snapshot
 from graphweld.errors import Error, Origin
-from graphweld.formats.gwm.archive import Archive
 from graphweld.ir import Array, Graph
 from graphweld.runtime.executable import Allocator, Entry, Executable
 from graphweld.runtime.memory import Memory
 from graphweld.runtime.model import Model
 from graphweld.runtime.stream import StreamPrograms
 from graphweld.threads import helpers, thread_count
+
+if TYPE_CHECKING:
+    from graphweld.compiler.saving import SavedModel
 
 
 def compile(
@@ -31,26 +36,73 @@ def compile(
 ) -> Model:
     """Turns a graph into one native function. `progress(stage, done, total)` hears how far the work has come."""
     thread_count(threads)
-    return Model(build(graph, precision, runnable_backend(target), progress), threads)
+    return Model(build(graph, precision, runnable_backend(target), progress, will_run=True), threads)
 
 
-def build(graph: Graph, precision: str, backend: Backend, progress: Progress | None = None) -> CompiledGraph:
-    """Compiles without loading, and so for any target."""
+def build(
+    graph: Graph,
+    precision: str,
+    backend: Backend,
+    progress: Progress | None = None,
+    *,
+    will_run: bool = False,
+    lender: Executable | None = None,
+) -> CompiledGraph:
+    """Compiles without loading, and so for any target.
+
+    With a `lender`, this is a further program of that model. It uses the model's weights, and cannot be saved.
+    """
     graph.require_complete()
-    entry = cache.entry_for(graph, precision, backend) if isinstance(precision, str) else None
-    if found := entry and cache.fetch(entry):
-        executable, snapshot = found
+    source, lent = sources.source_of(graph), {"borrowed": lender.weights} if lender else {}
+    entry = entries.entry_for(graph, precision, backend, source and source.key, lender)
+    if found := entry and entries.fetch(entry):
+        executable, snapshot = replace(found[0], **lent), found[1]
+        if entry and source:
+            sources.remember(graph, source, entry)
     else:
-        from graphweld.compiler.pipeline import to_program  # a hit needs none of the stages
-
-        # The snapshot must be whole before the caller can change any weight.
-        with helpers(1) as beside, collecting_rarely(len(graph.body.nodes)):
-            copying = beside.submit(snapshots.take, graph, precision)
-            executable = to_program(graph, precision, backend, progress).executable()
-            executable, snapshot = replace(executable, state=tuple(graph.state)), copying.result()
-        if entry:
-            cache.store(entry, executable, snapshot)
+        executable = replace(_generate(graph, precision, backend, progress, will_run, lender), **lent)
+        snapshot = snapshots.absent if lender else snapshots.Pending(graph, precision, executable.weights)
+        _keep(graph, executable, snapshot, entry, source)
     return CompiledGraph(executable, backend, snapshot, precision, graph.is_from_files)
+
+
+def _generate(
+    graph: Graph, precision: str, backend: Backend, progress: Progress | None, will_run: bool, lender: Executable | None
+) -> Executable:
+    with collecting_rarely(), helpers() as beside:
+        from graphweld.compiler.pipeline import to_program  # a hit needs none of the stages
+        from graphweld.terminal import progress_bar
+
+        if will_run:
+            backend.prepare(entries.support_code, beside)
+        with progress_bar() as bar:
+            executable = to_program(graph, precision, backend, progress or bar, lender).executable()
+    return replace(executable, state=tuple(graph.state))
+
+
+def _keep(
+    graph: Graph, executable: Executable, snapshot: Snapshot, entry: Path | None, source: sources.Source | None
+) -> None:
+    """Takes the snapshot and writes the entry. Either may wait, but not beyond a change to the graph's arrays."""
+    is_large = executable.weights.nbytes + executable.borrowed.nbytes > 2 * pages.SMALL_BYTES
+
+    origin = next(iter(source.versions)) if source else f"a graph of {', '.join(executable.inputs):.80}"
+    label = f"{origin}, for {executable.target}"
+
+    def take_snapshot() -> None:
+        if isinstance(snapshot, snapshots.Pending):
+            snapshot.take()
+
+    def finish() -> None:
+        take_snapshot()
+        if entry and entries.store(entry, executable, snapshot, label) and source:
+            sources.remember(graph, source, entry)
+        if is_large:
+            gc.collect()  # the stages' graphs have cycles, and hold copies of weights
+
+    if not source:
+        take_snapshot()
+    cache.in_idle_time(finish) if is_large else finish()
 
 
 def load_model(
@@ -67,6 +119,8 @@ def load_model(
     is `mapped` and not read shares its memory with other processes, but must not change while the model lives.
     A model that was built for a GPU stays on one, unless another `target` is given, such as "cpu".
     """
+    from graphweld.compiler import saving
+
     thread_count(threads)
     file = saving.as_path(path)
     try:
@@ -79,21 +133,30 @@ def load_model(
 
 def from_bytes(data: bytes, threads: int | None) -> Model:
     """Opens a pickled model. Stored pickles name this function, so it cannot be renamed or moved."""
+    from graphweld.compiler import saving
+
     return _restore(saving.read_bytes(data), threads)
 
 
-def _restore(saved: saving.SavedModel, threads: int | None, target: str | None = None) -> Model:
-    archive, serialized, backend, is_from_files = saved
+def _restore(saved: SavedModel, threads: int | None, target: str | None = None) -> Model:
+    archive, backend, is_from_files = saved
     if backend:
         code, weights = archive.sections["code"].tobytes(), archive.sections["weights"]
         executable = Executable.deserialize(archive.native, code, weights)
-        model = Model(CompiledGraph(executable, backend, lambda: serialized, archive.precision, is_from_files), threads)
+        sections = {name: archive.sections[name] for name in snapshots.SECTIONS}
+        model = Model(CompiledGraph(executable, backend, lambda: sections, archive.precision, is_from_files), threads)
     else:
         model = compile(
-            serialized.decode(is_from_files), threads, archive.precision, target or saving.family_of(archive)
+            _stored_graph(archive.sections, is_from_files), threads, archive.precision, target or saved.family
         )
     model.reset(archive.state(model.state))
     return model
+
+
+def _stored_graph(sections: Mapping[str, Array], is_from_files: bool) -> Graph:
+    from graphweld.formats.gwm.reader import stored_graph
+
+    return stored_graph(sections, is_from_files=is_from_files)
 
 
 @dataclass(eq=False)
@@ -112,16 +175,22 @@ class CompiledGraph:
         return self.backend.memory
 
     def load(self, threads: int, allocators: Sequence[Allocator]) -> Entry:
-        return self.backend.load(self.executable, threads, allocators, cache.support_code)
+        return self.backend.load(self.executable, threads, allocators, entries.support_code)
 
     def graph(self) -> Graph:
-        return self.snapshot().decode(self.is_from_files)
+        return _graph_of(self.executable, self.snapshot, self.is_from_files)
 
     def save(self, path: str | os.PathLike[str], state: Mapping[str, Array]) -> None:
-        saving.write_file(saving.as_path(path), self._archive(state))
+        from graphweld.compiler import saving
+
+        archive = saving.to_archive(self.executable, self.backend, self.snapshot(), self.precision, state)
+        saving.write_file(saving.as_path(path), archive)
 
     def reduce(self, state: Mapping[str, Array], threads: int | None) -> tuple[Any, ...]:
-        return from_bytes, (saving.to_bytes(self._archive(state)), threads)
+        from graphweld.compiler import saving
+
+        archive = saving.to_archive(self.executable, self.backend, self.snapshot(), self.precision, state)
+        return from_bytes, (saving.to_bytes(archive), threads)
 
     def stream_programs(self, state: Mapping[str, str], maximum: int | None, threads: int) -> StreamPrograms:
         from graphweld.compiler import streams
@@ -130,10 +199,16 @@ class CompiledGraph:
         executable = self.executable
         check_state(executable.arguments, executable.outputs, executable.written, state, maximum)
         if (key := (tuple(state.items()), maximum, threads)) not in self._streams:
-            compiler = functools.partial(compile, threads=threads, target=self.backend.name)
-            programs = streams.plan(self.graph(), executable, state, maximum, self.precision, compiler, self.memory)
+            graph = functools.partial(_graph_of, executable, self.snapshot, self.is_from_files)
+            compiler = functools.partial(_compile_beside, executable, self.backend, threads)
+            programs = streams.plan(graph, executable, state, maximum, self.precision, compiler, self.memory)
             self._streams.setdefault(key, programs)
         return self._streams[key]
 
-    def _archive(self, state: Mapping[str, Array]) -> Archive:
-        return saving.to_archive(self.executable, self.backend, self.snapshot(), self.precision).with_state(state)
+
+def _graph_of(executable: Executable, snapshot: Snapshot, is_from_files: bool) -> Graph:
+    return _stored_graph({**snapshot(), "weights": executable.weights}, is_from_files)
+
+
+def _compile_beside(lender: Executable, backend: Backend, threads: int, graph: Graph, precision: str) -> Model:
+    return Model(build(graph, precision, backend, lender=lender), threads)

@@ -19,25 +19,33 @@ from graphweld.fusion.planner import fuse
 from graphweld.ir import Graph
 from graphweld.passes.expansion import expand
 from graphweld.passes.pipeline import lower
+from graphweld.runtime.executable import Executable
 
 
 @system.needing_memory("compiling this graph")
-def to_program(graph: Graph, precision: str, backend: Backend, progress: Progress | None = None) -> Program:
+def to_program(
+    graph: Graph, precision: str, backend: Backend, progress: Progress | None = None, lender: Executable | None = None
+) -> Program:
     """The graph's state becomes its last inputs."""
     graph.require_complete()
     source, progress = graph.exposed(), progress or (lambda *_: None)
     progress("optimising", 0, 1)
     lowered = lower(source, precision, narrow_products=backend.has_narrow_products)
     progress("scheduling", 0, 1)
-    return schedule(lowered, source, backend, precision, progress)
+    return schedule(lowered, source, backend, precision, progress, lender)
 
 
 def schedule(
-    lowered: Graph, source: Graph, backend: Backend, precision: str = "default", progress: Progress = lambda *_: None
+    lowered: Graph,
+    source: Graph,
+    backend: Backend,
+    precision: str = "default",
+    progress: Progress = lambda *_: None,
+    lender: Executable | None = None,
 ) -> Program:
     """The stages that depend on the back end."""
     expanded = expand(lowered, backend.expansions())
-    return backend.schedule(fuse(expanded, backend.layouts), source, precision, progress)
+    return backend.schedule(fuse(expanded, backend.layouts), source, precision, progress, lender)
 
 
 def show(graph: Graph, stage: str, precision: str = "default", target: str | None = None) -> str:

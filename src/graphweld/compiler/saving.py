@@ -5,21 +5,22 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphweld import system
+from graphweld import pages
 from graphweld.atomic import replacing
 from graphweld.backends.interface import Backend, family, find_backend, runnable_backend
-from graphweld.compiler import cache, signing, snapshots
-from graphweld.compiler.snapshots import SerializedGraph
-from graphweld.contents import Buffer, contents, is_on_disk, page_out, release
+from graphweld.compiler import cache, signing
+from graphweld.contents import contents, is_on_disk
 from graphweld.errors import Error, InputError
 from graphweld.formats import stand_ins
 from graphweld.formats.gwm.archive import Archive
+from graphweld.formats.gwm.container import aligned
 from graphweld.ir import Array
 from graphweld.ir.graph import STAND_INS
 from graphweld.runtime.executable import Executable
@@ -27,47 +28,55 @@ from graphweld.runtime.executable import Executable
 
 class SavedModel(NamedTuple):
     archive: Archive
-    graph: SerializedGraph
     backend: Backend | None  # that of the archive's code, if the code may run
     is_from_files: bool
 
+    @property
+    def family(self) -> str | None:
+        """The kind of hardware that it was built for, as a target."""
+        match self.archive.native:
+            case {"build": {"target": target}}:
+                return family(target)
+        return None
 
-def to_archive(executable: Executable, backend: Backend, graph: SerializedGraph, precision: str) -> Archive:
+
+def to_archive(
+    executable: Executable, backend: Backend, snapshot: Mapping[str, Array], precision: str, state: Mapping[str, Array]
+) -> Archive:
     faults = tuple(replace(fault, where=fault.where.without_folder()) for fault in executable.faults)
     build = _build(find_backend(executable.target or backend.name))
     native = {"build": build, **replace(executable, faults=faults).serialize()}
-    sections = {"code": np.frombuffer(executable.code, np.uint8), "weights": executable.weights}
-    return Archive(precision, native, graph._asdict() | sections)
+    sections = {**snapshot, "code": np.frombuffer(executable.code, np.uint8), "weights": executable.weights}
+    return Archive(precision, native, sections).with_state(state)
 
 
 def write_file(path: Path, archive: Archive) -> None:
     archive = signing.signed(archive)
     with replacing(path) as file:
         archive.write(file)
-    page_out(archive.sections["constants"])
 
 
 def read_file(path: Path, *, recompile: bool, mapped: bool, trust: bool) -> SavedModel:
-    data = contents(path, mapped=mapped)
-    archive, backend = _verify(_aligned(data), recompile=recompile, trust=trust)
-    graph, is_from_files = _graph(archive), is_on_disk(path)
-    if STAND_INS.encode() in graph.graph.tobytes():  # among its notes, and quicker found than decoded
+    data = contents(path, mapped=mapped, resident=not recompile)
+    archive, backend = _verify(aligned(data), recompile=recompile, trust=trust)
+    constants, is_from_files = archive.sections["constants"], is_on_disk(path)
+    if STAND_INS.encode() in archive.sections["graph"].tobytes():  # among its notes, and quicker found than decoded
         stand_ins.warn(path, stacklevel=3)
-    if backend and is_from_files:
-        graph = graph if mapped else snapshots.copy(graph)
-        release(data, archive.sections["constants"])
-    return SavedModel(archive, graph, backend, is_from_files)
+    if backend and is_from_files and not mapped:  # they are seldom needed again
+        copy = pages.gathered(lambda: [constants], constants.size, may_use_disk=True)
+        archive = replace(archive, sections={**archive.sections, "constants": copy})
+        pages.release(constants)
+    return SavedModel(archive, backend, is_from_files)
 
 
 def to_bytes(archive: Archive) -> bytes:
     archive.write(file := io.BytesIO())
-    page_out(archive.sections["constants"])
     return file.getvalue()
 
 
 def read_bytes(data: bytes) -> SavedModel:
-    archive, backend = _verify(_aligned(data), recompile=False, trust=True)  # a pickle can run any code anyway
-    return SavedModel(archive, _graph(archive), backend, is_from_files=False)
+    archive, backend = _verify(aligned(data), recompile=False, trust=True)  # a pickle can run any code anyway
+    return SavedModel(archive, backend, is_from_files=False)
 
 
 def as_path(path: Any) -> Path:
@@ -88,36 +97,19 @@ def _verify(data: Array, *, recompile: bool, trust: bool) -> tuple[Archive, Back
     return Archive.read(data), backend if trust else None
 
 
-def _graph(archive: Archive) -> SerializedGraph:
-    return SerializedGraph(archive.sections["graph"], archive.sections["constants"])
-
-
 def _backend_of(archive: Archive) -> Backend | None:
     """The back end for the file's code, if this very compiler made it and this machine runs it."""
     match archive.native:
-        case {"build": {"target": str(target)} as build} if archive.sections.keys() >= {"code", "weights"}:
+        case {"build": {"target": str(target)} as build} if archive.sections.keys() >= {"code", "weights", "recipe"}:
             with contextlib.suppress(Error):
                 backend = runnable_backend(target)
                 return backend if build == _build(backend) else None
     return None
 
 
-def family_of(archive: Archive) -> str | None:
-    """The kind of hardware that it was built for, as a target."""
-    match archive.native:
-        case {"build": {"target": target}}:
-            return family(target)
-    return None
-
-
 def _build(backend: Backend) -> dict[str, Any]:
-    return {"compiler": cache.compiler_version(backend.toolchain), "target": backend.name, "triple": backend.triple}
-
-
-def _aligned(data: Buffer) -> Array:
-    array = np.frombuffer(data, np.uint8)
-    if not isinstance(data, bytes):
-        return array
-    aligned = system.allocate(array.size)
-    aligned[:] = array
-    return aligned
+    return {
+        "compiler": f"{cache.compiler_version()} {backend.toolchain}",
+        "target": backend.name,
+        "triple": backend.triple,
+    }

@@ -12,14 +12,12 @@ from pathlib import Path
 
 import platformdirs
 
-from graphweld import system
+from graphweld import pages, system
 from graphweld.atomic import replacing
 from graphweld.errors import Error
 from graphweld.formats.gwm.archive import Archive
-from graphweld.threads import helpers
 
 _KEY_BYTES = 32
-_PIECE = 8 << 20
 
 
 def signed(archive: Archive) -> Archive:
@@ -41,10 +39,7 @@ def is_signed(archive: Archive) -> bool:
 def _signature(archive: Archive, key: bytes) -> str:
     """It covers the graph too, so that no file can show one graph and run another's code."""
     sections = archive.sections
-    pieces = [data[at : at + _PIECE].data for data in sections.values() for at in range(0, data.size, _PIECE)]
-    with helpers(system.usable_cores()) as pool:
-        each = pool.map if sum(map(len, pieces)) > _PIECE else map
-        digests = list(each(lambda piece: hashlib.sha256(piece).hexdigest(), pieces))
+    digests = [pages.each_piece(lambda piece: hashlib.sha256(piece).hexdigest(), data) for data in sections.values()]
     sizes = [(name, data.size) for name, data in sections.items()]
     message = json.dumps([archive.precision, {**archive.native, "signature": None}, sizes, digests])
     return hmac.new(key, message.encode(), "sha256").hexdigest()

@@ -1,78 +1,61 @@
-"""A snapshot of the graph that a model was compiled from, kept on disk if that is allowed.
+"""A snapshot of the graph that a model was compiled from.
 
-Folding and packing cannot be undone, yet saving, pickling and streams need the weights as they were. The caller's
-arrays will not do: they would stay resident, and they or the file that they map may change. So the model has a copy
-of its own in a file, which is its cache entry, its `.gwm`, or a temporary file that has no name. Only weights that
-came from files may go to the disk: any others may have been kept off it on purpose, and their copy stays in memory.
+Saving, pickling and streams need the weights as they were. The caller's arrays will not do: they would stay resident,
+and they or the file that they map may change. Most are copied back out of the packed weights when they are needed, and
+the snapshot holds only the rest. Only weights that came from files may go to the disk: any others may have been kept
+off it on purpose.
 """
 
 from __future__ import annotations
 
-import contextlib
-import io
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, BinaryIO, NamedTuple, NoReturn
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
 import numpy as np
 
 from graphweld import system
-from graphweld.contents import map_file
 from graphweld.errors import Error
-from graphweld.formats.gwm.decoding import decode
-from graphweld.formats.gwm.encoding import Encoding
 from graphweld.ir import Array, Graph
 
-SMALL_BYTES = 4 << 20  # constants of less stay in memory, and spare a file descriptor
+SECTIONS = "graph", "constants", "recipe"
+
+# It gives those sections of a `.gwm`. It is called only when they are needed, so that checking or failing can wait.
+Snapshot = Callable[[], Mapping[str, Array]]
 
 
-class SerializedGraph(NamedTuple):
-    """The two portable sections of a `.gwm`."""
+class Pending:
+    """A snapshot that is taken at its first call, and holds the graph until then."""
 
-    graph: Array
-    constants: Array
+    def __init__(self, graph: Graph, precision: str, weights: Array) -> None:
+        self._held: Any = graph, precision, weights
 
-    def decode(self, is_from_files: bool = False) -> Graph:
-        return replace(decode(self.graph.tobytes(), self.constants), provenance="files" if is_from_files else "memory")
+    def take(self) -> Snapshot:
+        """Threads that race here each do the work, so a fork cannot inherit a lock."""
+        if isinstance(held := self._held, tuple):
+            self._held = held = _take(*held)
+        return held
+
+    def __call__(self) -> Mapping[str, Array]:
+        return self.take()()
 
 
-# Called only when the graph is needed, so that checking it, or failing, can wait until then.
-Snapshot = Callable[[], SerializedGraph]
+def _take(graph: Graph, precision: str, weights: Array) -> Snapshot:
+    from graphweld.formats.gwm.encoding import Encoding
+    from graphweld.formats.gwm.recipes import condensed
 
-
-def take(graph: Graph, precision: str) -> Snapshot:
-    """A copy of the graph as it is now."""
     try:
-        encoding = Encoding(graph, precision)
+        with system.needing_memory("a copy of the weights"):
+            encoding = Encoding(graph, precision)
+            sections = condensed(encoding.constants, weights, may_use_disk=graph.is_from_files)
     except Error as error:
         return _failing(type(error), error.problem, where=error.where, remedy=error.remedy)
-    constants = _spill(encoding.nbytes, encoding.write_constants, graph.is_from_files)
-    serialized = SerializedGraph(np.frombuffer(encoding.text, np.uint8), constants)
-    return lambda: serialized
+    sections = {"graph": np.frombuffer(encoding.text, np.uint8), **sections}
+    return lambda: sections
 
 
 def absent() -> NoReturn:
-    """The snapshot of a model that is only measured or checked, and never saved."""
+    """The snapshot of a model that is never saved, such as one that is only measured."""
     raise AssertionError("this model has no snapshot")
-
-
-def copy(serialized: SerializedGraph) -> SerializedGraph:
-    """Moves a graph that was read from a file out of the memory that it was read into."""
-    constants = _spill(serialized.constants.size, lambda file: file.write(serialized.constants.data), True)
-    return SerializedGraph(serialized.graph.copy(), constants)
-
-
-def _spill(nbytes: int, write: Callable[[BinaryIO], object], is_from_files: bool) -> Array:
-    if is_from_files and nbytes > SMALL_BYTES:
-        with contextlib.suppress(OSError), system.nameless_file() as file:  # with no room on disk, memory must do
-            write(file)
-            file.flush()
-            return np.frombuffer(map_file(file), np.uint8)
-    try:
-        write(memory := io.BytesIO())
-        return np.frombuffer(memory.getvalue(), np.uint8)
-    except MemoryError:
-        raise system.out_of_memory("a copy of the weights") from None
 
 
 def _failing(kind: type[Error], problem: str, **details: Any) -> Snapshot:

@@ -17,11 +17,11 @@ from graphweld.runtime.memory import Memory
 from graphweld.runtime.model import Model
 from graphweld.runtime.stream import Pairs, StreamPrograms
 
-_KEPT_PROGRAMS = 8  # each has its own packed weights
+_KEPT_PROGRAMS = 8
 
 
 def plan(
-    graph: Graph,
+    source: Callable[[], Graph],
     executable: Executable,
     state: Mapping[str, str],
     maximum: int | None,
@@ -29,8 +29,13 @@ def plan(
     compile: Callable[..., Model],
     memory: Memory,
 ) -> StreamPrograms:
-    """Nothing is compiled until a frame gives the sizes."""
-    graph = with_state(graph, state, maximum)
+    """Nothing is compiled until a frame gives the sizes. Until then no graph is kept, since it holds weights."""
+    state = dict(state)
+
+    def streaming() -> Graph:
+        return with_state(source(), state, maximum)
+
+    graph = streaming()
     types = graph.inputs
     inputs = {name: types[name] for name in executable.arguments if name not in state}
     carried = {name: type for name, type in types.items() if name not in inputs}
@@ -48,29 +53,30 @@ def plan(
         switches=_switches(graph).intersection(inputs).difference(written),
         state_sizes=sorted(state_sizes),
         grows=bool(growing_axes(executable.arguments, executable.outputs, state)),
-        step=functools.lru_cache(_KEPT_PROGRAMS)(functools.partial(_compile_step, compile, graph, precision)),
-        scan=functools.lru_cache(_KEPT_PROGRAMS)(functools.partial(_compile_scan, compile, graph, precision)),
+        step=functools.lru_cache(_KEPT_PROGRAMS)(functools.partial(_compile_step, compile, streaming, precision)),
+        scan=functools.lru_cache(_KEPT_PROGRAMS)(functools.partial(_compile_scan, compile, streaming, precision)),
         memory=memory,
     )
 
 
-def _compile_step(compile: Callable[..., Model], graph: Graph, precision: str, sizes: Pairs) -> Model:
-    return compile(_specialized(graph, sizes), precision=precision)
+def _compile_step(compile: Callable[..., Model], source: Callable[[], Graph], precision: str, sizes: Pairs) -> Model:
+    return compile(_specialized(source(), sizes), precision)
 
 
 def _compile_scan(
     compile: Callable[..., Model],
-    graph: Graph,
+    source: Callable[[], Graph],
     precision: str,
     sizes: Pairs,
     switches: Pairs,
     sequences: tuple[str, ...],
 ) -> Model:
+    graph = source()
     if switches:
         graph = optimize(graph.bind(dict(switches)))
     # Lowering spells out every rounding that the precision asks for, so the default adds none and drops none.
     rest = precision if precision == "tf32" else "default"
-    return compile(over_frames(lower(_specialized(graph, sizes), precision), sequences), precision=rest)
+    return compile(over_frames(lower(_specialized(graph, sizes), precision), sequences), rest)
 
 
 def _specialized(graph: Graph, sizes: Pairs) -> Graph:

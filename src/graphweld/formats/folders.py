@@ -6,7 +6,18 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from graphweld.errors import ReadError
+from graphweld.contents import note_version
+from graphweld.errors import Origin, ReadError
+
+_MEMBERS = "Manifest.json", "model.mil"  # what is read of a .mlpackage and of a .mlmodelc
+
+
+def model_in(folder: Path) -> Path:
+    for member in _MEMBERS:
+        if os.path.isfile(folder / member):
+            return folder / member
+    remedy = "Name a model's file, or a Core ML folder (.mlmodelc or .mlpackage)."
+    raise ReadError(f"the folder holds no {' or '.join(_MEMBERS)}", where=Origin(str(folder)), remedy=remedy)
 
 
 def stays_inside(name: str) -> bool:
@@ -16,7 +27,10 @@ def stays_inside(name: str) -> bool:
 def locate(name: str, model: Path | None) -> Path | None:
     """The file that `model` calls `name`, or None if it is absent."""
     if stays_inside(name):
-        if model is None or not os.path.isfile(target := model.parent / name):
+        if model is None:
+            return None
+        if not os.path.isfile(target := model.parent / name):
+            note_version(target)
             return None
         if any(map(target.resolve().is_relative_to, _homes(model))):
             return target

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import glob
 import re
 from pathlib import Path, PurePosixPath
-from urllib.parse import unquote
 
 from graphweld.errors import InputError, Origin, ReadError
 from graphweld.formats.folders import stays_inside
@@ -21,6 +19,9 @@ _FOLDERS = (".mlmodelc", ".mlpackage")
 
 def fetch(address: str) -> Path:
     """The model's place in huggingface_hub's cache, where the files that it names are put too, from the same commit."""
+    import glob
+    from urllib.parse import unquote
+
     where, match = Origin(address), _ADDRESS.fullmatch(address)
     if match is None or not stays_inside(match["path"]):
         raise InputError("this names no file on Hugging Face", where=where, remedy="Write hf://owner/name/file.onnx.")

@@ -1,4 +1,4 @@
-"""`load` and `loads`: find a source's format by its content, and hand it to that format's reader."""
+"""Finds a source's format by its content, and hands it to that format's reader."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphweld.collector import collecting_rarely
-from graphweld.contents import Buffer, contents, is_on_disk, unchanged
+from graphweld.contents import Buffer, contents, is_on_disk, note_version, unchanged
 from graphweld.errors import Error, InputError, Origin, ReadError
-from graphweld.formats import hub, limits, pasted, stand_ins
+from graphweld.formats import limits, pasted, stand_ins
 from graphweld.formats.reading import Example, Request
 from graphweld.formats.weights import read_arrays, weights_path
 from graphweld.ir import Array, Dim, DType, Expr, Graph, Shape, TensorType, symbol, verify
@@ -27,7 +27,6 @@ class Format(NamedTuple):
 
     name: str
     signature: str | bytes  # a regex. Text is searched for it; a binary format starts with it, and is read as bytes
-    member: str | None = None  # the file to read when given a folder
     omits_attributes: bool = False
     takes_buffer: bool = False  # its reader needs no `bytes`, which would be a copy
 
@@ -38,12 +37,11 @@ FORMATS = (
     Format(
         "mlpackage",
         rb'\s*\{\s*"(fileFormatVersion|itemInfoEntries|rootModelId)|\x08[\x01-\x1f]\x12[\x80-\xff]*[\x01-\x7f][\n\xa2]',
-        member="Manifest.json",
     ),
     Format("onnx", rb"\x08[\x01-\x1f](\x12(\x00|[\x01-\x7f][ -~])|[\x1a\x22\x28\x32\x3a\x42])", takes_buffer=True),
     Format("pt2", rb"PK\x03\x04.{26}[^/]*/(data/[a-z_]+/|models/|archive_)", takes_buffer=True),
     Format("jit", rb"PK\x03\x04.{26}[^/]*/(data/\d|data\.pkl|code/|extra/)", takes_buffer=True),
-    Format("mil", r"\bprogram ?\(\d+\.\d+\)|\bfunc +\w+ ?<\w+> ?\(|\[CoreML\d+\]\(%", member="model.mil"),
+    Format("mil", r"\bprogram ?\(\d+\.\d+\)|\bfunc +\w+ ?<\w+> ?\(|\[CoreML\d+\]\(%"),
     Format("relay", r"\bdef +@[\w.]+ ?[(\[]|\bfn ?\(\s*(%|\)\s*(->|\{))|\bfree_var %", omits_attributes=True),
     Format(
         "fx", r"= placeholder\[|\[#?(num_)?user?s=\d|\bdef forward\(|\bopcode +name +target\b", omits_attributes=True
@@ -59,29 +57,19 @@ Source = str | Buffer
 WeightsSource = Mapping[str, Any] | str | os.PathLike[str]
 
 
-def load(
-    path: str | os.PathLike[str],
-    weights: WeightsSource | None = None,
-    shapes: Mapping[str, Any] | None = None,
-    dialect: str | None = None,
-    function: str | None = None,
-    attributes: Mapping[Any, Mapping[str, Any]] | None = None,
-    outputs: Sequence[str] | None = None,
-    trust: bool = False,
-    mapped: bool = False,
+def read_file(
+    file: Path,
+    weights: WeightsSource | None,
+    shapes: Mapping[str, Any] | None,
+    dialect: str | None,
+    function: str | None,
+    attributes: Mapping[Any, Mapping[str, Any]] | None,
+    outputs: Sequence[str] | None,
+    trust: bool,
+    *,
+    mapped: bool,
 ) -> Graph:
-    """Reads a model from a file, a folder, or Hugging Face as hf://owner/name/path.
-
-    `weights` is a mapping, or a .safetensors or .npz file; it may also fix inputs. `shapes` maps a name to a shape or
-    to (shape, dtype), where a dimension that is a name stays variable. `dialect` overrides the format found by
-    content, and `function` picks one of several. `attributes` overrides what was assumed for omitted attribute
-    records, by id. `outputs` names the values to return, which may be intermediate ones. If the files are
-    `mapped` and not read, they take no memory until they are used, but must not change while the graph lives.
-    """
-    if not isinstance(path, str | os.PathLike) or "\n" in str(path):
-        raise InputError("load takes the path of a file or folder", remedy="Use gw.loads for a model's text.")
-    file = hub.fetch(path) if isinstance(path, str) and path.startswith(hub.SCHEME) else Path(path)
-    file = _member(file) if os.path.isdir(file) else file
+    """`gw.load`, without the cache."""
     with unchanged(file):
         data = contents(file, mapped=mapped)
         request = _request(file, weights, shapes, function, attributes, outputs, trust)
@@ -109,23 +97,17 @@ def loads(
     return replace(_read(text if isinstance(text, str) else bytes(text), dialect, request), provenance="memory")
 
 
-def _member(folder: Path) -> Path:
-    members = [format.member for format in FORMATS if format.member]
-    for member in members:
-        if os.path.isfile(folder / member):
-            return folder / member
-    remedy = "Name a model's file, or a Core ML folder (.mlmodelc or .mlpackage)."
-    raise ReadError(f"the folder holds no {' or '.join(members)}", where=Origin(str(folder)), remedy=remedy)
-
-
 def _read(source: Source, dialect: str | None, request: Request) -> Graph:
     try:
         format, source = _recognize(source, dialect)
         if request.attributes and not format.omits_attributes:
             raise InputError(f"a {format.name} source has no omitted attribute records", remedy="Leave attributes out.")
-        if format.name in _WEIGHTS_BESIDE and request.path and (beside := weights_path(request.path)).is_file():
-            request = replace(request, weights={**read_arrays(beside), **request.weights})
-        with collecting_rarely(source.count("\n") if isinstance(source, str) else 0):
+        if format.name in _WEIGHTS_BESIDE and request.path:
+            if (beside := weights_path(request.path)).is_file():
+                request = replace(request, weights={**read_arrays(beside), **request.weights})
+            else:
+                note_version(beside)
+        with collecting_rarely():
             graph = importlib.import_module(f"graphweld.formats.{format.name}.reader").read(source, request)
         if STAND_INS in graph.notes or (isinstance(source, str) and stand_ins.KEY in source):
             graph = stand_ins.marked(graph, request.weights)
@@ -144,7 +126,7 @@ def _read(source: Source, dialect: str | None, request: Request) -> Graph:
         remedy = f"If that is meant, raise {limits.RECURSION.variable} for the command, or sys.setrecursionlimit."
         raise ReadError("the source nests too deeply", where=request.origin(), remedy=remedy) from None
     if STAND_INS in graph.notes:
-        stand_ins.warn(request.path or "the model", stacklevel=3)
+        stand_ins.warn(request.path or "the model", stacklevel=5 if request.path else 3)
     return graph
 
 

@@ -11,7 +11,7 @@ from zipfile import ZIP_STORED, ZipInfo
 import numpy as np
 from numpy.lib import format as npy
 
-from graphweld.contents import Buffer, contents, release, unchanged
+from graphweld.contents import Buffer, contents, note_version, unchanged
 from graphweld.errors import InputError, Origin
 from graphweld.formats import stand_ins
 from graphweld.formats.tvm_params import PARAMS_MAGIC, read_params
@@ -19,6 +19,7 @@ from graphweld.formats.zip_archive import ZIP_ERRORS, ZipArchive
 from graphweld.ir import Array
 from graphweld.ir.graph import StandIn
 from graphweld.ir.types import BF16
+from graphweld.pages import release
 from graphweld.threads import helpers
 
 _BAD_HEADER = tokenize.TokenError, SyntaxError, ValueError, TypeError, AttributeError
@@ -60,7 +61,7 @@ def _read_npz(data: Buffer) -> dict[str, Array]:
         content = archive.read(member)
         array = _view_npy(content, member.filename).copy("K")  # a member starts at any byte, and is not aligned
         if member.compress_type == ZIP_STORED:
-            release(data, np.frombuffer(content, np.uint8))
+            release(np.frombuffer(content, np.uint8))
         return array
 
     with helpers(_READERS) as pool:
@@ -81,6 +82,7 @@ def _view_npy(content: memoryview, name: str) -> Array:
 def _read_safetensors(path: Path) -> dict[str, Array]:
     from safetensors import safe_open
 
+    note_version(path)
     with safe_open(path, "numpy", backend="pread") as file:  # by default it maps the file, and dies if that shrinks
         arrays = file.get_tensors()  # it finds bfloat16 by name, which importing ml_dtypes registers
         is_made_up = stand_ins.KEY in (file.metadata() or {})

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -25,6 +24,15 @@ class StandIn(np.ndarray[Any, Any]):
     """An array of made-up values, which `bind` tells from real weights."""
 
 
+class Outline(NamedTuple):
+    """What is known of a complete graph before its body has been read."""
+
+    parameters: Mapping[str, TensorType]
+    outputs: Mapping[str, TensorType]
+    weight_types: Mapping[str, TensorType]
+    read: Callable[[], Region]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     """A model as a pure function.
@@ -41,10 +49,36 @@ class Graph:
     stand_ins: frozenset[str] = frozenset()  # the weights that must be replaced for the note `STAND_INS` to go
     provenance: Literal["files", "memory", "code"] = "code"  # where its constants came from
     state: Mapping[str, Array | None] = field(default_factory=dict)
+    _outline: Outline | None = field(default=None, init=False)
+
+    @classmethod
+    def deferred(cls, outline: Outline, **fields: Any) -> Graph:
+        """A graph from files, whose body is read when it is first used."""
+        graph = cls(Region((), (), ()), provenance="files", **fields)
+        del vars(graph)["body"]
+        vars(graph)["_outline"] = outline
+        return graph
+
+    if not TYPE_CHECKING:  # or any attribute would pass for one of a graph
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "body" and (outline := self._outline):
+                vars(self).setdefault("body", outline.read())
+                vars(self)["_outline"] = None
+            return object.__getattribute__(self, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"body": self.body, **vars(self)}
+
+    @property
+    def is_deferred(self) -> bool:
+        return self._outline is not None
 
     @property
     def parameters(self) -> dict[str, TensorType]:
         """The inputs and the state."""
+        if outline := self._outline:
+            return dict(outline.parameters)
         return {name: value.type for name, value in zip(self.input_names, self.body.params, strict=True)}
 
     @property
@@ -53,11 +87,15 @@ class Graph:
 
     @property
     def outputs(self) -> dict[str, TensorType]:
+        if outline := self._outline:
+            return dict(outline.outputs)
         return {name: value.type for name, value in zip(self.output_names, self.body.results)}
 
     @property
     def missing(self) -> dict[str, TensorType]:
         """The constants that the source names but does not contain, in its order."""
+        if self._outline:
+            return {}
         absent = {node.attrs["name"]: node.attrs["type"] for node in self.body.nodes if node.op is missing}
         return absent | {name: type for name, type in self.parameters.items() if self.state.get(name, ...) is None}
 
@@ -77,6 +115,8 @@ class Graph:
     @property
     def weight_types(self) -> dict[str, TensorType]:
         """The types of `weights`, without the cost of expanding any."""
+        if outline := self._outline:
+            return dict(outline.weight_types)
         return {name: TensorType(x.shape, x.dtype) for name, x in (self._named | self.initial_state).items()}
 
     @property
@@ -220,6 +260,8 @@ def _lent(array: Array, is_stand_in: bool) -> Array:
 def conform(name: str, value: Any, known: Mapping[str, TensorType]) -> Array:
     """`value` in the dtype that `name` has. Floats may round but not overflow, and integers must survive."""
     if name not in known:
+        import difflib
+
         close = difflib.get_close_matches(str(name), known, n=3) or list(known)[:_LISTED]
         raise InputError(f"the graph has no constant or input {name!r}", remedy=f"Its names include {close}.")
     array, type = as_array(value, name), known[name]

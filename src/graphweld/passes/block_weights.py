@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphweld import ops
+from graphweld import ops, rearranging
 from graphweld.constants import evaluate, is_large, viewed
 from graphweld.ir import Array, Node, Value
 from graphweld.ir.copying import copy_node
@@ -70,7 +70,7 @@ class _Weight(NamedTuple):
         shift = 2 ** (self.bits - 1) if self.codes.dtype == I8 else 0
         zeros = self.zero_point.astype(F32) + F32.type(shift)
         zeros = zeros.astype(U8) if ((zeros >= 0) & (zeros <= 255) & (zeros % 1 == 0)).all() else zeros
-        return self.codes.view(U8) + U8.type(shift) if shift else self.codes, _collapsed(zeros)
+        return rearranging.offset(self.codes, shift, U8), _collapsed(zeros)
 
 
 def _collapsed(array: Array) -> Array:
@@ -84,13 +84,14 @@ def _bits(node: Node) -> int:
 
 def packed_rows(codes: Array, bits: int) -> Array:
     """Each row of codes as bytes. Of the codes that share four bytes, code d is field d // 4 of byte d % 4."""
-    fields = np.pad(codes, [(0, 0), (0, -codes.shape[1] % (32 // bits))]).reshape(len(codes), -1, 8 // bits, 4)
-    return np.ascontiguousarray(sum(fields[:, :, at] << at * bits for at in range(8 // bits))).reshape(len(codes), -1)
+    whole = rearranging.padded(codes, [(0, 0), (0, -codes.shape[1] % (32 // bits))])
+    fields = np.moveaxis(whole.reshape(len(codes), -1, 8 // bits, 4), 2, 0)
+    return rearranging.reshaped(rearranging.packed(fields, bits), (len(codes), -1))
 
 
 def signed(codes: Array) -> Array:
     """Bytes as int8. Unsigned ones become 128 less."""
-    return codes if codes.dtype == I8 else (codes ^ 128).view(I8)
+    return rearranging.offset(codes, 128 * (codes.dtype == U8), I8)
 
 
 @RULES.on(ops.transpose)
@@ -111,7 +112,7 @@ def gather_codes(node: Node) -> Value | None:
         zeros = _collapsed(w.zero_point - I16.type(128 * (w.codes.dtype == U8)))
     else:  # laid out as for `block_matmul`, so that a tied table is stored once
         codes, zeros = w.unsigned()
-        packed = ops.gather(ops.constant(packed_rows(codes.reshape(len(codes), -1), w.bits)), [index])
+        packed = ops.gather(ops.constant(packed_rows(rearranging.reshaped(codes, (len(codes), -1)), w.bits)), [index])
         words = ops.reshape(packed, (*index.shape, packed.shape[-1] // 4, 1, 4))
         fields = ops.shift_right(words, ops.constant(np.arange(0, 8, w.bits, dtype=U8)[:, None])) & 2**w.bits - 1
         rows = ops.narrow(ops.reshape(fields, (*index.shape, packed.shape[-1] * 8 // w.bits)), -1, 0, codes[0].size)
@@ -159,7 +160,7 @@ def by_blocks(node: Node) -> Value | None:
         return array if not array.ndim else matrix(array)[:, np.arange(columns) // across if across > 1 else ...]
 
     codes, zeros = w.unsigned()
-    codes = np.pad(matrix(codes), [*spare, (0, 0)]) if depth % size else matrix(codes)
+    codes = rearranging.padded(matrix(codes), [*spare, (0, 0)])
     rounding = None if is_conv else x.made_by(ops.round_blocks)
     rounds = bool(rounding and rounding.attrs["size"] == size and w.bits <= 4 and w.palettes is None)
     x = ops.move_axis(x, 1, -1) if is_conv else rounding.inputs[0] if rounding and rounds else x

@@ -13,13 +13,12 @@ from collections import defaultdict
 from collections.abc import Hashable
 from functools import partial
 
-import numpy as np
-
 from graphweld import ops
 from graphweld.ir import Array, Node, Region, Value
 from graphweld.ir.types import NARROW_FLOATS
 from graphweld.passes.linear_layers import LinearLayer, WeightUses
 from graphweld.passes.rewriter import Rewrites
+from graphweld.rearranging import concatenated
 
 
 def find_rewrites(root: Region) -> Rewrites:
@@ -58,7 +57,7 @@ class _Combined:
         layer = LinearLayer.of(node)
         assert layer is not None
         if self._result is None:
-            self._result = layer.with_weight(np.concatenate(self.weights, layer.weight_axis))
+            self._result = layer.with_weight(concatenated(self.weights, layer.weight_axis))
             self.weights.clear()
         part = ops.narrow(self._result, layer.axis, start, node.output.shape[layer.axis])
         return part if layer.bias is None else part + layer.bias

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from graphweld.errors import InputError
 from graphweld.ir import Graph, Region
 from graphweld.passes import (
@@ -67,18 +69,20 @@ def lower(graph: Graph, precision: str = "default", *, narrow_products: bool = F
     if precision not in PRECISIONS:
         raise InputError(f"there is no precision {precision!r}", remedy=f"Choose one of {', '.join(PRECISIONS)}.")
     body = constant_folding.decompress_weights(quantized_products.apply(graph.body, strict=precision == "strict"))
-    body = _simplify(widen(body, strict=precision == "strict", narrow_products=narrow_products), _LOWERING_RULES)
+    body = _simplify(widen(body, strict=precision == "strict", narrow_products=narrow_products), _LOWERING_RULES, True)
     # Last, so that a weight is rounded once, after its scales have been folded into it.
     return graph.with_body(with_bfloat16_weights(body) if precision == "bfloat16" else body)
 
 
-def _simplify(original: Region, rules: Rules) -> Region:
+def _simplify(original: Region, rules: Rules, keeps_weights: bool = False) -> Region:
     if scatters := slice_writes.find_rewrites(original):
         original = rewrite(original, Rules(), scatters)
     body = rewrite(original, rules)
-    for module in (dead_code_elimination, matmul_batching, scale_bias_fusion, horizontal_fusion):
-        for _ in range(_DEAD_CODE_ROUNDS if module is dead_code_elimination else 1):
-            if not (rewrites := module.find_rewrites(body)):
+    fuse_scales = partial(scale_bias_fusion.find_rewrites, keeps_weights=keeps_weights)
+    trim = dead_code_elimination.find_rewrites
+    for find in (trim, matmul_batching.find_rewrites, fuse_scales, horizontal_fusion.find_rewrites):
+        for _ in range(_DEAD_CODE_ROUNDS if find is trim else 1):
+            if not (rewrites := find(body)):
                 break
             body = rewrite(body, _RULES, rewrites, consume=True)
     return body

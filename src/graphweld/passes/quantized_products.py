@@ -14,11 +14,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from graphweld import ops
-from graphweld.constants import broadcast_literal, evaluate, is_large, literal
+from graphweld import ops, rearranging
+from graphweld.constants import broadcast_literal, evaluate, is_large, literal, unbroadcast
 from graphweld.ir import Array, DType, Node, Region, Value, current
 from graphweld.ir.copying import copy_node, inline
 from graphweld.ir.types import F32, I8, I16, I32, INTEGERS, NARROW_FLOATS, U8
@@ -265,7 +266,18 @@ def narrow_weights(node: Node) -> Value | None:
     x, weight = node.inputs
     if node.attrs["accumulator"] != I32 or (weight.dtype == I8 and literal(weight) is not None):
         return None
-    return None if (weights := evaluate(weight)) is None else _with_int8_weights(node, x, weights, I32)
+    codes, zero_point = _codes_and_zero_point(weight)
+    return None if codes is None or zero_point is None else _with_int8_weights(node, x, codes, zero_point, I32)
+
+
+def _codes_and_zero_point(weight: Value) -> tuple[Array | None, Array | None]:
+    difference = weight.made_by(ops.sub)
+    widening = (difference.inputs[0] if difference else weight).made_by(ops.cast)
+    if not widening or widening.inputs[0].dtype not in (I8, U8) or weight.dtype.itemsize == 1:
+        return evaluate(weight), np.zeros((), I32)
+    return evaluate(widening.inputs[0]), evaluate(unbroadcast(difference.inputs[1])) if difference else np.zeros(
+        (), I32
+    )
 
 
 @_NARROW_RULES.on(ops.matmul, ops.conv)
@@ -279,7 +291,10 @@ def _on_integers(node: Node) -> Value | None:
     is_conv, result = node.op is ops.conv, node.output
     x, w = (_Dequantized.of(operand) for operand in node.inputs)
     channel = 0 if is_conv else node.inputs[1].rank - 1
-    if w is None or not w.varies_only_along(channel) or (weights := evaluate(w.centered())) is None:
+    if w is None or not w.varies_only_along(channel):
+        return None
+    weights, zero_point = evaluate(w.codes), evaluate(w.zero_point) if w.zero_point else np.zeros((), I32)
+    if weights is None or zero_point is None:
         return None
     scale = ops.reshape(ops.cast(w.scale, F32), (-1, *[1] * (result.rank - 2) * is_conv))
     rows = range(0 if is_conv else node.inputs[0].rank - 1)
@@ -289,35 +304,42 @@ def _on_integers(node: Node) -> Value | None:
         operand, accumulator = ops.cast(node.inputs[0], F32), F32
     else:
         return None
-    sums = _with_int8_weights(node, operand, weights, accumulator, evaluate(w.codes))
+    sums = _with_int8_weights(node, operand, weights, zero_point, accumulator, may_be_shared=True)
     return sums and ops.cast(ops.cast(sums, F32) * scale, result.dtype)
 
 
 def _with_int8_weights(
-    node: Node, x: Value, weights: Array, accumulator: DType, codes: Array | None = None
+    node: Node, x: Value, weights: Array, zero_point: Array, accumulator: DType, *, may_be_shared: bool = False
 ) -> Value | None:
-    """The node's product. Weights that do not fit int8 are shifted, and the shift multiplies the sums of `x`.
-
-    They are shifted back to their `codes` if those are given, since an embedding may share them.
+    """The node's product by `weights - zero_point`. If that does not fit int8 it is shifted, and the shift multiplies
+    the sums of `x`. Codes that an embedding may share are shifted back to themselves.
     """
     is_conv, groups = node.op is ops.conv, node.attrs.get("groups", 1)
-
-    def product(array: Array) -> Value:
-        attrs = {**node.attrs, "accumulator": accumulator}
-        return current().emit(node.op, [x, ops.constant(array.astype(I8, copy=False))], **attrs)[0]
-
-    if not weights.size or (weights.min() >= -128 and weights.max() <= 127):
-        return product(weights)
     depth = tuple(range(1, weights.ndim)) if is_conv else (weights.ndim - 2,)
-    low, high = (extreme(weights, depth, keepdims=True).astype(I32) for extreme in (np.min, np.max))
+    zero_point = zero_point.astype(I32).reshape([1] * (weights.ndim - zero_point.ndim) + [*zero_point.shape])
+    if any(zero_point.shape[axis] > 1 for axis in depth):
+        weights, zero_point, may_be_shared = weights - zero_point, np.zeros((), I32), False
+
+    def product(shift: Any) -> Value:
+        amount = -zero_point - shift
+        codes = rearranging.offset(weights, amount, I8) if weights.itemsize == 1 else (weights + amount).astype(I8)
+        return current().emit(node.op, [x, ops.constant(codes)], **{**node.attrs, "accumulator": accumulator})[0]
+
+    if not weights.size or (weights.dtype == I8 and not zero_point.any()):
+        return product(0)
+    low, high = (extreme(weights, depth, keepdims=True).astype(I32) - zero_point for extreme in (np.min, np.max))
+    if low.min() >= -128 and high.max() <= 127:
+        return product(0)
     if (high - low).max() > 255 or (is_conv and groups > 1 == weights.shape[1]):  # its sums would double its cost
         return None
-    shift = (low + high + 1) // 2 if codes is None else low - block_weights.signed(codes).min(depth, keepdims=True)
+    shift = (low + high + 1) // 2
+    if may_be_shared:
+        shift = np.broadcast_to(128 * (weights.dtype == U8) - zero_point, shift.shape)
     if not is_conv:
         totals = ops.reduce(ops.cast(x, accumulator), "sum", -1, keepdims=True)
-        return product(weights - shift) + totals * ops.constant(shift, accumulator)
+        return product(shift) + totals * ops.constant(shift, accumulator)
     members = ops.reshape(ops.cast(x, accumulator), (x.shape[0], groups, 1, weights.shape[1], *x.shape[2:]))
     window = (node.attrs[name] for name in ("strides", "pads", "dilations"))
     totals = ops.pool(ops.reduce(members, "sum", 3), "sum", weights.shape[2:], *window)
     shifts = ops.constant(shift.reshape(groups, -1, *[1] * (weights.ndim - 2)), accumulator)
-    return product(weights - shift) + ops.merge_axes(totals * shifts, 1)
+    return product(shift) + ops.merge_axes(totals * shifts, 1)

@@ -23,7 +23,7 @@ from itertools import pairwise
 import numpy as np
 
 from graphweld import ops
-from graphweld.constants import broadcast_literal
+from graphweld.constants import broadcast_literal, is_large
 from graphweld.ir import Array, Node, Region, Value, dims
 from graphweld.ir.copying import copy_node
 from graphweld.ir.types import F32, F64
@@ -34,6 +34,7 @@ from graphweld.passes.rewriter import Rewrites
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**40
 # Adding more than this rounds off a third of a float32's digits, which a model may do on purpose.
 _LARGEST_SHIFT = 2.0**16
+_SHALLOW = 64  # terms of a sum, beside which one more multiplication counts
 
 Users = Mapping[Value, Sequence[Node | None]]  # None stands for the region's results
 
@@ -49,7 +50,8 @@ class _Chain:
     steps: dict[Node, int] = field(default_factory=dict)  # and the operand by which the chain enters each
 
 
-def find_rewrites(root: Region) -> Rewrites:
+def find_rewrites(root: Region, *, keeps_weights: bool = False) -> Rewrites:
+    """A compiled model `keeps_weights` as they are where a scale is cheap, or it would have to store both forms."""
     found: Rewrites = {}
     weights = WeightUses(root)
     for region in regions_of(root):
@@ -61,8 +63,13 @@ def find_rewrites(root: Region) -> Rewrites:
             result = layer.node.output
             if result.dtype in (F32, F64) and isinstance(result.shape[layer.axis], int) and not _is_whole(layer):
                 chains = [_follow(head, channels, layer.axis, users) for head, channels in _heads(layer, users)]
-                found |= _collapse(layer, chains, weights)
+                found |= _collapse(layer, chains, None if keeps_weights and _is_deep(layer) else weights)
     return found
+
+
+def _is_deep(layer: LinearLayer) -> bool:
+    weight = layer.weight
+    return weight is not None and is_large(weight) and weight.size > _SHALLOW * weight.shape[layer.weight_axis]
 
 
 def _is_whole(layer: LinearLayer) -> bool:
@@ -149,14 +156,14 @@ def _is_moderate(scale: Array, shift: Array) -> bool:
     return bool(in_range.all() and (np.abs(shift) <= _LARGEST_SHIFT).all())
 
 
-def _collapse(layer: LinearLayer, chains: Sequence[_Chain], weights: WeightUses) -> Rewrites:
+def _collapse(layer: LinearLayer, chains: Sequence[_Chain], weights: WeightUses | None) -> Rewrites:
     found: Rewrites = {}
     result, weight = layer.node.output, layer.weight
     scale = np.ones(result.shape[layer.axis])  # type: ignore[arg-type]
     for chain in chains:
         scale[chain.channels] = chain.scale
     in_weight = weight is not None and weight.dtype == result.dtype and (scale != 1).any()
-    in_weight = in_weight and weights.has_one_use(layer)
+    in_weight = in_weight and weights is not None and weights.has_one_use(layer)
     if in_weight:
         found[layer.node] = partial(_finish, axis=layer.axis, weight_scale=scale)
     for chain in chains:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from graphweld.errors import Origin
 from graphweld.fusion.faults import Fault
@@ -35,6 +37,15 @@ class Stats:
         return Stats(*(dims.evaluate(figure, sizes) for figure in vars(self).values()))
 
 
+class Listing(NamedTuple):
+    """A weight that another program of the model may borrow."""
+
+    fingerprint: str  # of its elements
+    width: int  # of its panels, or 0
+    nbytes: int
+    offset: int
+
+
 @dataclass(frozen=True)
 class Executable:
     code: bytes  # in the back end's own form, such as an object file
@@ -50,6 +61,8 @@ class Executable:
     is_brief: bool = False  # a few microseconds of work, not worth releasing the interpreter's lock for
     state: tuple[str, ...] = ()  # the last of the inputs, which the model keeps
     target: str | None = None  # the least that runs the code, which may be less than it was compiled for
+    directory: tuple[Listing, ...] = ()
+    borrowed: Array = field(default_factory=lambda: np.zeros(0, np.uint8))  # the weights of the model's first program
 
     @property
     def arguments(self) -> dict[str, TensorType]:
@@ -58,7 +71,7 @@ class Executable:
 
     def serialize(self) -> dict[str, Any]:
         """All but the code and the weights, for JSON."""
-        fields = {name: value for name, value in vars(self).items() if name not in ("code", "weights")} | {
+        fields = {name: value for name, value in vars(self).items() if name not in ("code", "weights", "borrowed")} | {
             "inputs": list(self.inputs.items()),
             "outputs": list(self.outputs.items()),
             "faults": [list(vars(fault).values()) for fault in self.faults],
@@ -74,5 +87,6 @@ class Executable:
             "outputs": dict(fields["outputs"]),
             "faults": tuple(Fault(problem, Origin(*where), *rest) for problem, where, *rest in fields["faults"]),
             "stats": Stats(*fields["stats"]),
+            "directory": tuple(map(Listing._make, fields["directory"])),
         }
         return cls(code, weights, **fields)

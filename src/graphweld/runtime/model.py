@@ -66,8 +66,8 @@ class Model:
         self._artifact, self._asked_threads, self._threads = artifact, threads, thread_count(threads)
         self._executable = executable = artifact.executable
         self._inputs = executable.arguments
-        initial = artifact.graph().weights if executable.state else {}
-        self._state = State({name: initial[name] for name in executable.state}, artifact.memory)
+        initial = artifact.graph().initial_state if executable.state else {}
+        self._state = State({name: initial[name].copy() for name in executable.state}, artifact.memory)
         self.__call__ = self._function()
 
     def _function(self, allocators: Sequence[Allocator] = ()) -> Callable[..., Any]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any
 
 import llvmlite  # only for its version; LLVM comes with `llvmlite.binding`
@@ -47,13 +49,17 @@ class CpuBackend:
 
         return choose_layouts(body, CACHE_LINE)  # such rows are read several times, and no vector should straddle lines
 
-    def schedule(self, fused: FusedGraph, source: Graph, precision: str, progress: Progress) -> Program:
+    def schedule(
+        self, fused: FusedGraph, source: Graph, precision: str, progress: Progress, lender: Executable | None = None
+    ) -> Program:
         from graphweld.backends.cpu.program import CpuProgram
 
-        return CpuProgram(fused, source, self.target, progress)
+        return CpuProgram(fused, source, self.target, progress, lender)
 
-    def prepare(self, cache: CodeCache) -> None:
-        _native_entry(cache)
+    def prepare(self, cache: CodeCache, beside: Executor) -> None:
+        if not loader.has_native_entry():
+            importlib.import_module("graphweld.backends.cpu.support")  # two threads' imports can deadlock
+            beside.submit(_native_entry, cache)
 
     def load(self, executable: Executable, threads: int, allocators: Sequence[Allocator], cache: CodeCache) -> Entry:
         return loader.LoadedExecutable(executable, _native_entry(cache), threads, allocators).function

@@ -18,12 +18,12 @@ from graphweld.backends.cpu.llvm.emitter import emit_module
 from graphweld.backends.cpu.loops.printer import format_function, format_functions
 from graphweld.backends.cpu.loops.program import intrinsics, reachable
 from graphweld.backends.cpu.schedule.costs import dot_arithmetic, kernel_arithmetic, traffic
-from graphweld.backends.cpu.schedule.packing import fill
 from graphweld.backends.cpu.schedule.printer import describe
 from graphweld.backends.cpu.schedule.scheduler import schedule
 from graphweld.backends.cpu.targets import Target
 from graphweld.backends.interface import Progress
-from graphweld.backends.plans import arithmetic, format_plan, gathered_weights, weight_offsets
+from graphweld.backends.plans import arithmetic, format_plan
+from graphweld.backends.weights import Weights
 from graphweld.fusion.steps import FusedGraph, Launch, Loop, walk
 from graphweld.ir import Array, Graph, dims
 from graphweld.ir.types import F32, I32, I64
@@ -33,11 +33,13 @@ _BRIEF_FLOPS = 200_000  # a few microseconds
 
 
 class CpuProgram:
-    def __init__(self, fused: FusedGraph, source: Graph, target: Target, progress: Progress) -> None:
+    def __init__(
+        self, fused: FusedGraph, source: Graph, target: Target, progress: Progress, lender: Executable | None
+    ) -> None:
         self.source, self.target, self.progress = source, target, progress
-        self.plan = plan = schedule(fused, target.machine)
+        self.plan = plan = schedule(fused, target.machine, lender.directory if lender else ())
         self.launches = launches = [step for step in walk(plan.steps) if isinstance(step, Launch)]
-        self.launcher = Launcher(plan, plan_arena(plan), weight_offsets(plan), FrameLayout(plan), target.machine)
+        self.launcher = Launcher(plan, plan_arena(plan), Weights(plan, lender), FrameLayout(plan), target.machine)
         done = itertools.count()
         self.launcher.around_launch = lambda *_: nullcontext(progress("generating", next(done), len(launches)))
         self._format_function = functools.cache(format_function)
@@ -56,7 +58,7 @@ class CpuProgram:
         return any(routine.tasks != 1 for routine in self.launcher.kernels.routines)
 
     def packed_weights(self) -> Array:
-        return gathered_weights(self.launcher.weights, self.progress, fill)
+        return self.launcher.weights.gathered(self.progress)
 
     @system.needing_memory("compiling this graph")
     def executable(self, timings: Array | None = None) -> Executable:
@@ -87,6 +89,7 @@ class CpuProgram:
             is_brief=isinstance(flops, int) and flops < _BRIEF_FLOPS and not (self.is_parallel or has_loops),
             stats=Stats(len(self.launches), launcher.arena.nbytes, weights.nbytes, len(code), flops, *narrow_ops),
             target=self.target.name,
+            directory=launcher.weights.directory(),
         )
 
     def text(self, stage: str) -> str:

@@ -7,6 +7,7 @@ import importlib.metadata
 import os
 import re
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
 from typing import TYPE_CHECKING
 
 from graphweld.backends.cuda.architectures import OLDEST, USUAL, Architecture, find_architecture
@@ -90,12 +91,14 @@ class CudaBackend:
 
         return choose_layouts(body)
 
-    def schedule(self, fused: FusedGraph, source: Graph, precision: str, progress: Progress) -> Program:
+    def schedule(
+        self, fused: FusedGraph, source: Graph, precision: str, progress: Progress, lender: Executable | None = None
+    ) -> Program:
         from graphweld.backends.cuda.program import CudaProgram
 
         return CudaProgram(fused, source, self.architecture, precision == "tf32", not self._interprets, progress)
 
-    def prepare(self, cache: CodeCache) -> None:
+    def prepare(self, cache: CodeCache, beside: Executor) -> None:
         """Models share no code."""
 
     def load(self, executable: Executable, threads: int, allocators: Sequence[Allocator], cache: CodeCache) -> Entry:

@@ -15,7 +15,8 @@ from graphweld.backends.cuda.image import Kernel
 from graphweld.backends.cuda.schedule import costs
 from graphweld.backends.cuda.schedule.scheduler import schedule
 from graphweld.backends.interface import Progress
-from graphweld.backends.plans import arithmetic, format_plan, gathered_weights, weight_offsets
+from graphweld.backends.plans import arithmetic, format_plan
+from graphweld.backends.weights import Weights
 from graphweld.fusion.steps import FusedGraph, Launch, walk
 from graphweld.ir import Array, Graph, dims
 from graphweld.runtime.executable import Executable, Stats
@@ -29,7 +30,8 @@ class CudaProgram:
         self.source, self.gpu, self.compiles, self.progress = source, gpu, compiles, progress
         self.plan = plan = schedule(fused, gpu, has_tf32)
         self.launches = [step for step in walk(plan.steps) if isinstance(step, Launch)]
-        self.assembler = Assembler(plan, plan_arena(plan), weight_offsets(plan))
+        self.weights = Weights(plan)
+        self.assembler = Assembler(plan, plan_arena(plan), self.weights.offsets)
 
     @functools.cached_property
     def image(self) -> Any:
@@ -57,7 +59,7 @@ class CudaProgram:
             image = image._replace(kernels=tuple(kernels))
         # Like machine code, this is read only from files that the user trusts.
         code = pickle.dumps(image._replace(timings=0 if timings is None else timings.ctypes.data))
-        weights = gathered_weights(self.assembler.weights, self.progress)
+        weights = self.weights.gathered(self.progress)
         counts = (arithmetic(plan.steps, functools.partial(costs.arithmetic, kind=kind)) for kind in costs.KINDS)
         return Executable(
             code,

@@ -11,20 +11,21 @@ from typing import Any, BinaryIO
 import numpy as np
 
 import graphweld
+from graphweld import pages
 from graphweld.errors import ReadError
 from graphweld.formats.gwm import container
 from graphweld.ir import Array
 
 SIGNATURE = b"\x89GWM"
-VERSION = 1
+VERSION = 2
 
 _MAGIC = struct.Struct("<4sI")
-_PRECISIONS = ("default", "strict", "bfloat16")
+_PRECISIONS = ("default", "strict", "bfloat16", "tf32")
 
 
 @dataclass(frozen=True)
 class Archive:
-    """`graph` and `constants` are portable. `native` describes the other sections, which one build alone can use."""
+    """`native` describes the code, which one build alone can use. The rest is portable."""
 
     precision: str
     native: Any
@@ -49,7 +50,8 @@ class Archive:
 
     def write(self, file: BinaryIO) -> None:
         header = {"written_by": graphweld.__version__, "precision": self.precision, "native": self.native}
-        container.write(file, _MAGIC.pack(SIGNATURE, VERSION), header, self.sections)
+        for part in container.parts(_MAGIC.pack(SIGNATURE, VERSION), header, self.sections):
+            pages.write_out(file, part)
 
     @classmethod
     def read(cls, data: Array, *, is_checked: bool = True) -> Archive:
@@ -58,11 +60,12 @@ class Archive:
         if not start or not SIGNATURE.startswith(start[: len(SIGNATURE)]):
             problem = "this is not a .gwm file, or its first bytes have changed" if start else "the file is empty"
             raise ReadError(problem, remedy="Make one with `graphweld build` or model.save. gw.load reads the others.")
-        if len(start) == _MAGIC.size and (version := _MAGIC.unpack(start)[1]) > VERSION:
+        version = _MAGIC.unpack(start)[1] if len(start) == _MAGIC.size else VERSION
+        if version > VERSION:
             problem = f"the file has version {version} of the .gwm format, and this release reads up to {VERSION}"
             raise ReadError(problem, remedy="Upgrade graphweld, or build the file again with this release.")
         try:
-            reader = container.Reader(data, _MAGIC.pack(SIGNATURE, VERSION))
+            reader = container.Reader(data, _MAGIC.pack(SIGNATURE, max(version, 1)))
             section = reader.read if is_checked else reader.view
             sections = {name: section(name) for name in dict.fromkeys(["graph", "constants", *reader.names])}
             if reader.header.get("precision") not in _PRECISIONS:

@@ -9,51 +9,61 @@ and the CRC-32 of each 8 MiB of it. Zeros pad the header and each section to a m
 from __future__ import annotations
 
 import json
-import os
+import mmap
 import struct
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
+from graphweld import pages, system
 from graphweld.ir import Array
-from graphweld.threads import helpers
 
 _PREFIX = struct.Struct("<8sQI")
 _ALIGNMENT = 4096
-_PIECE = 8 << 20
-_MOST_THREADS = 8  # these already check as fast as memory delivers
+
+Checksum = Callable[[memoryview], int]  # the cache uses a faster one
 
 
 class Damaged(Exception):
     """The file is not what was written."""
 
 
-def write(file: BinaryIO, magic: bytes, header: Mapping[str, Any], sections: Mapping[str, Array]) -> None:
-    """Each section is a flat array of bytes."""
+def parts(
+    magic: bytes, header: Mapping[str, Any], sections: Mapping[str, Array], checksum: Checksum = zlib.crc32
+) -> list[Array]:
+    """The file's bytes, in order. Each section is a flat array of bytes."""
     table, end = {}, 0
     for name, data in sections.items():
-        table[name] = {"offset": end, "length": data.size, "crc32": _checksums(data)}
+        table[name] = {"offset": end, "length": data.size, "crc32": pages.each_piece(checksum, data)}
         end = _aligned(end + data.size)
     text = json.dumps({**header, "sections": table}, separators=(",", ":")).encode()
-    head = _PREFIX.pack(magic, len(text), zlib.crc32(text)) + text
-    for part in (np.frombuffer(head, np.uint8), *sections.values()):
-        file.write(part.data)
-        file.write(bytes(_aligned(part.size) - part.size))
+    head = np.frombuffer(_PREFIX.pack(magic, len(text), zlib.crc32(text)) + text, np.uint8)
+    return [x for part in (head, *sections.values()) for x in (part, np.zeros(-part.size % _ALIGNMENT, np.uint8))]
+
+
+def aligned(data: bytes | mmap.mmap) -> Array:
+    """A file's bytes at the start of a page, as code needs its weights."""
+    if not isinstance(data, bytes):
+        return np.frombuffer(data, np.uint8)
+    array = system.allocate(len(data))
+    array[:] = np.frombuffer(data, np.uint8)
+    return array
 
 
 class Reader:
     """Finds the sections in a file's bytes. It checks all but their contents, which `read` checks."""
 
-    def __init__(self, data: Array, magic: bytes) -> None:
+    def __init__(self, data: Array, magic: bytes, checksum: Checksum = zlib.crc32) -> None:
+        self._checksum = checksum
         if not magic.startswith(data[: len(magic)].tobytes()):
             raise Damaged("it does not start as it should")
         if data.size < _PREFIX.size:
             raise Damaged("it is cut off in its header")
-        _, length, checksum = _PREFIX.unpack_from(data)
+        _, length, expected = _PREFIX.unpack_from(data)
         text = _padded(data, 0, _PREFIX.size + length, "header")[_PREFIX.size :]
-        if zlib.crc32(text) != checksum:
+        if zlib.crc32(text) != expected:
             raise Damaged("the checksum of its header is wrong")
         self._sections: dict[str, tuple[Array, Any]] = {}
         first = end = _aligned(_PREFIX.size + length)
@@ -82,9 +92,8 @@ class Reader:
     def read(self, name: str) -> Array:
         """A view of one section."""
         data, expected = self.view(name), self._sections[name][1]
-        with helpers(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-            if _checksums(data, pool.map if data.size > _PIECE else map) != expected:
-                raise Damaged(f"the checksum of its {name} section is wrong")
+        if pages.each_piece(self._checksum, data) != expected:
+            raise Damaged(f"the checksum of its {name} section is wrong")
         return data
 
 
@@ -95,10 +104,6 @@ def _padded(data: Array, start: int, length: int, what: str) -> Array:
     if data[end : _aligned(end)].any():
         raise Damaged(f"the padding after its {what} has changed")
     return data[start:end]
-
-
-def _checksums(data: Array, each: Callable[..., Any] = map) -> list[int]:
-    return list(each(zlib.crc32, (data[at : at + _PIECE].data for at in range(0, data.size, _PIECE))))
 
 
 def _aligned(offset: int) -> int:

@@ -5,23 +5,20 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, BinaryIO
-
-import numpy as np
+from typing import Any
 
 from graphweld import ops
 from graphweld.errors import Origin, UnsupportedError
 from graphweld.formats.gwm.operations import OPERATIONS, WIDENING, Attribute, Choice, Kind, Nullable
+from graphweld.formats.gwm.recipes import ALIGNMENT
 from graphweld.ir import Array, Builder, Dim, Graph, Node, Region, Value, dims
 from graphweld.ir.copying import inline
 from graphweld.ir.graph import without_repeats
 from graphweld.ops.precision import widened
 
-_ALIGNMENT = 64
-
 
 class Encoding:
-    """A graph's `text`. Its constants take `nbytes`, and are not copied until they are written."""
+    """A graph's `text`. Its `constants` take `nbytes`, each aligned, and are not copied."""
 
     def __init__(self, graph: Graph, precision: str = "default") -> None:
         self.nbytes = 0
@@ -46,10 +43,9 @@ class Encoding:
             document["state"] = {name: self._array(initial[name]) for name in graph.state}
         self.text = json.dumps(document, separators=(",", ":")).encode()
 
-    def write_constants(self, file: BinaryIO) -> None:
-        for _, array in self._arrays.values():
-            file.write(array.ravel().view(np.uint8).data)
-            file.write(bytes(-array.nbytes % _ALIGNMENT))
+    @property
+    def constants(self) -> list[Array]:
+        return [array for _, array in self._arrays.values()]
 
     def _region(self, region: Region) -> dict[str, Any]:
         numbers = itertools.count()
@@ -137,7 +133,7 @@ class Encoding:
         key = once.ctypes.data, once.shape, once.strides, once.dtype
         if key not in self._arrays:
             self._arrays[key] = self.nbytes, once
-            self.nbytes += once.nbytes + -once.nbytes % _ALIGNMENT
+            self.nbytes += once.nbytes + -once.nbytes % ALIGNMENT
         record = {"dtype": array.dtype.name, "shape": array.shape, "offset": self._arrays[key][0]}
         return record if once.shape == array.shape else record | {"stored": once.shape}
 

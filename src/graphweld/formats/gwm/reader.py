@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from graphweld.contents import Buffer, release
+from graphweld import pages
+from graphweld.contents import Buffer
 from graphweld.errors import InputError
 from graphweld.formats.gwm.archive import Archive
 from graphweld.formats.gwm.decoding import decode
+from graphweld.formats.gwm.recipes import restored
 from graphweld.formats.reading import Assembly, Request
-from graphweld.ir import Graph, Node, Value, dims
+from graphweld.ir import Array, Graph, Node, Value, dims
 from graphweld.ir.copying import inline, sized
 from graphweld.ir.nodes import with_sizes
 
 
+def stored_graph(sections: Mapping[str, Array], *, is_from_files: bool) -> Graph:
+    graph = decode(sections["graph"].tobytes(), restored(sections, may_use_disk=is_from_files))
+    return replace(graph, provenance="files" if is_from_files else "memory")
+
+
 def read(data: Buffer, request: Request) -> Graph:
     archive = Archive.read(np.frombuffer(data, np.uint8))
+    graph = stored_graph(archive.sections, is_from_files=pages.is_aside(archive.sections["graph"]))
     if "weights" in archive.sections:
-        release(data, archive.sections["weights"])
-    graph = decode(archive.sections["graph"].tobytes(), archive.sections["constants"])
+        pages.release(archive.sections["weights"])
     state = graph.initial_state
     state = {name: array for name, array in (state | archive.state(state)).items() if name not in request.shapes}
     graph = graph.exposed()

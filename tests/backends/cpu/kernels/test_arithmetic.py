@@ -1,8 +1,7 @@
-
 """Generated elementwise code against the NumPy evaluation that defines each operation."""
 
-
 import json
+
 import numpy as np
 import pytest
 

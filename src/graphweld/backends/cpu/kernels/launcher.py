@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from graphweld.backends.arena import Arena
@@ -13,7 +13,8 @@ from graphweld.backends.cpu.kernels.table import KernelTable
 from graphweld.backends.cpu.loops import ADDRESS, Function, Pointer, Reg
 from graphweld.backends.cpu.machine import Machine
 from graphweld.backends.cpu.runtime.frame import Status, Word
-from graphweld.fusion.buffers import Address, Buffer
+from graphweld.backends.weights import Weights
+from graphweld.fusion.buffers import Address
 from graphweld.fusion.faults import Fault
 from graphweld.fusion.formula import Operand
 from graphweld.fusion.steps import Branch, Check, Define, FusedGraph, Launch, Loop, Require, Step, buffers_of
@@ -24,9 +25,7 @@ _STEPS_PER_FUNCTION = 24  # LLVM's time grows faster than a function's length
 
 
 class Launcher:
-    def __init__(
-        self, plan: FusedGraph, arena: Arena, weights: Mapping[Buffer, int], layout: FrameLayout, machine: Machine
-    ) -> None:
+    def __init__(self, plan: FusedGraph, arena: Arena, weights: Weights, layout: FrameLayout, machine: Machine) -> None:
         self.plan, self.arena, self.weights, self.layout, self.machine = plan, arena, weights, layout, machine
         self.kernels = KernelTable(machine, layout)
         self.around_launch: Callable[[Launch, Pointer], AbstractContextManager[None]] = lambda *_: nullcontext()
@@ -177,8 +176,10 @@ class Launcher:
         buffer, words = address.buffer, frame.view(ADDRESS)
         if buffer.tensor is not None:
             start = Pointer(_tensors(frame)[buffer.tensor], U8)
+        elif buffer in self.weights.borrowed:
+            start = Pointer(words[Word.BORROWED], U8, self.weights.borrowed[buffer])
         elif buffer.constant is not None:
-            start = Pointer(words[Word.WEIGHTS], U8, self.weights[buffer])
+            start = Pointer(words[Word.WEIGHTS], U8, self.weights.offsets[buffer])
         else:
             start = Pointer(words[Word.WORKSPACE], U8, self.layout.arena_start).view(U8) + self.arena.offsets[buffer]
         return (start + address.offset * buffer.dtype.itemsize).view(buffer.dtype)

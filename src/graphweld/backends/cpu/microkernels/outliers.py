@@ -15,6 +15,7 @@ from graphweld.backends.cpu import loops as k
 from graphweld.backends.cpu.loops import ADDRESS, INDEX, Function, Pointer
 from graphweld.ir import Array, Dim
 from graphweld.ir.types import I16, I32, U8
+from graphweld.rearranging import edited
 
 _MOST = 128
 _SAMPLED_COLUMNS = 32
@@ -59,7 +60,7 @@ def split_outliers(matrices: Array, steps: int, width: int) -> tuple[Array, Arra
     owner = batch * panels + column // width
     starts = np.cumsum([len(rest) * panels + 1, *3 * np.bincount(owner, minlength=len(rest) * panels)])
     entries = np.stack([depth, column % width, members[at, member]], 1)[np.argsort(owner, kind="stable")]
-    return rest, np.concatenate([starts, entries.ravel()]).astype(I32)
+    return edited(rest, matrices), np.concatenate([starts, entries.ravel()]).astype(I32)
 
 
 @functools.lru_cache(maxsize=256)

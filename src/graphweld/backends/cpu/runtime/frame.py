@@ -31,10 +31,11 @@ class Word(IntEnum):
     POLL = 9  # int64 (frame), or null: called on the caller's thread in long loops; not 0 cancels the call
     HOST = 10  # for POLL's own use
     ENTROPY = 11  # fresh random bits
+    BORROWED = 12  # another program's weights
 
     # The generated code's own.
-    FAULT = 12
-    SIZES = 13  # from here on: the symbols' values
+    FAULT = 13
+    SIZES = 14  # from here on: the symbols' values
 
 
 class Status(IntEnum):

@@ -45,6 +45,10 @@ class NativeEntry:
 _entry: NativeEntry | None = None
 
 
+def has_native_entry() -> bool:
+    return _entry is not None
+
+
 def native_entry(code: Callable[[], bytes]) -> NativeEntry:
     """The process has one, which is made on first use."""
     global _entry
@@ -99,6 +103,7 @@ class _ContextPool:
         self._frame = frame = np.zeros(Word.SIZES + len(executable.symbols), I64)
         frame[Word.THREADS] = 1
         frame[Word.WEIGHTS] = executable.weights.ctypes.data
+        frame[Word.BORROWED] = executable.borrowed.ctypes.data
         frame[Word.POLL] = entry.poll
         if executable.is_parallel:
             pools.attach(frame, threads, entry.parallel)

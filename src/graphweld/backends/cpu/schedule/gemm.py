@@ -110,7 +110,9 @@ class GemmScheduler:
         source, lhs = self._read_lhs(space)
         kind = find_microkernel(self.machine, F32, F32, "panels")
         assert kind
-        tiling = choose_blockwise_tiling(self.machine, kind, space.row.extent, codes.shape[1], rounds)
+        tiling = choose_blockwise_tiling(
+            self.machine, kind, space.row.extent, codes.shape[1], rounds, self.packer.width(codes)
+        )
         for at, x in enumerate((scales, zeros)):
             if x.ndim != 1:  # palettes stay as they are
                 self._others[at] = self.packer.panels(x, 0, tiling.width) if x.ndim else source
@@ -129,8 +131,9 @@ class GemmScheduler:
         space, (columns, depth), packer = PatchSpace(self.kernel, method), self.weights.shape[:2], self.packer
         source, lhs = self._read_lhs(space)
         kind = self._microkernel(F32, "panels")
-        tiling = choose_patch_tiling(self.machine, kind, space.row.extent, columns, depth, method.points)
         matrices = space.matrices(self.weights)
+        sizes = space.row.extent, columns, depth, method.points
+        tiling = choose_patch_tiling(self.machine, kind, *sizes, packer.width(matrices))
         filters, plain = (packer.panels(matrices, 1, tiling.width, size) for size in (method.size, 0))
         extras = [Address(Buffer(F32, depth, constant=channel_gains(self.weights))), plain, packer.zeros(F32, depth)]
         rhs = Rhs("panels", F32, 0, tiling.width)

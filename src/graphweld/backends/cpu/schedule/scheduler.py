@@ -16,10 +16,11 @@ from graphweld.fusion.buffers import Address, Buffer
 from graphweld.fusion.contractions import Contraction
 from graphweld.fusion.steps import Branch, Define, FusedGraph, Launch, Loop, Map, Require, Step, walk, written_by
 from graphweld.ir import dims
+from graphweld.runtime.executable import Listing
 
 
-def schedule(fused: FusedGraph, machine: Machine) -> FusedGraph:
-    packer = Packer()
+def schedule(fused: FusedGraph, machine: Machine, offered: Sequence[Listing] = ()) -> FusedGraph:
+    packer = Packer(offered)
     steps = list(_with_gemms(fused.steps, machine, packer))
     nest = functools.cache(plan_nest)  # repeated layers have equal formulas
     for launch in (step for step in walk(steps) if isinstance(step, Launch)):

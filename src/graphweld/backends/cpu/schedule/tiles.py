@@ -79,10 +79,16 @@ def choose_tiling(
 
 
 def choose_patch_tiling(
-    machine: Machine, microkernel: Microkernel, patches: Dim, columns: int, depth: int, points: int
+    machine: Machine,
+    microkernel: Microkernel,
+    patches: Dim,
+    columns: int,
+    depth: int,
+    points: int,
+    width: int | None = None,
 ) -> Tiling:
     """For Winograd's method, where a block's patches and sums at all points should stay in the cache together."""
-    tiling = choose_tiling(machine, microkernel, 1, patches, columns)
+    tiling = choose_tiling(machine, microkernel, 1, patches, columns, width)
     fitting = machine.l2_bytes // 2 // (points * (depth + tiling.width) * F32.itemsize)
     # Large filters come from farther away, and need more rows to make that worth while.
     is_large = points * depth * columns * F32.itemsize > machine.l2_bytes
@@ -91,12 +97,12 @@ def choose_patch_tiling(
 
 
 def choose_blockwise_tiling(
-    machine: Machine, microkernel: Microkernel, rows: Dim, columns: int, rounds: bool
+    machine: Machine, microkernel: Microkernel, rows: Dim, columns: int, rounds: bool, width: int | None = None
 ) -> Tiling:
     """Blocks of rows are long if each decodes the weights again, and short if each rounds its own rows."""
     if not rounds:
-        return choose_tiling(machine, microkernel, 1, rows, columns)
-    vectors = 2 if ample(rows) > 2 else 4
+        return choose_tiling(machine, microkernel, 1, rows, columns, width)
+    vectors = width // machine.lanes(F32) if width else 2 if ample(rows) > 2 else 4
     blocks = Blocks.of(rows, 1, _ROUNDED_ROWS, _LEAST_BLOCKS // 2, _ROUNDED_ROWS // 2)
     return Tiling(1, vectors * machine.lanes(F32), blocks, 0, vectors * _ROUNDED_CYCLES * _NANOSECONDS_PER_CYCLE)
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TextIO
 
-_QUIET_SECONDS = 0.5  # shorter work shows no progress
+_QUIET_SECONDS = 1.5  # shorter work shows no progress
 
 
 def printable(text: str) -> str:
@@ -50,9 +50,9 @@ def _finite(item: Any) -> Any:
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[str, int, int], None] | None]:
+def progress_bar() -> Iterator[Callable[[str, int, int], None] | None]:
     """A callback `(stage, done, total)` that draws a bar once the work has taken a while. None off a terminal."""
-    if not sys.stderr.isatty():
+    if not (sys.stderr and not sys.stderr.closed and sys.stderr.isatty()):
         yield None
         return
     started = time.monotonic()
@@ -74,6 +74,6 @@ def _new_bar() -> Any:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    bar = Progress(*columns, console=Console(stderr=True), transient=True)
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False, redirect_stderr=False)
     bar.add_task("")
     return bar
