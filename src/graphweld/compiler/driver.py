@@ -16,7 +16,7 @@ from graphweld.collector import collecting_rarely
 from graphweld.compiler import cache, entries, snapshots, sources
 from graphweld.compiler.snapshots import Snapshot
 from graphweld.errors import Error, Origin
-from graphweld.ir import Array, Graph
+from graphweld.ir import Array, Graph, dims
 from graphweld.runtime.executable import Allocator, Entry, Executable
 from graphweld.runtime.memory import Memory
 from graphweld.runtime.model import Model
@@ -77,6 +77,7 @@ def _generate(
             backend.prepare(entries.support_code, beside)
         with progress_bar() as bar:
             executable = to_program(graph, precision, backend, progress or bar, lender).executable()
+    dims.forget()
     return replace(executable, state=tuple(graph.state))
 
 

@@ -3,34 +3,64 @@
 A `Dim` is an `int`, or a polynomial in canonical form over symbols, floor quotients, minima and maxima. There is no
 remainder: `x % d` is `x - d * (x // d)`, so splitting an index and joining it again cancels by plain algebra.
 `==` is structural. Use `proves` to ask what holds for every value of the symbols.
+
+A model repeats its layers, and so its algebra. Results are remembered, by tokens that tell apart even equal expressions
+whose symbols have different bounds.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+T = TypeVar("T")
 Dim: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
 
-class Atom:
-    """A factor that algebra cannot open. Its text is its identity and its sort order."""
+_MOST_REMEMBERED = 200_000
+_remembered: dict[Any, Any] = {}
 
-    __slots__ = ("symbols", "text")
-    text: str
+
+def forget() -> None:
+    """Frees the remembered results."""
+    _remembered.clear()
+
+
+def _remember(key: Any, result: T) -> T:
+    if len(_remembered) >= _MOST_REMEMBERED:
+        forget()
+    _remembered[key] = result
+    return result
+
+
+def _remembering(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
+    """For a function of two `Dim`s."""
+
+    @functools.wraps(function)
+    def remembering(a: Any, b: Any) -> Any:
+        if type(b) is Expr:
+            key = function, a.token if type(a) is Expr else a, b.token
+        elif type(a) is Expr and type(b) is int:
+            key = function, a.token, b
+        else:
+            return function(a, b)
+        result = _remembered.get(key)
+        return _remember(key, function(a, b)) if result is None else result
+
+    return remembering
+
+
+class Atom(str):
+    """A factor that algebra cannot open. It compares, hashes and sorts as its text."""
+
+    __slots__ = ("order", "symbols", "token")
+    order: tuple[int, int, str]  # a proof removes the highest first, since bounds mention other atoms
     symbols: frozenset[str]
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.text == other.text
-
-    def __hash__(self) -> int:
-        return hash(self.text)
-
-    def __lt__(self, other: Atom) -> bool:
-        return self.text < other.text
+    token: object
 
 
 class Symbol(Atom):
@@ -38,10 +68,16 @@ class Symbol(Atom):
 
     __slots__ = ("high", "low", "name")
 
+    def __new__(cls, name: str, low: int | None, high: Dim | None) -> Symbol:
+        return super().__new__(cls, name if name.isidentifier() else repr(name))
+
     def __init__(self, name: str, low: int | None, high: Dim | None) -> None:
         self.name, self.low, self.high = name, low, high
-        self.text = name if name.isidentifier() else repr(name)
-        self.symbols = frozenset((name,))
+        self.symbols, self.token = frozenset((name,)), object()
+        self.order = (0 if high is None else 2 if isinstance(high, Expr) else 1), 0, str(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbol, (self.name, self.low, self.high)
 
 
 class Call(Atom):
@@ -49,24 +85,32 @@ class Call(Atom):
 
     __slots__ = ("a", "b", "function")
 
+    def __new__(cls, function: str, a: Dim, b: Dim) -> Call:
+        return super().__new__(
+            cls, f"({_grouped(a)} // {_grouped(b)})" if function == "//" else f"{function}({a}, {b})"
+        )
+
     def __init__(self, function: str, a: Dim, b: Dim) -> None:
         self.function, self.a, self.b = function, a, b
-        self.text = f"({_grouped(a)} // {_grouped(b)})" if function == "//" else f"{function}({a}, {b})"
-        self.symbols = symbols(a) | symbols(b)
+        self.symbols, self.token, self.order = symbols(a) | symbols(b), object(), (3, len(self), str(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Call, (self.function, self.a, self.b)
 
 
 class Expr:
     """A sum of integer multiples of products of atoms, with at least one atom."""
 
-    __slots__ = ("_hash", "symbols", "terms")
+    __slots__ = ("_hash", "_text", "symbols", "terms", "token")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
-        self.terms = terms
-        self.symbols: frozenset[str] = frozenset().union(*(atom.symbols for atoms in terms for atom in atoms))
+        self.terms, self.token = terms, object()
+        self.symbols: frozenset[str] = frozenset().union(*[atom.symbols for atoms in terms for atom in atoms])
         self._hash: int | None = None
+        self._text: str | None = None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.terms == other.terms
+        return self is other or (type(other) is Expr and self.terms == other.terms)
 
     def __hash__(self) -> int:
         if self._hash is None:
@@ -76,6 +120,7 @@ class Expr:
     def __reduce__(self) -> tuple[Any, ...]:
         return Expr, (self.terms,)  # a string's hash differs between processes
 
+    @_remembering
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, (int, Expr)):
             return NotImplemented
@@ -86,6 +131,7 @@ class Expr:
             total[atoms] = total.get(atoms, 0) + factor
         return from_terms(total)
 
+    @_remembering
     def __mul__(self, other: Dim) -> Dim:
         if isinstance(other, int):
             return self if other == 1 else from_terms({atoms: n * other for atoms, n in self.terms.items()})
@@ -104,6 +150,7 @@ class Expr:
     def __neg__(self) -> Dim:
         return self * -1
 
+    @_remembering
     def __sub__(self, other: Dim) -> Dim:
         return self + -other if isinstance(other, (int, Expr)) else NotImplemented
 
@@ -123,16 +170,21 @@ class Expr:
         return other - self * (other // self)
 
     def __repr__(self) -> str:
+        self._text = self._text or self._spelled()
+        return self._text
+
+    def _spelled(self) -> str:
         text = ""
         for atoms, factor in sorted(self.terms.items(), key=lambda term: (term[1] < 0, not term[0], term[0])):
-            factors = [str(abs(factor))] * (abs(factor) != 1 or not atoms) + [atom.text for atom in atoms]
+            factors = [str(abs(factor))] * (abs(factor) != 1 or not atoms) + [*atoms]
             text += (" - " if factor < 0 else " + ") + "*".join(factors)
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
 
 def symbol(name: str, low: int | None = 0, high: Dim | None = None) -> Expr:
     """The unknown called `name`. Within one graph, a name must always come with the same bounds."""
-    return Expr({(Symbol(name, low, high),): 1})
+    key = Symbol, name, low, high.token if isinstance(high, Expr) else high
+    return _remembered.get(key) or _remember(key, _of(Symbol(name, low, high)))
 
 
 def as_symbol(dim: Dim) -> Symbol | None:
@@ -152,15 +204,24 @@ def terms(dim: Dim) -> dict[Monomial, int]:
 
 
 def from_terms(total: Mapping[Monomial, int]) -> Dim:
-    kept = {atoms: factor for atoms, factor in total.items() if factor}
-    return Expr(kept) if any(kept) else kept.get((), 0)
+    kept, parts = {}, []
+    for atoms, factor in total.items():
+        if factor:
+            kept[atoms] = factor
+            parts.append(factor)
+            for atom in atoms:
+                parts.append(atom.token)  # type: ignore[arg-type]
+    if len(parts) == len(kept):
+        return kept.get((), 0)
+    return _remembered.get(key := tuple(parts)) or _remember(key, Expr(kept))
+
+
+def _of(atom: Atom) -> Expr:
+    return _remembered.get(key := (1, atom.token)) or _remember(key, Expr({(atom,): 1}))
 
 
 def product(factors: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for factor in factors:
-        result = result * factor
-    return result
+    return math.prod(factors)  # type: ignore[type-var]
 
 
 def dot(left: Iterable[Dim], right: Iterable[Dim]) -> Dim:
@@ -174,10 +235,12 @@ def ceil_div(a: Dim, b: Dim) -> Dim:
     return (a + b - 1) // b
 
 
+@_remembering
 def minimum(a: Dim, b: Dim) -> Dim:
     return a if proves(b - a) else b if proves(a - b) else _call("min", *sorted((a, b), key=str))
 
 
+@_remembering
 def maximum(a: Dim, b: Dim) -> Dim:
     return a if proves(a - b) else b if proves(b - a) else _call("max", *sorted((a, b), key=str))
 
@@ -193,6 +256,12 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
     """`dim` with the named symbols replaced, simplified afresh."""
     if isinstance(dim, int) or dim.symbols.isdisjoint(values):
         return dim
+    key = substitute, dim.token, *[getattr(x := values.get(name), "token", x) for name in dim.symbols]
+    result = _remembered.get(key)
+    return _remember(key, _substituted(dim, values)) if result is None else result
+
+
+def _substituted(dim: Expr, values: Mapping[str, Dim]) -> Dim:
     total: dict[Monomial, int] = {}
     for atoms, factor in dim.terms.items():
         for replaced, n in terms(product(_substitute_atom(atom, values) for atom in atoms)).items():
@@ -216,7 +285,7 @@ def _evaluate_atom(atom: Atom, values: Mapping[str, int]) -> Any:
 
 def _substitute_atom(atom: Atom, values: Mapping[str, Dim]) -> Dim:
     if atom.symbols.isdisjoint(values):
-        return Expr({(atom,): 1})
+        return _of(atom)
     if isinstance(atom, Call):
         return _FUNCTIONS[atom.function](substitute(atom.a, values), substitute(atom.b, values))
     assert isinstance(atom, Symbol)
@@ -237,20 +306,24 @@ def coefficient(dim: Dim, name: str) -> Dim | None:
 
 def proves(dim: Dim) -> bool:
     """Whether `dim >= 0` for every value of its symbols. False means "not known"."""
-    return _proves(dim, _PROOF_DEPTH)
+    return dim >= 0 if isinstance(dim, int) else _proves(dim, _PROOF_DEPTH)
 
 
 # Each step of a proof removes one atom. Index expressions have a handful; past this the search is not worth its time.
 _PROOF_DEPTH = 12
+_ORDER = operator.attrgetter("order")
 
 
 def _proves(dim: Dim, depth: int) -> bool:
     if isinstance(dim, int):
         return dim >= 0
-    if depth == 0:
-        return False
-    # Replace one atom by its worst case. Calls go first and bounded symbols next, since their bounds mention others.
-    atom = max({atom for atoms in dim.terms for atom in atoms}, key=_elimination_order)
+    result = depth > 0 and _remembered.get(key := (dim.token, depth))
+    return _remember(key, _proves_by_cases(dim, depth)) if result is None else result
+
+
+def _proves_by_cases(dim: Expr, depth: int) -> bool:
+    """Replaces one atom by its worst case."""
+    atom = max([atom for atoms in dim.terms for atom in atoms], key=_ORDER)
     slope: dict[Monomial, int] = {}
     for atoms, factor in dim.terms.items():
         if atom in atoms:
@@ -277,20 +350,16 @@ def _proves(dim: Dim, depth: int) -> bool:
     return _proves(b * rest + rate * (a - b + 1 if rising else a) + b - 1, depth - 1)
 
 
-def _elimination_order(atom: Atom) -> tuple[int, int, str]:
-    if isinstance(atom, Symbol):
-        return (0 if atom.high is None else 2 if isinstance(atom.high, Expr) else 1), 0, atom.text
-    return 3, len(atom.text), atom.text
-
-
 def _call(function: str, a: Dim, b: Dim) -> Expr:
-    return Expr({(Call(function, a, b),): 1})
+    key = function, getattr(a, "token", a), getattr(b, "token", b)
+    return _remembered.get(key) or _remember(key, _of(Call(function, a, b)))
 
 
 def _grouped(dim: Dim) -> str:
     return str(dim) if isinstance(dim, int) or as_symbol(dim) else f"({dim})"
 
 
+@_remembering
 def _floor_divide(a: Dim, b: Dim) -> Dim:
     if isinstance(b, int):
         if isinstance(a, int):
@@ -371,7 +440,7 @@ def _interval(dim: Dim, limits: Mapping[str, Dim]) -> tuple[Dim, Dim]:
 
 def _atom_interval(atom: Atom, limits: Mapping[str, Dim]) -> tuple[Dim, Dim]:
     if atom.symbols.isdisjoint(limits):
-        return Expr({(atom,): 1}), Expr({(atom,): 1})
+        return _of(atom), _of(atom)
     if isinstance(atom, Symbol):
         return min(atom.low or 0, 0), limits[atom.name]
     assert isinstance(atom, Call)

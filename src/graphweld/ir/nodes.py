@@ -17,6 +17,7 @@ class Op:
 
     by_name: ClassVar[dict[str, Op]] = {}
 
+    has_regions = False  # among its attributes
     has_effect = False  # it must run even if nothing uses its results
     is_repeatable = True  # the same operands always give the same results
 
@@ -120,7 +121,7 @@ class Node:
         self.inputs = tuple(inputs)
         self.attrs = attrs
         self.origin = origin
-        self.outputs = tuple(Value(type, self) for type in types)
+        self.outputs = tuple([Value(type, self) for type in types])
 
     @property
     def output(self) -> Value:
@@ -129,7 +130,9 @@ class Node:
 
     @property
     def regions(self) -> dict[str, Region]:
-        return {key: attr for key, attr in self.attrs.items() if isinstance(attr, Region)} if self.attrs else {}
+        return (
+            {key: attr for key, attr in self.attrs.items() if isinstance(attr, Region)} if self.op.has_regions else {}
+        )
 
     @property
     def has_effect(self) -> bool:
@@ -155,8 +158,9 @@ class Region:
         """Every node, those of nested regions included."""
         for node in self.nodes:
             yield node
-            for region in node.regions.values():
-                yield from region.walk()
+            if node.op.has_regions:
+                for region in node.regions.values():
+                    yield from region.walk()
 
     def use_counts(self) -> Counter[Value]:
         counts = Counter(value for node in self.nodes for value in node.inputs)

@@ -14,7 +14,7 @@ _DTYPES = {dtype.name: dtype for dtype in DTYPES}
 
 def serialize(item: Any) -> Any:
     """A tuple becomes a list, and what else JSON lacks becomes an object whose one key names its kind."""
-    if item is None or isinstance(item, bool | int | str):
+    if item is None or (isinstance(item, bool | int | str) and not isinstance(item, dims.Atom)):
         return item
     if isinstance(item, np.generic):
         return serialize(item.item())

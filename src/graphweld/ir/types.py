@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -59,25 +59,21 @@ class TensorType:
 
     shape: Shape
     dtype: DType
+    size: Dim = field(compare=False)
+    is_static: bool = field(compare=False)
 
     def __init__(self, shape: Iterable[Any], dtype: Any = F32) -> None:
-        object.__setattr__(self, "shape", as_shape(shape))
+        object.__setattr__(self, "shape", sizes := as_shape(shape))
         object.__setattr__(self, "dtype", as_dtype(dtype))
-        for size in self.shape:
-            if isinstance(size, int) and size < 0:
+        object.__setattr__(self, "size", product(sizes))
+        object.__setattr__(self, "is_static", Expr not in map(type, sizes))
+        for size in sizes:
+            if type(size) is int and size < 0:
                 raise GraphError(f"{self} has a negative size")
 
     @property
     def rank(self) -> int:
         return len(self.shape)
-
-    @property
-    def size(self) -> Dim:
-        return product(self.shape)
-
-    @property
-    def is_static(self) -> bool:
-        return all(isinstance(size, int) for size in self.shape)
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"

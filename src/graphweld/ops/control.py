@@ -47,6 +47,8 @@ class DefineSize(Op):
 class Branch(Op):
     """Runs one of two regions. Both take the operands after the condition."""
 
+    has_regions = True
+
     def __call__(
         self, condition: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
     ) -> list[Value]:
@@ -121,6 +123,8 @@ class Scan(Op):
     that are stacked into the remaining results. With `reverse`, the steps run from the last row to the first.
     """
 
+    has_regions = True
+
     def __call__(
         self,
         body: Callable[[Value, list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]],
@@ -160,6 +164,8 @@ class While(Op):
     number and the operands after the flag. It returns the next flag, the next carried values, then rows to stack.
     The node defines `symbol` as the number of steps taken.
     """
+
+    has_regions = True
 
     has_effect = True  # later shapes may use the symbol
 
