@@ -9,7 +9,7 @@ from pathlib import Path
 from graphweld.atomic import replacing
 from graphweld.formats.aten.table import supported
 from graphweld.formats.mil.operations import OPERATIONS as MIL
-from graphweld.formats.onnx.functions import standard_functions
+from graphweld.formats.onnx.definitions import standard_functions
 from graphweld.formats.onnx.operations import OPERATIONS as ONNX
 from graphweld.formats.relay.operations import OPERATIONS as RELAY
 

@@ -7,6 +7,7 @@ import gc
 from collections.abc import Iterator
 
 _ALLOCATIONS = 1_000_000  # between collections of the youngest objects
+_spared = 0  # objects that went to the oldest generation unexamined
 
 
 @contextlib.contextmanager
@@ -20,4 +21,14 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         if is_ours:
+            _spare_young()
             gc.set_threshold(*usual)
+
+
+def _spare_young() -> None:
+    """Saves a process's first answer the walk over its graphs. Their garbage waits for a full collection."""
+    global _spared
+    _spared += gc.get_count()[0]
+    if _spared < _ALLOCATIONS and not gc.get_freeze_count():
+        gc.freeze()
+        gc.unfreeze()

@@ -20,7 +20,7 @@ def shape_tensor(shape: Sequence[Dim], dtype: Any) -> Value:
 
 def known(value: Value) -> Array | None:
     """The elements of `value`, which may be expressions of sizes, or None if they depend on data."""
-    return evaluate(value, _given)
+    return node.attrs["value"] if (node := value.made_by(ops.constant)) else evaluate(value, _given)
 
 
 def _given(value: Value) -> Value | Array | None:

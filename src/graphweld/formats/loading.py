@@ -113,7 +113,7 @@ def _read(source: Source, dialect: str | None, request: Request) -> Graph:
             graph = stand_ins.marked(graph, request.weights)
         graph = graph.adopt(request.weights) if request.weights else graph
         limits.check_tensors(graph)
-        verify(graph)
+        verify(graph, is_fresh=True)
     except Error as error:
         where = error.where or Origin()
         error.where = where._replace(file=where.file or request.origin().file)

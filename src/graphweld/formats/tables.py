@@ -22,7 +22,13 @@ _T = TypeVar("_T")
 # What Python raises when a rule meets, say, a string where it takes a list of axes.
 _MISFITS = (TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError)
 
-_signature = functools.cache(inspect.signature)
+
+@functools.cache
+def _parameters(rule: Rule) -> tuple[inspect.Signature, dict[str, str], bool]:
+    """The signature, each parameter's annotation, and whether it takes any keyword."""
+    signature = inspect.signature(rule)
+    annotations = {key: str(parameter.annotation) for key, parameter in signature.parameters.items()}
+    return signature, annotations, any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values())
 
 
 class NotKnownError(UnsupportedError):
@@ -68,17 +74,16 @@ class Table:
     def apply(self, name: str, positional: Sequence[Any], named: Mapping[str, Any], **context: Any) -> Any:
         """Builds one operation. The rule also gets each item of `context` that it names."""
         rule = self._rules[name]
-        signature = _signature(rule)
-        accepted = [key for key in signature.parameters if key not in context]
-        passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+        signature, annotations, passes_on = _parameters(rule)
+        accepted = [key for key in annotations if key not in context]
         if not passes_on and (unknown := [key for key in named if key not in accepted]):
             remedy = f"It takes {', '.join(accepted)}."
             raise UnsupportedError(f"{name} with {', '.join(unknown)} is not supported", remedy=remedy)
-        wanted = {key: item for key, item in context.items() if key in signature.parameters}
+        wanted = {key: item for key, item in context.items() if key in annotations}
         try:
             bound = signature.bind(*positional, **named, **wanted)
             for key in bound.arguments.keys() - wanted.keys():
-                annotation, given = str(signature.parameters[key].annotation), bound.arguments[key]
+                annotation, given = annotations[key], bound.arguments[key]
                 if annotation != "Raw":
                     bound.arguments[key] = as_tensors(given) if "Value" in annotation else as_python(key, given)
             return rule(*bound.args, **bound.kwargs)

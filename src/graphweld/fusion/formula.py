@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from graphweld.fusion.buffers import Address, Buffer
 from graphweld.fusion.faults import Fault
 from graphweld.fusion.indices import Axis
-from graphweld.ir import Dim, DType, dims
+from graphweld.ir import Dim, DType, Expr, dims
 
 Operand = Address | Fault
 
@@ -87,6 +87,17 @@ class Formula:
         for term in self.terms:
             yield from (term.offset, *term.guards)
         yield from (store.offset for store in self.stores)
+
+    def renamed(self, names: Mapping[str, Expr]) -> Formula:
+        """The formula with other symbols for these sizes."""
+
+        def changed(item: Any) -> Any:
+            if isinstance(item, tuple):
+                parts = map(changed, item)
+                return item._make(parts) if hasattr(item, "_make") else tuple(parts)
+            return dims.renamed(item, names) if isinstance(item, Expr) else item
+
+        return Formula(*changed((self.axes, self.terms, self.stores)))
 
     def with_loops(self, change: Callable[[tuple[Axis, ...]], tuple[Axis, ...]], values: dict[str, Dim]) -> Formula:
         """The formula with each list of loops changed, given the old counters' values in terms of the new."""

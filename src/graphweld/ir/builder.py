@@ -7,8 +7,7 @@ with Builder() as b:
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from contextvars import ContextVar, Token
 from typing import Any, Self
 
@@ -44,17 +43,9 @@ class Builder:
     def __exit__(self, *exception: object) -> None:
         _current.reset(self._tokens.pop())
 
-    @contextmanager
-    def at(self, origin: Origin) -> Iterator[None]:
+    def at(self, origin: Origin) -> _At:
         """Attributes the nodes built inside, and any error that names no place, to `origin`."""
-        outer, self.origin = self.origin, origin
-        try:
-            yield
-        except Error as error:
-            error.where = error.where or origin
-            raise
-        finally:
-            self.origin = outer
+        return _At(self, origin)
 
     def parameter(self, type: TensorType) -> Value:
         value = Value(type)
@@ -75,7 +66,9 @@ class Builder:
             self._note_symbols(result)
         if isinstance(attrs.get("symbol"), Expr):
             self._symbols |= attrs["symbol"].symbols
-        node = Node(op, [self.local(value) for value in inputs], attrs, results, self.origin)
+        node = Node(
+            op, inputs if self._own.issuperset(inputs) else [*map(self.local, inputs)], attrs, results, self.origin
+        )
         self.nodes.append(node)
         self._own.update(node.outputs)
         return node.outputs
@@ -117,9 +110,26 @@ class Builder:
         return Region((*self.params, *self.captured.values()), tuple(self.nodes), own)
 
     def _note_symbols(self, type: TensorType) -> None:
-        for size in type.shape:
+        for size in () if type.is_static else type.shape:
             if isinstance(size, Expr):
                 self._symbols |= size.symbols
+
+
+class _At:
+    """A class, since a generator's context costs as much as building a node."""
+
+    __slots__ = ("_builder", "_origin", "_outer")
+
+    def __init__(self, builder: Builder, origin: Origin) -> None:
+        self._builder, self._origin = builder, origin
+
+    def __enter__(self) -> None:
+        self._outer, self._builder.origin = self._builder.origin, self._origin
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._builder.origin = self._outer
+        if isinstance(error, Error):
+            error.where = error.where or self._origin
 
 
 def current() -> Builder:
@@ -131,8 +141,11 @@ class Constant(Op):
     """A known tensor. One with a name is a weight, and lives in the outermost region."""
 
     def __call__(self, value: Any, dtype: Any = None, *, name: str | None = None) -> Value:
-        with np.errstate(over="ignore"):
-            array = np.asarray(value, dtype=None if dtype is None else as_dtype(dtype))
+        if dtype is None:
+            array = np.asarray(value)
+        else:
+            with np.errstate(over="ignore"):
+                array = np.asarray(value, as_dtype(dtype))
         return (current() if name is None else current().root).emit(self, [], value=array, name=name)[0]
 
     def infer(self, *, value: Array, name: str | None) -> TensorType:

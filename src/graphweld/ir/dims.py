@@ -269,6 +269,18 @@ def _substituted(dim: Expr, values: Mapping[str, Dim]) -> Dim:
     return from_terms(total)
 
 
+def renamed(dim: Dim, names: Mapping[str, Expr]) -> Dim:
+    """`substitute` that also reaches into the bounds of the other symbols."""
+
+    def atom_of(atom: Atom) -> Dim:
+        if isinstance(atom, Call):
+            return _call(atom.function, renamed(atom.a, names), renamed(atom.b, names))
+        assert isinstance(atom, Symbol)
+        return names.get(atom.name) or symbol(atom.name, atom.low, atom.high and renamed(atom.high, names))
+
+    return dim if isinstance(dim, int) else sum(n * product(map(atom_of, atoms)) for atoms, n in dim.terms.items())
+
+
 def evaluate(dim: Dim, values: Mapping[str, int]) -> int:
     """`dim` as a number. A symbol without a value counts as 0."""
     if isinstance(dim, int):

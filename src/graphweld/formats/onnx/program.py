@@ -6,17 +6,25 @@ it is met, so that what reaches Reshape or Expand is a list of numbers and expre
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper
 
 from graphweld import ops
 from graphweld.errors import GraphError, ReadError, UnsupportedError
 from graphweld.formats.known import known
-from graphweld.formats.onnx.functions import Functions, Opsets, operation_of, opsets_of, standard_body
+from graphweld.formats.onnx.functions import Functions, Opsets, operation_of, opsets_of, version_of
+from graphweld.formats.onnx.messages import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+)
 from graphweld.formats.onnx.operations import OPERATIONS
 from graphweld.formats.onnx.operations.table import Subgraph
 from graphweld.formats.onnx.sizes import SHAPE_SIZED, as_tensor, deciding_inputs
@@ -24,7 +32,7 @@ from graphweld.formats.onnx.tensors import PACKED_BITS, WEIGHT, WIDENED, Storage
 from graphweld.formats.onnx.wire import REMEDY
 from graphweld.formats.reading import Assembly, unknown_operations
 from graphweld.formats.tables import NotKnownError
-from graphweld.ir import Array, Value, current
+from graphweld.ir import Array, DType, Value, current
 from graphweld.ir.types import FLOATS, I8
 
 _READ_ONLY_TYPES = {"Shape", "Size", "SequenceLength", "OptionalHasElement", "Constant"}
@@ -47,6 +55,7 @@ class Program:
     def __init__(self, assembly: Assembly, storage: Storage, functions: Functions) -> None:
         self.assembly, self.storage, self.functions = assembly, storage, functions
         self._known: dict[Value, Array] = {}
+        self._sizes: dict[Any, Value] = {}
         self._widened: set[Value] = set()
         self._weights: dict[str, tuple[Any, Value]] = {}  # by name: the stored tensor, and its value
 
@@ -108,10 +117,18 @@ class Program:
             return value
         if value not in self._known and (array := known(value)) is not None:
             if (node := value.made_by(ops.constant)) is None:
-                value = as_tensor(np.asarray(array), value.dtype)
+                value = self._tensor(np.asarray(array), value.dtype)
             if node is None or node.attrs["name"] is None:
                 self._known[value] = np.asarray(array)
         return value
+
+    def _tensor(self, array: Array, dtype: DType) -> Value:
+        """Exporters work out the same shapes again and again."""
+        if array.dtype != object:
+            return as_tensor(array, dtype)
+        if (key := (current(), array.shape, dtype, *array.flat)) not in self._sizes:
+            self._sizes[key] = as_tensor(array, dtype)
+        return self._sizes[key]
 
     def _lookup(self, name: str, scope: Scope) -> Any:
         if name and name not in scope.values:
@@ -150,7 +167,10 @@ class Program:
         if operation not in OPERATIONS:
             if any(self.functions.unsupported([node], scope.opsets)):
                 raise unknown_operations({operation: current().origin})
-            return self._call(node, standard_body(node, attributes, inputs, scope.opsets), inputs, attributes, scope)
+            from graphweld.formats.onnx.definitions import standard_body
+
+            body = standard_body(node, attributes, inputs, version_of(node, scope.opsets))
+            return self._call(node, body, inputs, attributes, scope)
         if operation not in _READ_ONLY_VALUES and any(isinstance(x, Value) and x in self._widened for x in inputs):
             remedy = "Such types are read for weights alone: quantise activations to 8- or 16-bit integers."
             raise UnsupportedError(
@@ -191,7 +211,7 @@ class Program:
         match attribute.type:
             case AttributeProto.TENSOR:
                 # A constant node is the model's arithmetic, not its weights, unless it is large.
-                return self.stored(attribute.t, name if np.prod(attribute.t.dims) > SHAPE_SIZED else "")
+                return self.stored(attribute.t, name if math.prod(attribute.t.dims) > SHAPE_SIZED else "")
             case AttributeProto.SPARSE_TENSOR:
                 return self.storage.read_sparse(attribute.sparse_tensor)
             case AttributeProto.GRAPH:
@@ -202,7 +222,11 @@ class Program:
                 return [text.decode(errors="replace") for text in attribute.strings]
             case AttributeProto.UNDEFINED:
                 raise ReadError(f"the attribute {attribute.name} has no type", remedy=REMEDY)
-        return helper.get_attribute_value(attribute)
+            case AttributeProto.INT | AttributeProto.FLOAT:
+                return attribute.i if attribute.type == AttributeProto.INT else attribute.f
+            case AttributeProto.TYPE_PROTO:
+                return attribute.tp
+        return list(getattr(attribute, AttributeProto.AttributeType.Name(attribute.type).lower()))
 
     def _subgraph(self, graph: GraphProto, outer: Scope) -> Subgraph:
         def run(*arguments: Any) -> list[Any]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any
-
-from onnx import ModelProto, ValueInfoProto, defs
 
 from graphweld import ops
 from graphweld.contents import Buffer
@@ -15,6 +14,7 @@ from graphweld.errors import InputError, Origin, ReadError, UnsupportedError
 from graphweld.formats import stand_ins
 from graphweld.formats.onnx import wire
 from graphweld.formats.onnx.functions import Functions, Opsets, operation_of, opsets_of
+from graphweld.formats.onnx.messages import ModelProto, ValueInfoProto
 from graphweld.formats.onnx.program import Program, Scope
 from graphweld.formats.onnx.tensors import Storage, dtype_of, initializers
 from graphweld.formats.reading import Assembly, Request, needs_shapes, unknown_operations
@@ -22,6 +22,7 @@ from graphweld.ir import Dim, Graph, TensorType, Value, symbol
 from graphweld.ir.graph import STAND_INS
 
 _OLDEST_OPSET = 7  # before this, broadcasting and padding had other rules
+_KNOWN_OPSET = 24  # to every release of the onnx package that graphweld takes
 
 
 def read(data: Buffer, request: Request) -> Graph:
@@ -56,7 +57,7 @@ def _opsets(model: ModelProto, assembly: Assembly) -> Opsets:
         absent = "operator set" if model.graph.output else "graph with outputs"
         raise ReadError(f"the ONNX model is cut off or corrupt: it has no {absent}", remedy=wire.REMEDY)
     version = opsets.get("", _OLDEST_OPSET)
-    if version > defs.onnx_opset_version():
+    if version > _KNOWN_OPSET and version > importlib.import_module("onnx.defs").onnx_opset_version():
         raise UnsupportedError(f"opset {version} is newer than the onnx package", remedy="Run `pip install -U onnx`.")
     if version < _OLDEST_OPSET:
         assembly.note(f"opset {version} is read as opset {_OLDEST_OPSET}; attributes that were dropped are refused")

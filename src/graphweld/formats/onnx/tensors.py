@@ -9,18 +9,22 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import Message
-from onnx import GraphProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from graphweld.contents import Buffer, contents
 from graphweld.errors import ReadError, UnsupportedError
 from graphweld.formats.folders import locate, stays_inside
+from graphweld.formats.onnx.messages import GraphProto, SparseTensorProto, TensorProto
 from graphweld.formats.onnx.wire import INLINE, REMEDY, parse
 from graphweld.ir import Array, DType
-from graphweld.ir.types import DTYPES, F32, I8, U8
+from graphweld.ir.types import DTYPES, F32, I8, I32, I64, U8
 
-CODES: dict[DType, int] = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES}
+_SPELLINGS = {"float32": "float", "float64": "double"}
+CODES: dict[DType, int] = {
+    dtype: TensorProto.DataType.Value(_SPELLINGS.get(dtype.name, dtype.name).upper()) for dtype in DTYPES
+}
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
 _NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()}
+_PLAIN_FIELDS = {CODES[F32]: "float_data", CODES[I64]: "int64_data", **{CODES[x]: "int32_data" for x in (I8, U8, I32)}}
 _HOLDERS = {f"{kind}Proto" for kind in ("Graph", "Function", "Node", "Attribute", "SparseTensor", "Tensor")}
 
 WEIGHT = "weight"  # as a tensor's description, this keeps a scalar or a few integers from being taken for arithmetic
@@ -57,13 +61,13 @@ class Storage:
                 raise ValueError("a size is negative")
             place = {entry.key: entry.value for entry in tensor.external_data}
             if INLINE not in place and tensor.data_location != TensorProto.EXTERNAL:
-                return numpy_helper.to_array(tensor).astype(dtype, copy=False)
+                return _decoded(tensor, dtype)
             is_packed = tensor.data_type in WIDENED
             if (raw := self._bytes(place, None if is_packed else math.prod(shape) * dtype.itemsize)) is None:
                 return None
             if is_packed:
                 whole = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=bytes(raw))
-                return numpy_helper.to_array(whole).astype(dtype)
+                return _decoded(whole, dtype)
             return np.frombuffer(raw, dtype).reshape(shape)
         except (ValueError, TypeError, OverflowError) as error:
             problem = f"the data of {tensor.name or 'a tensor'} do not make a {dtype}{list(shape)}: {error}"
@@ -106,6 +110,17 @@ class Storage:
     def _open(self, path: str) -> Buffer | None:
         target = locate(path, self._model)
         return None if target is None else contents(target, mapped=self._mapped)
+
+
+def _decoded(tensor: TensorProto, dtype: DType) -> Array:
+    """The usual forms spare importing the onnx package."""
+    if tensor.data_type in _DTYPES and tensor.HasField("raw_data"):
+        return np.frombuffer(tensor.raw_data, dtype).reshape(tuple(tensor.dims))
+    if field := _PLAIN_FIELDS.get(tensor.data_type):
+        return np.array(getattr(tensor, field)).astype(dtype).reshape(tuple(tensor.dims))
+    from onnx import numpy_helper
+
+    return numpy_helper.to_array(tensor).astype(dtype, copy=False)
 
 
 def initializers(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:

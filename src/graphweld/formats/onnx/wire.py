@@ -5,14 +5,15 @@ Large tensors are cut out of the encoded message first. Each is left with a note
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
-import onnx
 from google.protobuf.message import DecodeError, Message
 
 from graphweld.contents import Buffer
 from graphweld.errors import ReadError
+from graphweld.formats.onnx.messages import ModelProto, StringStringEntryProto
 
 INLINE = "graphweld.inline"  # the key, among a tensor's external data, of "start:stop" in the model's own file
 REMEDY = "Download or export the model again. If it came from Git, run `git lfs pull`."
@@ -33,9 +34,9 @@ _HOLDERS: dict[str, dict[int, str]] = {
 }
 
 
-def parse(data: Buffer) -> onnx.ModelProto:
+def parse(data: Buffer) -> ModelProto:
     try:
-        model = onnx.ModelProto.FromString(_without_weights(data, 0, len(data), "model"))
+        model = ModelProto.FromString(_without_weights(data, 0, len(data), "model"))
     except (DecodeError, UnicodeDecodeError) as error:
         raise ReadError(f"the ONNX model is corrupt: {error}", remedy=REMEDY) from None
     _check_text(model)
@@ -45,12 +46,16 @@ def parse(data: Buffer) -> onnx.ModelProto:
 def _check_text(message: Any) -> None:
     """Protobuf hands over a string that is not UTF-8 as bytes."""
     for field, value in message.ListFields():
-        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name not in _UNUSED:
-            for item in (value,) if isinstance(value, str | bytes | Message) else value:
-                if isinstance(item, bytes):
-                    raise ReadError(f"the ONNX model is corrupt: a {field.name} is not text", remedy=REMEDY)
-                if isinstance(item, Message):
-                    _check_text(item)
+        if (kind := _kind_of(field)) == "message":
+            for item in (value,) if isinstance(value, Message) else value:
+                _check_text(item)
+        elif kind == "text" and type(value) is not str and (type(value) is bytes or bytes in map(type, value)):
+            raise ReadError(f"the ONNX model is corrupt: a {field.name} is not text", remedy=REMEDY)
+
+
+@functools.cache
+def _kind_of(field: Any) -> str | None:
+    return None if field.name in _UNUSED else {field.TYPE_STRING: "text", field.TYPE_MESSAGE: "message"}.get(field.type)
 
 
 def _without_weights(data: Buffer, start: int, stop: int, message: str) -> bytes:
@@ -59,7 +64,7 @@ def _without_weights(data: Buffer, start: int, stop: int, message: str) -> bytes
         if end - body >= _WORTH_MAPPING and number in _HOLDERS[message]:
             pieces.append(_delimited(number, _without_weights(data, body, end, _HOLDERS[message][number])))
         elif end - body >= _WORTH_MAPPING and (message, number) == ("tensor", _RAW_DATA):
-            place = onnx.StringStringEntryProto(key=INLINE, value=f"{body}:{end}")
+            place = StringStringEntryProto(key=INLINE, value=f"{body}:{end}")
             pieces.append(_delimited(_EXTERNAL_DATA, place.SerializeToString()))
         else:
             pieces.append(data[head:end])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -13,15 +14,17 @@ from graphweld.backends.cpu.kernels.table import KernelTable
 from graphweld.backends.cpu.loops import ADDRESS, Function, Pointer, Reg
 from graphweld.backends.cpu.machine import Machine
 from graphweld.backends.cpu.runtime.frame import Status, Word
+from graphweld.backends.cpu.schedule.nests import LoopNest
 from graphweld.backends.weights import Weights
 from graphweld.fusion.buffers import Address
 from graphweld.fusion.faults import Fault
 from graphweld.fusion.formula import Operand
-from graphweld.fusion.steps import Branch, Check, Define, FusedGraph, Launch, Loop, Require, Step, buffers_of
+from graphweld.fusion.steps import Branch, Check, Define, FusedGraph, Launch, Loop, Require, Step, buffers_of, walk
 from graphweld.ir import Dim, DType, dims
 from graphweld.ir.types import I64, U8
 
 _STEPS_PER_FUNCTION = 24  # LLVM's time grows faster than a function's length
+_MANY_STEPS = 100  # whose launching takes long to compile, and is a sliver of a call
 
 
 class Launcher:
@@ -32,6 +35,8 @@ class Launcher:
         # On the way to the step at hand: the sizes that are yet to be found, and the room that is known to be there.
         self._unknown = set(arena.limits)
         self._roomy: set[tuple[str, Dim]] = set()
+        self._kernels_of: dict[int, tuple[Function, Routine, dict[str, Dim]]] = {}
+        self._data_sizes = {step.symbol for step in walk(plan.steps) if isinstance(step, Define)}
         self._needs = {buffer: (slot, arena.needed(buffer.nbytes)) for buffer, slot in arena.elastic.items()}
 
     def run(self) -> Function:
@@ -68,6 +73,7 @@ class Launcher:
                     self._step(step, frame, table)
                 return Status.DONE
 
+            function.is_cold = steps is self.plan.steps and len(steps) > _MANY_STEPS
             self.kernels.on_function(function)
             status = k.call(function, frame)
             _stop_if(k.not_equal(status, Status.DONE), status)
@@ -155,10 +161,28 @@ class Launcher:
             k.finish(Status.GROW)
 
     def kernel_of(self, launch: Launch) -> tuple[Function, Routine]:
-        return self.kernels.get(launch.kernel, [_dtype(operand) for operand in launch.operands])
+        return self._prepared(launch)[:2]
+
+    def _prepared(self, launch: Launch) -> tuple[Function, Routine, dict[str, Dim]]:
+        """Its kernel, and the sizes to hand to it. Nests that differ only in a size from the data share a kernel."""
+        if id(launch) not in self._kernels_of:
+            kernel, sizes = launch.kernel, {}
+            if isinstance(kernel, LoopNest):
+                found = (name for extent in kernel.formula.extents.values() for name in sorted(dims.symbols(extent)))
+                names = dict.fromkeys(name for name in found if name in self._data_sizes)
+                sizes = {f"·size{at}": dims.symbol(name) for at, name in enumerate(names)}
+                if sizes:
+                    formula = kernel.formula.renamed(dict(zip(names, map(dims.symbol, sizes))))
+                    kernel = dataclasses.replace(kernel, formula=formula)
+            function, routine = self.kernels.get(kernel, [_dtype(operand) for operand in launch.operands])
+            routine = dataclasses.replace(routine, tasks=dims.substitute(routine.tasks, sizes))
+            self._kernels_of[id(launch)] = function, routine, sizes
+        return self._kernels_of[id(launch)]
 
     def _launch(self, launch: Launch, frame: Pointer, table: Pointer) -> None:
-        function, routine = self.kernel_of(launch)
+        function, routine, sizes = self._prepared(launch)
+        for name, size in sizes.items():
+            frame[self.layout.word(name)] = size
         for at, operand in enumerate(launch.operands):
             if isinstance(operand, Fault):
                 table.view(I64)[at] = self.layout.fault(operand)

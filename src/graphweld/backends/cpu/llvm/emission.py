@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from graphweld.backends.cpu.loops.program import ADDRESS, Register
 from graphweld.ir import DType
-from graphweld.ir.types import BOOL, F16, F32, F64, FLOATS, NARROW_FLOATS, SIGNED, U16
+from graphweld.ir.types import BOOL, F16, F32, F64, FLOATS, I64, NARROW_FLOATS, SIGNED, U16
 
 _SCALARS = {ADDRESS: "ptr", BOOL: "i1", F32: "float", F64: "double"}
 
@@ -34,6 +35,7 @@ INTRINSICS = {name: name for name in ("fma", "sqrt", "floor", "ceil", "trunc", "
 INTRINSICS["abs"] = "fabs"
 
 
+@functools.cache
 def arithmetic(opcode: str, dtype: DType) -> str:
     spelled = ARITHMETIC[opcode][0 if dtype in FLOATS else 1 if dtype in SIGNED else 2]
     assert spelled and dtype not in NARROW_FLOATS, f"there is no {opcode} of {dtype}"
@@ -44,6 +46,7 @@ def vector_of(scalar: str, lanes: int) -> str:
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
+@functools.cache
 def type_name(dtype: DType | None, lanes: int = 1) -> str:
     """16-bit floats travel as integers, so that LLVM never calls a library to do arithmetic on them."""
     return "void" if dtype is None else vector_of(_SCALARS.get(dtype) or f"i{dtype.itemsize * 8}", lanes)
@@ -62,6 +65,8 @@ def suffix(register: Register) -> str:
 
 def constant(register: Register) -> str:
     dtype, value = register.dtype, register.literal
+    if dtype is I64 and register.lanes == 1 and type(value) is int and abs(value) < 2**63:  # most are such
+        return str(value)
     with np.errstate(over="ignore"):
         if dtype == ADDRESS:
             text = "null"

@@ -90,16 +90,22 @@ class _FunctionEmitter:
     def function(self, function: Function, linkage: str) -> str:
         self.registers = {param: self.scopes.fresh() for param in function.params}
         self.block(function.body)
+        attributes = "noinline optnone #0" if function.is_cold else "#0"
         head = " ".join(filter(None, ["define", linkage, type_name(function.returns), self.module.name(function)]))
         return "\n".join(
-            [f"{head}({self.typed(*function.params)}) #0 {{", "entry:", *self.scopes.lines, "  unreachable\n}\n"]
+            [
+                f"{head}({self.typed(*function.params)}) {attributes} {{",
+                "entry:",
+                *self.scopes.lines,
+                "  unreachable\n}\n",
+            ]
         )
 
     def text(self, register: Register) -> str:
         return self.registers[register] if register.literal is None else emission.constant(register)
 
     def typed(self, *registers: Register) -> str:
-        return ", ".join(f"{type_of(register)} {self.text(register)}" for register in registers)
+        return ", ".join([f"{type_name(x.dtype, x.lanes)} {self.text(x)}" for x in registers])
 
     # Control flow
 

@@ -27,6 +27,7 @@ class Scopes:
         self._lines: list[list[str]] = [[]]
         self._known: list[dict[str, str]] = [{}]
         self._symbols: dict[str, Index] = {}
+        self._atoms: list[dict[dims.Atom, Index]] = [{}]  # those that each scope has computed
         self._numbers = itertools.count()
 
     def fresh(self, stem: str = "%r") -> str:
@@ -35,10 +36,12 @@ class Scopes:
     def open(self) -> list[str]:
         self._lines.append([])
         self._known.append({})
+        self._atoms.append({})
         return self._lines[-1]
 
     def close(self) -> None:
         self._known.pop()
+        self._atoms.pop()
         inner = self._lines.pop()
         self._lines[-1] += inner
 
@@ -59,6 +62,8 @@ class Scopes:
         return name
 
     def bind(self, name: str, text: str, lanes: int = 1) -> None:
+        if name in self._symbols:
+            self._atoms = [{} for _ in self._atoms]
         self._symbols[name] = Index(len(self._lines) - 1, lanes, text)
 
     def index(self, dim: Dim) -> Index:
@@ -84,6 +89,14 @@ class Scopes:
             lanes = lane_count(atom.name)
             return Index(0, lanes, integers("i64", range(lanes))) if lanes else self._symbols[atom.name]
         assert isinstance(atom, dims.Call)
+        for computed in self._atoms:
+            if atom in computed:
+                return computed[atom]
+        index = self._call(atom)
+        self._atoms[index.depth][atom] = index
+        return index
+
+    def _call(self, atom: dims.Call) -> Index:
         a, b = self.index(atom.a), self.index(atom.b)
         if atom.function != "//":
             return self._apply(f"s{atom.function}", a, b)

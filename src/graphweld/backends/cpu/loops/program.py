@@ -77,6 +77,7 @@ class Function:
     returns: DType | None
     body: Block = field(default_factory=Block)
     callees: dict[Function, None] = field(default_factory=dict)
+    is_cold: bool = False  # it is compiled in half the time, and runs somewhat slower
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ kernel adds their products one by one.
 from __future__ import annotations
 
 import functools
+import itertools
 
 import numpy as np
 
@@ -27,13 +28,19 @@ def _lanes(matrices: Array, steps: int) -> Array:
 
 
 def _overflows(lanes: Array) -> Array:
-    return np.maximum(np.maximum(lanes, 0).sum((1, 3), I16), -np.minimum(lanes, 0).sum((1, 3), I16)) > _MOST
+    """The greater of the positive and the negative weights' sums is half of sum(|w|) + |sum(w)|."""
+    totals = []
+    for terms in (lanes, np.abs(lanes).view(U8)):
+        totals.append(total := np.zeros(lanes[:, 0, :, 0].shape, I16))
+        for step, member in itertools.product(range(lanes.shape[1]), range(2)):
+            total += terms[:, step, :, member]
+    return np.abs(totals[0]) + totals[1] > 2 * _MOST
 
 
 def outlier_rate(matrices: Array, steps: int) -> float:
     """Roughly the share of the weights that must be taken out."""
-    sample = matrices[..., :: -(-matrices.shape[-1] // _SAMPLED_COLUMNS)]
-    return _overflows(_lanes(sample, steps)).sum() / sample.size
+    sample = matrices[..., :: -(-matrices.shape[-1] // _SAMPLED_COLUMNS)].copy()
+    return np.count_nonzero(_overflows(_lanes(sample, steps))) / sample.size
 
 
 def split_outliers(matrices: Array, steps: int, width: int) -> tuple[Array, Array | None]:
@@ -44,7 +51,8 @@ def split_outliers(matrices: Array, steps: int, width: int) -> tuple[Array, Arra
     """
     rest = np.array(matrices, order="C")
     lanes = _lanes(rest, steps)
-    run, half, column = np.nonzero(_overflows(lanes))
+    overflows = _overflows(lanes)
+    run, half, column = np.unravel_index(np.flatnonzero(overflows), overflows.shape)
     if not run.size:
         return matrices, None
     members = lanes[run, :, half, :, column].reshape(len(run), -1).astype(I16)

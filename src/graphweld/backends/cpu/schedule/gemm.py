@@ -19,7 +19,7 @@ from graphweld.backends.cpu.schedule.tiles import (
     choose_patch_tiling,
     choose_tiling,
 )
-from graphweld.backends.cpu.schedule.winograd import PatchSpace, Winograd, apart, channel_gains, choose_winograd
+from graphweld.backends.cpu.schedule.winograd import PatchSpace, Winograd, apart, channel_gains
 from graphweld.fusion.buffers import Address, Buffer, dense_strides
 from graphweld.fusion.contractions import Contraction, DepthwiseSpace, MatmulSpace, View
 from graphweld.fusion.formula import Formula, Operand, Store, Term
@@ -51,8 +51,8 @@ class GemmScheduler:
         self.launches: list[Launch] = []
         self.hoisted: list[Launch] = []  # these may run before the loop around the contraction
 
-    def schedule(self) -> None:
-        if method := choose_winograd(self.kernel, self.weights, self.machine):
+    def schedule(self, method: Winograd | None) -> None:
+        if method:
             self._winograd(method)
         elif self.kernel.blocks:
             self._blockwise(*self.kernel.blocks)

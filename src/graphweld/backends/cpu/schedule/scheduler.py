@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from graphweld.backends.cpu.machine import Machine
 from graphweld.backends.cpu.schedule.gemm import GemmScheduler
@@ -12,6 +12,7 @@ from graphweld.backends.cpu.schedule.nests import plan_nest
 from graphweld.backends.cpu.schedule.packing import Packer
 from graphweld.backends.cpu.schedule.specs import Gemm
 from graphweld.backends.cpu.schedule.tile_fusion import fuse_tiles
+from graphweld.backends.cpu.schedule.winograd import Winograd, choose_winograd
 from graphweld.fusion.buffers import Address, Buffer
 from graphweld.fusion.contractions import Contraction
 from graphweld.fusion.steps import Branch, Define, FusedGraph, Launch, Loop, Map, Require, Step, walk, written_by
@@ -21,7 +22,7 @@ from graphweld.runtime.executable import Listing
 
 def schedule(fused: FusedGraph, machine: Machine, offered: Sequence[Listing] = ()) -> FusedGraph:
     packer = Packer(offered)
-    steps = list(_with_gemms(fused.steps, machine, packer))
+    steps = list(_with_gemms(fused.steps, machine, packer, choose_winograd(fused.steps, machine)))
     nest = functools.cache(plan_nest)  # repeated layers have equal formulas
     for launch in (step for step in walk(steps) if isinstance(step, Launch)):
         if isinstance(kernel := launch.kernel, Map):
@@ -35,7 +36,12 @@ def schedule(fused: FusedGraph, machine: Machine, offered: Sequence[Listing] = (
 
 
 def _with_gemms(
-    steps: Sequence[Step], machine: Machine, packer: Packer, loop: Loop | None = None, hoisted: list[Step] | None = None
+    steps: Sequence[Step],
+    machine: Machine,
+    packer: Packer,
+    methods: Mapping[int, Winograd],
+    loop: Loop | None = None,
+    hoisted: list[Step] | None = None,
 ) -> Iterator[Step]:
     """Copies the steps. If they are a loop's body, an rhs that the loop does not change is packed in `hoisted`."""
     changed = {buffer for step in walk(steps) for buffer in written_by(step)} if loop else set()
@@ -43,15 +49,17 @@ def _with_gemms(
         if isinstance(step, Launch) and isinstance(step.kernel, Contraction):
             is_invariant = loop is not None and _is_invariant(step, loop, changed)
             gemm = GemmScheduler(step, machine, packer, is_rhs_invariant=is_invariant)
-            gemm.schedule()
+            gemm.schedule(methods.get(id(step)))
             if hoisted is not None:
                 hoisted += gemm.hoisted
             yield from gemm.launches
         elif isinstance(step, Branch):
-            yield Branch(step.flag, *(list(_with_gemms(arm, machine, packer)) for arm in (step.then, step.otherwise)))
+            yield Branch(
+                step.flag, *(list(_with_gemms(arm, machine, packer, methods)) for arm in (step.then, step.otherwise))
+            )
         elif isinstance(step, Loop):
             before: list[Step] = []
-            body = list(_with_gemms(step.body, machine, packer, step, before))
+            body = list(_with_gemms(step.body, machine, packer, methods, step, before))
             yield from (*before, dataclasses.replace(step, body=body))
         else:
             yield dataclasses.replace(step)

@@ -9,16 +9,20 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from graphweld.backends.cpu.machine import Machine
+from graphweld.fusion.buffers import Address
 from graphweld.fusion.contractions import Contraction, ConvSpace
 from graphweld.fusion.indices import typical
+from graphweld.fusion.steps import Launch, Step, buffers_of, walk
 from graphweld.ir import Array, Shape, dims
 from graphweld.ir.types import F32
 from graphweld.ops.windows import Window
+from graphweld.pages import page_out
 from graphweld.system import CACHE_LINE
 
 # Each of these is used with both signs, beside 0 and infinity. Points whose squares are 1/2 and 2 keep all
@@ -30,6 +34,8 @@ LEAST_ENERGY, _LEAST_GAIN, _MOST_GAIN = 2.0**-124, 1.0, 2.0**60
 _MEMORY_BYTES_PER_CYCLE = 6  # for one core. A model's weights seldom stay in a cache from call to call
 _TRANSFORM_CYCLES = 5  # for one vector at one pair of points, its trip through the cache included
 _LEAST_CHANNELS = 16
+_LEAST_SAVING = 0.02  # cycles of each call, for a byte of transformed filters
+_ALLOWANCE = 128 << 20  # bytes
 
 
 class Winograd(NamedTuple):
@@ -71,13 +77,35 @@ class PatchSpace(ConvSpace):
         self.taps = tuple(tap._replace(extent=side) for tap in self.taps)
 
 
-def choose_winograd(kernel: Contraction, weights: Array | None, machine: Machine) -> Winograd | None:
-    """The fastest patch size for a contraction with these constant weights, or None if the direct way wins."""
+def choose_winograd(steps: Sequence[Step], machine: Machine) -> dict[int, Winograd]:
+    """The method for each launch that gains by one, by its `id`.
+
+    Transformed filters are up to four times as large, and come on top of the plain ones. Together they may take as
+    much memory as all other weights do, or a fixed allowance, and those that save most time for a byte go first.
+    """
+    launches = [step for step in walk(steps) if isinstance(step, Launch)]
+    weights = {buffer: buffer.constant for x in launches for buffer in buffers_of(x) if buffer.constant is not None}
+    offers = []
+    for launch in launches:
+        if isinstance(kernel := launch.kernel, Contraction) and kernel.is_rhs_constant:
+            rhs = launch.operands[1]
+            assert isinstance(rhs, Address)
+            offers += [(*offer, rhs.buffer, id(launch)) for offer in _offers(kernel, weights[rhs.buffer], machine)]
+    room, chosen, paid = max(sum(array.nbytes for array in weights.values()), _ALLOWANCE), {}, set()
+    for _, nbytes, method, buffer, launch_id in sorted(offers, key=lambda offer: -offer[0]):
+        if (cost := 0 if (buffer, method.size) in paid else nbytes) <= room:
+            room, chosen[launch_id] = room - cost, method
+            paid.add((buffer, method.size))
+    return chosen
+
+
+def _offers(kernel: Contraction, weights: Array, machine: Machine) -> list[tuple[float, int, Winograd]]:
+    """The fastest patch size unless the direct way wins, with the cycles that it saves for a byte, and its bytes."""
     window = kernel.window
-    if weights is None or window is None or weights.dtype != F32 or min(weights.shape[:2]) < _LEAST_CHANNELS:
-        return None
+    if window is None or weights.dtype != F32 or min(weights.shape[:2]) < _LEAST_CHANNELS:
+        return []
     if (kernel.groups, window.sizes, window.strides, window.dilations) != (1, (3, 3), (1, 1), (1, 1)):
-        return None
+        return []
     (outputs, inputs), lanes, image = weights.shape[:2], machine.lanes(F32), kernel.space.row_shape
 
     def cycles(choice: Winograd | None) -> float:
@@ -87,8 +115,13 @@ def choose_winograd(kernel: Contraction, weights: Array | None, machine: Machine
         memory = products * inputs * outputs * F32.itemsize / _MEMORY_BYTES_PER_CYCLE
         return max(arithmetic, memory) + min(arithmetic, memory) / 4  # the two overlap, but not wholly
 
-    best = min([None, *(Winograd(size, image) for size in MAGNITUDES)], key=cycles)
-    return best if best and np.isfinite(weights.sum()) else None
+    best = min((Winograd(size, image) for size in MAGNITUDES), key=cycles)
+    nbytes = best.points * weights.nbytes // 9
+    if (saving := (cycles(None) - cycles(best)) / nbytes) < _LEAST_SAVING:
+        return []
+    is_finite = np.isfinite(weights.sum())
+    page_out(weights)
+    return [(saving, nbytes, best)] if is_finite else []
 
 
 def points_of(size: int) -> list[float]:
@@ -107,6 +140,7 @@ def channel_gains(weights: Array) -> Array:
     """How much the energy of each input channel counts in the results, in proportion to its squared weights."""
     with np.errstate(all="ignore"):  # gains that are NaN send every patch down the direct path
         gains = np.einsum("ocyx,ocyx->c", weights, weights)
+        page_out(weights)
         return np.maximum(gains / gains.max() * _MOST_GAIN, _LEAST_GAIN)
 
 
