@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 from collections.abc import Iterator
 
 _ALLOCATIONS = 1_000_000  # between collections of the youngest objects
-_spared = 0  # objects that went to the oldest generation unexamined
+_blocks = itertools.count()
+_SPARED_BLOCKS = 2  # a process's first load and its first compile
 
 
 @contextlib.contextmanager
@@ -27,8 +29,6 @@ def collecting_rarely() -> Iterator[None]:
 
 def _spare_young() -> None:
     """Saves a process's first answer the walk over its graphs. Their garbage waits for a full collection."""
-    global _spared
-    _spared += gc.get_count()[0]
-    if _spared < _ALLOCATIONS and not gc.get_freeze_count():
+    if next(_blocks) < _SPARED_BLOCKS and not gc.get_freeze_count():
         gc.freeze()
         gc.unfreeze()

@@ -20,7 +20,7 @@ from graphweld.threads import helpers
 Buffer = bytes | mmap.mmap
 
 _IN_MEMORY = "/dev/shm/", "/run/secrets/", "/run/user/", "/run/credentials/"
-_PIECE = 2 << 20  # stays in a processor's cache from its reading to its writing
+_PIECE = 1 << 20  # stays in a processor's cache from its reading to its writing
 _READERS = 4  # most of the time goes on fresh pages, which several cores supply faster than one
 
 

@@ -9,8 +9,9 @@ from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 import graphweld as gw
+from graphweld import ops
 from graphweld.cli.main import app
-from tests.graphs import shared
+from tests.graphs import shared, trace
 
 AFFINE = """
 fn (%x: Tensor[(2, 3), float32]) {
@@ -207,3 +208,17 @@ def test_float64_meets_float32_weights_in_a_source_without_types():
 def test_a_model_with_every_input_bound_is_checked_unfolded():
     np.savez("all.npz", x=X, const_0=X[1])
     assert "generated code was also checked" in graphweld("run model.txt --weights all.npz --check").stdout
+
+
+def test_cache_shows_and_clears_its_entries(tmp_path, monkeypatch):
+    assert "switched off" in graphweld("cache").stdout
+    monkeypatch.setenv("GRAPHWELD_CACHE", str(tmp_path / "cache"))
+    assert "0 entries" in graphweld("cache").stdout
+    gw.save(trace(ops.exp, np.float32([1, 2])), "cached.onnx")
+    graphweld("run cached.onnx --random")
+    (tmp_path / "cache/notes.txt").write_text("not ours")
+    report = json.loads(graphweld("cache --json").stdout)
+    assert report["folder"] == str(tmp_path / "cache") and "cached.onnx" in graphweld("cache").stdout
+    assert report["bytes"] == sum(path.stat().st_size for path in tmp_path.glob("cache/*.gw?"))
+    graphweld("cache --clear")
+    assert [path.name for path in tmp_path.glob("cache/**/*") if path.is_file()] == ["notes.txt"]

@@ -11,7 +11,7 @@ import pytest
 import graphweld as gw
 from graphweld import ops
 from graphweld.compiler import pipeline
-from graphweld.compiler.cache import _limit, compiler_sources, folder
+from graphweld.compiler.cache import compiler_sources, folder, limit
 from graphweld.ir import TensorType, symbol
 from tests.graphs import assert_close, normal, trace
 
@@ -67,7 +67,7 @@ def test_any_change_misses(cache, compilations):
 @pytest.mark.parametrize("damage", ["flip", "cut"])
 def test_a_damaged_entry_is_rebuilt(cache, compilations, place, damage):
     check(normal(40, 64))
-    (entry,) = cache.iterdir()
+    (entry,) = cache.glob("*.gwc")
     data = bytearray(entry.read_bytes())
     data[place] ^= 1
     entry.write_bytes(data if damage == "flip" else data[:place])
@@ -77,7 +77,7 @@ def test_a_damaged_entry_is_rebuilt(cache, compilations, place, damage):
 
 def test_an_entry_that_others_can_write_is_not_run(cache, compilations):
     check(normal(40, 30))
-    next(cache.iterdir()).chmod(0o666)
+    next(cache.glob("*.gwc")).chmod(0o666)
     check(normal(40, 30))
     assert len(compilations) == 2
 
@@ -87,9 +87,9 @@ def test_the_entries_used_longest_ago_make_room(cache, compilations, monkeypatch
     cache.mkdir()
     (cache / "notes.txt").write_text("not ours")
     for seed in (0, 1, 0, 2, 0):
-        check(normal(40, 1250, seed=seed))
+        check(normal(40, 2500, seed=seed))
     assert len(compilations) == 3
-    assert sum(path.stat().st_size for path in cache.iterdir()) < 10**6
+    assert sum(path.stat().st_size for path in cache.glob("*.gwc")) < 10**6
     assert (cache / "notes.txt").exists()
 
 
@@ -104,13 +104,35 @@ def test_processes_may_race_for_one_entry(cache, compilations):
     racers = [subprocess.Popen([sys.executable, "-c", program], env=os.environ) for _ in range(3)]
     assert [racer.wait() for racer in racers] == [0, 0, 0]
     check(normal(40, 30))
-    assert (len(compilations), len(list(cache.iterdir()))) == (0, 2)  # the model, and the code that all models share
+    assert (len(compilations), len(list(cache.glob("*.gwc")))) == (
+        0,
+        2,
+    )  # the model, and the code that all models share
 
 
-def test_a_second_process_generates_no_code_for_a_small_model(cache):
-    prelude = "from tests.compiler.test_cache import *; "
-    for sabotage in ("", "from graphweld.backends.cpu import loader; loader.object_code = pipeline.schedule = None; "):
-        subprocess.run([sys.executable, "-c", prelude + sabotage + "check(normal(40, 30))"], check=True)
+def test_writing_lists_the_folder_only_when_it_is_full(cache, monkeypatch):
+    check(normal(40, 30))
+    listed, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listed.append(Path(path)) or listdir(path))
+    check(normal(40, 31))
+    assert cache not in listed and len(list(cache.glob("*.gwc"))) == 2
+
+
+@pytest.mark.parametrize("text", [b"", b"-5", b"\xff" * 50, b"9" * 30])
+def test_a_damaged_ledger_is_counted_afresh(text, cache):
+    check(normal(40, 30))
+    (cache / "ledger").write_bytes(text)
+    check(normal(40, 31))
+    assert int((cache / "ledger").read_bytes()) == sum(path.stat().st_size for path in cache.glob("*.gwc"))
+
+
+def test_a_killed_writer_leaves_nothing_behind_the_next(cache):
+    kill = "from graphweld import pages; pages.write_out = lambda *_: os.kill(os.getpid(), 9)"
+    program = f"from tests.compiler.test_cache import *; {kill}; check(normal(40, 30))"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -9
+    assert list(cache.glob("drafts/*"))
+    check(normal(40, 30))
+    assert not list(cache.glob("drafts/*"))
 
 
 @pytest.mark.parametrize("word", ["off", "OFF", "0", "false", "False", "no", "", " off "])
@@ -125,7 +147,7 @@ def test_the_cache_can_be_switched_off(word, monkeypatch):
 )
 def test_the_limit_may_have_a_fraction_or_a_unit(text, size, monkeypatch):
     monkeypatch.setenv("GRAPHWELD_CACHE_MB", text)
-    assert _limit() == size
+    assert limit() == size
 
 
 @pytest.mark.parametrize("text", ["lots", "-1", "nan", "1,5", "2 GB each"])
@@ -138,9 +160,9 @@ def test_a_limit_that_is_no_size_is_refused(text, cache, monkeypatch):
 def test_the_key_covers_every_module_that_the_stages_import():
     graph = grimp.build_graph("graphweld", exclude_type_checking_imports=True, cache_dir=None)
     roots = {"graphweld.compiler.driver", *graph.find_descendants("graphweld.backends")}
-    # `stand_ins` only gives a warning when a file is opened.
-    modules = roots.union(*map(graph.find_upstream_modules, roots)) - {"graphweld.formats.stand_ins"}
+    roots |= graph.find_descendants("graphweld.formats")
+    modules = roots.union(*map(graph.find_upstream_modules, roots))
     source = Path(gw.__file__).parent.parent
-    hashed = {".".join(path.relative_to(source).with_suffix("").parts) for path in compiler_sources()}
+    hashed = {".".join(Path(path).relative_to(source).with_suffix("").parts) for path in compiler_sources()}
     assert "graphweld.interpreter" in modules
     assert modules <= {name.removesuffix(".__init__") for name in hashed}

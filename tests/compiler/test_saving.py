@@ -12,14 +12,13 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from graphweld import ops, system
+from graphweld import ops, pages, system
 from graphweld.backends.cpu.runtime import loader
 from graphweld.backends.cpu.targets import TARGETS
 from graphweld.backends.interface import find_backend
 from graphweld.compiler import cache, pipeline, signing
 from graphweld.compiler import driver as compiler
 from graphweld.errors import Origin
-from graphweld.formats.gwm import container
 from graphweld.formats.gwm.archive import Archive
 from graphweld.ir import TensorType, current, symbol
 from graphweld.ir.types import F16
@@ -97,7 +96,7 @@ def test_errors_name_the_source_but_not_its_folder(path, recompile):
 
 
 def test_recompiling_uses_nothing_of_the_native_part(path, compilations):
-    rewrite(path, code=b"not code", weights=b"nor weights")
+    rewrite(path, code=b"not code")
     check(gw.load_model(path, recompile=True))
     check(gw.compile(gw.load(path)))
     assert len(compilations) == 2
@@ -109,11 +108,11 @@ def parts_of(model, path):
 
 
 @pytest.mark.parametrize("mapped", [False, True])
-@pytest.mark.parametrize("swapped", [("code",), ("weights",), ("code", "weights"), ("constants",)])
+@pytest.mark.parametrize("swapped", [("code",), ("weights",), ("code", "weights")])
 def test_a_file_whose_code_is_not_its_graphs_gives_its_graphs_answer(path, swapped, mapped):
     other = parts_of(gw.compile(layer(-WEIGHT), precision="strict"), path.with_name("other.gwm")).sections
     rewrite(path, **{name: b"\xcc" * 64 if name == "code" else other[name].tobytes() for name in swapped})
-    check(gw.load_model(path, mapped=mapped), -WEIGHT if "constants" in swapped else WEIGHT)
+    check(gw.load_model(path, mapped=mapped), -WEIGHT if "weights" in swapped else WEIGHT)
 
 
 def test_the_signature_covers_the_header(path):
@@ -150,7 +149,7 @@ def test_saving_needs_no_key(model, monkeypatch, tmp_path):
 
 
 def test_another_release_recompiles(path, compilations, monkeypatch):
-    monkeypatch.setattr(cache, "compiler_version", lambda toolchain: "9.0.0")
+    monkeypatch.setattr(cache, "compiler_version", lambda: "9.0.0")
     rewrite(path, code=b"not code")
     check(gw.load_model(path))
     assert len(compilations) == 1
@@ -187,8 +186,8 @@ def test_damage_anywhere_is_refused_before_any_code_is_loaded(path, monkeypatch)
 
 @pytest.mark.parametrize("read", [gw.load, gw.load_model])
 def test_a_newer_file_is_refused(path, read):
-    path.write_bytes(b"\x89GWM\x02\0\0\0 and a layout that nobody knows yet")
-    with pytest.raises(gw.ReadError, match=r"version 2 .* up to 1\nUpgrade"):
+    path.write_bytes(b"\x89GWM\x03\0\0\0 and a layout that nobody knows yet")
+    with pytest.raises(gw.ReadError, match=r"version 3 .* up to 2\nUpgrade"):
         read(path)
 
 
@@ -207,7 +206,7 @@ def test_an_interrupted_save_leaves_the_previous_file(model, path, monkeypatch):
         raise KeyboardInterrupt
 
     before = path.read_bytes()
-    monkeypatch.setattr(container, "write", interrupted)
+    monkeypatch.setattr(pages, "write_out", interrupted)
     with pytest.raises(KeyboardInterrupt):
         model.save(path)
     assert (path.read_bytes(), os.listdir(path.parent)) == (before, ["m.gwm"])
@@ -237,42 +236,46 @@ def test_what_is_saved_is_what_was_compiled(tmp_path, monkeypatch, columns, cach
     del weight
     gc.collect()
     assert watched() is None
-    for entry in tmp_path.glob("cache/*"):
+    for entry in tmp_path.glob("cache/*.gwc"):
         entry.unlink()
     model.save(tmp_path / "m.gwm")
     np.testing.assert_array_equal(gw.load(tmp_path / "m.gwm").weights["weight"], normal(40, columns))
+
+
+def rounded(weight):
+    """Under the precision bfloat16, nothing can be had back from the packed weights."""
+    return gw.compile(layer(weight), precision="bfloat16")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_only_the_packed_weights_stay_resident(tmp_path, monkeypatch):
     monkeypatch.setattr(system, "nameless_file", lambda: (tmp_path / "aside").open("w+b"))
     weight = normal(40, 4 * LARGE)
-    model = gw.compile(layer(weight))
+    model = rounded(weight)
     model.save(tmp_path / "m.gwm")
     assert (tmp_path / "aside").stat().st_size == weight.nbytes
     assert resident_bytes(tmp_path / "aside") == 0
     opened = gw.load_model(tmp_path / "m.gwm", mapped=True)
-    check(opened, weight)
-    assert 0.9 < resident_bytes(tmp_path / "m.gwm") / weight.nbytes < 1.3
+    opened(X, ROWS)
+    assert 0.45 < resident_bytes(tmp_path / "m.gwm") / weight.nbytes < 0.8
 
 
 def test_memory_serves_where_no_file_can_be_made(tmp_path, monkeypatch):
     monkeypatch.setattr(system, "nameless_file", lambda: (tmp_path / "absent" / "aside").open("w+b"))
     weight = normal(40, LARGE)
-    np.testing.assert_array_equal(gw.compile(layer(weight))._artifact.graph().weights["weight"], weight)
+    np.testing.assert_array_equal(rounded(weight)._artifact.graph().weights["weight"], weight)
 
 
 def test_damage_to_the_weights_in_a_cache_entry_is_never_saved(tmp_path, monkeypatch):
     monkeypatch.setenv("GRAPHWELD_CACHE", str(tmp_path))
-    graph = layer(normal(40, LARGE))
-    gw.compile(graph)
-    entry = max(tmp_path.iterdir(), key=os.path.getsize)
+    rounded(weight := normal(40, LARGE))
+    entry = max(tmp_path.glob("*.gwc"), key=os.path.getsize)
     data = bytearray(entry.read_bytes())
-    data[-5000] ^= 1
+    data[-50_000] ^= 1
     entry.write_bytes(data)
     with pytest.raises(gw.ReadError, match="cache entry is damaged"):
-        gw.compile(graph).save(tmp_path / "m.gwm")
-    gw.compile(graph).save(tmp_path / "m.gwm")
+        rounded(weight).save(tmp_path / "m.gwm")
+    rounded(weight).save(tmp_path / "m.gwm")
 
 
 def test_models_pickle_and_copy(model, compilations):

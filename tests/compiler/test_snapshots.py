@@ -1,5 +1,6 @@
 """Which weights may reach the disk, in the cache or in a temporary file."""
 
+import itertools
 import os
 import pickle
 import tempfile
@@ -62,10 +63,12 @@ ARRIVALS = {
 
 @pytest.mark.parametrize("arrival", ARRIVALS)
 def test_weights_that_arrived_in_memory_stay_off_the_disk(arrival, cache, tmp_path, monkeypatch):
-    from_file(tmp_path)
-    monkeypatch.setattr(system, "nameless_file", lambda: pytest.fail("they went to a temporary file"))
+    gw.save(trace(lambda x, h: x @ ops.constant(-SECRET, name="w") + h, X, normal(5, 30_000)), tmp_path / "m.onnx")
+    names = (tmp_path / f"aside{at}" for at in itertools.count())
+    monkeypatch.setattr(system, "nameless_file", lambda: next(names).open("w+b"))
     ARRIVALS[arrival](tmp_path)
-    assert not cache.exists()
+    copies = [path.read_bytes() for path in tmp_path.glob("aside*")]
+    assert not cache.exists() and copies in ([], [(tmp_path / "m.onnx").read_bytes()])
 
 
 def scaled(name=None):

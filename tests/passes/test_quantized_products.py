@@ -6,6 +6,7 @@ import pytest
 import graphweld as gw
 from graphweld import ops
 from graphweld.cli.main import main
+from graphweld.compiler.cache import await_writers
 from graphweld.ir.types import F32, I8, U8
 from graphweld.passes.pipeline import optimize
 from tests.graphs import assert_close, normal, trace
@@ -86,9 +87,9 @@ def test_files_hold_the_weights_narrow(kind, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="0"):
         main()
     assert max(loaded.stats.weight_bytes, (tmp_path / "m.o").stat().st_size) <= 1.15 * stored
-    # These also hold the graph's own weights, from which the model is compiled for another processor.
-    assert max(file.stat().st_size for file in cache.rglob("*")) <= 2 * 1.15 * stored
-    assert path.stat().st_size <= 2 * 1.15 * stored
+    await_writers()
+    assert max(file.stat().st_size for file in cache.rglob("*")) <= 1.15 * stored + 16_000  # and its code
+    assert path.stat().st_size <= 1.15 * stored + 16_000
 
 
 def test_a_palette_with_a_scale_for_each_channel_stays_packed():

@@ -233,3 +233,20 @@ def test_no_memory_for_workers_leaves_the_caller_to_do_the_work(model):
     expected = np.tanh(x @ W)
     model(x)
     assert with_room(3 * MB, lambda: assert_close(model(x)[0], expected)) == SERVED
+
+
+def test_a_small_call_gives_back_the_workspaces_of_large_ones():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    def total(x):
+        return ops.reduce(ops.cumulate(ops.broadcast(x, (1000, x.shape[0])), "sum", 0), "max", 0)
+
+    model, start = gw.compile(trace(total, TensorType((symbol("n"),)))), threading.Barrier(2)
+    before = resident()
+    with ThreadPoolExecutor(2) as callers:
+        results = list(callers.map(lambda _: (start.wait(), model(np.ones(20_000, np.float32)))[1], range(2)))
+    assert (results[0][0] == 1000).all() and resident() - before > 70e6
+    assert model(np.ones(3, np.float32))[0].tolist() == [1000] * 3
+    assert resident() - before < 20e6
+    assert (model(np.ones(20_000, np.float32))[0] == 1000).all()

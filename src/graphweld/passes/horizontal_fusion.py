@@ -20,6 +20,8 @@ from graphweld.passes.linear_layers import LinearLayer, WeightUses
 from graphweld.passes.rewriter import Rewrites
 from graphweld.rearranging import concatenated
 
+_WIDE_COLUMNS, _WIDE_BYTES = 1536, 3 << 20
+
 
 def find_rewrites(root: Region) -> Rewrites:
     groups: dict[Hashable, list[LinearLayer]] = defaultdict(list)
@@ -27,7 +29,7 @@ def find_rewrites(root: Region) -> Rewrites:
         node, weight = layer.node, layer.weight
         if layer.bias is not None and node.output.dtype in NARROW_FLOATS:
             continue  # under the strict precision, adding the bias apart would round once more
-        if weight is not None and weight.size and node.attrs.get("groups", 1) == 1:
+        if weight is not None and weight.size and not _is_wide(layer, weight) and node.attrs.get("groups", 1) == 1:
             others = weight.shape[: layer.weight_axis] + weight.shape[layer.weight_axis + 1 :]
             window = tuple(node.attrs.items()) if node.op is ops.conv else ()
             groups[node.op, node.inputs[0], window, others, weight.dtype].append(layer)
@@ -44,6 +46,11 @@ def find_rewrites(root: Region) -> Rewrites:
                 found[member.node] = partial(combined.part, start=start)
                 start += weight.shape[member.weight_axis]
     return found
+
+
+def _is_wide(layer: LinearLayer, weight: Array) -> bool:
+    """Such a product gains nothing to repay copying its weight."""
+    return weight.shape[layer.weight_axis] >= _WIDE_COLUMNS and weight.nbytes >= _WIDE_BYTES
 
 
 class _Combined:

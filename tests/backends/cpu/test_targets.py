@@ -8,7 +8,7 @@ from graphweld import ops
 from graphweld.backends.cpu import targets
 from graphweld.backends.cpu.targets import find_target
 from graphweld.backends.interface import find_backend
-from graphweld.compiler import cache, driver
+from graphweld.compiler import driver, entries
 from graphweld.formats.gwm.archive import Archive
 from graphweld.ir.types import I8, I32, U8
 from tests.c_programs import build_library, emulated
@@ -48,7 +48,7 @@ def test_extensions_have_their_own_cache_entries(tmp_path, monkeypatch):
     monkeypatch.setenv("GRAPHWELD_CACHE", str(tmp_path))
     names = "aarch64", "aarch64+i8mm", "aarch64+dotprod+i8mm", "aarch64+i8mm+dotprod"
     graph = trace(ops.relu, normal(3))
-    assert len({cache.entry_for(graph, "default", find_backend(name)) for name in names}) == 3
+    assert len({entries.entry_for(graph, "default", find_backend(name)) for name in names}) == 3
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import random
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -20,8 +21,17 @@ from tests.random_graphs import random_graph
 HERE = Path(__file__).parent
 
 
-def stored(graph, precision="default"):
-    return snapshots.take(graph, precision)()
+class Stored(NamedTuple):
+    graph: np.ndarray
+    constants: np.ndarray
+
+    def decode(self):
+        return decode(self.graph.tobytes(), self.constants)
+
+
+def stored(graph):
+    sections = snapshots.Pending(graph, "default", np.zeros(0, np.uint8))()
+    return Stored(sections["graph"], sections["constants"])
 
 
 def assert_survives(graph, arrays):

@@ -35,6 +35,7 @@ _MEMORY_BYTES_PER_CYCLE = 6  # for one core. A model's weights seldom stay in a 
 _TRANSFORM_CYCLES = 5  # for one vector at one pair of points, its trip through the cache included
 _LEAST_CHANNELS = 16
 _LEAST_SAVING = 0.02  # cycles of each call, for a byte of transformed filters
+_AMPLE_SAVING = 4  # cycles of all lanes, likewise. An image of 16x16 pixels is about enough
 _ALLOWANCE = 128 << 20  # bytes
 
 
@@ -81,20 +82,21 @@ def choose_winograd(steps: Sequence[Step], machine: Machine) -> dict[int, Winogr
     """The method for each launch that gains by one, by its `id`.
 
     Transformed filters are up to four times as large, and come on top of the plain ones. Together they may take as
-    much memory as all other weights do, or a fixed allowance, and those that save most time for a byte go first.
+    much memory as all other weights do, or a fixed allowance, and those that save most time for a byte go first. Past
+    that, a filter must save very much.
     """
     launches = [step for step in walk(steps) if isinstance(step, Launch)]
     weights = {buffer: buffer.constant for x in launches for buffer in buffers_of(x) if buffer.constant is not None}
-    offers = []
+    offers, lanes = [], machine.lanes(F32)
     for launch in launches:
         if isinstance(kernel := launch.kernel, Contraction) and kernel.is_rhs_constant:
             rhs = launch.operands[1]
             assert isinstance(rhs, Address)
             offers += [(*offer, rhs.buffer, id(launch)) for offer in _offers(kernel, weights[rhs.buffer], machine)]
     room, chosen, paid = max(sum(array.nbytes for array in weights.values()), _ALLOWANCE), {}, set()
-    for _, nbytes, method, buffer, launch_id in sorted(offers, key=lambda offer: -offer[0]):
-        if (cost := 0 if (buffer, method.size) in paid else nbytes) <= room:
-            room, chosen[launch_id] = room - cost, method
+    for saving, nbytes, method, buffer, launch_id in sorted(offers, key=lambda offer: -offer[0]):
+        if (cost := 0 if (buffer, method.size) in paid else nbytes) <= room or saving * lanes >= _AMPLE_SAVING:
+            room, chosen[launch_id] = max(room - cost, 0), method
             paid.add((buffer, method.size))
     return chosen
 
