@@ -251,8 +251,6 @@ def sections(runs: Sequence[Run], chart: str, kept: str = "") -> Iterator[tuple[
     if others or not kept:
         yield "settings", [f"### {_setting(r['threads'], r['target'])}\n\n{markdown(speed_table(r))}" for r in others]
     few = _only(main, {*HEADLINES, "minilm_int8", "minilm_int4", "resnet50_qdq"})
-    yield "start", [text("start", start_table(few))]
-    yield "memory", [text("memory", memory_table(few))]
 
 
 def fill(page: str, marker: str, paragraphs: Sequence[str]) -> str:
