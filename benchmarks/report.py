@@ -22,7 +22,7 @@ from graphweld.explain.timing import format_seconds
 README = Path(__file__).resolve().parents[1] / "README.md"
 PAGE = README.parent / "docs" / "performance.md"
 
-# The workloads in the README, and in the page's tables of start-up time and memory.
+# The workloads in the README.
 HEADLINES = {
     "resnet50": "ResNet-50",
     "minilm": "MiniLM",
@@ -250,7 +250,6 @@ def sections(runs: Sequence[Run], chart: str, kept: str = "") -> Iterator[tuple[
     yield "losses", [text("losses", loss_table(runs))]
     if others or not kept:
         yield "settings", [f"### {_setting(r['threads'], r['target'])}\n\n{markdown(speed_table(r))}" for r in others]
-    few = _only(main, {*HEADLINES, "minilm_int8", "minilm_int4", "resnet50_qdq"})
 
 
 def fill(page: str, marker: str, paragraphs: Sequence[str]) -> str:

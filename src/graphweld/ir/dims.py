@@ -221,7 +221,7 @@ def _of(atom: Atom) -> Expr:
 
 
 def product(factors: Iterable[Dim]) -> Dim:
-    return math.prod(factors)  # type: ignore[type-var]
+    return math.prod(factors)
 
 
 def dot(left: Iterable[Dim], right: Iterable[Dim]) -> Dim:

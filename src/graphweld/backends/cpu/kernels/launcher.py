@@ -166,7 +166,7 @@ class Launcher:
     def _prepared(self, launch: Launch) -> tuple[Function, Routine, dict[str, Dim]]:
         """Its kernel, and the sizes to hand to it. Nests that differ only in a size from the data share a kernel."""
         if id(launch) not in self._kernels_of:
-            kernel, sizes = launch.kernel, {}
+            kernel, sizes = launch.kernel, dict[str, Dim]()
             if isinstance(kernel, LoopNest):
                 found = (name for extent in kernel.formula.extents.values() for name in sorted(dims.symbols(extent)))
                 names = dict.fromkeys(name for name in found if name in self._data_sizes)
