@@ -31,7 +31,7 @@ class _Mapped(mmap.mmap):
 
 def map_file(file: BinaryIO) -> mmap.mmap:
     """A file's bytes, read-only and shared with other processes."""
-    return system.on_huge_pages(_Mapped(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return system.on_huge_pages(system.map_without_descriptor(_Mapped, file))
 
 
 def set_aside(write: Callable[[BinaryIO], object]) -> Aside | None:

@@ -230,7 +230,11 @@ def locked(path: Path) -> Iterator[BinaryIO]:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
                 time.sleep(0.002)
-        yield file
+        try:
+            yield file
+        finally:
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if the process has forked since
 
 
 def is_private(status: os.stat_result) -> bool:

@@ -1,5 +1,7 @@
 """A second start parses nothing, and never gives a stale answer."""
 
+import fcntl
+import json
 import os
 import pickle
 import shutil
@@ -172,3 +174,59 @@ def test_a_full_disk_costs_only_time(monkeypatch):
     monkeypatch.setenv("GRAPHWELD_CACHE", "/dev/full/cache")
     check(weight).save("m.gwm")
     np.testing.assert_array_equal(gw.load("m.gwm").weights["w"], weight)
+
+
+def test_the_writer_imports_nothing_that_a_forked_child_could_wait_for():
+    save(normal(64, 50_000))
+    program = (
+        "import sys, threading, graphweld as gw; "
+        "is_writer = lambda: threading.current_thread().name.endswith('(run)'); "
+        "sys.addaudithook(lambda event, details: event == 'import' and is_writer() and print(details[0])); "
+        "gw.compile(gw.load('m.onnx', mapped=len(sys.argv) > 1))"
+    )
+    for arguments in ([], ["mapped"]):
+        assert not subprocess.check_output([sys.executable, "-c", program, *arguments], text=True)
+
+
+def test_a_copy_of_the_ledgers_descriptor_does_not_keep_its_lock(tmp_path):
+    with system.locked(tmp_path / "ledger") as file:
+        inherited = os.dup(file.fileno())
+    with open(inherited, "rb"), open(tmp_path / "ledger", "rb") as other:
+        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_recalled_graphs_and_models_hold_no_descriptors():
+    save(weight := normal(64, 20_000))
+    check(weight)
+    before = len(os.listdir("/proc/self/fd"))
+    kept = [(gw.load("m.onnx"), check(weight)) for _ in range(3)]
+    assert kept[0][0].is_deferred
+    assert len(os.listdir("/proc/self/fd")) <= before
+
+
+def test_weights_in_memory_that_are_linked_beside_a_text_stay_off_the_disk(tmp_path, cache, monkeypatch):
+    save(W, "m.relay")
+    os.renames("m.relay.safetensors", "memory/w")
+    os.symlink("memory/w", "m.relay.safetensors")
+    monkeypatch.setattr(contents, "_IN_MEMORY", (f"{tmp_path.resolve()}/memory/",))
+    check(W, "m.relay")
+    assert not any(W[0, :4].tobytes() in path.read_bytes() for path in cache.glob("*.gwc"))
+
+
+def test_a_changed_description_of_a_core_ml_model_is_seen():
+    save(W, "m.mlmodelc")
+    for order in ("RGB", "BGR"):
+        with open("m.mlmodelc/metadata.json", "w") as file:
+            json.dump([{"inputSchema": [{"name": "x0", "colorspace": order}], "outputSchema": []}], file)
+        gw.compile(graph := gw.load("m.mlmodelc"))
+        assert order in " ".join(graph.notes)
+
+
+def test_a_recalled_graph_reads_no_namesake_in_another_folder(parses, monkeypatch):
+    save(W), check(W)
+    graph = gw.load("m.onnx")
+    os.mkdir("other")
+    monkeypatch.chdir("other")
+    save(-W)
+    np.testing.assert_array_equal(graph.weights["w"], W)
+    assert len(parses) == 1

@@ -34,7 +34,7 @@ def run(
     job = Job(source, machine, destination)
     inputs = job.complete()
     graph = job.graph
-    if destination.file and destination.file.suffix.lower() == ".npy" and len(graph.body.results) != 1:
+    if destination.file and destination.file.suffix.lower() == ".npy" and len(graph.output_names + graph.written) != 1:
         problem = f"a .npy file holds one array, and the model gives {[*graph.output_names, *graph.written]}"
         raise InputError(problem, remedy="Give -o a .npz file, or choose one with --output NAME.")
     model = job.build()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import json
 import os
 import re
@@ -32,6 +33,7 @@ _ON = ("1", "on", "true", "yes")
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+) ?(?:([kmgt])(i?)b?)?")
 _FULLNESS = 0.9  # after an eviction, so that the next is many entries away
 _USERS = ("cli", "explain", "synthetic", "torch", "training")  # of the compiler. A key covers the graphs that they make
+_WRITERS_MODULES = "tempfile", "graphweld.atomic", "graphweld.formats.gwm.encoding", "graphweld.formats.gwm.recipes"
 
 _writers: set[threading.Thread] = set()
 
@@ -107,6 +109,9 @@ def in_idle_time(work: Callable[[], object]) -> None:
             _writers.discard(thread)
 
     if can_start_threads():
+        # A child that is forked while the writer imports a module would wait for that module for ever.
+        for name in _WRITERS_MODULES:
+            importlib.import_module(name)
         (thread := threading.Thread(target=run, daemon=False)).start()
         _writers.add(thread)
     else:

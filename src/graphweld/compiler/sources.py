@@ -158,8 +158,10 @@ def _frozen(options: Any) -> Any:
 def _body(file: Path, options: Any, source: Source, stored: Callable[[], Any]) -> Region:
     from graphweld.formats.gwm.reader import stored_graph
 
-    with contextlib.suppress(Error):
-        graph, now = _read(file, options, source.record)
-        if now and now.key == source.key:
-            return graph.body
+    with contextlib.suppress(Error, OSError):
+        # In another working folder the name means another file, and reading a trusted one runs its code.
+        if str(file.absolute()) in source.versions and os.path.isfile(file):
+            graph, now = _read(file, options, source.record)
+            if now and now.key == source.key:
+                return graph.body
     return stored_graph(stored(), is_from_files=True).body

@@ -77,6 +77,8 @@ def read_file(
     has_secrets = not all(map(is_setting, request.weights.values()))
     if isinstance(weights, str | os.PathLike):
         has_secrets = not is_on_disk(Path(weights))
+    if os.path.isfile(beside := weights_path(file)):  # it may be a link
+        has_secrets = has_secrets or not is_on_disk(beside)
     return replace(graph, provenance="files" if is_on_disk(file) and not has_secrets else "memory")
 
 

@@ -7,6 +7,7 @@ import json
 import re
 from pathlib import Path
 
+from graphweld.contents import contents
 from graphweld.errors import Error, UnsupportedError
 from graphweld.formats.folders import locate
 from graphweld.formats.mil import syntax
@@ -37,7 +38,7 @@ def _note_images(path: Path | None) -> None:
     """The program takes plain tensors. Only the description beside it, if there is one, tells of images."""
     with contextlib.suppress(Error, OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         if file := locate("metadata.json", path):
-            description = json.loads(file.read_bytes())[0]
+            description = json.loads(contents(file)[:])[0]
             for feature in (*description["inputSchema"], *description["outputSchema"]):
                 if feature.get("colorspace") in ("RGB", "BGR"):
                     note_image(feature["name"], feature["colorspace"])
