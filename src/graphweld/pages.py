@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO, TypeVar
 
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 PIECE = 8 << 20
 SMALL_BYTES = 4 << 20  # less is not worth a file
+_LEAST_ALIGNED = 12 << 20  # huge pages need the system's own choice of address, which costs a descriptor
 _MOST_THREADS = 8  # these already read as fast as memory delivers
 
 
@@ -31,7 +33,9 @@ class _Mapped(mmap.mmap):
 
 def map_file(file: BinaryIO) -> mmap.mmap:
     """A file's bytes, read-only and shared with other processes."""
-    return system.on_huge_pages(system.map_without_descriptor(_Mapped, file))
+    if os.fstat(file.fileno()).st_size < _LEAST_ALIGNED:
+        return system.map_without_descriptor(_Mapped, file)
+    return system.on_huge_pages(_Mapped(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def set_aside(write: Callable[[BinaryIO], object]) -> Aside | None:

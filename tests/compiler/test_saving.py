@@ -273,9 +273,8 @@ def test_damage_to_the_weights_in_a_cache_entry_is_never_saved(tmp_path, monkeyp
     data = bytearray(entry.read_bytes())
     data[-50_000] ^= 1
     entry.write_bytes(data)
-    with pytest.raises(gw.ReadError, match="cache entry is damaged"):
-        rounded(weight).save(tmp_path / "m.gwm")
     rounded(weight).save(tmp_path / "m.gwm")
+    np.testing.assert_array_equal(gw.load(tmp_path / "m.gwm").weights["weight"], weight)
 
 
 def test_models_pickle_and_copy(model, compilations):

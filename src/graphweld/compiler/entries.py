@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -46,9 +45,6 @@ def fetch(entry: Path) -> tuple[Executable, Snapshot] | None:
         executable = Executable.deserialize(reader.header, reader.read("code").tobytes(), reader.read("weights"))
         if "graph" not in reader.names:
             return executable, snapshots.absent
-        # Most models are never saved, so large original weights are left unread.
-        if reader.view("constants").size > pages.SMALL_BYTES:
-            return executable, functools.partial(checked_sections, reader, entry, snapshots.SECTIONS)
         sections = {name: reader.read(name) for name in snapshots.SECTIONS}
         return executable, lambda: sections
     return None

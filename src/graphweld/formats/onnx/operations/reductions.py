@@ -55,7 +55,7 @@ def _reduce(
 
 def _position(kind: str, data: Value, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
     if select_last_index:
-        return data.shape[axis] - 1 - ops.arg_reduce(ops.flip(data, axis), kind, axis, bool(keepdims))
+        return -ops.arg_reduce(ops.flip(data, axis), kind, axis, bool(keepdims)) + (data.shape[axis] - 1)
     return ops.arg_reduce(data, kind, axis, bool(keepdims))
 
 
