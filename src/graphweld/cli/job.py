@@ -12,7 +12,7 @@ from typing import Any
 import graphweld as gw
 from graphweld import terminal
 from graphweld.atomic import replacing
-from graphweld.cli.options import Destination, Machine, Source, parse_attributes, parse_shapes
+from graphweld.cli.options import Destination, Machine, Source, parse_attributes, parse_shapes, parse_sizes
 from graphweld.errors import InputError, Origin
 from graphweld.formats.reading import Example
 from graphweld.formats.weights import read_arrays
@@ -73,6 +73,7 @@ class Job:
             "trust": source.trust,
             "attributes": parse_attributes(source.attribute or ()),
             "outputs": source.output or None,
+            "sizes": parse_sizes(source.size or ()),
         }
         shapes, text = parse_shapes(source.shape or ()), sys.stdin.buffer.read() if source.model == "-" else None
         examples = {name: Example(x.shape, x.dtype.newbyteorder("=")) for name, x in self.given.items()}

@@ -34,6 +34,9 @@ class Source:
     shape: Annotated[
         list[str] | None, Option(metavar="NAME=1x3x224x224[:DTYPE]", help="The shape of an input. Repeatable.")
     ] = None
+    size: Annotated[
+        list[str] | None, Option(metavar="NAME=1", help="Fixes a named dimension everywhere. Repeatable.")
+    ] = None
     random: Annotated[bool, Option("--random", help="Use stand-ins for whatever is not given.")] = False
     seed: Annotated[int, Option(min=0, metavar="N", help="The seed of the stand-ins.")] = 0
     dialect: Annotated[str | None, Option(metavar="NAME", help="The format, instead of finding it by content.")] = None
@@ -113,6 +116,15 @@ def parse_shapes(options: Sequence[str]) -> dict[str, tuple[tuple[str, ...], str
             raise InputError(f"--shape {option!r} is not a name and a shape", remedy=remedy)
         shapes[name.removeprefix("%")] = sizes, dtype or None
     return shapes
+
+
+def parse_sizes(options: Sequence[str]) -> dict[str, int]:
+    sizes = {}
+    for option in options:
+        if not (match := re.fullmatch(r"(.+)= *([0-9]{1,18}) *", option)):
+            raise InputError(f"--size {option!r} is not a name and a number", remedy="Write it as --size batch_size=1.")
+        sizes[match[1]] = int(match[2])
+    return sizes
 
 
 def _split_sizes(text: str) -> list[str]:

@@ -59,6 +59,7 @@ def load(
     outputs: Sequence[str] | None = None,
     trust: bool = False,
     mapped: bool = False,
+    sizes: Mapping[str, int] | None = None,
 ) -> Graph:
     """Reads a model from a file, a folder, or Hugging Face as hf://owner/name/path.
 
@@ -66,13 +67,13 @@ def load(
     to (shape, dtype), where a dimension that is a name stays variable. `dialect` overrides the format found by
     content, and `function` picks one of several. `attributes` overrides what was assumed for omitted attribute
     records, by id. `outputs` names the values to return, which may be intermediate ones. If the files are
-    `mapped` and not copied, they must not change while the graph lives.
+    `mapped` and not copied, they must not change while the graph lives. `sizes` fixes named dimensions.
     """
     if not isinstance(path, str | os.PathLike) or "\n" in str(path):
         raise InputError("load takes the path of a file or folder", remedy="Use gw.loads for a model's text.")
     file = hub.fetch(path) if isinstance(path, str) and path.startswith(hub.SCHEME) else Path(path)
     file = folders.model_in(file) if os.path.isdir(file) else file
-    options = weights, shapes, dialect, function, attributes, outputs, trust
+    options = weights, shapes, dialect, function, attributes, outputs, trust, sizes
     record = _record_name(file, options)
     if record and (graph := _recall(record, file, options)):
         return graph

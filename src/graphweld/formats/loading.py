@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,8 @@ from graphweld.errors import Error, InputError, Origin, ReadError
 from graphweld.formats import limits, pasted, stand_ins
 from graphweld.formats.reading import Example, Request
 from graphweld.formats.weights import read_arrays, weights_path
-from graphweld.ir import Array, Dim, DType, Expr, Graph, Shape, TensorType, symbol, verify
+from graphweld.ir import Array, Builder, Dim, DType, Expr, Graph, Shape, TensorType, symbol, verify
+from graphweld.ir.copying import inline, sized
 from graphweld.ir.graph import STAND_INS, is_setting, owned
 from graphweld.ir.types import DTYPES, as_dtype
 
@@ -66,13 +68,14 @@ def read_file(
     attributes: Mapping[Any, Mapping[str, Any]] | None,
     outputs: Sequence[str] | None,
     trust: bool,
+    sizes: Mapping[str, int] | None,
     *,
     mapped: bool,
 ) -> Graph:
     """`gw.load`, without the cache."""
     with unchanged(file):
         data = contents(file, mapped=mapped)
-        request = _request(file, weights, shapes, function, attributes, outputs, trust)
+        request = _request(file, weights, shapes, function, attributes, outputs, trust, sizes)
         graph = _read(data, dialect, replace(request, mapped=mapped))
     has_secrets = not all(map(is_setting, request.weights.values()))
     if isinstance(weights, str | os.PathLike):
@@ -91,11 +94,12 @@ def loads(
     attributes: Mapping[Any, Mapping[str, Any]] | None = None,
     outputs: Sequence[str] | None = None,
     trust: bool = False,
+    sizes: Mapping[str, int] | None = None,
 ) -> Graph:
     """Reads a model from a string, or from a file's bytes. The options are those of `load`."""
     if not isinstance(text, str | bytes | bytearray | memoryview):
         raise InputError(f"loads takes a model's text, not a {type(text).__name__}", remedy="Use gw.load for a path.")
-    request = _request(None, weights, shapes, function, attributes, outputs, trust)
+    request = _request(None, weights, shapes, function, attributes, outputs, trust, sizes)
     return replace(_read(text if isinstance(text, str) else bytes(text), dialect, request), provenance="memory")
 
 
@@ -111,6 +115,7 @@ def _read(source: Source, dialect: str | None, request: Request) -> Graph:
                 note_version(beside)
         with collecting_rarely():
             graph = importlib.import_module(f"graphweld.formats.{format.name}.reader").read(source, request)
+        graph = _with_sizes(graph, request) if request.sizes else graph
         if STAND_INS in graph.notes or (isinstance(source, str) and stand_ins.KEY in source):
             graph = stand_ins.marked(graph, request.weights)
         graph = graph.adopt(request.weights) if request.weights else graph
@@ -130,6 +135,21 @@ def _read(source: Source, dialect: str | None, request: Request) -> Graph:
     if STAND_INS in graph.notes:
         stand_ins.warn(request.path or "the model", stacklevel=5 if request.path else 3)
     return graph
+
+
+def _with_sizes(graph: Graph, request: Request) -> Graph:
+    """Most readers have fixed the sizes as they met them."""
+    types = [TensorType(map(request.fixed, type.shape), type.dtype) for type in graph.parameters.values()]
+    if unknown := [name for name in request.sizes if name not in request.met_sizes]:
+        known = (
+            f"Its variable sizes are {sorted(request.met_sizes)}." if request.met_sizes else "All its sizes are fixed."
+        )
+        raise InputError(f"the model has no variable size {unknown}", remedy=known)
+    if types == list(graph.parameters.values()):
+        return graph
+    with Builder() as builder:
+        params = list(map(builder.parameter, types))
+        return graph.with_body(builder.finish(inline(graph.body, params, sized(request.sizes))))
 
 
 def _recognize(source: Source, dialect: str | None) -> tuple[Format, Source]:
@@ -168,7 +188,14 @@ def _refuse_unless_text(data: Buffer) -> None:
 
 
 def _request(
-    path: Path | None, weights: Any, shapes: Any, function: str | None, attributes: Any, outputs: Any, trust: bool
+    path: Path | None,
+    weights: Any,
+    shapes: Any,
+    function: str | None,
+    attributes: Any,
+    outputs: Any,
+    trust: bool,
+    sizes: Any,
 ) -> Request:
     records = _mapping("attributes", attributes)
     if outputs is not None:
@@ -186,7 +213,15 @@ def _request(
         attributes={str(id): _mapping(f"attributes[{id!r}]", record) for id, record in records.items()},
         outputs=outputs,
         trust=trust,
+        sizes=dict(map(_size, _mapping("sizes", sizes).items())),
     )
+
+
+def _size(item: tuple[Any, Any]) -> tuple[str, int]:
+    name, size = item
+    if isinstance(size, bool) or not isinstance(size, Integral) or not 0 <= int(size) < 2**62:
+        raise InputError(f"{size!r} is not a size for {name!r}", remedy="Write it as sizes={'batch_size': 1}.")
+    return "".join(str(name).split()), int(size)
 
 
 def _name(name: Any) -> str:

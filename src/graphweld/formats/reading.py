@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from graphweld import ops
 from graphweld.errors import GraphError, InputError, Origin, ReadError, UnsupportedError
-from graphweld.ir import Array, Builder, Dim, DType, Graph, Shape, TensorType, Value, current
+from graphweld.ir import Array, Builder, Dim, DType, Graph, Shape, TensorType, Value, current, dims
+from graphweld.ir.arguments import bound_margins
 from graphweld.ir.types import F32
 
 
@@ -33,6 +34,18 @@ class Request:
     trust: bool = False
     mapped: bool = False
     examples: frozenset[str] = frozenset()  # the `shapes` that were given as an `Example`
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    met_sizes: set[str] = field(default_factory=set)  # the variable ones that the reader has come across
+
+    def fixed(self, size: Dim) -> Dim:
+        """A dimension, with the values that `sizes` gives."""
+        self.met_sizes.update(dims.symbols(size))
+        for margin in bound_margins(size) if self.sizes else ():
+            if dims.proves(-1 - dims.substitute(margin, self.sizes)):
+                given = ", ".join(f"{name}={n}" for name, n in self.sizes.items() if name in dims.symbols(margin))
+                problem = f"the model does not allow the size {given}: {margin} must not be negative"
+                raise InputError(problem, remedy="Choose another, or export the model with a wider range.")
+        return dims.substitute(size, self.sizes)
 
     def origin(self, line: int | None = None, operation: str | None = None, name: str | None = None) -> Origin:
         return Origin(None if self.path is None else str(self.path), line, operation, name)
@@ -54,8 +67,10 @@ class Assembly(Builder):
     ) -> TensorType | None:
         """An input's or a constant's type, from what the source prints (None where it is silent) and the user gave."""
         self._typed.add(name)
+        shape = shape and [size and self.request.fixed(size) for size in shape]
         if name in self.request.shapes:
             given, given_dtype = self.request.shapes[name]
+            given = tuple(map(self.request.fixed, given))
             given_dtype = dtype if dtype and name in self.request.examples else given_dtype
         elif name in self.request.weights:
             array = self.request.weights[name]
@@ -152,11 +167,19 @@ def undefined_value(name: str, where: Origin | None = None) -> ReadError:
     return ReadError(f"{name} is not defined", where=where, remedy="Check for a line that was lost in copying.")
 
 
-def unknown_operations(first_uses: Mapping[str, Origin]) -> UnsupportedError:
+class UnknownOperations(UnsupportedError):
+    """No option of `load` can help."""
+
+
+def unknown_operations(first_uses: Mapping[str, Origin], remedy: str | None = None) -> UnsupportedError:
     """The one error that lists every operation that a format's table lacks."""
-    places = (f"{name} (line {at.line})" if at.line is not None else name for name, at in first_uses.items())
-    return UnsupportedError(
+    places = (
+        f"{name} (line {at.line})" if at.line is not None else f"{name} (node {at.name})" if at.name else name
+        for name, at in first_uses.items()
+    )
+    return UnknownOperations(
         f"unsupported operations: {', '.join(places)}",
         where=next(iter(first_uses.values()))._replace(operation=None, name=None),
-        remedy="Use a variant of the model without them, or export it with the operations in docs/operations.md.",
+        remedy=remedy
+        or "Use a variant of the model without them, or export it with the operations in docs/operations.md.",
     )

@@ -4,10 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from graphweld.errors import Origin
 from graphweld.formats.onnx.messages import AttributeProto, FunctionProto, ModelProto, NodeProto
 from graphweld.formats.onnx.operations import OPERATIONS
+from graphweld.formats.reading import Request, unknown_operations
 
 Opsets = Mapping[str, int]
+
+# What a user can do about an operator whose name starts so. The first that fits is given.
+_REMEDIES = (
+    (
+        (
+            "com.microsoft.BeamSearch",
+            "com.microsoft.GreedySearch",
+            "com.microsoft.Sampling",
+            "com.microsoft.WhisperBeam",
+        ),
+        "Use the model's encoder and decoder as files of their own, and search in Python.",
+    ),
+    (
+        ("com.microsoft.", "com.ms."),
+        "ONNX Runtime's tools wrote this file for other hardware: use its CPU variant, or the unoptimised one.",
+    ),
+    (("ai.onnx.ml.",), "Trees and other classical models are not tensor graphs: keep ONNX Runtime for them."),
+    (
+        ("ai.onnx.contrib.", "String", "Regex", "ImageDecoder"),
+        "Export the network without its pre- and post-processing, and do those in Python.",
+    ),
+    (
+        ("ATen", "org.pytorch.", "aten.", "prim."),
+        "Export with torch.onnx.export(..., dynamo=True) and no ATen fallback, or load a .pt2 from torch.export.",
+    ),
+    (("",), "Export it without custom operators, or in PyTorch as a .pt2. docs/operations.md lists what is read."),
+)
 
 
 def opsets_of(holder: ModelProto | FunctionProto) -> Opsets:
@@ -33,6 +62,15 @@ class Functions:
 
     def own(self, node: NodeProto) -> FunctionProto | None:
         return self._own.get((node.domain, node.op_type, node.overload)) if self._own else None
+
+    def refuse_unsupported(self, nodes: Iterable[NodeProto], opsets: Opsets, request: Request) -> None:
+        """Names them all at once, each with its first node."""
+        unknown: dict[str, Origin] = {}
+        for node in self.unsupported(nodes, opsets):
+            unknown.setdefault(operation_of(node), request.origin(name=node.name or next(iter(node.output), None)))
+        if unknown:
+            remedies = (next(text for start, text in _REMEDIES if name.startswith(start)) for name in unknown)
+            raise unknown_operations(unknown, " ".join(dict.fromkeys(remedies)))
 
     def unsupported(self, nodes: Iterable[NodeProto], opsets: Opsets) -> Iterator[NodeProto]:
         """The nodes, here or in the functions that they call, that have neither a rule nor a body."""

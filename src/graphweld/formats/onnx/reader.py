@@ -10,14 +10,14 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.contents import Buffer
-from graphweld.errors import InputError, Origin, ReadError, UnsupportedError
+from graphweld.errors import InputError, ReadError, UnsupportedError
 from graphweld.formats import stand_ins
 from graphweld.formats.onnx import wire
-from graphweld.formats.onnx.functions import Functions, Opsets, operation_of, opsets_of
+from graphweld.formats.onnx.functions import Functions, Opsets, opsets_of
 from graphweld.formats.onnx.messages import ModelProto, ValueInfoProto
 from graphweld.formats.onnx.program import Program, Scope
 from graphweld.formats.onnx.tensors import Storage, dtype_of, initializers
-from graphweld.formats.reading import Assembly, Request, needs_shapes, unknown_operations
+from graphweld.formats.reading import Assembly, Request, needs_shapes
 from graphweld.ir import Dim, Graph, TensorType, Value, symbol
 from graphweld.ir.graph import STAND_INS
 
@@ -35,11 +35,7 @@ def assemble(model: ModelProto, data: Buffer, assembly: Assembly) -> Graph:
     if request.function is not None:
         raise InputError("an ONNX model has one graph", remedy="Leave function out.")
     opsets = _opsets(model, assembly)
-    unknown: dict[str, Origin] = {}
-    for node in functions.unsupported(model.graph.node, opsets):
-        unknown.setdefault(operation_of(node), request.origin())
-    if unknown:
-        raise unknown_operations(unknown)
+    functions.refuse_unsupported(model.graph.node, opsets, request)
     if any(entry.key == stand_ins.KEY for entry in model.metadata_props):
         assembly.note(STAND_INS)
     with assembly:
