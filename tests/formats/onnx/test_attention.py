@@ -7,8 +7,6 @@ import graphweld as gw
 from tests.formats.onnx.peer import assert_agrees, assert_node_agrees, model_of, node_of, read
 from tests.formats.onnx.test_operations import real, whole
 
-GROUPS = {"num_heads": 4, "kv_num_heads": 2}
-
 
 def masks(queries, keys):
     flags = [whole(*shape, high=3, dtype=np.int32) - 1 for shape in ((2, keys), (2, queries, keys))]
@@ -82,50 +80,9 @@ def test_a_malformed_standard_attention_is_refused(inputs, options, problem):
         read(node_of("Attention", inputs, opset=25, **options)[0])
 
 
-def grouped(length, past, lasts, total=None):
-    batch = len(lasts)
-    new, cache = [real(batch, length, n) for n in (128, 64, 64)], [real(batch, 2, past, 32) for _ in range(2)]
-    return [*new, *cache, np.int32(lasts), np.array(total or past + length, np.int32), real(20, 8), real(20, 8)]
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"local_window_size": 2, "softcap": 0.5, "smooth_softmax": 0},
-        {"softcap": -1.0, "scale": 0.7, "rotary_interleaved": 1},
-        {"smooth_softmax": 1},
-    ],
-)
-@pytest.mark.parametrize(("length", "past", "lasts"), [(5, 0, [4]), (5, 0, [4, 2]), (1, 4, [4, 4]), (3, 4, [6])])
-def test_group_query_attention(length, past, lasts, options):
-    positions, bias = whole(len(lasts), length, high=9, dtype=np.int64), real(1, 4, length, past + length)
-    for more in ([], [positions, bias, real(4)]):
-        inputs = grouped(length, past, lasts) + more
-        assert_node_agrees("com.microsoft.GroupQueryAttention", inputs, 3, do_rotary=1, **GROUPS, **options)
-
-
-def test_only_a_first_prompt_counts_its_positions_from_the_first():
-    model = model_of("""g (float[1, s, 128] q, float[1, s, 64] k, float[1, s, 64] v, float[1, 2, p, 32] a,
-            float[1, 2, p, 32] b, int32[1] last, int32 total, float[20, 8] cos, float[20, 8] sin, int64[1, s] at)
-            => (float[] y, float[] c, float[] d) {
-        y, c, d = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2, do_rotary = 1>(
-            q, k, v, a, b, last, total, cos, sin, at) }""")
-    assert_agrees(model, *([*grouped(5, past, [past + 4]), np.int64([[0, 1, 0, 1, 2]])] for past in (0, 2)))
-
-
-@pytest.mark.parametrize("inputs", [grouped(1, 4, [4, 2]), grouped(1, 8, [2], 3), grouped(3, 4, [6], 3)])
-def test_a_cache_that_is_not_full_fails_the_call(inputs):
-    model, arrays = node_of("com.microsoft.GroupQueryAttention", inputs, 3, **GROUPS)
-    with pytest.raises(gw.RunError, match="spare room"):
-        gw.interpret(read(model), *arrays)
-
-
 @pytest.mark.parametrize(
     ("operation", "inputs", "options", "problem"),
     [
-        ("GroupQueryAttention", grouped(2, 0, [1])[:7], GROUPS | {"do_rotary": 1}, "needs cos_cache"),
-        ("GroupQueryAttention", grouped(2, 0, [1]), GROUPS | {"local_window_size": 0}, "local_window_size=0"),
-        ("GroupQueryAttention", grouped(2, 0, [1]), GROUPS | {"do_rotary": 2}, "do_rotary=2"),
         ("MultiHeadAttention", [*[real(1, 2, 8)] * 3, *[None] * 3, *[real(1, 2, 3, 4)] * 2], {"num_heads": 2}, "past"),
         (
             "RotaryEmbedding",

@@ -6,6 +6,7 @@ from graphweld.formats.onnx.operations import (  # noqa: F401
     control,
     detection,
     fused,
+    grouped_attention,
     indexing,
     layers,
     qlinear,

@@ -9,6 +9,7 @@ from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
 from graphweld.formats import common
 from graphweld.formats.onnx.operations.fused import flag, plus
+from graphweld.formats.onnx.operations.heads import appended, join_heads, query_positions, rotated, split_heads
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.tensors import CODES
 from graphweld.formats.tables import choose, only
@@ -16,34 +17,6 @@ from graphweld.ir import Dim, Value
 from graphweld.ir.types import BOOL, F64, FLOATS, I64
 from graphweld.ops.precision import rounded_once, widened, working_type
 from graphweld.ops.transformer import NO_WINDOW, attention_scores, attention_weights, masked_scores
-
-_UNFUSED = "Export the model unfused."
-
-
-def _heads(x: Value, count: int) -> Value:
-    """[batch, length, heads * size] as [batch, heads, length, size]."""
-    if x.rank != 3:
-        raise UnsupportedError(f"attention on the packed {x.type} is not supported", remedy=_UNFUSED)
-    return ops.swap_axes(ops.reshape(x, (*x.shape[:2], count, x.shape[2] // count)), 1, 2)
-
-
-def _joined(x: Value) -> Value:
-    return ops.reshape(ops.swap_axes(x, 1, 2), (x.shape[0], x.shape[2], x.shape[1] * x.shape[3]))
-
-
-def _appended(past: Value | None, new: Value) -> Value:
-    return new if past is None else ops.concat([past, new], 2)
-
-
-def _positions(count: Dim, first: Dim) -> Value:
-    """The positions of consecutive queries, as a column."""
-    return ops.unsqueeze(ops.iota(count) + first, 1)
-
-
-def _rotated(x: Value, positions: Value | None, *caches: Value, interleaved: bool) -> Value:
-    """`x` is [batch, heads, length, size]. The caches of cosines and sines have a row for each position or token."""
-    cos, sin = (ops.unsqueeze(ops.take(cache, positions, 0) if positions else cache, 1) for cache in caches)
-    return ops.rotary(x, cos, sin, interleaved=interleaved)
 
 
 @rule("Attention")
@@ -76,18 +49,18 @@ def standard_attention(
         raise GraphError("a window size of Attention must be -1 for no limit, or at least 0")
     if Q.rank == 3 and not (q_num_heads and kv_num_heads):
         raise GraphError("Attention on tensors of rank 3 needs q_num_heads and kv_num_heads")
-    q, k, v = (Q, K, V) if Q.rank == 4 else map(_heads, (Q, K, V), (q_num_heads, kv_num_heads, kv_num_heads))
-    k, v = _appended(past_key, k), _appended(past_value, v)
+    q, k, v = (Q, K, V) if Q.rank == 4 else map(split_heads, (Q, K, V), (q_num_heads, kv_num_heads, kv_num_heads))
+    k, v = appended(past_key, k), appended(past_value, v)
     queries, keys, mask = q.shape[2], k.shape[2], attn_mask
     if mask is not None and mask.dtype not in FLOATS | {BOOL}:
         mask = ops.cast(mask, q.dtype)
     hidden = False if mask is None or mask.dtype == BOOL else -np.inf
     if mask is not None and mask.rank and opset >= 24:  # a short mask hides the last keys
         mask = ops.pad(mask, [(0, 0)] * (mask.rank - 1) + [(0, keys - mask.shape[-1])], hidden)
-    positions = past_key and _positions(queries, past_key.shape[2])
+    positions = past_key and query_positions(queries, past_key.shape[2])
     if nonpad_kv_seqlen is not None:
         lengths = ops.reshape(nonpad_kv_seqlen, (-1, 1, 1, 1))
-        positions = _positions(queries, -queries) + lengths
+        positions = query_positions(queries, -queries) + lengths
         if not is_causal:  # otherwise no query sees that far
             mask = ops.select(ops.iota(keys) < lengths, mask, hidden) if mask else ops.iota(keys) < lengths
     causal, window, cap = bool(is_causal), (left_window_size, right_window_size), softcap if softcap > 0 else None
@@ -96,7 +69,7 @@ def standard_attention(
     wide = ops.cast(q, F64) if softmax_precision == CODES[F64] else q
     options = {"scale": scale, "softcap": cap, "causal": causal, "window": window, "grouped": grouped, "safe": safe}
     y = ops.cast(ops.attention(wide, k, v, mask, positions, **options), Q.dtype)
-    results = y if Q.rank == 4 else _joined(y), k, v
+    results = y if Q.rank == 4 else join_heads(y), k, v
     if outputs < 4:
         return results
 
@@ -123,11 +96,11 @@ def standard_rotary_embedding(
 ) -> Value:
     if X.rank == 3 and not num_heads:
         raise GraphError("RotaryEmbedding on a tensor of rank 3 needs num_heads")
-    x = X if X.rank == 4 else _heads(X, num_heads)
+    x = X if X.rank == 4 else split_heads(X, num_heads)
     half = (rotary_embedding_dim or x.shape[3]) // 2
     caches = (ops.relabel(cache, (*cache.shape[:-1], half)) for cache in (cos_cache, sin_cache))
-    result = _rotated(x, position_ids, *caches, interleaved=bool(interleaved))
-    return result if X.rank == 4 else _joined(result)
+    result = rotated(x, position_ids, *caches, interleaved=bool(interleaved))
+    return result if X.rank == 4 else join_heads(result)
 
 
 def _unmasked(mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Value:
@@ -156,7 +129,7 @@ def _attend(
     """If unidirectional, the first query stands at the key after the `past` ones, and the last sees every key."""
     (batch, _, queries, _), keys, dtype = query.shape, key.shape[2], working_type(query.dtype)
     lowest, causal = float(ml_dtypes.finfo(dtype).min), flag("unidirectional", unidirectional)
-    rows = _positions(queries, 0)
+    rows = query_positions(queries, 0)
     positions = ops.select(rows < queries - 1, rows + past, keys)
     padding = None
     if mask is not None:
@@ -167,7 +140,7 @@ def _attend(
         padding, causal = ops.select(ops.iota(keys) <= positions, padding or ops.scalar(0, dtype), lowest), False
     added = plus(padding, bias and widened(bias)) if padding else bias
     result = ops.attention(query, key, value, added, positions if causal else None, scale=scale or None, causal=causal)
-    return _joined(result)
+    return join_heads(result)
 
 
 @rule("com.microsoft.Attention")
@@ -191,9 +164,9 @@ def attention(
     only("do_rotary", do_rotary, 0)
     only("past_present_share_buffer", past_present_share_buffer, 0)
     parts = ops.split(plus(input @ weights, bias), 2, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
-    query, key, value = (_heads(part, num_heads) for part in parts)
+    query, key, value = (split_heads(part, num_heads) for part in parts)
     if past is not None:
-        key, value = (_appended(ops.squeeze(old, 0), new) for old, new in zip(ops.split(past, 0, [1, 1]), (key, value)))
+        key, value = (appended(ops.squeeze(old, 0), new) for old, new in zip(ops.split(past, 0, [1, 1]), (key, value)))
     mask = None if mask_index and mask_index.shape[1:] == (1,) else mask_index  # one flag for all keys favours none
     before = key.shape[2] - query.shape[2]
     result = _attend(query, key, value, before, mask, attention_bias, unidirectional, scale, mask_filter_value)
@@ -221,10 +194,10 @@ def multi_head_attention(
         raise UnsupportedError("a past needs the outputs present_key and present_value", remedy="Add them to the node.")
     width = query.shape[-1]
     biases = [None] * 3 if bias is None else ops.split(bias, 0, [width, width, bias.shape[0] - 2 * width])
-    query = _heads(plus(query, biases[0]), num_heads)
+    query = split_heads(plus(query, biases[0]), num_heads)
     if key.rank != 4:  # or else they are a cross-attention's cache, with their biases in them
-        key, value = (_heads(plus(x, own), num_heads) for x, own in zip((key, value), biases[1:]))
-    key, value, past = _appended(past_key, key), _appended(past_value, value), past_key.shape[2] if past_key else 0
+        key, value = (split_heads(plus(x, own), num_heads) for x, own in zip((key, value), biases[1:]))
+    key, value, past = appended(past_key, key), appended(past_value, value), past_key.shape[2] if past_key else 0
     result = _attend(
         query, key, value, past, key_padding_mask, attention_bias, unidirectional, scale, mask_filter_value
     )
@@ -250,78 +223,8 @@ def rotary_embedding(
     if rotary_embedding_dim not in (0, turned):
         problem = f"rotary_embedding_dim={rotary_embedding_dim} with the cache {cos_cache.type} is not supported"
         raise UnsupportedError(problem, remedy=f"Give the caches {rotary_embedding_dim // 2} columns.")
-    x = input if input.rank == 4 else _heads(input, num_heads or common.fixed(input.shape[2] // turned))
+    x = input if input.rank == 4 else split_heads(input, num_heads or common.fixed(input.shape[2] // turned))
     if position_ids.rank < 2:
         position_ids = ops.reshape(position_ids, (1, 1)) + ops.iota(x.shape[2])
-    result = _rotated(x, position_ids, cos_cache, sin_cache, interleaved=flag("interleaved", interleaved))
-    return result if input.rank == 4 else _joined(result)
-
-
-@rule("com.microsoft.GroupQueryAttention")
-def group_query_attention(
-    query: Value,
-    key: Value | None,
-    value: Value | None,
-    past_key: Value | None,
-    past_value: Value | None,
-    seqlens_k: Value,
-    total_sequence_length: Value,
-    cos_cache: Value | None = None,
-    sin_cache: Value | None = None,
-    position_ids: Value | None = None,
-    attention_bias: Value | None = None,
-    head_sink: Value | None = None,
-    *,
-    num_heads: int,
-    kv_num_heads: int,
-    causal: int = 1,
-    do_rotary: int = 0,
-    local_window_size: int = -1,
-    qk_output: int = 0,
-    rotary_interleaved: int = 0,
-    scale: float = 0,
-    smooth_softmax: int = -1,
-    softcap: float = 0,
-) -> tuple[Value, ...]:
-    """For a cache that grows by the new tokens at each call. Only a first prompt may have padded rows."""
-    only("causal", causal, 1)
-    only("qk_output", qk_output, 0)
-    if local_window_size == 0:
-        raise UnsupportedError("local_window_size=0 is not supported", remedy="Write -1 for no window.")
-    if key is None and value is None:
-        q, k, v = ops.split(_heads(query, num_heads + 2 * kv_num_heads), 1, [num_heads, kv_num_heads, kv_num_heads])
-    elif key is None or value is None:
-        raise GraphError("GroupQueryAttention needs both key and value, or neither")
-    else:
-        q, k, v = _heads(query, num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
-    batch, _, length, size = q.shape
-    past = 0 if past_key is None else past_key.shape[2]
-    is_first, total = ops.equal(ops.scalar(past, I64), 0), past + length
-    last = ops.reshape(ops.cast(seqlens_k, I64), (batch, 1, 1, 1))
-    least = ops.select(is_first, 0, ops.scalar(total - 1, I64))
-    problem = "GroupQueryAttention with spare room in its cache, or padded rows after the first call, is not supported"
-    ops.check(ops.equal(total_sequence_length, total) & (least <= last) & (last < total), problem)
-    places = ops.unsqueeze(ops.iota(length) + past, 0)
-    if flag("do_rotary", do_rotary):
-        if cos_cache is None or sin_cache is None:
-            raise GraphError("do_rotary needs cos_cache and sin_cache")
-        at = places
-        if position_ids is not None:  # a first prompt counts on from the first of them, in every row
-            given = ops.relabel(position_ids, (batch, length))
-            at = ops.select(is_first, ops.slice(given, [0, 0], [1, 1]) + places, given)
-        interleaved = flag("rotary_interleaved", rotary_interleaved)
-        q, k = (_rotated(x, at, cos_cache, sin_cache, interleaved=interleaved) for x in (q, k))
-    k, v = (
-        _appended(old, ops.relabel(x, (batch, kv_num_heads, length, size)))
-        for old, x in ((past_key, k), (past_value, v))
-    )
-    sink = ops.per_channel(head_sink, 4) if head_sink else ops.scalar(0, q.dtype) if smooth_softmax == 1 else None
-    result = ops.attention(
-        *(q, k, v, attention_bias, ops.minimum(_positions(length, past), last), sink),
-        scale=scale or None,
-        softcap=softcap if softcap > 0 else None,
-        causal=True,
-        window=(local_window_size - 1, -1) if local_window_size > 0 else NO_WINDOW,
-        grouped=True,
-    )
-    return _joined(result), k, v
+    result = rotated(x, position_ids, cos_cache, sin_cache, interleaved=flag("interleaved", interleaved))
+    return result if input.rank == 4 else join_heads(result)
