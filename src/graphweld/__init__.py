@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from graphweld.formats.saving import dumps, save
     from graphweld.interpreter import interpret
     from graphweld.ir import Graph
+    from graphweld.ort import InferenceSession
     from graphweld.passes.pipeline import optimize
     from graphweld.runtime.model import Model
     from graphweld.synthetic import stand_ins
@@ -30,6 +31,7 @@ _MODULES = {
     "Adam": "training.optimizers",
     "AdamW": "training.optimizers",
     "Graph": "ir",
+    "InferenceSession": "ort",
     "Model": "runtime.model",
     "SGD": "training.optimizers",
     "compile": "compiler.driver",
@@ -58,6 +60,7 @@ __all__ = [
     "Error",
     "Graph",
     "GraphError",
+    "InferenceSession",
     "InputError",
     "Model",
     "ReadError",
@@ -81,8 +84,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "torch":
-        return importlib.import_module("graphweld.torch")
+    if name in ("ort", "torch"):
+        return importlib.import_module(f"graphweld.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'graphweld' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"graphweld.{_MODULES[name]}"), name)

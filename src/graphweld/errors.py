@@ -53,6 +53,10 @@ class UnsupportedError(Error):
     """The model is valid, but uses something that graphweld does not have."""
 
 
+class UnknownOperations(UnsupportedError):
+    """The model uses operations that no table has, whatever its sizes."""
+
+
 class InputError(Error):
     """A value or option that the caller gave, or did not give, is wrong."""
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
@@ -18,13 +16,11 @@ from graphweld.formats.onnx.reader import assemble
 from graphweld.formats.onnx.sizes import Specialization
 from graphweld.formats.onnx.tensors import CODES, dtype_of, initializers
 from graphweld.formats.reading import Request
-from graphweld.formats.tables import NotKnownError
 from graphweld.ir import Array
 from graphweld.ir.arguments import as_array
 from graphweld.ir.types import as_dtype
 from graphweld.runtime.model import Model
-
-_KEPT = 16  # compiled forms of one model, each for its own values of the fixed inputs
+from graphweld.specializing import Shapes, Specializer, gathered
 
 
 class Prepared(BackendRep):
@@ -39,28 +35,21 @@ class Prepared(BackendRep):
         self._model = wire.parse(self._data)
         self._weights = set(initializers(model.graph))
         self._inputs = {it.name: it.type for it in model.graph.input if it.name not in self._weights}
-        self._compiled = functools.lru_cache(_KEPT)(self._compile)
-        self.fixed: set[str] = set()
+        shapeless = [name for name, type in self._inputs.items() if not type.tensor_type.HasField("shape")]
+        self._specializer = Specializer(self._compile, shapeless, self._weights)
+
+    @property
+    def fixed(self) -> frozenset[str]:
+        return self._specializer.fixed - self._weights
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
         """Takes the inputs in order or by name. The outputs can be indexed either way too."""
         arrays = self._named(inputs)
-        shapeless = [name for name, type in self._inputs.items() if not type.tensor_type.HasField("shape")]
-        while True:
-            fixed = {name: x for name, x in arrays.items() if name in self.fixed or name in self._weights}
-            try:
-                model = self._compiled(
-                    tuple((name, x.dtype, x.shape, x.tobytes()) for name, x in fixed.items()),
-                    tuple((name, arrays[name].shape) for name in shapeless),
-                )
-                break
-            except NotKnownError as error:
-                if self.fixed.issuperset(error.inputs):
-                    raise
-                self.fixed.update(error.inputs)
-        results = dict(zip(model.outputs, model({name: x for name, x in arrays.items() if name not in fixed})))
+        model = self._specializer.model_for(arrays)
+        free = {name: x for name, x in arrays.items() if name not in self._specializer.fixed}
+        results = dict(zip(model.outputs, model(free)))
         names = [output.name for output in self._model.graph.output]
-        return namedtupledict("Outputs", names)(*(_gathered(name, results) for name in names))
+        return namedtupledict("Outputs", names)(*(gathered(name, results) for name in names))
 
     def _named(self, inputs: Any) -> dict[str, Array]:
         if others := [name for name, type in self._inputs.items() if not type.HasField("tensor_type")]:
@@ -75,16 +64,10 @@ class Prepared(BackendRep):
             raise InputError(f"the model takes {', '.join(self._inputs)}", remedy="Pass them in order or by name.")
         return {name: as_array(value, name) for name, value in inputs.items()}
 
-    def _compile(self, fixed: Sequence[tuple[str, Any, Any, bytes]], shapes: Sequence[tuple[str, Any]]) -> Model:
-        weights = {name: np.frombuffer(data, dtype).reshape(shape) for name, dtype, shape, data in fixed}
-        request = Request(weights=weights, shapes={name: (shape, None) for name, shape in shapes})
+    def _compile(self, weights: Mapping[str, Array], shapes: Shapes) -> Model:
+        request = Request(weights=weights, shapes={name: (shape, None) for name, shape in shapes.items()})
         graph = assemble(self._model, self._data, Specialization(request))
         return compile(replace(graph.bind(weights) if weights else graph, provenance="memory"), self._threads)
-
-
-def _gathered(name: str, results: Mapping[str, Array]) -> Any:
-    """An output. The graph has a sequence's items as outputs of their own."""
-    return results[name] if name in results else [x for key, x in results.items() if key.rpartition(".")[0] == name]
 
 
 class GraphweldBackend(Backend):

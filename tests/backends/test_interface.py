@@ -40,6 +40,9 @@ class Toy:
         values = [*body.params, *(value for node in body.walk() for value in node.outputs)]
         return {value: Layout(tuple(range(value.rank))) for value in values}
 
+    def prepare(self, cache, beside):
+        pass
+
     def schedule(self, fused, source, precision, progress, lender):
         code, stats = self.name.removeprefix("toy:").encode(), Stats(1, 0, 0, 1, 0)
         executable = Executable(code, np.zeros(0, np.uint8), source.inputs, source.outputs, (), stats)

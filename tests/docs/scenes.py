@@ -191,6 +191,11 @@ def an_onnx_file(reader):
     assert_close(reader.run(x=X)["y"], Y)
 
 
+@scene("onnxruntime.md: In place of ONNX Runtime")
+def a_session(reader):
+    assert_close(reader.run(x=X)["y"], Y)
+
+
 @scene("onnx.md: The back end")
 def the_onnx_back_end(reader):
     assert_close(reader.run(inputs=[X])["outputs"][0], Y)

@@ -32,7 +32,7 @@ _OFF = ("", "0", "off", "false", "no", "none")
 _ON = ("1", "on", "true", "yes")
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+) ?(?:([kmgt])(i?)b?)?")
 _FULLNESS = 0.9  # after an eviction, so that the next is many entries away
-_USERS = ("cli", "explain", "synthetic", "torch", "training")  # of the compiler. A key covers the graphs that they make
+_USERS = ("cli", "explain", "ort", "synthetic", "torch", "training")  # a key covers the graphs that these make
 _WRITERS_MODULES = "tempfile", "graphweld.atomic", "graphweld.formats.gwm.encoding", "graphweld.formats.gwm.recipes"
 
 _writers: set[threading.Thread] = set()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphweld import ops
-from graphweld.errors import GraphError, InputError, Origin, ReadError, UnsupportedError
+from graphweld.errors import GraphError, InputError, Origin, ReadError, UnknownOperations, UnsupportedError
 from graphweld.ir import Array, Builder, Dim, DType, Graph, Shape, TensorType, Value, current, dims
 from graphweld.ir.arguments import bound_margins
 from graphweld.ir.types import F32
@@ -165,10 +165,6 @@ def needs_shapes(names: Iterable[str], where: Origin) -> InputError:
 
 def undefined_value(name: str, where: Origin | None = None) -> ReadError:
     return ReadError(f"{name} is not defined", where=where, remedy="Check for a line that was lost in copying.")
-
-
-class UnknownOperations(UnsupportedError):
-    """No option of `load` can help."""
 
 
 def unknown_operations(first_uses: Mapping[str, Origin], remedy: str | None = None) -> UnsupportedError:

@@ -81,7 +81,7 @@ def test_a_function_that_calls_itself_is_refused():
 
 
 def test_unknown_operations_are_listed_together():
-    with pytest.raises(gw.UnsupportedError, match=r"own\.A, Bogus"):
+    with pytest.raises(gw.UnsupportedError, match=r"own\.A \(node a\), Bogus \(node y\)"):
         read(model_of("g (float[2] x) => (float[2] y) { a = own.A(x) y = Bogus(a) }"))
 
 

@@ -1,0 +1,100 @@
+"""A session's model, which it may have to read again after the file has changed or gone."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from graphweld import system
+from graphweld.compiler import sources
+from graphweld.contents import Buffer, contents
+from graphweld.errors import Origin, ReadError
+from graphweld.formats.onnx import wire
+from graphweld.formats.onnx.messages import ModelProto
+from graphweld.ir import Array, Graph
+from graphweld.ort import errors
+from graphweld.specializing import Shapes
+
+
+class ModelSource:
+    def __init__(self, path_or_bytes: Any, data_folder: str | None) -> None:
+        self._data: Buffer | None = None
+        self._stamp: str | None = None
+        self._data_stamps: dict[Path, str | None] = {}
+        if isinstance(path_or_bytes, str | os.PathLike):
+            self._path: Path | None = Path(os.fsdecode(path_or_bytes)).absolute()
+            if not os.path.isfile(self._path):
+                raise errors.NoSuchFile(
+                    "there is no such file", where=Origin(str(self._path)), remedy="Check the path."
+                )
+            self._stamp = _stamp(self._path)
+        elif isinstance(path_or_bytes, bytes | bytearray | memoryview):
+            self._path, self._data = Path(data_folder, "model.onnx") if data_folder else None, bytes(path_or_bytes)
+        else:
+            raise TypeError(f"a session takes a path or bytes, not a {type(path_or_bytes).__name__}")
+
+    def parsed(self) -> ModelProto:
+        """Without its large weights."""
+        data = self._data if self._data is not None else contents(self._file(), mapped=True)
+        if data[4:8] == b"ORTM":
+            raise errors.NotImplemented("this is an .ort file", remedy="Use the .onnx file that it was made from.")
+        model = wire.parse(data)
+        entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+        files = {self._path.parent / x.value for x in entries if x.key == "location"} if self._path else ()
+        self._data_stamps = {file: _stamp(file) for file in files}
+        return model
+
+    def keep(self) -> None:
+        """Takes a copy of the file."""
+        if self._data is None:
+            self._data = contents(self._file())
+
+    @property
+    def is_at_hand(self) -> bool:
+        return self._data is not None or self._is_unchanged()
+
+    def graph(
+        self, weights: Mapping[str, Array], shapes: Shapes, sizes: Mapping[str, int], fed: Collection[str]
+    ) -> Graph:
+        """The initializers that are `fed` become inputs."""
+        for file, stamp in self._data_stamps.items():
+            if _stamp(file) != stamp:
+                raise _changed(file)
+        if self._is_unchanged() and not fed:
+            graph = sources.load(self._file(), weights, shapes, "onnx", sizes=sizes)
+            self._file()
+            return graph
+        from graphweld.formats.onnx.reader import assemble
+        from graphweld.formats.reading import Assembly, Request
+
+        self.keep()
+        assert self._data is not None
+        model, typed = wire.parse(self._data), {name: (shape, None) for name, shape in shapes.items()}
+        for at in reversed(range(len(model.graph.initializer))):
+            if model.graph.initializer[at].name in fed:
+                del model.graph.initializer[at]
+        graph = assemble(model, self._data, Assembly(Request(self._path, weights, typed, sizes=sizes)))
+        return replace(graph.bind(weights) if weights else graph, provenance="memory")
+
+    def _is_unchanged(self) -> bool:
+        return self._path is not None and self._stamp is not None and _stamp(self._path) == self._stamp
+
+    def _file(self) -> Path:
+        if self._path is None or not self._is_unchanged():
+            raise _changed(self._path)
+        return self._path
+
+
+def _changed(path: Path | None) -> ReadError:
+    problem = "the file has changed since the session was made"
+    return ReadError(problem, where=Origin(str(path)), remedy="Make a new session.")
+
+
+def _stamp(path: Path) -> str | None:
+    with contextlib.suppress(OSError, ValueError):
+        return system.stamp(path.stat())
+    return None
