@@ -11,6 +11,7 @@ import numpy as np
 from graphweld import ops, rearranging
 from graphweld.interpreter import Interpreter
 from graphweld.ir import Array, Dim, Expr, Node, Op, Value, dims
+from graphweld.ir.builder import holds
 from graphweld.ir.types import BOOL, F32, FLOATS, INTEGERS, NARROW_FLOATS, extremes
 
 # A constant with more elements than this is a weight: it is not read without need, and stays as narrow as it is.
@@ -180,7 +181,7 @@ def _on_sizes(node: Node, operands: Sequence[Array]) -> Array | None:
 
 
 def _less(a: Dim, b: Dim) -> bool | None:
-    return True if dims.proves(b - a - 1) else False if dims.proves(a - b) else None
+    return True if holds(b - a - 1) else False if holds(a - b) else None
 
 
 def _equal(a: Dim, b: Dim) -> bool | None:
@@ -189,10 +190,10 @@ def _equal(a: Dim, b: Dim) -> bool | None:
 
 def _quotient(a: Dim, b: Dim) -> Dim | None:
     """Tensors divide toward zero and sizes toward minus infinity, which agree from zero up."""
-    if b == 0 or not dims.proves(b):
+    if b == 0 or not holds(b):
         return None
     ops.require(b - 1, "a size is divided by zero")
-    return dims.maximum(a, 0) // b - dims.maximum(-a, 0) // b
+    return a // b if holds(a) else dims.maximum(a, 0) // b - dims.maximum(-a, 0) // b
 
 
 # Each gives None where the answer depends on the sizes' values.

@@ -82,6 +82,15 @@ class Builder:
         self._required.add(condition)
         self.emit(require, [], condition=condition, problem=problem)
 
+    def knows(self, condition: Dim) -> bool:
+        """Whether `condition >= 0` is provable, or follows at once from a requirement made here or further out."""
+        builder: Builder | None = self
+        while builder is not None and isinstance(condition, Expr):
+            if condition in builder._required or condition - 1 in builder._required:
+                return True
+            builder = builder.parent
+        return proves(condition)
+
     def new_symbol(self, stem: str, low: int | None = 0, high: Dim | None = None) -> Expr:
         """A symbol whose name this graph has not used."""
         name = next(name for n in range(len(self._symbols) + 1) if (name := f"{stem}{n}") not in self._symbols)
@@ -135,6 +144,12 @@ class _At:
 def current() -> Builder:
     """The builder that operations are adding to."""
     return _current.get()
+
+
+def holds(condition: Dim) -> bool:
+    """Whether `condition >= 0` in every run that gets this far. False means "not known"."""
+    builder = _current.get(None)
+    return builder.knows(condition) if builder else proves(condition)
 
 
 class Constant(Op):

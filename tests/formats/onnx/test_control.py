@@ -26,9 +26,10 @@ def test_a_rank_that_depends_on_a_size_names_the_size():
     }""",
         zero=[0],
     )
-    with pytest.raises(gw.UnsupportedError, match="fix the size rows"):
-        read(model)
-    assert read(model, shapes={"x": (1, 3)}).outputs["y"].shape == (3,)
+    graph = assert_agrees(model, [normal(1, 3)])
+    with pytest.raises(gw.InputError, match=r"fix that size.*rows = 2"):
+        gw.interpret(graph.with_body(graph.body), normal(2, 3))
+    assert read(model, shapes={"x": (2, 3)}).outputs["y"].shape == (2, 3)
 
 
 def test_a_branch_that_the_shapes_do_not_fit_fails_only_when_taken():
@@ -105,10 +106,10 @@ GROWING = """g (float[2] x, int64 count) => (float[] y) {
 
 
 def test_a_loop_that_changes_a_shape_is_unrolled_if_its_steps_are_known():
-    (y,) = gw.interpret(read(model_of(GROWING), weights={"count": 2}), np.float32([1, 2]))
-    assert y.tolist() == [1, 2] * 3
-    with pytest.raises(gw.UnsupportedError, match="known number of steps"):
-        read(model_of(GROWING))
+    graph = read(model_of(GROWING), weights={"count": 2})
+    assert graph.outputs["y"].shape == (6,)
+    assert gw.interpret(graph, np.float32([1, 2]))[0].tolist() == [1, 2] * 3
+    assert gw.interpret(read(model_of(GROWING)), np.float32([1, 2]), 4)[0].tolist() == [1, 2] * 5
 
 
 def test_a_loop_appends_to_a_sequence():

@@ -66,7 +66,13 @@ def blend(x: Value, axis: int, taps: Sequence[Tap], skip_zeros: bool = False) ->
 
 
 def interpolate(
-    x: Value, axis: int, places: Value, filter: Filter, shrink: float = 1, exclude_outside: bool = False
+    x: Value,
+    axis: int,
+    places: Value,
+    filter: Filter,
+    shrink: float = 1,
+    exclude_outside: bool = False,
+    skip_zeros: bool = False,
 ) -> Value:
     """Resizes one axis to a vector of places."""
     taps = _neighbours(places, filter, shrink)
@@ -75,7 +81,7 @@ def interpolate(
     if exclude_outside or shrink < 1:
         total = functools.reduce(ops.add, (weight for _, weight in taps))
         taps = [(at, weight / total) for at, weight in taps]
-    return blend(x, axis, taps, skip_zeros=shrink < 1)  # the outer taps then lie beyond the filter at some places
+    return blend(x, axis, taps, skip_zeros or shrink < 1)  # a widened filter's outer taps lie beyond it at some places
 
 
 def corners(image: Value, batch: Value, taps: Sequence[Sequence[Tap]], fill: float = 0) -> list[Value]:

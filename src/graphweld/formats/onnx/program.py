@@ -15,6 +15,7 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.errors import GraphError, ReadError, UnsupportedError
+from graphweld.formats.common import stretched
 from graphweld.formats.known import known
 from graphweld.formats.onnx.functions import Functions, Opsets, operation_of, opsets_of, version_of
 from graphweld.formats.onnx.messages import (
@@ -43,6 +44,15 @@ _READ_ONLY_VALUES = {
     "Cast",
     "com.microsoft.DequantizeLinear",
 }  # so a wider type does no harm
+# The operators that broadcast their operands together, and how many last axes take no part in that.
+_BROADCASTING = {"MatMul": 2} | dict.fromkeys(
+    (
+        *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "Sum", "Mean", "PRelu", "Where"),
+        *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+        *("And", "Or", "Xor", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitShift"),
+    ),
+    0,
+)
 
 
 class Scope(NamedTuple):
@@ -182,6 +192,8 @@ class Program:
             named["is_widened"] = bool(inputs) and inputs[0] in self._widened
         while inputs and inputs[-1] is None:
             inputs.pop()
+        if operation in _BROADCASTING and inputs and all(isinstance(x, Value) for x in inputs):
+            inputs = stretched(inputs, _BROADCASTING[operation])
         wanted = max((at for at, output in enumerate(node.output, 1) if output), default=0)
         found = OPERATIONS.apply(operation, inputs, named, opset=scope.opsets.get("", 1), outputs=wanted)
         results = found if isinstance(found, tuple) else (found,)

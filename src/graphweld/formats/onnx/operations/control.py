@@ -7,15 +7,20 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import Error, GraphError, UnsupportedError
+from graphweld.formats import common
+from graphweld.formats.common.loops import changes_size
+from graphweld.formats.common.sizes import defined_sizes
 from graphweld.formats.known import known
 from graphweld.formats.onnx.operations.sequences import Appended, Rows
 from graphweld.formats.onnx.operations.table import Subgraph, rule
-from graphweld.formats.onnx.sizes import deciding_sizes
+from graphweld.formats.onnx.sizes import deciding_sizes, margin
 from graphweld.formats.tables import Raw
 from graphweld.ir import Builder, Dim, TensorType, Value, current, dims
+from graphweld.ir.builder import holds
 from graphweld.ir.types import I64
 
-_MOST_UNROLLED = 1024  # steps of a loop whose values change shape, which only unrolling can follow
+_MOST_UNROLLED = 1024  # steps of a loop that only unrolling can follow
+_SHORT = 64  # steps of a loop whose values change size, up to which unrolling is worth the fixed shapes that it gives
 _ENDLESS = 2**31 - 1  # exporters write a while loop as a trip count of at least this
 
 
@@ -23,7 +28,10 @@ _ENDLESS = 2**31 - 1  # exporters write a while loop as a trip count of at least
 def if_else(cond: Value, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Any, ...]:
     if (decided := known(cond)) is not None:
         return tuple((then_branch if decided.item() else else_branch)())
+    if (condition := margin(cond)) is not None and (holds(condition) or holds(-1 - condition)):
+        return tuple((then_branch if holds(condition) else else_branch)())
     failures: dict[Subgraph, GraphError] = {}
+    ranks: dict[Subgraph, int] = {}
 
     def tensors(branch: Subgraph) -> list[Value]:
         try:
@@ -34,24 +42,36 @@ def if_else(cond: Value, then_branch: Subgraph, else_branch: Subgraph) -> tuple[
         if not all(isinstance(result, Value) for result in results):
             problem = "an If that depends on data cannot give a sequence or an empty optional"
             raise UnsupportedError(problem, remedy="Fix the inputs that its condition comes from, with weights=.")
+        ranks[branch] = sum(result.rank for result in results)
         return results
 
     try:
         return tuple(ops.branch(cond, lambda: tensors(then_branch), lambda: tensors(else_branch)))
     except GraphError as error:
-        if not failures:
+        if failures:  # these shapes do not fit one branch, so only a run that takes it has to fail
+            is_then = else_branch in failures
+            problem = f"the inputs choose a branch that their shapes do not fit ({error.problem})"
+        elif condition is not None and len(set(ranks.values())) == 2:
+            # PyTorch writes `squeeze` of a variable axis so, and its author expected that axis to go.
+            is_then = ranks[then_branch] < ranks[else_branch]
+            problem = "a rank depends on a size; for the other branch of this If, fix that size with sizes= or --size"
+        else:
             names = " and ".join(deciding_sizes(cond))
-            fix = f"the size {names} with shapes= or --shape" if names else "what it comes from with weights="
+            fix = f"the size {names} with sizes= or --size" if names else "what it comes from with weights="
             raise UnsupportedError(error.problem, remedy=f"To decide the condition while reading, fix {fix}.") from None
-        # These shapes do not fit one branch, so only a run that takes it has to fail.
-        other, holds = (else_branch, ~cond) if then_branch in failures else (then_branch, cond)
-        ops.check(holds, f"the inputs choose a branch that their shapes do not fit ({error.problem})")
-        return tuple(other())
+    if condition is None:
+        ops.check(cond if is_then else ~cond, problem)
+    else:
+        ops.require(condition if is_then else -1 - condition, problem)
+    return tuple((then_branch if is_then else else_branch)())
 
 
 @rule("Loop")
 def loop(M: Value | None = None, cond: Value | None = None, *initial: Raw, body: Subgraph) -> tuple[Any, ...]:
-    """Tensors are carried, and what is appended to an empty sequence is stacked. Any other loop is unrolled."""
+    """Tensors are carried, and what is appended to an empty sequence is stacked.
+
+    A loop that does more with a sequence is unrolled. So is a short one that changes a shape, if its steps are known.
+    """
     limit, true = None if M is None else _trip_count(M), ops.constant(True)
     tensors = [x for x in initial if isinstance(x, Value)]
 
@@ -67,7 +87,9 @@ def loop(M: Value | None = None, cond: Value | None = None, *initial: Raw, body:
             again, following, rows = advance(
                 trial.parameter(TensorType((), I64)), [trial.parameter(x.type) for x in tensors]
             )
-            is_regular = all(map(_keeps_shape, tensors, following)) and not _sized_inside(trial, rows)
+            local = defined_sizes(trial)
+            is_regular = all(isinstance(new, Value) and new.rank == old.rank for old, new in zip(tensors, following))
+            is_regular = is_regular and not any(dims.symbols(size) & local for row in rows for size in row.shape)
         except (Error, AttributeError):  # it reads a sequence, which unrolling allows; any other fault will recur
             if len(tensors) == len(initial):
                 raise
@@ -76,7 +98,11 @@ def loop(M: Value | None = None, cond: Value | None = None, *initial: Raw, body:
         is_counted = is_regular and (cond is None or (_holds(cond) and _holds(again)))
     if not is_regular:
         return _unrolled(body, limit, cond, initial)
-    if is_counted and limit is not None:
+    if any(changes_size(a, b, local) for old, new in zip(tensors, following) for a, b in zip(old.shape, new.shape)):
+        if is_counted and isinstance(limit, int) and 0 < limit <= _SHORT:
+            return _unrolled(body, limit, cond, initial)
+        finals, stacks = common.while_loop(advance, cond or true, tensors, limit)
+    elif is_counted and limit is not None:
         finals, stacks = ops.scan(lambda step, carried, _: advance(step, carried)[1:], limit, tensors)
     else:
         finals, stacks = ops.while_loop(advance, cond or true, tensors, limit)
@@ -89,12 +115,6 @@ def _as_sequence(stack: Value) -> Rows:
     return Rows(ops.reshape(stack, (steps * each, *shape)))
 
 
-def _sized_inside(builder: Builder, rows: Sequence[Value]) -> bool:
-    """Whether the rows may differ in shape from step to step."""
-    inner = {str(node.attrs["symbol"]) for node in builder.nodes if "symbol" in node.attrs}
-    return any(dims.symbols(size) & inner for row in rows for size in row.shape)
-
-
 def _trip_count(M: Value) -> Dim | None:
     if (array := known(M)) is None:
         return ops.define_size(ops.maximum(M, 0))
@@ -103,12 +123,6 @@ def _trip_count(M: Value) -> Dim | None:
 
 def _holds(flag: Value) -> bool:
     return (array := known(flag)) is not None and bool(array.item())
-
-
-def _keeps_shape(old: Any, new: Any) -> bool:
-    if not isinstance(old, Value) or not isinstance(new, Value) or old.rank != new.rank:
-        return False
-    return not any(dims.proves(a - b - 1) or dims.proves(b - a - 1) for a, b in zip(old.shape, new.shape))
 
 
 def _unrolled(body: Subgraph, limit: Dim | None, cond: Value | None, initial: Sequence[Any]) -> tuple[Any, ...]:
@@ -124,8 +138,8 @@ def _unrolled(body: Subgraph, limit: Dim | None, cond: Value | None, initial: Se
         carried = results[: len(initial)]
         rows.append(results[len(initial) :])
     raise UnsupportedError(
-        f"a Loop that reads a sequence or changes a shape needs a known number of steps, up to {_MOST_UNROLLED}",
-        remedy="Fix the sizes and inputs that decide it, or collect what grows as a scan output.",
+        f"a Loop that reads a sequence or changes a rank needs a known number of steps, up to {_MOST_UNROLLED}",
+        remedy="Fix the sizes and inputs that decide it, with sizes= and weights=.",
     )
 
 

@@ -14,6 +14,7 @@ from graphweld.formats.common import scaled_size
 from graphweld.formats.common.interpolation import LINEAR, cubic, grid_sample, interpolate, pixels_at, sample
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.operations.windows import Ints, conv, filter_sizes, window_of
+from graphweld.formats.onnx.sizes import as_scalar, as_size, elements
 from graphweld.formats.onnx.sizes import sizes as sizes_of
 from graphweld.formats.tables import Raw, as_python, choose, only
 from graphweld.ir import Dim, DType, Value, dims
@@ -31,10 +32,10 @@ _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
 }
 
 
-def _places(mode: str, extent: Dim, count: Dim, factor: float | None, region: Sequence[float], dtype: DType) -> Value:
+def _places(mode: str, extent: Dim, count: Dim, factor: Any, region: Sequence[float], dtype: DType) -> Value:
     """Where in the input each of `count` outputs falls. The order of the steps is ONNX Runtime's, to round alike."""
     at, old, new = ops.cast(ops.iota(count), dtype), ops.scalar(extent, dtype), ops.scalar(count, dtype)
-    scale = new / old if factor is None else ops.scalar(factor, dtype)
+    scale = new / old if factor is None else ops.cast(as_scalar(factor, F32), dtype)
     start, end = (ops.scalar(edge, dtype) for edge in region)
 
     def symmetric() -> Value:
@@ -63,7 +64,7 @@ def _all_equal(pairs: Sequence[tuple[Dim, Dim]]) -> Value:
 def resize(
     X: Value,
     roi: Raw = None,
-    scales: list[float] | None = None,
+    scales: Value | None = None,
     sizes: Value | None = None,
     antialias: int = 0,
     axes: list[int] | None = None,
@@ -80,20 +81,20 @@ def resize(
     only("mode", mode, "nearest", "linear", "cubic")
     listed = [axis_of(axis, X.rank) for axis in axes or range(X.rank)]
     extents, transform = [X.shape[axis] for axis in listed], coordinate_transformation_mode
-    factors: Sequence[Any] = scales or ()
     if opset < 11:  # the second input is the scales, and there is one way to sample
-        factors, transform = as_python("scales", roi), "asymmetric"
+        scales, transform = roi, "asymmetric"
+    factors: Sequence[Any] = elements(scales) if isinstance(scales, Value) else scales or ()
     is_crop = transform == "tf_crop_and_resize"
     region = as_python("roi", roi) if is_crop else [0] * len(listed) + [1] * len(listed)
     if factors or sizes is None:
-        counts = [scaled_size(extent, factor, F32) for extent, factor in zip(extents, factors, strict=True)]
+        counts = [_scaled(extent, factor) for extent, factor in zip(extents, factors, strict=True)]
     else:
         counts, factors = sizes_of(sizes), [None] * len(listed)
-        policies = {"stretch": None, "not_larger": min, "not_smaller": max}
+        policies = {"stretch": None, "not_larger": ops.minimum, "not_smaller": ops.maximum}
         if pick := choose("keep_aspect_ratio_policy", keep_aspect_ratio_policy, policies):
-            factor = float(pick(F32.type(common.fixed(new) / common.fixed(old)) for new, old in zip(counts, extents)))
-            counts = [int(float(F32.type(factor * common.fixed(old))) + 0.5) for old in extents]
-            factors = [factor] * len(listed)
+            ratio = functools.reduce(pick, (ops.scalar(new, F32) / old for new, old in zip(counts, extents)))
+            counts = [sizes_of(ops.cast(ops.cast(ratio * old, F64) + 0.5, I64))[0] for old in extents]
+            factors = elements(ratio) * len(listed)
     x = X if mode == "nearest" else widened(X) if X.dtype in FLOATS else ops.cast(X, F64)
     outside = []
     for axis, extent, count, factor, *span in zip(listed, extents, counts, factors, region, region[len(listed) :]):
@@ -101,21 +102,30 @@ def resize(
             continue
         places = _places(transform, extent, count, factor, span, F64 if X.dtype == F64 else F32)
         # ONNX Runtime copies an image that keeps its shape, and picks no neighbours along an axis that is not scaled.
-        if not is_crop and (int(factor) == 1 if factor else transform == "tf_half_pixel_for_nn"):
-            kept = [*zip(counts, extents)] if factor else [(count, extent)]
-            places = ops.select(_all_equal(kept), ops.cast(ops.iota(count), places.dtype), places)
-        if mode == "nearest":
-            rounding = nearest_mode if opset >= 11 else "floor" if factor >= 1 else "ceil"
-            x = pixels_at(x, axis, choose("nearest_mode", rounding, _ROUNDINGS)(places))
+        is_computed = isinstance(factor, Value)
+        if not is_crop and (is_computed or (int(factor) == 1 if factor else transform == "tf_half_pixel_for_nn")):
+            is_kept = _all_equal([*zip(counts, extents)] if factor else [(count, extent)])
+            is_kept = is_kept | ops.equal(factor, 1) if is_computed else is_kept
+            places = ops.select(is_kept, ops.cast(ops.iota(count), places.dtype), places)
+        if mode == "nearest" and opset < 11:
+            x = pixels_at(x, axis, ops.select(as_scalar(factor, F32) >= 1, ops.floor(places), ops.ceil(places)))
+        elif mode == "nearest":
+            x = pixels_at(x, axis, choose("nearest_mode", nearest_mode, _ROUNDINGS)(places))
         else:
-            shrink = min(factor or common.fixed(count) / common.fixed(extent), 1) if antialias else 1
-            x = interpolate(
-                x, axis, places, cubic(cubic_coeff_a) if mode == "cubic" else LINEAR, shrink, bool(exclude_outside)
-            )
+            scale = (as_python("scales", factor) or common.fixed(count) / common.fixed(extent)) if antialias else 1
+            filter = cubic(cubic_coeff_a) if mode == "cubic" else LINEAR
+            x = interpolate(x, axis, places, filter, min(scale, 1), bool(exclude_outside), skip_zeros=is_computed)
         outside += [ops.per_channel((places < 0) | (places > extent - 1), x.rank, axis)] if is_crop else []
     for is_outside in outside:
         x = ops.select(is_outside, extrapolation_value, x)
     return _narrowed(x, X)
+
+
+def _scaled(extent: Dim, factor: Value | float) -> Dim:
+    if not isinstance(factor, Value):
+        return scaled_size(extent, factor, F32)
+    ops.check(factor > 0, "the scales of a Resize must be positive")
+    return as_size(factor * extent)
 
 
 def _narrowed(x: Value, like: Value) -> Value:
@@ -124,7 +134,7 @@ def _narrowed(x: Value, like: Value) -> Value:
 
 
 @rule("Upsample")
-def upsample(X: Value, scales: list[float], mode: str = "nearest") -> Value:
+def upsample(X: Value, scales: Value, mode: str = "nearest") -> Value:
     return resize(X, scales, mode=mode, opset=10)
 
 

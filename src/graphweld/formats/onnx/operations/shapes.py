@@ -70,7 +70,7 @@ def arange(start: Value, limit: Value, delta: Value, stash_type: int = 1) -> Val
         count = dims.maximum(-((first - end) // step), 0)
     else:
         span = (ops.cast(limit, F64) - ops.cast(start, F64)) / ops.cast(delta, F64)
-        count = ops.define_size(ops.maximum(ops.ceil(span), 0))
+        count = as_size(ops.maximum(ops.ceil(span), 0))
     offset, stride = (ops.cast(ops.reshape(x, ()), dtype) for x in (start, delta))
     return ops.cast(ops.cast(ops.iota(count), dtype) * stride + offset, start.dtype)
 
@@ -91,6 +91,9 @@ def reshape(data: Value, shape: Value, allowzero: int = 0) -> Value:
             target[axis] = ops.select(ops.equal(size, 0), ops.scalar(data.shape[axis], I64), size)
         elif size == 0:
             target[axis] = data.shape[axis]
+        elif isinstance(size, Expr) and -1 in target and size != data.shape[axis]:
+            problem = f"Reshape would take {size} to mean the operand's own size when it is 0"
+            ops.require(dims.maximum(size - 1, -data.shape[axis]), problem)
     if any(isinstance(size, Value) for size in target) and -1 not in target:
         rest = ops.scalar(data.type.size, I64) / ops.maximum(ops.abs(math.prod(target)), 1)
         target = [ops.select(size < 0, rest, size) if isinstance(size, Value) else size for size in target]
@@ -111,7 +114,7 @@ def squeeze(data: Value, axes: list[int] | None = None, *, opset: int) -> Value:
                 remedy="List the axes, or remove the node.",
             )
         for size in (size for size in data.shape if isinstance(size, Expr)):
-            problem = f"Squeeze without axes would drop {size} when it is 1; fix that size with shapes= or --shape"
+            problem = f"Squeeze without axes would drop {size} when it is 1; fix that size with sizes= or --size"
             ops.require(dims.maximum(size - 2, -size), problem)
         axes = [axis for axis, size in enumerate(data.shape) if size == 1]
     return ops.squeeze(data, axes)
@@ -131,11 +134,11 @@ def transpose(data: Value, perm: list[int] | None = None) -> Value:
 def expand(input: Value, shape: Value) -> Value:
     target = elements(shape)
     for at in range(-min(len(target), input.rank), 0):
-        if isinstance(target[at], Value) and input.shape[at] != 1:
+        if isinstance(target[at], Value) and isinstance(input.shape[at], int) and input.shape[at] != 1:
             fits = ops.equal(target[at], 1) | ops.equal(target[at], input.shape[at])
             ops.check(fits, f"{input.type} cannot be expanded to this shape")
             target[at] = 1
-    return ops.broadcast(input, ops.broadcast_shape(input.shape, list(map(as_size, target))))
+    return common.expand(input, list(map(as_size, target)))
 
 
 @rule("Tile")
@@ -195,7 +198,7 @@ def _slice_by_data(data: Value, axis: int, start: Any, end: Any, step: int) -> V
             ops.equal(span, width), f"a Slice of {width} elements that passes the end of its axis is not supported"
         )
         return ops.take(data, ops.iota(width) + first, axis)
-    count = ops.define_size(ops.select(span > 0, (span - 1) / min(abs(step), 2**63 - 1) + 1, 0), extent)
+    count = as_size(ops.select(span > 0, (span - 1) / min(abs(step), 2**63 - 1) + 1, 0), extent)
     return ops.take(data, ops.iota(count) * step + first, axis)
 
 
@@ -222,7 +225,7 @@ def _distance(start: Any, end: Any) -> int | None:
 @rule("Pad")
 def pad(
     data: Value,
-    pads: list[Dim],
+    pads: Value,
     constant_value: Value | None = None,
     axes: list[int] | None = None,
     mode: str = "constant",
@@ -230,17 +233,17 @@ def pad(
 ) -> Value:
     only("mode", mode, "constant", "edge", "reflect", "wrap")
     listed = [axis_of(axis, data.rank) for axis in (range(data.rank) if axes is None else axes)]
-    if len(pads) != 2 * len(listed):
-        raise GraphError(f"padding {len(listed)} axes needs {2 * len(listed)} amounts, not {len(pads)}")
-    amounts = dict(zip(listed, zip(pads, pads[len(listed) :])))
+    given = elements(vector(pads))
+    if len(given) != 2 * len(listed):
+        raise GraphError(f"padding {len(listed)} axes needs {2 * len(listed)} amounts, not {len(given)}")
+    amounts = dict(zip(listed, zip(given, given[len(listed) :])))
     pairs = [amounts.get(axis, (0, 0)) for axis in range(data.rank)]
-    crops = [[dims.minimum(amount, 0) for amount in pair] for pair in pairs]
+    added = [[_positive_part(amount) for amount in pair] for pair in pairs]
+    crops = [[-_positive_part(-amount) for amount in pair] for pair in pairs]
     if mode == "constant":
-        added = [[dims.maximum(amount, 0) for amount in pair] for pair in pairs]
         return ops.pad(ops.pad(data, added, value if constant_value is None else constant_value), crops)
     data = ops.pad(data, crops)
-    for axis, (extent, pair) in enumerate(zip(data.shape, pairs)):
-        before, after = (dims.maximum(amount, 0) for amount in pair)
+    for axis, (extent, (before, after)) in enumerate(zip(data.shape, added)):
         if before == after == 0:
             continue
         if mode == "edge" or (mode == "reflect" and dims.proves(extent - 1 - dims.maximum(before, after))):
@@ -251,6 +254,10 @@ def pad(
         place = common.floor_mod(ops.iota(before + extent + after) - before, period)
         data = ops.take(data, place if mode == "wrap" else ops.minimum(place, period - place), axis)
     return data
+
+
+def _positive_part(amount: Any) -> Dim:
+    return as_size(ops.maximum(amount, 0)) if isinstance(amount, Value) else dims.maximum(amount, 0)
 
 
 @rule("DepthToSpace")
