@@ -4,6 +4,7 @@
 from graphweld.ir.builder import constant, missing, require
 from graphweld.ops.activations import clamp, clip, gelu, log_softmax, relu, safe_softmax, softmax
 from graphweld.ops.arithmetic import Elementwise
+from graphweld.ops.caches import write_cache
 from graphweld.ops.composite import Composite, with_gaps
 from graphweld.ops.contractions import conv, matmul
 from graphweld.ops.control import branch, check, define_size, scan, while_loop
