@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from graphweld.ir import Array, DType, Graph, Node, Region, Value, dims
 from graphweld.ir.arguments import match_arguments
 from graphweld.ir.nodes import with_sizes
 from graphweld.ir.types import BF16, F32, F64, FLOATS, NARROW_FLOATS, U32
+from graphweld.ir.variants import Variants
 
 PRECISIONS = ("default", "strict", "bfloat16", "tf32", "float64")
 
@@ -42,6 +44,15 @@ def interpret(
     if precision not in PRECISIONS:
         raise InputError(f"there is no precision {precision!r}", remedy=f"Choose one of {', '.join(PRECISIONS)}.")
     graph.require_complete()
+
+    def function(graph: Graph) -> Callable[..., tuple[Array, ...]]:
+        return functools.partial(_interpret, graph, precision, state)
+
+    usual = function(graph)
+    return Variants(graph, function).call(usual, *arguments) if graph.reread else usual(*arguments)
+
+
+def _interpret(graph: Graph, precision: str, state: dict[str, Array] | None, *arguments: Any) -> tuple[Array, ...]:
     arrays, sizes = match_arguments(graph.inputs, graph.written, arguments)
     given, carried = dict(zip(graph.inputs, arrays)), {} if state is None else state
     types = {name: type for name, type in graph.parameters.items() if name in graph.state}

@@ -15,13 +15,17 @@ from graphweld.ir.builder import Builder, constant, missing
 from graphweld.ir.copying import inline, sized
 from graphweld.ir.nodes import Node, Region, Value, with_sizes
 from graphweld.ir.printer import format_graph
-from graphweld.ir.types import BOOL, FLOATS, I64, Array, TensorType
+from graphweld.ir.types import BOOL, FLOATS, I64, Array, Shape, TensorType
 
 STAND_INS = "its weights are random stand-ins, so its answers mean nothing"  # a note, which every writer records
 
 
 class StandIn(np.ndarray[Any, Any]):
     """An array of made-up values, which `bind` tells from real weights."""
+
+
+class SourceChanged(Exception):
+    """A graph's source cannot be read again, because its files are no longer what they were."""
 
 
 class Outline(NamedTuple):
@@ -49,6 +53,9 @@ class Graph:
     stand_ins: frozenset[str] = frozenset()  # the weights that must be replaced for the note `STAND_INS` to go
     provenance: Literal["files", "memory", "code"] = "code"  # where its constants came from
     state: Mapping[str, Array | None] = field(default_factory=dict)
+    labelled: tuple[str, ...] = ()  # the inputs whose variable sizes are only labels to the source
+    # Reads the source again with other shapes for those inputs. A graph that is made from this one does not get it.
+    reread: Callable[[Mapping[str, Shape]], Graph] | None = field(default=None, init=False)
     _outline: Outline | None = field(default=None, init=False)
 
     @classmethod
@@ -68,7 +75,12 @@ class Graph:
             return object.__getattribute__(self, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"body": self.body, **vars(self)}
+        return {"body": self.body, **vars(self), "reread": None}
+
+    def remember_source(self, reread: Callable[[Mapping[str, Shape]], Graph]) -> None:
+        """For the loader, which has only just made this graph."""
+        if self.labelled:
+            vars(self)["reread"] = reread
 
     @property
     def is_deferred(self) -> bool:

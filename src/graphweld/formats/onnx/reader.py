@@ -6,6 +6,7 @@ import importlib
 import re
 from collections import ChainMap
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from graphweld import ops
@@ -44,7 +45,9 @@ def assemble(model: ModelProto, data: Buffer, assembly: Assembly) -> Graph:
         results = program.run(model.graph, Scope(values, opsets, {}))
         assembly.named |= {name: value for name, value in values.items() if isinstance(value, Value)}
         graph = assembly.graph([pair for it, x in zip(model.graph.output, results) for pair in _flat(it, x)])
-    return graph.with_body(graph.body.pruned()) if not request.weights else graph
+    given = request.shapes.keys() | request.weights.keys()
+    labelled = tuple(name for name, type in graph.inputs.items() if not type.is_static and name not in given)
+    return replace(graph, body=graph.body if request.weights else graph.body.pruned(), labelled=labelled)
 
 
 def _opsets(model: ModelProto, assembly: Assembly) -> Opsets:
