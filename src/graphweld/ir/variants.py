@@ -93,7 +93,7 @@ class Variants:
                     graph = None
                 if graph and not _may_run(graph, actual):
                     return None
-                self._functions[key] = graph and self._build(graph)
+                self._functions[key] = self._build(graph) if graph else None
                 if len(self._functions) > _MOST_KEPT:
                     del self._functions[next(iter(self._functions))]
             self._functions[key] = self._functions.pop(key)  # the last is the most recently used

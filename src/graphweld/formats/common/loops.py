@@ -47,7 +47,7 @@ def while_loop(
     # Stacked rows become carried values too, so that an attempt can hand them on.
     values = [*initial, *(_no_rows(row, starts, trial.local) for row in trial.rows)]
     growths |= {(at, 0): 1 for at in range(len(initial), len(values))}
-    floors = {
+    floors: dict[Place, Dim] = {
         (at, axis): size if isinstance(size := values[at].shape[axis], int) and dims.proves(growth) else 0
         for (at, axis), growth in growths.items()
     }
