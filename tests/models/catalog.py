@@ -42,11 +42,12 @@ class Architecture:
     inputs: dict
     config: dict
     dynamo: bool = False  # which ONNX exporter is tried first
+    for_onnx: dict | None = None  # options without which no ONNX exporter takes the model
 
-    def module(self):
+    def module(self, **options):
         torch.manual_seed(0)
         kind = getattr(hf, self.kind)
-        config = kind.config_class(**{key: _nested(value) for key, value in self.config.items()})
+        config = kind.config_class(**{key: _nested(value) for key, value in self.config.items()}, **options)
         config.use_cache = False
         return Outputs(_randomized(kind(config)), list(self.inputs)).eval()
 
@@ -88,8 +89,9 @@ def _sample(name, shape):
     return torch.randn(shape)
 
 
-def _row(name, kind, inputs, *shared, dynamo=False, **config):
-    return Architecture(name, kind, inputs, {k: v for part in (*shared, config) for k, v in part.items()}, dynamo)
+def _row(name, kind, inputs, *shared, dynamo=False, for_onnx=None, **config):
+    merged = {key: value for part in (*shared, config) for key, value in part.items()}
+    return Architecture(name, kind, inputs, merged, dynamo, for_onnx)
 
 
 _WORDS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -141,7 +143,8 @@ FAMILIES = {
         _row("BLOOM", "BloomForCausalLM", TEXT, _WORDS, hidden_size=32, n_layer=1, n_head=4),
         _row("OPT", "OPTForCausalLM", TEXT, _WORDS, _WIDTH, ffn_dim=40, word_embed_proj_dim=16),
         _row("Falcon", "FalconForCausalLM", TEXT, _WORDS, _WIDTH),
-        _row("Mixtral", "MixtralForCausalLM", TEXT, _LLAMA, num_local_experts=4, dynamo=True),
+        _row("Mixtral", "MixtralForCausalLM", TEXT, _LLAMA, num_local_experts=4, dynamo=True,
+             for_onnx={"experts_implementation": "batched_mm"}),
         _row("Mamba", "MambaForCausalLM", TEXT, _WORDS, hidden_size=16, state_size=4, num_hidden_layers=1),
     ],
     "Vision": [

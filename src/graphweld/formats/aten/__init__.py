@@ -15,6 +15,7 @@ from graphweld.formats.aten import (
     backward,
     creation,
     elementwise,
+    experts,
     indexing,
     inductor,
     norms,
