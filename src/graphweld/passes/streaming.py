@@ -1,7 +1,7 @@
 """One frame of a stream: outputs that feed inputs become writes to those inputs.
 
 State that grows lives in a buffer of its greatest size, growing axis first, beside a count of the rows in use. The
-graph sees a view of those rows, and a concat onto the state becomes an append to the buffer.
+graph sees a view of those rows, and a concat or a `write_cache` onto the state becomes an append to the buffer.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from graphweld.ir.arguments import bound_margins
 from graphweld.ir.copying import inline, sized
 from graphweld.ir.nodes import with_sizes
 from graphweld.ir.types import F32, I64, NARROW_FLOATS
+from graphweld.ops.caches import write_cache
 from graphweld.ops.operands import same_size
 from graphweld.ops.state import from_zeros
 from graphweld.passes.pipeline import optimize
@@ -168,8 +169,8 @@ class _Growth:
             self.params[name] = builder.parameter(TensorType(shape, dtype))
             if self._counts.setdefault(size, name) == name:
                 self.params[_count_of(name)] = builder.parameter(TensorType((), I64))
-            join = news[state[name]].made_by(ops.concat)
-            if join and join.inputs[0] is olds[name] and join.attrs["axis"] == axis:
+            join = news[state[name]].made_by(ops.concat, write_cache)
+            if join and _is_all_of(join.inputs[0], olds[name]) and join.attrs.get("axis", 2) == axis:
                 self._joins[join] = name
         for size, name in self._counts.items():
             self.sizes[size] = ops.define_size(self.params[_count_of(name)], self._maximum)
@@ -185,18 +186,23 @@ class _Growth:
     def visit(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         if (name := self._joins.get(node)) is None:
             return self._copy(node, inputs)
-        new, used = ops.concat(inputs[1:], self._axes[name]), self._used(name)
-        self._buffers[name] = self._stored(name, new, used, "append")
-        return [self._rows(name, self._buffers[name], used + new.shape[self._axes[name]])]
+        if node.op is write_cache:
+            length = dims.substitute(node.attrs["length"], self.sizes)
+            self._buffers[name] = self._stored(name, inputs[1], inputs[2], length, "append")
+        else:
+            new = ops.concat(inputs[1:], self._axes[name])
+            length = self._used(name) + new.shape[self._axes[name]]
+            self._buffers[name] = self._stored(name, new, self._used(name), length, "append")
+        return [self._rows(name, self._buffers[name], length)]
 
     def writes(self, outputs: Mapping[str, Value]) -> dict[str, Value]:
         """The new value of each parameter. State that is not appended to, such as a sliding window, is rewritten."""
         writes, lengths = {}, {name: outputs[self._state[name]].shape[axis] for name, axis in self._axes.items()}
         for name, axis in self._axes.items():
             (size,) = dims.symbols(self._types[name].shape[axis])
-            first = self._counts[size]
+            first, new = self._counts[size], outputs[self._state[name]]
             same_size(lengths[name], lengths[first], f"states {first!r} and {name!r} grow differently")
-            writes[name] = self._buffers.get(name) or self._stored(name, outputs[self._state[name]], 0, "set")
+            writes[name] = self._buffers.get(name) or self._stored(name, new, 0, lengths[name], "set")
             if first == name:
                 writes[_count_of(name)] = ops.scalar(lengths[name], I64)
         return writes
@@ -208,13 +214,26 @@ class _Growth:
         rows = ops.move_axis(ops.narrow(buffer, 0, 0, count), 0, self._axes[name])
         return ops.cast(rows, self._types[name].dtype)
 
-    def _stored(self, name: str, value: Value, start: Dim, kind: str) -> Value:
+    def _stored(self, name: str, value: Value, start: Dim | Value, end: Dim, kind: str) -> Value:
+        """The buffer with new rows from `start`, which may differ between the items of a batch."""
         buffer, rows = self.params[name], ops.move_axis(value, self._axes[name], 0)
         count = rows.shape[0]
         problem = f"state {name!r} would outgrow its maximum of {self._maximum}: reset the stream, or declare more"
-        ops.check(ops.scalar(start + count, I64) <= self._maximum, problem)
+        ops.check(ops.scalar(end, I64) <= self._maximum, problem)
         rows = _fitted(name, rows, TensorType((count, *buffer.shape[1:]), self._types[name].dtype))
-        return ops.scatter(buffer, [ops.iota(count) + start], ops.cast(rows, buffer.dtype), kind)
+        if isinstance(start, Value):
+            places = [ops.unsqueeze(ops.iota(count), 1) + start, ops.iota(start.shape[0])]
+        else:
+            places = [ops.iota(count) + start]
+        return ops.scatter(buffer, places, ops.cast(rows, buffer.dtype), kind)
+
+
+def _is_all_of(value: Value, whole: Value) -> bool:
+    """A slice that only renamed a size is still there once that size is fixed."""
+    view = value.made_by(ops.slice)
+    if view and view.inputs[0].type == value.type and set(view.attrs["steps"]) == {1}:
+        return _is_all_of(view.inputs[0], whole)
+    return value is whole
 
 
 def _count_of(name: str) -> str:
