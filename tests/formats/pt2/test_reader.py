@@ -104,8 +104,18 @@ def test_the_long_tail_is_decomposed_or_named():
     module, x = Function(lambda x: nn.functional.softshrink(torch.vstack([x, x]))), torch.randn(2, 2)
     data = saved(torch.export.export(module, (torch.ones(3, 2),), dynamic_shapes=[({0: torch.export.Dim("n")},)]))
     assert_close(gw.interpret(gw.loads(data), x), module(x))
-    with pytest.raises(gw.UnsupportedError, match="linalg_det"):
-        gw.loads(saved(torch.export.export(Function(torch.linalg.det), (x,))))
+
+
+def test_a_refusal_lists_every_unknown_operation():
+    data = saved(torch.export.export(Function(lambda x: x.sin().cos().tan()), (torch.ones(2),)))
+    data = edited(data, "model.json", lambda text: text.replace(b".sin.", b".first.").replace(b"aten.tan.", b"own.b."))
+    with pytest.raises(gw.UnsupportedError, match=r"first.default \(node sin\), own.b.default \(node tan\)\nExport"):
+        gw.loads(data)
+
+
+def test_a_product_over_one_axis():
+    module, x = Function(lambda x: (x.prod(1), x.prod(0, True))), torch.randn(2, 3)
+    assert_close(gw.interpret(gw.loads(saved(torch.export.export(module, (x,)))), x), module(x))
 
 
 @pytest.mark.parametrize(

@@ -135,6 +135,13 @@ def decompose(name: str, overload: str, args: Sequence[Any], kwargs: Mapping[str
     return _on_fakes(name, build, args, kwargs)
 
 
+def has_decomposition(name: str, overload: str) -> bool:
+    operation: Any = getattr(getattr(torch.ops.aten, name, None), overload, None)
+    return isinstance(operation, torch._ops.OpOverload) and (
+        operation in decomposition_table or operation._can_decompose()
+    )
+
+
 def overloads(name: str) -> dict[str, list[str]]:
     """The overloads of an ATen operation, with the names of their parameters."""
     schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}") if name.isidentifier() else []

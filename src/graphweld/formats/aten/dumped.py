@@ -32,6 +32,14 @@ def is_known(name: str) -> bool:
     return table.supports(name) or name in strided.OPERATIONS or bool(_overloads(name))
 
 
+def may_be_read(name: str, overload: str) -> bool:
+    """False if `call_or_decompose` would refuse it, whatever its arguments."""
+    row = table.row_name("aten", name, overload)
+    if table.supports(row) or table.supports(f"complex.{row}"):
+        return True
+    return bool(pytorch := _pytorch()) and pytorch.has_decomposition(name, overload)
+
+
 def call(name: str, overload: str | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Runs an ATen operation."""
     if name in strided.OPERATIONS:

@@ -37,16 +37,16 @@ def grouped_mm(self: Value, mat2: Value, offs: Value | None = None, bias: None =
         problem = f"only rows can be grouped, and the operands are {self.type} and {mat2.type}"
         raise UnsupportedError(problem, remedy="Use one `mm` for each group.")
 
+    ends = ops.cast(offs, I64)
+    starts = ops.narrow(ops.pad(ends, [(1, 0)]), 0, 0, ends.shape[0])
+    busy = ops.reshape(ops.nonzero(ends > starts), [-1])  # while decoding, most experts are idle and stay unread
+
     def group(_: Value, carried: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
-        (result, start), (matrix, end) = carried, rows
+        # The product is transposed, since layers store their matrices that way and a left operand needs no packing.
+        start, end, matrix = (ops.gather(x, rows) for x in (starts, ends, ops.swap_axes(mat2)))
+        places = ops.iota(ops.define_size(end - start, self.shape[0])) + start
+        product = ops.swap_axes(matrix @ ops.swap_axes(ops.gather(self, [places])))
+        return [ops.scatter(carried[0], [places], product)], []
 
-        def multiply() -> list[Value]:
-            places = ops.iota(ops.define_size(end - start, self.shape[0])) + start
-            return [ops.scatter(result, [places], ops.gather(self, [places]) @ matrix)]
-
-        # Most experts are idle while decoding, and their matrices should stay unread.
-        return [*ops.branch(end > start, multiply, lambda: [result]), end], []
-
-    initial = [ops.full([self.shape[0], mat2.shape[2]], 0, self.dtype), ops.scalar(0, I64)]
-    (result, _), _ = ops.scan(group, mat2.shape[0], initial, [mat2, ops.cast(offs, I64)])
+    (result,), _ = ops.scan(group, busy.shape[0], [ops.full([self.shape[0], mat2.shape[2]], 0, self.dtype)], [busy])
     return result

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from graphweld.errors import UnsupportedError
-from graphweld.formats.aten import Program, Tensor
-from graphweld.formats.aten.dumped import call_or_decompose
+from graphweld.formats.aten import Program, Tensor, call, supports
+from graphweld.formats.aten.dumped import call_or_decompose, may_be_read
 from graphweld.formats.fx import higher_order, targets
 from graphweld.formats.printed_types import Printed, contradiction
 from graphweld.formats.pt2.archive import dtype_name, dtype_of
@@ -44,6 +44,27 @@ def _items(argument: Json) -> list[Json] | None:
     return [{kind[:-1]: item} for item in content] if is_list else None
 
 
+def unknown_nodes(graph: Json) -> Iterator[tuple[str, str | None]]:
+    """The operation and name of each node that cannot be read, in subgraphs too."""
+    for node in graph["nodes"]:
+        if not _is_known(operation := node["target"].removeprefix("torch.ops.")):
+            yield operation, node.get("name")
+        for given in node["inputs"]:
+            if subgraph := given["arg"].get("as_graph"):
+                yield from unknown_nodes(subgraph["graph"])
+
+
+def _is_known(operation: str) -> bool:
+    match operation.split("."):
+        case ["aten", name, overload]:
+            return may_be_read(name, overload)
+        case ["higher_order", name]:
+            return name in higher_order.OPERATIONS
+        case [namespace, name, _] if supports(f"{namespace}.{name}"):
+            return True
+    return targets.resolve("call_function", operation) is not None
+
+
 class Execution:
     """The values of one graph or subgraph, by name."""
 
@@ -69,6 +90,10 @@ class Execution:
         args = [self._argument(given["arg"]) for given in inputs if given.get("kind") != _KEYWORD]
         kwargs = {given["name"]: self._argument(given["arg"]) for given in inputs if given.get("kind") == _KEYWORD}
         match operation.split("."):
+            case ["aten", "prod", "dim_int"]:  # by position, a lone number would be a dtype
+                return call("prod", [args[0], [args[1]], *args[2:]], kwargs)
+            case [namespace, name, _] if namespace != "aten" and supports(f"{namespace}.{name}"):
+                return call(f"{namespace}.{name}", args, kwargs)
             case ["aten", name, overload]:
                 return call_or_decompose(name, overload, args, kwargs)
             case ["higher_order", name] if name in higher_order.OPERATIONS:

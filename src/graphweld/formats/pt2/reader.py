@@ -5,17 +5,22 @@ from __future__ import annotations
 from typing import Any
 
 from graphweld.contents import Buffer
-from graphweld.errors import ReadError, UnsupportedError
+from graphweld.errors import Origin, ReadError, UnsupportedError
 from graphweld.formats.aten import Number, Program, read_program
+from graphweld.formats.aten.dumped import advise
 from graphweld.formats.fx import guards
 from graphweld.formats.pt2.archive import REMEDY, Archive, dtype_of
-from graphweld.formats.pt2.execution import Execution, Json, name_of, variant
+from graphweld.formats.pt2.execution import Execution, Json, name_of, unknown_nodes, variant
 from graphweld.formats.pt2.shapes import input_shapes
-from graphweld.formats.reading import Request
+from graphweld.formats.reading import Request, unknown_operations
 from graphweld.ir import Graph, TensorType
 from graphweld.ir.types import BOOL, F64, I64
 
 _SCHEMA = 8  # the major version, which changes when old readers would go wrong
+_WITHOUT_THEM = (
+    "Export again with run_decompositions() and a table that has them, or use "
+    'torch.compile(backend="graphweld"), which leaves them to PyTorch.'
+)
 _NUMBERS = {"as_sym_int": I64, "as_sym_float": F64, "as_sym_bool": BOOL}
 
 
@@ -63,7 +68,15 @@ def _read(archive: Archive, model: str, program: Program) -> Graph:
     arguments = [declare(*spec) for spec in specs]
     guards.enforce(document.get("guards_code", ()), program)
     held = {spec.get(f"{kind}_name") or name_of(spec["arg"]): x for (kind, spec), x in zip(specs, arguments) if x}
-    results, outputs = Execution(program, graph).run(arguments, is_outermost=True), []
+    try:
+        results, outputs = Execution(program, graph).run(arguments, is_outermost=True), []
+    except UnsupportedError as error:
+        if not error.problem.startswith("unsupported operation:") or not error.where or not error.where.operation:
+            raise
+        first_uses = {error.where.operation: error.where}
+        for operation, name in unknown_nodes(graph):
+            first_uses.setdefault(operation, Origin(name=name))
+        raise advise(unknown_operations(first_uses, _WITHOUT_THEM)) from error
     for (kind, spec), result in zip(map(variant, signature["output_specs"]), results, strict=True):
         if kind.endswith("_mutation"):  # a functional program returns what it would have written
             held[spec[kind.replace("_mutation", "_name")]].write(result.value)
