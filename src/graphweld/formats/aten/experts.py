@@ -6,6 +6,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
+from graphweld.formats import common
 from graphweld.formats.aten.table import row
 from graphweld.ir import Value
 from graphweld.ir.types import FLOATS, I64
@@ -39,7 +40,7 @@ def grouped_mm(self: Value, mat2: Value, offs: Value | None = None, bias: None =
 
     ends = ops.cast(offs, I64)
     starts = ops.narrow(ops.pad(ends, [(1, 0)]), 0, 0, ends.shape[0])
-    busy = ops.reshape(ops.nonzero(ends > starts), [-1])  # while decoding, most experts are idle and stay unread
+    (busy,) = common.nonzero(ends > starts)  # while decoding, most experts are idle and stay unread
 
     def group(_: Value, carried: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
         # The product is transposed, since layers store their matrices that way and a left operand needs no packing.
