@@ -95,3 +95,36 @@ def test_a_malformed_standard_attention_is_refused(inputs, options, problem):
 def test_what_would_differ_is_refused(operation, inputs, options, problem):
     with pytest.raises(gw.Error, match=problem):
         read(node_of(f"com.microsoft.{operation}", inputs, **options)[0])
+
+
+def beams(count):
+    return whole(4 // count, count, 6, high=count, dtype=np.int32)
+
+
+@pytest.mark.parametrize(("queries", "indirection"), [(1, None), (1, beams(1)), (1, beams(2)), (3, beams(2))])
+def test_a_past_that_shares_its_buffer(queries, indirection):
+    new, past = [real(4, queries, 8) for _ in range(3)], [real(4, 2, 6, 4) for _ in range(2)]
+    inputs = [*new, real(24), None, None, *past, np.int32([2]), indirection]
+    assert_node_agrees("com.microsoft.MultiHeadAttention", inputs, 3, num_heads=2, unidirectional=1)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_decoder_masked_attention(count):
+    new, past = [real(4, 1, 8) for _ in range(3)], [real(4, 2, 6, 4) for _ in range(2)]
+    mask = np.int32([[1, 0, 1, 1]] * 4)
+    inputs = [*new, mask, real(1, 2, 1, 4), *past, np.int32([3]), np.int32([count]), beams(count), real(24)]
+    options = {"num_heads": 2, "past_present_share_buffer": 1}
+    assert_node_agrees("com.microsoft.DecoderMaskedMultiHeadAttention", inputs, 3, **options)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "MultiHeadAttention<num_heads = 2>(q, k, v, b)",
+        'DecoderMaskedMultiHeadAttention<num_heads = 2, output_qk = 1>(q, k, v, "", "", "", "", "", "", "", b)',
+    ],
+)
+def test_the_scores_of_cross_attention(node):
+    text = f"""g (float[2, 1, 8] q, float[2, 2, t, 4] k, float[2, 2, t, 4] v) => (y, float[2, 2, 1, t] qk) {{
+        y, "", "", qk = com.microsoft.{node} }}"""
+    assert_agrees(model_of(text, b=real(24)), [real(2, 1, 8), real(2, 2, 5, 4), real(2, 2, 5, 4)])

@@ -99,7 +99,7 @@ DECODER = """g (float[b, s, 256] x, int64[b, t] mask, float[b, 2, p, d] k, float
         x, "", "", k, v, last, total, cos, sin) }"""
 
 
-@pytest.mark.parametrize("room", [0, 9])
+@pytest.mark.parametrize("room", [pytest.param(0, marks=pytest.mark.exhaustive), 9])
 def test_decoding_a_padded_batch_in_calls_and_in_a_stream(room):
     model = model_of(DECODER, axes=np.int64([1]), one=np.int64(1), cos=real(9, 16), sin=real(9, 16))
     ours, theirs = gw.compile(read(model), threads=1), peer(model)

@@ -271,15 +271,41 @@ def test_quantised_softmax(opset, axis):
     assert np.abs(gw.compile(read(model))(x)[0].astype(int) - peer(model)(x)[0]).max() <= 1
 
 
-@pytest.mark.parametrize("each", [(2,), (2, 32)])
-def test_dynamically_quantised_lstm(each):
-    """ONNX Runtime rounds the activations too."""
+@pytest.mark.parametrize(("each", "lengths"), [((2,), '""'), ((2, 32), "n")])
+def test_dynamically_quantised_lstm(each, lengths):
+    """Activations that stayed in floats would be a thousand times further off."""
     operation = 'com.microsoft.DynamicQuantizeLSTM<hidden_size=8, direction="bidirectional">'
-    body = f'y, h = {operation}(x, w, r, b, "", "", "", "", s, z, s, z)'
+    body = f"y, h, c = {operation}(x, w, r, b, {lengths}, first, first, p, s, z, s, z)"
     weights = {"w": unsaturated(I8, 2, 6, 32), "r": unsaturated(I8, 2, 8, 32), "b": normal(2, 64), "s": scales(*each)}
-    model = model_of(f"g (float[5, 3, 6] x) => (y, h) {{ {body} }}", z=np.zeros(each, I8), **weights)
+    weights |= {"n": np.int32([4, 1, 3]), "first": normal(2, 3, 8), "p": normal(2, 24), "z": np.zeros(each, I8)}
+    model = model_of(f"g (float[5, 3, 6] x) => (y, h, c) {{ {body} }}", **weights)
     for actual, expected in zip(gw.compile(read(model))(x := normal(5, 3, 6)), peer(model)(x), strict=True):
-        np.testing.assert_allclose(actual, expected, atol=0.01)
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "DequantizeLinear(x, s, signed)",
+        "QuantizeLinear<output_dtype = 2>(s, s, signed)",
+        "MatMulInteger(x, x, signed)",
+        "MatMulInteger(x, x, z, signed)",
+        "ConvInteger(x, x, z, signed)",
+        "QLinearMatMul(x, s, signed, x, s, z, s, z)",
+        "QLinearConv(x, s, signed, x, s, z, s, z)",
+        "com.microsoft.QLinearAdd(x, s, z, x, s, z, s, signed)",
+        "com.microsoft.QLinearSigmoid(x, s, z, s, signed)",
+        "com.microsoft.QLinearGlobalAveragePool(x, s, z, s, signed)",
+        "com.microsoft.DynamicQuantizeMatMul(f, x, s, signed)",
+    ],
+)
+def test_a_zero_point_of_the_wrong_type_is_refused(node):
+    weights = {"s": scales(), "z": np.uint8(1), "signed": np.int8(1), "f": normal(2, 2)}
+    model = model_of(f"g (uint8[2, 2, 2] x) => (y) {{ y = {node} }}", 21, **weights)
+    with pytest.raises(Exception, match=r"(?i)type"):
+        peer(model)
+    with pytest.raises(gw.GraphError, match="zero point"):
+        read(model)
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,9 @@ WITHOUT_EFFECT = {
     "only for 8-bit floats, which are refused": {
         "cast": {"saturate", "round_mode"},
         "cast_like": {"saturate", "round_mode"},
-        "quantize": {"saturate"},
     },
     "only in training, which is refused": {"dropout": {"seed"}},
-    "permits what we do not need": {"top_k": {"sorted"}},
+    "permits what we do not need": {"top_k": {"sorted"}, "linear_attention": {"chunk_size"}},
     "only for type inference": {
         "embed_layer_normalization": {"mask_index_type"},
         "optional": {"type"},

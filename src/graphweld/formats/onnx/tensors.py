@@ -39,10 +39,14 @@ WIDENED: dict[int, DType] = {
 PACKED_BITS = {code: int(_NAMES[code][-1]) for code, wide in WIDENED.items() if wide != F32}
 
 
+def name_of(code: int) -> str:
+    return str(_NAMES.get(code, code))
+
+
 def dtype_of(code: int) -> DType:
     if code not in _DTYPES:
         remedy = "Use bool, an 8- to 64-bit integer, float16, bfloat16, float32 or float64."
-        raise UnsupportedError(f"the element type {_NAMES.get(code, code)} is not supported", remedy=remedy)
+        raise UnsupportedError(f"the element type {name_of(code)} is not supported", remedy=remedy)
     return _DTYPES[code]
 
 

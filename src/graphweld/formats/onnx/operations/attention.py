@@ -1,19 +1,21 @@
-"""Attention and rotary embeddings: the standard's operators, and ONNX Runtime's."""
+"""Attention: the standard's operator, and ONNX Runtime's."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
-from graphweld.formats import common
 from graphweld.formats.onnx.operations.fused import flag, plus
-from graphweld.formats.onnx.operations.heads import appended, join_heads, query_positions, rotated, split_heads
+from graphweld.formats.onnx.operations.heads import appended, join_heads, query_positions, split_heads
 from graphweld.formats.onnx.operations.table import rule
+from graphweld.formats.onnx.sizes import as_size, elements
 from graphweld.formats.onnx.tensors import CODES
 from graphweld.formats.tables import choose, only
-from graphweld.ir import Dim, Value
+from graphweld.ir import Dim, Value, dims
 from graphweld.ir.types import BOOL, F64, FLOATS, I64
 from graphweld.ops.precision import rounded_once, widened, working_type
 from graphweld.ops.transformer import NO_WINDOW, attention_scores, attention_weights, masked_scores
@@ -83,26 +85,6 @@ def standard_attention(
     return *results, ops.cast(step, Q.dtype)
 
 
-@rule("RotaryEmbedding")
-def standard_rotary_embedding(
-    X: Value,
-    cos_cache: Value,
-    sin_cache: Value,
-    position_ids: Value | None = None,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-) -> Value:
-    if X.rank == 3 and not num_heads:
-        raise GraphError("RotaryEmbedding on a tensor of rank 3 needs num_heads")
-    x = X if X.rank == 4 else split_heads(X, num_heads)
-    half = (rotary_embedding_dim or x.shape[3]) // 2
-    caches = (ops.relabel(cache, (*cache.shape[:-1], half)) for cache in (cos_cache, sin_cache))
-    result = rotated(x, position_ids, *caches, interleaved=bool(interleaved))
-    return result if X.rank == 4 else join_heads(result)
-
-
 def _unmasked(mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Value:
     """Flags for the scores. `mask` holds each row's end, then perhaps its start; or flags, by key or by query too."""
     if mask.rank > 1:
@@ -152,6 +134,18 @@ def attention(
     past: Value | None = None,
     attention_bias: Value | None = None,
     *,
+    outputs: int,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    return self_attention(plus(input @ weights, bias), mask_index, past, attention_bias, outputs=outputs, **attributes)
+
+
+def self_attention(
+    projected: Value,
+    mask_index: Value | None,
+    past: Value | None,
+    attention_bias: Value | None,
+    *,
     num_heads: int,
     do_rotary: int = 0,
     mask_filter_value: float = -10000.0,
@@ -160,10 +154,13 @@ def attention(
     scale: float = 0,
     unidirectional: int = 0,
     outputs: int,
+    **unknown: Any,
 ) -> tuple[Value, ...]:
+    if unknown:
+        raise UnsupportedError(f"attention with {', '.join(unknown)} is not supported")
     only("do_rotary", do_rotary, 0)
     only("past_present_share_buffer", past_present_share_buffer, 0)
-    parts = ops.split(plus(input @ weights, bias), 2, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
+    parts = ops.split(projected, 2, qkv_hidden_sizes or [projected.shape[2] // 3] * 3)
     query, key, value = (split_heads(part, num_heads) for part in parts)
     if past is not None:
         key, value = (appended(ops.squeeze(old, 0), new) for old, new in zip(ops.split(past, 0, [1, 1]), (key, value)))
@@ -183,6 +180,8 @@ def multi_head_attention(
     attention_bias: Value | None = None,
     past_key: Value | None = None,
     past_value: Value | None = None,
+    past_sequence_length: Value | None = None,
+    cache_indirection: Value | None = None,
     *,
     num_heads: int,
     mask_filter_value: float = -10000.0,
@@ -190,6 +189,7 @@ def multi_head_attention(
     unidirectional: int = 0,
     outputs: int,
 ) -> tuple[Value, ...]:
+    """With `past_sequence_length`, the past has room for the new keys after that many, and keeps its size."""
     if (past_key or past_value) and outputs < 3:  # ONNX Runtime joins the past to the new keys in those outputs
         raise UnsupportedError("a past needs the outputs present_key and present_value", remedy="Add them to the node.")
     width = query.shape[-1]
@@ -197,34 +197,67 @@ def multi_head_attention(
     query = split_heads(plus(query, biases[0]), num_heads)
     if key.rank != 4:  # or else they are a cross-attention's cache, with their biases in them
         key, value = (split_heads(plus(x, own), num_heads) for x, own in zip((key, value), biases[1:]))
-    key, value, past = appended(past_key, key), appended(past_value, value), past_key.shape[2] if past_key else 0
+    if past_key and past_value and past_sequence_length:
+        count = key.shape[2]
+        past = as_size(elements(past_sequence_length)[0], past_key.shape[2] - count)
+        presents = [_overwritten(old, new, past) for old, new in ((past_key, key), (past_value, value))]
+        key, value = (ops.narrow(x, 2, 0, past + count) for x in presents)
+        if cache_indirection and not dims.proves(count - 2):
+            key, value = (_from_beams(x, cache_indirection, past) for x in (key, value))
+    else:
+        past = past_key.shape[2] if past_key else 0
+        key, value = presents = [appended(past_key, key), appended(past_value, value)]
     result = _attend(
         query, key, value, past, key_padding_mask, attention_bias, unidirectional, scale, mask_filter_value
     )
-    return result, key, value
+    if outputs < 4:
+        return result, *presents
+    if key_padding_mask or attention_bias or unidirectional:
+        raise UnsupportedError("the output qk of masked attention is not supported", remedy="Leave that output out.")
+    return result, *presents, attention_scores(query, key, scale or None)
 
 
-@rule("com.microsoft.RotaryEmbedding")
-def rotary_embedding(
-    input: Value,
-    position_ids: Value,
-    cos_cache: Value,
-    sin_cache: Value,
+def _overwritten(cache: Value, new: Value, start: Dim) -> Value:
+    end = start + new.shape[2]
+    return ops.concat([ops.narrow(cache, 2, 0, start), new, ops.narrow(cache, 2, end, cache.shape[2] - end)], 2)
+
+
+def _from_beams(cache: Value, beams: Value, past: Dim) -> Value:
+    """Each past row from the beam that `beams`, of [batch, beams, positions], names. Only a single query uses them."""
+    (items, _, total), width = (shape := cache.shape[:3]), beams.shape[1]
+    named = ops.relabel(ops.narrow(ops.merge_axes(ops.cast(beams, I64), 0), 1, 0, total), (items, total))
+    own, places = ops.positions(shape, 0), ops.positions(shape, 2)
+    is_redirected = (places < past) & (ops.scalar(total - past, I64) < 2) & (ops.scalar(width, I64) > 1)
+    sources = ops.select(is_redirected, own - ops.rem(own, width) + ops.unsqueeze(named, 1), own)
+    return ops.gather(cache, [sources, ops.positions(shape, 1), places])
+
+
+@rule("com.microsoft.DecoderMaskedMultiHeadAttention")
+def decoder_masked_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    mask_index: Value | None = None,
+    attention_bias: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    past_sequence_length: Value | None = None,
+    beam_width: Value | None = None,
+    cache_indirection: Value | None = None,
+    bias: Value | None = None,
     *,
-    interleaved: int = 0,
-    is_packed_batching: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1,
-) -> Value:
-    only("is_packed_batching", is_packed_batching, 0)
-    only("scale", scale, 1)
-    turned = 2 * cos_cache.shape[1]
-    if rotary_embedding_dim not in (0, turned):
-        problem = f"rotary_embedding_dim={rotary_embedding_dim} with the cache {cos_cache.type} is not supported"
-        raise UnsupportedError(problem, remedy=f"Give the caches {rotary_embedding_dim // 2} columns.")
-    x = input if input.rank == 4 else split_heads(input, num_heads or common.fixed(input.shape[2] // turned))
-    if position_ids.rank < 2:
-        position_ids = ops.reshape(position_ids, (1, 1)) + ops.iota(x.shape[2])
-    result = rotated(x, position_ids, cos_cache, sin_cache, interleaved=flag("interleaved", interleaved))
-    return result if input.rank == 4 else join_heads(result)
+    output_qk: int = 0,
+    past_present_share_buffer: int = 0,
+    outputs: int,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    """MultiHeadAttention for one query."""
+    only("output_qk", output_qk, *([1] if outputs > 3 else [0, 1]))
+    if past_key and not (past_present_share_buffer and past_sequence_length):
+        raise GraphError("a past needs past_present_share_buffer and past_sequence_length")
+    beams = cache_indirection if past_key and beam_width else None
+    if beams and beam_width:
+        ops.check(ops.equal(beam_width, beams.shape[1]), "beam_width must be the second size of cache_indirection")
+    rest = bias, mask_index, attention_bias, past_key, past_value, past_sequence_length, beams
+    one = ops.relabel(query, (query.shape[0], 1, query.shape[2]))
+    return multi_head_attention(one, key, value, *rest, outputs=outputs, **attributes)

@@ -6,13 +6,19 @@ from graphweld import ops
 from graphweld.errors import GraphError, UnsupportedError
 from graphweld.formats.common import fixed
 from graphweld.formats.onnx.operations.layers import layer_normalization, rms_normalization
-from graphweld.formats.onnx.operations.quantization import integer_matmul, quantize_dynamically
+from graphweld.formats.onnx.operations.quantization import check_zero_point, integer_matmul, quantize_dynamically
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.tables import choose, only
 from graphweld.ir import Value
 from graphweld.ir.types import F32, I32, U8
 from graphweld.ops.operands import axis_of
 from graphweld.ops.precision import rounded_once, widened
+
+_FLOAT4 = [sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
+_NORMAL_FLOAT4 = [
+    *(-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004),
+    *(0, 0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+]
 
 
 def plus(x: Value, bias: Value | None) -> Value:
@@ -40,7 +46,7 @@ def quick_gelu(X: Value, *, alpha: float = 1.702) -> Value:
     return X * ops.sigmoid(X * alpha)
 
 
-@rule("com.microsoft.FusedMatMul")
+@rule("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
 def fused_matmul(
     A: Value,
     B: Value,
@@ -165,11 +171,13 @@ def packed_matmul(
         """Each row is padded to whole bytes."""
         if x.type.size != N * -(-count * bits // 8):
             raise GraphError(f"{name} {x.type} does not fit {N} rows of {blocks} blocks of {block_size}")
-        return ops.narrow(_unpacked(ops.reshape(x, (N, -1)), bits), 1, 0, count)
+        return ops.narrow(unpacked(ops.reshape(x, (N, -1)), bits), 1, 0, count)
 
     codes, scales = ops.narrow(rows("B", B, blocks * block_size, bits), 1, 0, K), rows("scales", scales, blocks)
     zeros = ops.scalar(2 ** (bits - 1), U8)
     if zero_points is not None:
+        if zero_points.dtype not in (U8, scales.dtype):
+            raise GraphError(f"the zero points {zero_points.type} must be bytes, or have the type of {scales.type}")
         zeros = rows("zero_points", zero_points, blocks, bits if zero_points.dtype == U8 else 8)
     if g_idx is not None:  # it names the block of each column
         scales, zeros = (ops.take(x, ops.narrow(g_idx, 0, 0, K), 1) if x.rank else x for x in (scales, zeros))
@@ -178,7 +186,29 @@ def packed_matmul(
     return ops.linear(ops.round_blocks(A, size=block_size) if is_int8 else A, weight, bias)
 
 
-def _unpacked(x: Value, bits: int) -> Value:
+@rule("com.microsoft.MatMulBnb4")
+def bitsandbytes_matmul(
+    A: Value,
+    B: Value,
+    absmax: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Value:
+    """Codes index a table from -1 to 1, the high half of a byte first. Blocks run on from one row to the next."""
+    only("training_mode", training_mode, 0)
+    table = ops.constant([choose("quant_type", quant_type, {0: _FLOAT4, 1: _NORMAL_FLOAT4})], F32)
+    swapped = ops.shift_left(B, 4) | ops.shift_right(B, 4)
+    entries = ops.depalettize(ops.unpack(swapped, bits=4, shape=(N * K,)), table)
+    weight = ops.reshape(ops.dequantize(entries, ops.reshape(absmax, [-1]), dtype=A.dtype, blocks=[block_size]), (N, K))
+    return ops.linear(A, weight) if flag("transB", transB) else A @ weight
+
+
+def unpacked(x: Value, bits: int) -> Value:
     """The fields of bytes, along the last axis."""
     *others, length = map(fixed, x.shape)
     return ops.unpack(x, bits=bits, shape=(*others, length * 8 // bits)) if bits < 8 else x
@@ -198,9 +228,10 @@ def gather_quantized(
 ) -> Value:
     """An index out of range gives zeros. `is_widened` is the reader's: it tells uint4 from bytes that hold fields."""
     only("bits", bits, 2, 4, 8)
+    check_zero_point(data, zero_points)
     axis, blocked = axis_of(gather_axis, data.rank), axis_of(quantize_axis, data.rank)
     if data.dtype == U8 and not is_widened:
-        data, zeros = _unpacked(data, bits), zero_points and _unpacked(zero_points, bits)
+        data, zeros = unpacked(data, bits), zero_points and unpacked(zero_points, bits)
         if zeros and 0 < fixed(zeros.shape[-1]) - fixed(scales.shape[-1]) < 8 // bits:
             zeros = ops.narrow(zeros, -1, 0, scales.shape[-1])
         zero_points = zeros or ops.scalar(2 ** (bits - 1), U8)

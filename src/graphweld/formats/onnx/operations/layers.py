@@ -132,12 +132,23 @@ def layer_normalization(
     return result, ops.cast(mean, "float32"), ops.cast(1 / ops.sqrt(variance + epsilon), "float32")
 
 
-@rule("RMSNormalization", "SimplifiedLayerNormalization")
+@rule("RMSNormalization")
 def rms_normalization(X: Value, scale: Value, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
     x, axes = _stashed(X, stash_type), range(axis_of(axis, X.rank), X.rank)
     if x.dtype == scale.dtype:
         return ops.rms_norm(x, scale, axes=axes, epsilon=epsilon)
     return ops.cast(ops.rms_norm(x, axes=axes, epsilon=epsilon), scale.dtype) * scale  # ONNX rounds before it scales
+
+
+@rule("SimplifiedLayerNormalization")
+def simplified_layer_normalization(
+    X: Value, scale: Value, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, *, outputs: int
+) -> tuple[Value, ...]:
+    result = rms_normalization(X, scale, axis, epsilon, stash_type)
+    if outputs == 1:
+        return (result,)
+    x = _stashed(X, stash_type)
+    return result, 1 / ops.sqrt(ops.mean(x * x, axes=range(axis_of(axis, X.rank), X.rank), keepdims=True) + epsilon)
 
 
 @rule("InstanceNormalization")

@@ -7,18 +7,26 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.errors import GraphError
-from graphweld.formats.onnx.operations.fused import plus
-from graphweld.formats.onnx.operations.quantization import dequantize, integer_matmul, quantize
-from graphweld.formats.onnx.operations.recurrence import lstm
+from graphweld.formats.onnx.operations.attention import self_attention
+from graphweld.formats.onnx.operations.fused import (
+    dynamically_quantized_matmul,
+    embed_layer_normalization,
+    integer_matmul_to_float,
+    plus,
+)
+from graphweld.formats.onnx.operations.quantization import check_zero_point, dequantize, integer_matmul, quantize
+from graphweld.formats.onnx.operations.recurrence import each_direction, row, summed_bias
 from graphweld.formats.onnx.operations.table import OPERATIONS, rule, rule_each
 from graphweld.formats.onnx.operations.windows import average_pool
 from graphweld.formats.tables import Raw, only
 from graphweld.ir import Value
-from graphweld.ir.types import F32
+from graphweld.ir.types import F32, I64
 from graphweld.ops.activations import leaky_relu
+from graphweld.ops.recurrent import gates_of, lstm_cell
 
 
 def _requantized(result: Value, like: Value, scale: Value, zero_point: Value | None) -> Value:
+    check_zero_point(like, zero_point)
     return quantize(result, scale, zero_point or ops.scalar(0, like.dtype))
 
 
@@ -33,6 +41,7 @@ def _quantized_binary(
     C_scale: Value,
     C_zero_point: Value | None = None,
 ) -> Value:
+    check_zero_point(A, C_zero_point)
     result = function(dequantize(A, A_scale, A_zero_point), dequantize(B, B_scale, B_zero_point))
     steps = plus(result / C_scale, C_zero_point and ops.cast(C_zero_point, F32))  # unlike the rest, these round last
     return _requantized(steps, A, ops.scalar(1, F32), None)
@@ -54,13 +63,14 @@ def quantized_global_average_pool(
 ) -> Value:
     only("channels_last", channels_last, 0, 1)
     axes = range(2 - channels_last, X.rank - channels_last)
-    return quantize(ops.mean(dequantize(X, x_scale, x_zero_point), axes=axes, keepdims=True), y_scale, y_zero_point)
+    mean = ops.mean(dequantize(X, x_scale, x_zero_point), axes=axes, keepdims=True)
+    return _requantized(mean, X, y_scale, y_zero_point)
 
 
 @rule("com.microsoft.QLinearConcat")
 def quantized_concat(Y_scale: Value, Y_zero_point: Value, *inputs: Value, axis: int) -> Value:
     parts = [dequantize(*triple) for triple in zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)]
-    return quantize(ops.concat(parts, axis), Y_scale, Y_zero_point)
+    return _requantized(ops.concat(parts, axis), inputs[0], Y_scale, Y_zero_point)
 
 
 @rule("com.microsoft.QGemm")
@@ -107,7 +117,7 @@ def quantized_softmax(
 ) -> Value:
     """Its attribute `opset` is that of the Softmax which it replaced."""
     opset, x = attributes.pop("opset"), dequantize(X, X_scale, x_zero_point)
-    return quantize(OPERATIONS.apply("Softmax", [x], attributes, opset=opset), y_scale, y_zero_point)
+    return _requantized(OPERATIONS.apply("Softmax", [x], attributes, opset=opset), X, y_scale, y_zero_point)
 
 
 @rule("com.microsoft.QLinearAveragePool")
@@ -140,7 +150,7 @@ def quantized_where(
     z_zero_point: Value,
 ) -> Value:
     chosen = ops.select(condition, dequantize(X, x_scale, x_zero_point), dequantize(Y, y_scale, y_zero_point))
-    return quantize(chosen, z_scale, z_zero_point)
+    return _requantized(chosen, X, z_scale, z_zero_point)
 
 
 @rule("com.microsoft.DynamicQuantizeLSTM")
@@ -159,11 +169,67 @@ def quantized_lstm(
     R_zero_point: Value,
     **attributes: Raw,
 ) -> tuple[Value, ...]:
-    """The activations stay in floats, which is nearer to the float model than ONNX Runtime comes."""
+    """As in ONNX Runtime, a direction rounds all of its input at once, and its whole batch's state at each step."""
+    is_coupled = bool(attributes.pop("input_forget", 0))
 
-    def matrices(codes: Value, *parameters: Value) -> Value:
-        each = (ops.reshape(p, (codes.shape[0], 1, -1)) for p in parameters)  # one for a direction, or for a column
-        return ops.swap_axes(ops.dequantize(codes, *each, dtype=F32))
+    def product(x: Value, at: int, *weight: Value) -> Value:
+        codes, scale, zero_point = (row(each, at) for each in weight)
+        return dynamically_quantized_matmul(x, codes, scale, zero_point)
 
-    weights = matrices(W, W_scale, W_zero_point), matrices(R, R_scale, R_zero_point)
-    return lstm(X, *weights, B, sequence_lens, initial_h, initial_c, P, **attributes)
+    def layer(at: int, x: Value, h: Value, c: Value, *_: Value, reverse: bool, **cell: Raw) -> list[Value]:
+        steps, peepholes = x.shape[0], P and gates_of(row(P, at), "iof")
+        lengths = ops.cast(sequence_lens, I64) if sequence_lens else ops.broadcast(ops.scalar(steps, I64), h.shape[:1])
+        time = ops.unsqueeze(ops.iota(steps), 1)
+        is_live = ops.unsqueeze(time < lengths, 2)
+
+        def in_order(y: Value) -> Value:
+            """Each item is reversed within its own length, which decides whose states are rounded together."""
+            mirrored = ops.select(time < lengths, lengths - 1 - time, time)
+            return ops.gather(y, [mirrored, ops.iota(y.shape[1])]) if reverse else y
+
+        def step(_: Value, states: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+            (shown, h, c), (projected, live) = states, rows
+            total = projected + product(shown, at, R, R_scale, R_zero_point)
+            new_h, new_c = lstm_cell(total, c, "iofc", peepholes=peepholes, coupled=is_coupled, **cell)
+            shown = ops.select(live, new_h, 0)
+            return [shown, ops.select(live, new_h, h), ops.select(live, new_c, c)], [shown]
+
+        if sequence_lens:  # steps that no item reaches have no part in the range
+            x = ops.select(ops.unsqueeze(time < ops.reduce(lengths, "max"), 2), x, 0)
+        projected = plus(product(in_order(x), at, W, W_scale, W_zero_point), summed_bias(B, at))
+        (_, *finals), (outputs,) = ops.scan(step, steps, [h, h, c], [projected, is_live])
+        return [in_order(outputs), *(ops.select(ops.unsqueeze(lengths > 0, 1), state, 0) for state in finals)]
+
+    weights, defaults = (ops.swap_axes(W), ops.swap_axes(R)), ["Sigmoid", "Tanh", "Tanh"]
+    return each_direction(layer, X, *weights, [initial_h, initial_c], defaults, **attributes)
+
+
+@rule("com.microsoft.QAttention")
+def quantized_attention(
+    input: Value,
+    weight: Value,
+    bias: Value,
+    input_scale: Value,
+    weight_scale: Value,
+    mask_index: Value | None = None,
+    input_zero_point: Value | None = None,
+    weight_zero_point: Value | None = None,
+    past: Value | None = None,
+    *,
+    outputs: int,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    """Only the projection is quantised."""
+    zero_points = input_zero_point, weight_zero_point
+    projected = integer_matmul_to_float(input, weight, input_scale, weight_scale, *zero_points, bias)
+    return self_attention(projected, mask_index, past, None, outputs=outputs, **attributes)
+
+
+@rule("com.microsoft.QEmbedLayerNormalization")
+def quantized_embed_layer_normalization(
+    input_ids: Value, segment_ids: Value | None, *operands: Value | None, epsilon: float = 1e-12
+) -> tuple[Value, ...]:
+    """The operands are three tables, gamma and beta; then the mask; then five scales, and five zero points."""
+    triples = zip(operands[:5], operands[6:11], operands[11:], strict=True)
+    tables: list[Any] = [x and scale and dequantize(x, scale, zero_point) for x, scale, zero_point in triples]
+    return embed_layer_normalization(input_ids, segment_ids, *tables, mask=operands[5], epsilon=epsilon)[:2]

@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
+
+import ml_dtypes
 
 from graphweld import ops
 from graphweld.errors import GraphError
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.onnx.operations.windows import biased, convolve
-from graphweld.formats.onnx.tensors import dtype_of
+from graphweld.formats.onnx.tensors import CODES, PACKED_BITS, WIDENED, dtype_of, name_of
+from graphweld.formats.tables import choose, only
 from graphweld.ir import Value
 from graphweld.ir.types import F32, FLOATS, I32, U8
 from graphweld.ops.operands import axis_of
 from graphweld.ops.precision import widened
 from graphweld.ops.quantization import aligned, centered
+
+_EXPONENT = 0xFF << 23  # the bits of a float32 that hold it
+_SMALL_FLOATS = {
+    f"float8{kind}": getattr(ml_dtypes, f"float8_{kind}") for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
+}
+
+
+def check_zero_point(x: Value, zero_point: Value | None) -> None:
+    if zero_point is not None and zero_point.dtype != x.dtype:
+        problem = f"the zero point {zero_point.type} does not have the type of its quantised tensor, {x.type}"
+        raise GraphError(problem, remedy=f"Store it as {x.dtype}.")
 
 
 def _granularity(x: Value, scale: Value, axis: int, block_size: int) -> dict[str, Any]:
@@ -36,11 +51,32 @@ def quantize(
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
+    *,
+    narrow: Sequence[int] = (),
 ) -> Value:
+    """`narrow` is the reader's: for each input, ONNX's code of its type if that is seen in a wider one, or else 0."""
     dtype = y_zero_point.dtype if y_zero_point else dtype_of(output_dtype) if output_dtype else U8
+    code = (narrow[2] if len(narrow) > 2 else 0) or CODES[dtype]
+    if output_dtype not in (0, code):
+        raise GraphError(f"output_dtype is {name_of(output_dtype)}, but the zero point is {name_of(code)}")
     real = dtype_of(precision) if precision else y_scale.dtype if y_scale.dtype in FLOATS else F32
     granularity = _granularity(x, y_scale, axis, block_size)
-    return ops.quantize(ops.cast(x, real), ops.cast(y_scale, real), y_zero_point, dtype=dtype, **granularity)
+    x, scale, limits = ops.cast(x, real), ops.cast(y_scale, real), None
+    if bits := PACKED_BITS.get(code):
+        limits = (0, 2**bits - 1) if dtype == U8 else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    elif code in WIDENED:
+        only("saturate", saturate, 1)
+        return _as_small_float(widened(x) / widened(aligned(scale, x, **granularity)), code)
+    return ops.quantize(x, scale, y_zero_point, dtype=dtype, limits=limits, **granularity)
+
+
+def _as_small_float(x: Value, code: int) -> Value:
+    """The nearest number that a float of 8 bits holds, as a float32."""
+    info = ml_dtypes.finfo(choose("the type of the zero point", name_of(code), _SMALL_FLOATS))
+    x = ops.clip(ops.cast(x, F32), float(info.min), float(info.max))
+    power = ops.bitcast(ops.bitcast(x, I32) & _EXPONENT, F32)
+    step = ops.maximum(power, float(info.smallest_normal)) * float(info.eps)
+    return ops.round(x / step) * step
 
 
 @rule("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -51,7 +87,13 @@ def dequantize(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
+    *,
+    narrow: Sequence[int] = (),
 ) -> Value:
+    check_zero_point(x, x_zero_point)
+    if len(narrow) > 2 and x_zero_point and narrow[0] != narrow[2]:
+        own, zeros = (name_of(code or CODES[x.dtype]) for code in narrow[::2])
+        raise GraphError(f"the zero point is {zeros}, but its quantised tensor is {own}", remedy=f"Store it as {own}.")
     dtype = dtype_of(output_dtype) if output_dtype else x_scale.dtype
     return ops.dequantize(x, x_scale, x_zero_point, dtype=dtype, **_granularity(x, x_scale, axis, block_size))
 
@@ -66,7 +108,8 @@ def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
 
 @rule("MatMulInteger")
 def integer_matmul(A: Value, B: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None) -> Value:
-    for zero_point, depth in ((a_zero_point, -1), (b_zero_point, -2)):
+    for x, zero_point, depth in ((A, a_zero_point, -1), (B, b_zero_point, -2)):
+        check_zero_point(x, zero_point)
         if zero_point and zero_point.rank > 1 and zero_point.shape[depth] != 1:
             raise GraphError(f"the zero point {zero_point.type} varies along the axis that is summed")
     return ops.matmul(centered(A, a_zero_point, -2), centered(B, b_zero_point, -1), F32 if A.dtype in FLOATS else I32)
@@ -94,6 +137,8 @@ def quantized_matmul(
 def integer_conv(
     x: Value, w: Value, x_zero_point: Value | None = None, w_zero_point: Value | None = None, **window: Any
 ) -> Value:
+    check_zero_point(x, x_zero_point)
+    check_zero_point(w, w_zero_point)
     return convolve(centered(x, x_zero_point, 1), centered(w, w_zero_point, 0), I32, **window)
 
 

@@ -24,19 +24,19 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
         yield name, *(next(rest, taken[key].default) for key, rest in unused.items() if key in taken)
 
 
-def _row(x: Value, at: int) -> Value:
+def row(x: Value, at: int) -> Value:
     return ops.squeeze(ops.narrow(x, 0, at, 1), 0)
 
 
-def _summed_bias(B: Value | None, at: int) -> Value | None:
-    return B and ops.add(*_halves(_row(B, at)))
+def summed_bias(B: Value | None, at: int) -> Value | None:
+    return B and ops.add(*_halves(row(B, at)))
 
 
 def _halves(x: Value) -> list[Value]:
     return ops.split(x, 0, [x.shape[0] // 2] * 2)
 
 
-def _directions(
+def each_direction(
     layer: Callable[..., Sequence[Value]],
     X: Value,
     W: Value,
@@ -69,9 +69,9 @@ def _directions(
     functions = _activations(activations or defaults * 2, activation_alpha, activation_beta)
     zeros, results = ops.full((X.shape[1], R.shape[2]), 0, X.dtype), []
     for at, reverse in enumerate(sides):
-        states = [zeros if x is None else ops.relabel(_row(time_major(x), at), zeros.shape) for x in initial]
+        states = [zeros if x is None else ops.relabel(row(time_major(x), at), zeros.shape) for x in initial]
         own = list(itertools.islice(functions, len(defaults)))
-        results.append(layer(at, X, *states, _row(W, at), _row(R, at), reverse=reverse, activations=own, clip=clip))
+        results.append(layer(at, X, *states, row(W, at), row(R, at), reverse=reverse, activations=own, clip=clip))
     outputs, *finals = zip(*results)
     Y = ops.stack(outputs, 1)
     return ops.move_axis(Y, 2, 0) if layout else Y, *(time_major(ops.stack(states, 0)) for states in finals)
@@ -88,9 +88,9 @@ def rnn(
     **shared: Raw,
 ) -> tuple[Value, ...]:
     def layer(at: int, *operands: Value, **attrs: Raw) -> Sequence[Value]:
-        return ops.rnn(*operands, _summed_bias(B, at), lengths=sequence_lens, **attrs)
+        return ops.rnn(*operands, summed_bias(B, at), lengths=sequence_lens, **attrs)
 
-    return _directions(layer, X, W, R, [initial_h], ["Tanh"], **shared)
+    return each_direction(layer, X, W, R, [initial_h], ["Tanh"], **shared)
 
 
 @rule("GRU")
@@ -105,10 +105,10 @@ def gru(
     **shared: Raw,
 ) -> tuple[Value, ...]:
     def layer(at: int, *operands: Value, **attrs: Raw) -> Sequence[Value]:
-        biases = _halves(_row(B, at)) if B and linear_before_reset else [_summed_bias(B, at), None]
+        biases = _halves(row(B, at)) if B and linear_before_reset else [summed_bias(B, at), None]
         return ops.gru(*operands, *biases, sequence_lens, order="urn", reset_after=bool(linear_before_reset), **attrs)
 
-    return _directions(layer, X, W, R, [initial_h], ["Sigmoid", "Tanh"], **shared)
+    return each_direction(layer, X, W, R, [initial_h], ["Sigmoid", "Tanh"], **shared)
 
 
 @rule("LSTM")
@@ -125,7 +125,7 @@ def lstm(
     **shared: Raw,
 ) -> tuple[Value, ...]:
     def layer(at: int, *operands: Value, **attrs: Raw) -> Sequence[Value]:
-        rest = _summed_bias(B, at), None, P and _row(P, at), None, sequence_lens
+        rest = summed_bias(B, at), None, P and row(P, at), None, sequence_lens
         return ops.lstm(*operands, *rest, order="iofc", coupled=bool(input_forget), **attrs)
 
-    return _directions(layer, X, W, R, [initial_h, initial_c], ["Sigmoid", "Tanh", "Tanh"], **shared)
+    return each_direction(layer, X, W, R, [initial_h, initial_c], ["Sigmoid", "Tanh", "Tanh"], **shared)
