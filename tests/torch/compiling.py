@@ -23,7 +23,7 @@ def assert_close(actual, expected, tolerance=1e-4):
     """Within `tolerance` of each result's largest value."""
     for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         ours, theirs = torch.as_tensor(ours), torch.as_tensor(theirs)
-        scale = theirs.detach().double().nan_to_num(0, 0, 0).abs().max().item() if theirs.numel() else 0
+        scale = theirs.detach().mul(1.0).abs().double().nan_to_num(0, 0, 0).max().item() if theirs.numel() else 0
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 

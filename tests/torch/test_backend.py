@@ -69,7 +69,7 @@ def test_variable_sizes_compile_once(compilations):
 def test_an_unsupported_operation_stays_in_eager_with_one_warning(compilations):
     def function(x):
         values, vectors = torch.linalg.eigh(x @ x.T)
-        return torch.linalg.eigh(x.T @ x + values.sum())[0] * 2, vectors.abs()
+        return torch.linalg.eigh(x.T @ x + values.sum())[1].abs() * 2, vectors.abs()
 
     x = torch.randn(4, 4)
     with warnings.catch_warnings(record=True, action="always") as seen:
@@ -88,9 +88,9 @@ def test_an_optimizers_step():
     assert weight.tolist() == pytest.approx([0.75, 1.25, 1], rel=1e-4)
 
 
-def test_complex_numbers_stay_in_eager():
+def test_a_complex_tensor_passes_through_an_eager_operation():
     def function(x):
-        return torch.fft.rfft(x * 2).abs() + 1
+        return torch.fft.rfft(x * 2).tanh().abs() + 1
 
     x = torch.randn(3, 8)
     with pytest.warns(UserWarning, match="graphweld leaves"):

@@ -45,7 +45,7 @@ def test_a_written_input():
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (Function(torch.linalg.det), "linalg_det"),
+        (Function(torch.special.airy_ai), "special_airy_ai"),
         (Function(lambda x: x if x.sum() > 0 else -x), "torch.export cannot trace"),
         (torch.sin, "takes a module"),
     ],

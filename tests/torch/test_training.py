@@ -196,6 +196,9 @@ def test_a_step_leaves_tensors_as_an_eager_one_does():
     step = train_step(module, F.cross_entropy, optimizer := Adam(module.parameters()), threads=1)
     step(x, labels)
     (pending := module(x).sum()).backward(retain_graph=True)
+    with pytest.raises(gw.InputError, match="no step has applied"):
+        step(x, labels)
+    optimizer.step()
     loss = step(x, labels)
     assert module[0].weight.grad is None
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

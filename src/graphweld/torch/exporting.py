@@ -77,12 +77,10 @@ def _run(exported: torch.export.ExportedProgram, program: Program, given: Mappin
     """`given` holds tensors that take the place of buffers."""
     mode = fake_mode(exported.graph)
     assumed = mode.shape_env.guards if mode.shape_env else []
-    reader, settled = Reader(mode), len(assumed)
+    reader, settled = Reader(mode, is_exported=True), len(assumed)
     _declare(exported, reader, program, given)
     guards.enforce(exported._guards_code, program)
-    for node in exported.graph.nodes:
-        if node.op == "call_function":
-            reader.run(node)
+    reader.run_all(exported.graph)
     for guard in assumed[settled:]:  # what decompositions have just assumed about the sizes
         aten.call("_assert", [reader.sizes.evaluate(guard.expr), f"the model was traced for {guard.expr}"])
     results = zip(exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True)
@@ -94,7 +92,7 @@ def _declare(
 ) -> None:
     nodes, held = exported.graph.find_nodes(op="placeholder"), {**exported.state_dict, **exported.constants}
     tensors = [fake(node) for node in nodes if isinstance(fake(node), torch.Tensor)]
-    reader.sizes.declare((size for tensor in tensors for size in tensor.shape), is_guarded=False)
+    reader.sizes.declare((size for tensor in tensors for size in tensor.shape), exported.range_constraints)
     for node, spec in zip(nodes, exported.graph_signature.input_specs, strict=True):
         example = fake(node)
         with program.at(Origin(name=spec.target or node.name)):
@@ -102,7 +100,7 @@ def _declare(
                 reader.values[node] = given[spec.target]
             elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
                 if node.users:
-                    reader.values[node] = program.weight(spec.target, array=live.array_of(held[spec.target]))
+                    reader.values[node] = live.held(held[spec.target], partial(program.weight, spec.target, None, None))
             elif isinstance(example, torch.Tensor):
                 type = TensorType(reader.sizes.shape(example), live.dtype_of(example))
                 reader.values[node] = program.argument(node.name, type)

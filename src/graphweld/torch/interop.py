@@ -23,13 +23,13 @@ from graphweld.runtime.executable import Allocator
 
 def memory_order(example: torch.Tensor) -> list[int]:
     """The axes from the largest stride to the smallest. Those that have no say in the layout keep their places."""
-    sizes, strides = (list(map(_hint, side)) for side in (example.shape, example.stride()))
+    sizes, strides = (list(map(hint, side)) for side in (example.shape, example.stride()))
     moving = [axis for axis in range(example.ndim) if sizes[axis] > 1 and strides[axis]]
     ordered = iter(sorted(moving, key=lambda axis: -strides[axis]))
     return [next(ordered) if axis in moving else axis for axis in range(example.ndim)]
 
 
-def _hint(size: Any) -> int:
+def hint(size: Any) -> int:
     """Its value in the example. A size that depends on the data counts as 2."""
     if isinstance(size, int):
         return size
@@ -55,6 +55,15 @@ def entry(dtype: DType, order: list[int], device: torch.device) -> Callable[[tor
         return lambda tensor: tensor.permute(order)
     view = live.bfloat16_view if dtype == BF16 else live.view
     return view if order == sorted(order) else lambda tensor: view(tensor).transpose(order)
+
+
+def as_pairs(entry: Callable[[torch.Tensor], Array]) -> Callable[[torch.Tensor], Array]:
+    return lambda tensor: entry(torch.view_as_real(tensor.resolve_conj()))
+
+
+def from_pairs(tensor: torch.Tensor) -> torch.Tensor:
+    """Detached, since autograd forbids writes to a view that a custom function returns."""
+    return torch.view_as_complex(tensor).detach()
 
 
 def allocator(dtype: DType, order: list[int], device: torch.device) -> Allocator:

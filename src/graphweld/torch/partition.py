@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from graphweld.torch import interop, wrappers
 from graphweld.torch.reading import fake, fake_mode
 from graphweld.torch.segments import Refusal, Segment, is_view
 
@@ -21,6 +22,7 @@ def partition(
         if node.args[0].op == "call_function":
             node.args[0].append(node)  # so that no segment ends between a tuple and its items
     mode = fake_mode(module.graph)
+    wrappers.add_types(module.graph, mode)
     nodes = [node for node in module.graph.nodes if node.op == "call_function"]
     start, end = 0, len(nodes)
     while start < len(nodes):
@@ -70,6 +72,8 @@ def assemble(
             call = graph.call_function(compile(part), tuple(copies[node] for node in part.inputs))
             for at, node in enumerate(part.outputs):
                 tensor = graph.call_function(operator.getitem, (call, at))
+                if isinstance(fake(node), torch.Tensor) and fake(node).is_complex():
+                    tensor = graph.call_function(interop.from_pairs, (tensor,))
                 copies[node] = graph.call_method("item", (tensor,)) if node in part.numbers else tensor
         for node in part.views if isinstance(part, Segment) else [part]:
             copy(node)

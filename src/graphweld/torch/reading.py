@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +12,20 @@ import torch
 from torch import fx
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves
 
-from graphweld import ops
-from graphweld.errors import Origin, UnsupportedError
-from graphweld.formats.aten import Tensor, live
+from graphweld.errors import Error, Origin, UnsupportedError
+from graphweld.formats import aten
+from graphweld.formats.aten import Complex, Tensor, autocast, live
 from graphweld.formats.aten.decompositions import Call, Translator, mapped
 from graphweld.formats.aten.symbolic import Sizes
 from graphweld.formats.fx import higher_order, targets
+from graphweld.formats.reading import unknown_operations
 from graphweld.ir import current
+from graphweld.ir.types import FLOATS
+from graphweld.torch.wrappers import WRAPPERS
+
+_SPECTRA = {torch.ops.aten._linalg_svd.default: 1, torch.ops.aten._linalg_eigh.default: 0}  # which result is the values
 
 
 def fake(argument: Any) -> Any:
@@ -38,7 +46,8 @@ def operation_name(node: fx.Node) -> str:
 class Reader:
     """The values of a graph's nodes, and of its subgraphs' while they run."""
 
-    def __init__(self, mode: FakeTensorMode) -> None:
+    def __init__(self, mode: FakeTensorMode, *, is_exported: bool = False) -> None:
+        self._is_exported = is_exported
         self.values: dict[fx.Node, Any] = {}
         self.sizes = Sizes()
         self._translator = Translator(mode, self.sizes)
@@ -47,6 +56,29 @@ class Reader:
         with current().at(Origin(operation=operation_name(node), name=node.name)):
             self._define(node, self._apply(node))
 
+    def run_all(self, graph: fx.Graph) -> None:
+        """Reads on past an unknown operation, with zeros for its results, so that one error can list them all."""
+        unknown: dict[str, Origin] = {}
+        for node in (node for node in graph.nodes if node.op == "call_function"):
+            try:
+                self.run(node)
+            except Error as error:
+                if not error.problem.startswith("unsupported operation:"):
+                    if not unknown:
+                        raise
+                    break
+                unknown.setdefault(error.problem.partition(": ")[2], Origin(name=node.name))
+                with contextlib.suppress(Error):
+                    self.values[node] = mapped(fake(node), self._zeros_like)
+        if unknown:
+            remedy = 'Write them with the operations in docs/operations.md, or use torch.compile(backend="graphweld").'
+            raise unknown_operations(unknown, remedy)
+
+    def _zeros_like(self, example: Any) -> Any:
+        if not isinstance(example, torch.Tensor):
+            return None
+        return aten.call("zeros", [self.sizes.shape(example), str(example.dtype)])
+
     def look_up(self, argument: Any) -> Any:
         if not isinstance(argument, fx.Node):
             return live.plain(argument)
@@ -54,7 +86,7 @@ class Reader:
             held = operator.attrgetter(argument.target)(argument.graph.owning_module)
             if isinstance(held, fx.GraphModule):
                 return lambda *operands: self._subgraph(held.graph, operands)
-            return Tensor(ops.constant(live.array_of(held))) if isinstance(held, torch.Tensor) else live.plain(held)
+            return live.held(held) if isinstance(held, torch.Tensor) else live.plain(held)
         if argument not in self.values:
             if isinstance(fake(argument), torch.Tensor):
                 live.dtype_of(fake(argument))
@@ -64,7 +96,7 @@ class Reader:
     def _define(self, node: fx.Node, result: Any) -> None:
         self.values[node] = result
         self.sizes.learn(fake(node), result)
-        if isinstance(result, Tensor) and isinstance(fake(node), torch.Tensor):
+        if isinstance(result, Tensor | Complex) and isinstance(fake(node), torch.Tensor):
             for pair in zip(fake(node).shape, result.shape):
                 self.sizes.learn(*pair)
 
@@ -72,17 +104,48 @@ class Reader:
         target, expected, arguments = node.target, fake(node), Call(node.args, node.kwargs)
         if isinstance(expected, torch.SymInt) and self.sizes.knows(expected):
             return self.sizes.of(expected)
-        ours = arguments.map(self.look_up)
+        if target in _SPECTRA and all(item.args[1] == _SPECTRA[target] or not item.users for item in node.users):
+            return self._without_vectors(target, arguments.map(self.look_up))
         if isinstance(target, torch._ops.OpOverload):
-            return self._translator.translate(target, ours, arguments.map(fake), expected)
-        name = operation_name(node)
-        if isinstance(target, torch._ops.HigherOrderOperator) and name in higher_order.OPERATIONS:
-            return higher_order.OPERATIONS[name](*ours.args, **ours.kwargs)
+            return self._translate(target, arguments, expected)
+        name, is_higher_order = operation_name(node), isinstance(target, torch._ops.HigherOrderOperator)
+        if is_higher_order and name in WRAPPERS:
+            at, wrapper = WRAPPERS[name]
+            inner = Call(node.args[at + 1 :], node.kwargs)
+            if not isinstance(node.args[at], torch._ops.OpOverload):
+                raise UnsupportedError(f"unsupported operation: {node.args[at]}", remedy="See docs/operations.md.")
+            run = functools.partial(self._translate, node.args[at], inner, None)
+            results = wrapper(run, expected, *map(self.look_up, node.args[:at]))
+            live.check(results, expected)
+            return results
+        ours = arguments.map(self.look_up)
+        if is_higher_order and name in higher_order.WITH_AUTOCAST:
+            return higher_order.WITH_AUTOCAST[name](*ours.args, **ours.kwargs)
         if target is operator.getitem and node.users and expected is not None and operator.getitem(*ours.args) is None:
             raise UnsupportedError(f"its result {ours.args[1]} is not supported", remedy="Use only the first.")
         if function := targets.resolve("call_function", f"{getattr(target, '__module__', '')}.{name}"):
             return function(*ours)
         raise UnsupportedError(f"unsupported operation: {name}", remedy="See docs/operations.md.")
+
+    def _without_vectors(self, operation: Any, call: Call) -> Any:
+        """A trace asks for the vectors in case a gradient needs them, even if only the values are used."""
+        flag = operation._schema.arguments[2].name
+        return aten.call(operation.overloadpacket.__name__, [*call.args[:2]], {flag: False})
+
+    def _translate(self, operation: Any, arguments: Call, expected: Any) -> Any:
+        ours, fakes = arguments.map(self.look_up), arguments.map(fake)
+        if not self._is_exported:  # AOT Autograd has made autocast's casts explicit
+            return self._translator.translate(operation, ours, fakes, expected)
+        results = {live.part_type(x) for x in tree_leaves(expected) if isinstance(x, torch.Tensor)}
+        casts = autocast.casts(operation.overloadpacket.__name__, results & FLOATS)
+
+        def cast(x: Any) -> Any:
+            is_cast = isinstance(x, torch.Tensor) and x.is_floating_point() and live.dtype_of(x) in casts
+            return x.to(getattr(torch, casts[live.dtype_of(x)].name)) if is_cast else x
+
+        if casts:
+            ours, fakes = ours.map(lambda x: autocast.converted(x, casts)), fakes.map(cast)
+        return self._translator.translate(operation, ours, fakes, expected)
 
     def _subgraph(self, graph: fx.Graph, operands: Sequence[Any]) -> list[Any]:
         with self.sizes.scope():

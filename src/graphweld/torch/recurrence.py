@@ -98,8 +98,13 @@ def layer_backward(gradients: Values, kind: str, tensors: Values, has_biases: bo
 def _by_layers(kind: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(*arguments: Any) -> Any:
         x, hx, weights, has_biases, count, dropout, train, bidirectional, batch_first = arguments
-        if not _is_for_us() or x.device.type not in ("cpu", "cuda") or torch.is_autocast_enabled(x.device.type):
+        if not _is_for_us() or x.device.type not in ("cpu", "cuda"):
             return otherwise(*arguments)
+        if torch.is_autocast_enabled(x.device.type):
+            if kind != "lstm" or hx[0].shape != hx[1].shape or x.dtype == torch.float64:
+                return otherwise(*arguments)  # eager casts only the products of these
+            dtype = torch.get_autocast_dtype("cpu") if x.is_cpu else torch.float16  # as oneDNN and cuDNN get them
+            x, hx, weights = x.to(dtype), [part.to(dtype) for part in hx], [weight.to(dtype) for weight in weights]
         x, sides, each, finals = x.transpose(0, 1) if batch_first else x, 1 + bidirectional, len(weights) // count, []
         for at in range(count):
             state = [part.narrow(0, at * sides, sides) for part in (hx if kind == "lstm" else [hx])]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,19 +15,22 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from graphweld import ops
-from graphweld.errors import Error, UnsupportedError
-from graphweld.formats.aten import Number, Program, Tensor, layout, live
+from graphweld.errors import Error, RunError, UnsupportedError
+from graphweld.formats.aten import Complex, Number, Program, Tensor, call, layout, live
+from graphweld.formats.aten.linalg import NOT_FACTORED
 from graphweld.formats.aten.symbolic import bounds
 from graphweld.formats.reading import Request
 from graphweld.ir import Array, Graph, TensorType
 from graphweld.ir.types import BOOL, F64, I64
 from graphweld.runtime.model import Model
-from graphweld.torch import interop
-from graphweld.torch.reading import Reader, fake
+from graphweld.torch import interop, wrappers
+from graphweld.torch.reading import Reader, fake, operation_name
 from graphweld.training.randomness import is_random, keyed
 
 _NUMBERS = {torch.SymInt: I64, torch.SymFloat: F64, torch.SymBool: BOOL}
 _KEY = "random key"
+_FACTORS = re.compile(r"aten\.(_?linalg_(?!vector_norm|cross|check)|cholesky|triangular_solve|geqrf|ormqr)")
+_LARGEST_FACTORED = 64
 
 
 class Refusal(Exception):
@@ -60,6 +64,7 @@ class Segment:
             for node in nodes:
                 try:
                     _require_device(node, device)
+                    _require_small_matrices(node)
                     reader.run(node)
                 except Error as error:
                     raise Refusal(node, error) from None
@@ -68,15 +73,19 @@ class Segment:
     def _declare(self, nodes: Sequence[fx.Node], reader: Reader, program: Program) -> None:
         shapes = [size for node in nodes if isinstance(fake(node), torch.Tensor) for size in fake(node).shape]
         counts = [fake(node) for node in nodes if _is_count(fake(node))]
-        unseen = {id(size) for size in reader.sizes.declare([*shapes, *counts], is_guarded=True)} - set(map(id, shapes))
+        unseen = {id(size) for size in reader.sizes.declare([*shapes, *counts])} - set(map(id, shapes))
         for node in nodes:
             example = fake(node)
-            if isinstance(example, torch.Tensor):
-                order = interop.memory_order(example)
-                shape, dtype = reader.sizes.shape(example), live.dtype_of(example)
+            if wrappers.is_token(node):
+                reader.values[node] = call("zeros", [[0]])
+            elif isinstance(example, torch.Tensor):
+                order, shape, dtype = _stored_order(example), reader.sizes.shape(example), live.part_type(example)
+                shape += [2] * example.is_complex()
                 stored = program.argument(node.name, TensorType([shape[axis] for axis in order], dtype))
-                reader.values[node] = stored.view(stored.value, ops.transpose(stored.value, layout.inverse(order)))
-                self._enter(node, interop.entry(dtype, order, example.device))
+                tensor = stored.view(stored.value, ops.transpose(stored.value, layout.inverse(order)))
+                reader.values[node] = call("view_as_complex", [tensor]) if example.is_complex() else tensor
+                entry = interop.entry(dtype, order, example.device)
+                self._enter(node, interop.as_pairs(entry) if example.is_complex() else entry)
             elif _is_count(example):
                 reader.values[node] = reader.sizes.of(example)
                 if id(example) in unseen:  # a model learns its sizes from shapes, so this one comes as an empty array's
@@ -96,8 +105,9 @@ class Segment:
 
     def _result(self, node: fx.Node, result: Any) -> Any:
         """A tensor leaves with the strides that PyTorch has promised to the code that follows."""
+        result = call("view_as_real", [result]) if isinstance(result, Complex) else result
         if isinstance(result, Tensor):
-            order = interop.memory_order(fake(node))
+            order = _stored_order(fake(node))
             self._orders.append(order)
             return Tensor(ops.transpose(result.value, order))
         if result is None or isinstance(result, list | tuple):
@@ -129,11 +139,16 @@ class Segment:
     def _caller(self, model: Model, entries: Sequence[Any]) -> Callable[..., Any]:
         devices = ((*devices_of([node]), torch.device("cpu"))[0] for node in self.outputs)
         allocators = list(map(interop.allocator, (x.dtype for x in model.outputs.values()), self._orders, devices))
-        run, is_keyed, call = model._function(allocators), _KEY in model.inputs, operator.call
+        run, is_keyed, apply = model._function(allocators), _KEY in model.inputs, operator.call
 
         def run_compiled(*arguments: Any) -> Any:
             key = (interop.random_key(),) if is_keyed else ()
-            return run(*map(call, entries, arguments), *key)
+            try:
+                return run(*map(apply, entries, arguments), *key)
+            except RunError as error:
+                if error.problem != NOT_FACTORED:
+                    raise
+                raise torch.linalg.LinAlgError(str(error)) from None  # callers catch this one to try again
 
         return run_compiled
 
@@ -146,6 +161,14 @@ def _require_device(node: fx.Node, device: torch.device) -> None:
     """A GPU's code takes and gives tensors on the host too, by copying them."""
     if others := set(devices_of([node, *node.all_input_nodes])) - {device, torch.device("cpu")}:
         raise UnsupportedError(f"it uses {others.pop()}, and the rest of its graph runs on {device}")
+
+
+def _require_small_matrices(node: fx.Node) -> None:
+    """Compiled factorizations work column by column, which LAPACK beats on large matrices."""
+    if _FACTORS.match(operation_name(node)):
+        matrix = fake(node.args[0])
+        if max(map(interop.hint, matrix.shape[-2:]), default=0) > _LARGEST_FACTORED:
+            raise UnsupportedError(f"PyTorch is faster for matrices of more than {_LARGEST_FACTORED} rows or columns")
 
 
 def _on_host(value: Any) -> Array:
@@ -166,6 +189,11 @@ def _leaving(nodes: Sequence[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
     return views[::-1], others[::-1]
 
 
+def _stored_order(example: torch.Tensor) -> list[int]:
+    """A complex tensor crosses as a real one, with a last axis of pairs."""
+    return [*interop.memory_order(example), *[example.ndim] * example.is_complex()]
+
+
 def _is_count(example: Any) -> bool:
     return isinstance(example, torch.SymInt) and (low := bounds(example)[0]) is not None and low >= 0
 
@@ -174,10 +202,10 @@ def _can_cross(example: Any) -> bool:
     if not isinstance(example, torch.Tensor):
         return isinstance(example, (int, float, *live.SYMBOLIC))
     try:
-        live.dtype_of(example)
+        live.part_type(example)
     except UnsupportedError:
         return False
-    return not example.is_neg()
+    return not (example.is_neg() or example.is_conj())
 
 
 def _seeded(graph: Graph) -> Graph:

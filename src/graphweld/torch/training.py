@@ -77,6 +77,9 @@ class Step:
         self._circumstances: list[Any] = []
         self._rules: list[Optimizer] = []  # those whose numbers `_settings` holds
         self._causes = Counter[str]()  # of compiling again
+        weights = [x for options in optimizer.param_groups for x in options["params"]]
+        # Each weight with its version, `_steps` steps ago. A gradient that is there already may have been applied.
+        self._versions, self._steps = [(x, x._version) for x in weights if x.grad is None], 0
 
     def __call__(self, *batch: torch.Tensor) -> torch.Tensor:
         arrays = [*map(_array, batch)]
@@ -106,6 +109,7 @@ class Step:
         torch._C._increment_version(self._written)  # so that autograd refuses values that it saved before
         for assignment in program.trace.assignments:
             assignment.repeat(results)
+        self._steps += 1
         self._optimizer._opt_called = True  # or a scheduler warns that it came first
         return loss if loss.itemsize > 2 else loss.float()
 
@@ -113,6 +117,7 @@ class Step:
         """Finds or compiles the program for how things stand, and takes views of all that it reads and writes."""
         check_optimizer(self._optimizer)
         hooks.check_module(self._objective)
+        self._refuse_pending_gradients()
         tensors = self._objective.tensors()
         self._program = program = self._find(batch, circumstances, self._members(tensors))
         tensors |= {name: program.trace.guards.tensors[at] for name, at in program.trace.strays.items()}
@@ -127,7 +132,18 @@ class Step:
         written = (*program.trace.graph.written, *(name for group in groups for name in group.weights))
         self._written = [tensors[name] for name in written if name in tensors]
         self._optimizer.zero_grad()
+        self._versions, self._steps = [(tensors[name], tensors[name]._version) for g in groups for name in g.weights], 0
         self._is_attached = self._tripwire(tensors.values())
+
+    def _refuse_pending_gradients(self) -> None:
+        """A gradient that an eager step has applied is stale, and its weight has changed since our last step."""
+        if any(weight._version != version + self._steps for weight, version in self._versions):
+            return
+        for weight, _ in self._versions:
+            if weight.grad is not None and weight.grad.any():
+                problem = f"a {list(weight.shape)} parameter has a gradient from backward() that no step has applied"
+                remedy = "Call optimizer.step() to apply it or zero_grad() to drop it, or add its loss to loss_fn."
+                raise InputError(problem, remedy=remedy)
 
     def _tripwire(self, tensors: Iterable[torch.Tensor]) -> Callable[[], bool]:
         """A quick test that the program and the views in `_held` are still the right ones."""

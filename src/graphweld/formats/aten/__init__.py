@@ -13,11 +13,14 @@ from graphweld.formats.aten import (
     activations,
     attention,
     backward,
+    bits,
     creation,
     elementwise,
     experts,
+    fourier,
     indexing,
     inductor,
+    linalg,
     norms,
     ordering,
     pooling,
@@ -26,12 +29,15 @@ from graphweld.formats.aten import (
     quantized,
     recurrence,
     reductions,
+    special,
+    spectra,
     views,
 )
+from graphweld.formats.aten import complex_numbers  # last, since it looks up the views
 from graphweld.formats.aten.stateful import read_program
 from graphweld.formats.aten.program import Program
 from graphweld.formats.aten.scalars import Number
 from graphweld.formats.aten.table import call, supported, supports
-from graphweld.formats.aten.tensors import Tensor
+from graphweld.formats.aten.tensors import Complex, Tensor
 
-__all__ = ["Number", "Program", "Tensor", "call", "read_program", "supported", "supports"]
+__all__ = ["Complex", "Number", "Program", "Tensor", "call", "read_program", "supported", "supports"]

@@ -14,6 +14,7 @@ from graphweld.formats.aten.table import call, row
 from graphweld.formats.aten.tensors import Tensor
 from graphweld.formats.aten.views import flatten
 from graphweld.ir import Builder, Value
+from graphweld.ops.precision import widened
 
 
 def pull_back(
@@ -86,6 +87,18 @@ def _pools(count: int) -> None:
         return ops.reshape(ops.scatter(zeros, places, flatten(grad_output, -count), "sum"), self.shape)
 
 
+@row("_weight_norm_interface_backward")
+def weight_norm_backward(
+    grad_w: Value, saved_v: Value, saved_g: Value, saved_norms: Value, dim: int
+) -> tuple[Value, Value]:
+    axes = [axis for axis in range(saved_v.rank) if axis != dim % saved_v.rank]
+    length, norms = (ops.per_channel(widened(flatten(x)), saved_v.rank, dim) for x in (saved_g, saved_norms))
+    slope, direction = widened(grad_w), widened(saved_v) / norms
+    along = ops.reduce(slope * direction, "sum", axes, keepdims=True)
+    of_v = length / norms * (slope - direction * along)
+    return ops.cast(of_v, saved_v.dtype), ops.cast(ops.reshape(along, saved_g.shape), saved_g.dtype)
+
+
 @row("softshrink_backward", "hardshrink_backward", result="pointwise")
 def shrink_backward(grad_output: Value, self: Value, lambd: float) -> Value:
     return ops.select(ops.abs(self) <= lambd, 0, grad_output)
@@ -98,3 +111,5 @@ for _count, _kind in enumerate(("linear", "bilinear", "trilinear"), 1):
 for _count in (2, 3):
     _mirrored(f"avg_pool{_count}d")
     _pools(_count)
+for _kind in ("bilinear", "bicubic"):
+    _resampling(f"_upsample_{_kind}2d_aa")

@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 
 from graphweld import ops
 from graphweld.errors import Error, GraphError, UnsupportedError
-from graphweld.formats import limits
+from graphweld.formats import common, limits
 from graphweld.formats.aten.scalars import Number, convert, python_dtype
 from graphweld.formats.aten.tensors import Cell, Journal, Rows, Storage, Tensor, changing, new_list, reading, undone
+from graphweld.formats.common.loops import changes_size
+from graphweld.formats.common.sizes import defined_sizes
 from graphweld.ir import Builder, Dim, Expr, TensorType, Value, current, dims
 from graphweld.ir.types import BOOL
 
@@ -28,6 +30,8 @@ UNINITIALIZED = object()  # a result of the path on which the program will not u
 _MOST_UNROLLED = 4096
 ENDLESS = 2**31 - 1  # a `while` is printed as a loop of at least this many steps
 
+_COUNTER = TensorType((), "int64")
+
 _depth: ContextVar[int] = ContextVar("loops", default=0)
 
 
@@ -35,7 +39,7 @@ class Raised(GraphError):
     """The program raises an exception on the path being read."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Slot:
     """A place in a nest of results whose value differs between paths."""
 
@@ -214,25 +218,30 @@ class _LoopShape:
     def __init__(self, initial: tuple[Any, ...], body: Body) -> None:
         self.initial, self.body = initial, body
         self.plan: Any = _Nest(tuple, list(initial))
+        self.resized: set[tuple[_Slot, int]] = set()  # the axes whose size a step changes
         while True:
             with Builder(current()) as scratch, undone() as self.journal:
-                slots = [slot for slot, _ in _varying(self.plan, initial)]
-                parameters = [scratch.parameter(slot.type) for slot in slots]
+                slots, counter = [slot for slot, _ in _varying(self.plan, initial)], scratch.parameter(_COUNTER)
+                parameters = [scratch.parameter(self._type_inside(slot, counter)) for slot in slots]
                 self.given = _filled(self.plan, iter(parameters))
-                self.again, self.following = body(Number(scratch.parameter(TensorType((), "int64"))), self.given)
+                self.again, self.following = body(Number(counter), self.given)
                 self.plan = _plan(self.plan, tuple(self.following))
                 pairs = list(_varying(self.plan, self.following))
-            if len(pairs) == len(slots):
+            resized = set(_resized(pairs, defined_sizes(scratch)))
+            if len(pairs) == len(slots) and resized <= self.resized:
                 break
-        for slot, result in pairs:
-            if isinstance(result, Tensor) and not _could_match(slot.type, result.type):
-                raise UnsupportedError(f"a loop turns {slot.type} into {result.type}", remedy="Give it a fixed length.")
+            self.resized |= resized
         given = [x for _, x in _varying(self.plan, self.given)]
         self.overwrites = any(isinstance(x, Tensor) and x.storage.content is not v for x, v in zip(given, parameters))
         self.appended = [(items, self._appended(items, after)) for items, after in self.journal.lists.values()]
         has_tensors = self.journal.storages or self.appended or any(slot.is_tensor for slot in slots)
         defines_sizes = any(node.op is ops.define_size for node in scratch.nodes)
         self.is_better_unrolled = self.overwrites or defines_sizes or not has_tensors
+
+    def _type_inside(self, slot: _Slot, counter: Value) -> TensorType:
+        sizes = enumerate(slot.type.shape)
+        shape = [ops.define_size(counter) if (slot, axis) in self.resized else size for axis, size in sizes]
+        return TensorType(shape, slot.type.dtype)
 
     def _appended(self, before: list[Any], after: list[Any]) -> Tensor:
         if isinstance(before, Cell):
@@ -269,11 +278,13 @@ class _LoopShape:
 
         is_endless = isinstance(count, int) and count >= ENDLESS
         is_counted = condition is True and self.again is True and not is_endless
-        if is_counted:
+        if is_counted and not self.resized:
             final, stacks = ops.scan(lambda index, carried, _: step(index, carried)[1:], dims.maximum(count, 0), start)
         else:
             limit = None if is_endless else dims.maximum(count, 0)
-            final, stacks = ops.while_loop(step, convert(condition, BOOL), start, limit)
+            final, stacks = (common.while_loop if self.resized else ops.while_loop)(
+                step, convert(condition, BOOL), start, limit
+            )
         values = iter(final)
         results = _filled(plan, values)
         _assign(written, values)
@@ -287,7 +298,10 @@ class _LoopShape:
         return results
 
 
-def _could_match(a: TensorType, b: TensorType) -> bool:
-    differences = [m - n for m, n in zip(a.shape, b.shape)]
-    differs = any(dims.proves(gap - 1) or dims.proves(-gap - 1) for gap in differences)
-    return (a.rank, a.dtype) == (b.rank, b.dtype) and not differs
+def _resized(pairs: Sequence[tuple[_Slot, Any]], local: frozenset[str]) -> Iterator[tuple[_Slot, int]]:
+    for slot, result in pairs:
+        if isinstance(result, Tensor):
+            if (slot.type.rank, slot.type.dtype) != (result.type.rank, result.dtype):
+                raise UnsupportedError(f"a loop turns {slot.type} into {result.type}", remedy="Give it a fixed length.")
+            sizes = enumerate(zip(slot.type.shape, result.shape))
+            yield from ((slot, axis) for axis, (old, new) in sizes if changes_size(old, new, local))

@@ -13,6 +13,7 @@ from graphweld.formats.aten import layout
 from graphweld.formats.aten.scalars import (
     Dims,
     Number,
+    Offset,
     Operand,
     Scalar,
     convert,
@@ -164,13 +165,13 @@ def eye(n: Dim, *arguments: Any, dtype: DType | None = None) -> Value:
 
 
 @row()
-def tril(self: Value, diagonal: Dim = 0) -> Value:
-    return common.triangle(self, diagonal, upper=False)
+def tril(self: Value, diagonal: Offset = 0) -> Value:
+    return common.triangle(self, convert(diagonal, I64), upper=False)
 
 
 @row()
-def triu(self: Value, diagonal: Dim = 0) -> Value:
-    return common.triangle(self, diagonal, upper=True)
+def triu(self: Value, diagonal: Offset = 0) -> Value:
+    return common.triangle(self, convert(diagonal, I64), upper=True)
 
 
 @row()

@@ -20,11 +20,10 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from graphweld import ops
 from graphweld.errors import Error, UnsupportedError
 from graphweld.formats.aten import live, table
 from graphweld.formats.aten.symbolic import Sizes
-from graphweld.formats.aten.tensors import Tensor
+from graphweld.formats.aten.tensors import Complex, Tensor
 from graphweld.ir import Expr, dims
 
 _DEEPEST = 10  # decompositions nest three or four deep; beyond this they are going round in a circle
@@ -106,7 +105,10 @@ class Translator(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         fakes = Call(args, kwargs or {})
         expected = operation(*fakes.args, **fakes.kwargs)
-        if operation.namespace != "prim" and any(isinstance(x, torch.Tensor) for x in tree_leaves(expected)):
+        gives_tensors = any(isinstance(x, torch.Tensor) for x in tree_leaves(expected))
+        if (
+            operation.namespace != "prim" and gives_tensors
+        ) or operation is torch.ops.aten._linalg_check_errors.default:
             self._pair(expected, self.translate(operation, fakes.map(self._ours), fakes, expected))
         return expected
 
@@ -121,7 +123,7 @@ class Translator(TorchDispatchMode):
         if isinstance(fake, FakeTensor):
             return self._handles[id(fake)][1]
         if isinstance(fake, torch.Tensor):
-            return Tensor(ops.constant(live.array_of(fake)))
+            return live.held(fake)
         return self._sizes.of(fake) if isinstance(fake, live.SYMBOLIC) else live.plain(fake)
 
 
@@ -154,7 +156,7 @@ def _tensor_functions() -> dict[str, Callable[..., Any]]:
     listed = torch.overrides.get_overridable_functions()
     allowed = {id(function) for functions in listed.values() for function in functions}
     owners = {"torch": torch, "Tensor": torch._C.TensorBase, "torch.nn.functional": torch.nn.functional}
-    owners |= {f"torch.{name}": getattr(torch, name) for name in ("functional", "linalg", "special")}
+    owners |= {f"torch.{name}": getattr(torch, name) for name in ("functional", "linalg", "special", "fft")}
     found = {f"{path}.{name}": x for path, owner in owners.items() for name, x in vars(owner).items()}
     return {path: x for path, x in found.items() if id(x) in allowed and callable(x)}
 
@@ -168,7 +170,7 @@ def follow(path: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
     def build(translator: Translator, ours: Call, fakes: Call) -> Any:
         result = translator.follow(_tensor_functions()[path], ours, fakes)
-        if not any(isinstance(x, Tensor) for x in tree_leaves(result)):
+        if not any(isinstance(x, Tensor | Complex) for x in tree_leaves(result)):
             raise TypeError("what it says of a fake tensor need not hold for the real one")
         return result
 
@@ -182,6 +184,8 @@ def _on_fakes(
     environment, sizes, symbols = ShapeEnv(), Sizes(), dict[Expr, Any]()
 
     def fake(x: Any) -> Any:
+        if isinstance(x, Complex):
+            return torch.empty([fake(size) for size in x.shape], dtype=getattr(torch, x.real.dtype.name).to_complex())
         if isinstance(x, Tensor):
             return torch.empty([fake(size) for size in x.shape], dtype=getattr(torch, x.dtype.name))
         if not isinstance(x, Expr):

@@ -226,7 +226,7 @@ def _is_infinite(x: Value) -> Value:
 
 
 @rounded_once
-def _log_add_exp(a: Value, b: Value) -> Value:
+def log_add_exp(a: Value, b: Value) -> Value:
     gap = ops.select(ops.equal(a, b), 0, ops.abs(a - b))  # equal infinities have no difference
     return ops.maximum(a, b) + ops.log1p(ops.exp(-gap))
 
@@ -240,7 +240,7 @@ def _copy_sign(magnitude: Value, sign: Value) -> Value:
 
 
 @rounded_once
-def _hypot(a: Value, b: Value) -> Value:
+def hypot(a: Value, b: Value) -> Value:
     large, small = ops.maximum(ops.abs(a), ops.abs(b)), ops.minimum(ops.abs(a), ops.abs(b))
     ratio = ops.select(ops.equal(small, large), 1, small / large)  # squaring the sides could overflow
     length = ops.select(_is_infinite(a) | _is_infinite(b), math.inf, large * ops.sqrt(1 + ratio * ratio))
@@ -277,6 +277,7 @@ unary("reciprocal", lambda x: 1 / x)
 for _name, _function in elementary.FUNCTIONS.items():
     unary(f"{_name} arc{_name[1:]}" if _name.startswith("a") else _name, _function)
 unary("sinc special_sinc", _sinc)
+unary("angle", lambda x: ops.select(x < 0, math.pi, ops.select(ops.equal(x, x), 0, ops.stop_gradient(x))))
 unary("signbit", _sign_bit)
 unary("frac", lambda x: x - ops.trunc(x))
 unary("isnan", lambda x: ops.not_equal(x, x))
@@ -297,10 +298,10 @@ binary("atan2 arctan2", ops.atan2, promote_to_float)
 binary("fmax", _ignoring_nan(lambda a, b: a >= b))
 binary("fmin", _ignoring_nan(lambda a, b: a <= b))
 binary("copysign", _copy_sign, promote_to_float)
-binary("hypot", _hypot, promote_to_float)
+binary("hypot", hypot, promote_to_float)
 binary("xlogy special_xlogy", _times_logarithm(ops.log), promote_to_float)
 binary("special_xlog1py", _times_logarithm(ops.log1p), promote_to_float)
-binary("logaddexp", _log_add_exp, promote_to_float)
+binary("logaddexp", log_add_exp, promote_to_float)
 binary("eq", ops.equal)
 binary("ne not_equal", ops.not_equal)
 binary("lt less", ops.less)

@@ -10,6 +10,7 @@ from graphweld.errors import GraphError, UnsupportedError
 from graphweld.formats import common
 from graphweld.formats.aten.elementwise import div, scaled
 from graphweld.formats.aten.layout import inverse
+from graphweld.formats.aten.reductions import vector_norm
 from graphweld.formats.aten.scalars import Operand, convert
 from graphweld.formats.aten.table import row
 from graphweld.formats.aten.tensors import Tensor
@@ -34,6 +35,15 @@ def embedding(
     if padding_idx < 0:
         return rows
     return ops.select(ops.unsqueeze(ops.equal(indices, padding_idx), -1), ops.stop_gradient(rows), rows)
+
+
+@row()
+def embedding_renorm(self: Value, indices: Value, max_norm: float, norm_type: float) -> Value:
+    places = ops.wrap_index(indices, self.shape[0])
+    rows = ops.gather(self, [places])
+    norms = vector_norm(rows, norm_type, [-1], keepdim=True)
+    shrunk = ops.select(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
+    return ops.differentiated_as(ops.scatter(self, [places], shrunk), self)
 
 
 @row()
@@ -125,6 +135,19 @@ def index_fill(self: Value, dim: int, index: Value, value: Operand) -> Value:
 @row()
 def nonzero(self: Value) -> Value:
     return ops.narrow(ops.stack(common.nonzero(_with_an_axis(self)), 1), 1, 0, self.rank)
+
+
+@row()
+def nonzero_static(self: Value, size: Dim, fill_value: int = -1) -> Value:
+    found = nonzero(self)
+    return ops.relabel(ops.pad(found, [(0, size - found.shape[0]), (0, 0)], fill_value), (size, self.rank))
+
+
+@row()
+def put(self: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
+    flat, places = ops.reshape(self, [self.type.size]), ops.wrap_index(index, self.type.size)
+    written = ops.scatter(flat, [places], ops.reshape(source, index.shape), "sum" if accumulate else "set")
+    return ops.reshape(written, self.shape)
 
 
 @row()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ import torch
 from torch._C import _to_dlpack_versioned
 from torch.utils._python_dispatch import _disable_current_modes
 
+from graphweld import ops
 from graphweld.errors import UnsupportedError
-from graphweld.formats.aten.scalars import element_type
-from graphweld.formats.aten.tensors import Tensor
+from graphweld.formats.aten.scalars import PART_TYPES, element_type
+from graphweld.formats.aten.table import call
+from graphweld.formats.aten.tensors import Complex, Tensor
 from graphweld.ir import Array, DType
 from graphweld.ir.types import BF16
 
@@ -26,6 +29,24 @@ def dtype_of(tensor: torch.Tensor) -> DType:
         kind = "nested" if tensor.is_nested else tensor.layout
         raise UnsupportedError(f"a {kind} tensor on {tensor.device} is not supported", remedy=_REMEDY)
     return element_type(str(tensor.dtype))
+
+
+def part_type(tensor: torch.Tensor) -> DType:
+    """The same for the parts of a complex tensor."""
+    return element_type(PART_TYPES[str(tensor.dtype)]) if _is_dense_complex(tensor) else dtype_of(tensor)
+
+
+def _is_dense_complex(tensor: torch.Tensor) -> bool:
+    return tensor.is_complex() and tensor.layout == torch.strided and tensor.device.type in ("cpu", "cuda")
+
+
+def held(tensor: torch.Tensor, make: Callable[[Array], Tensor] = lambda x: Tensor(ops.constant(x))) -> Tensor | Complex:
+    """A real tensor as a constant, or as what `make` makes of its array. A complex one is an array of pairs."""
+    if not tensor.is_complex():
+        return make(array_of(tensor))
+    with _disable_current_modes():
+        pairs = array_of(torch.view_as_real(tensor.resolve_conj()))
+    return call("view_as_complex", [make(pairs)])
 
 
 def array_of(tensor: torch.Tensor) -> Array:
@@ -66,7 +87,7 @@ def plain(argument: Any) -> Any:
     """An argument that is no tensor, size or list."""
     if isinstance(argument, torch.dtype | torch.layout | torch.memory_format | torch.device):
         return str(argument)
-    if argument is None or isinstance(argument, int | float | str):
+    if argument is None or isinstance(argument, int | float | complex | str):
         return argument
     raise UnsupportedError(f"an argument of type {type(argument).__name__} is not supported", remedy="Leave it out.")
 
@@ -78,8 +99,9 @@ def check(result: Any, expected: Any) -> None:
         for ours, theirs in zip(result, expected) if fits else ():
             if ours is not None:  # a row may leave out what only a backward kernel reads
                 check(ours, theirs)
-    elif isinstance(expected, torch.Tensor):
-        fits = isinstance(result, Tensor) and (result.dtype, len(result.shape)) == (dtype_of(expected), expected.ndim)
+    elif isinstance(expected, torch.Tensor) and not isinstance(result, complex):
+        dtype, fits = part_type(expected), isinstance(result, Complex if expected.is_complex() else Tensor)
+        fits = fits and (getattr(result, "real", result).dtype, len(result.shape)) == (dtype, expected.ndim)
         fits = fits and all(a == b for a, b in zip(result.shape, expected.shape) if type(a) is type(b) is int)
     else:
         fits = expected is None or not isinstance(result, Tensor)

@@ -6,6 +6,7 @@ import math
 
 from graphweld import ops
 from graphweld.autodiff.rules.reductions import attains
+from graphweld.formats import common
 from graphweld.formats.aten.indexing import embedding
 from graphweld.formats.aten.reductions import topk
 from graphweld.formats.aten.scalars import Operand, promote
@@ -37,11 +38,29 @@ def median_along(self: Value, dim: int, keepdim: bool = False) -> tuple[Value, .
 
 @row()
 def median(self: Value) -> Value:
-    """Elements that equal it share the gradient."""
-    middle = median_along(flatten(self), 0)[0]
+    return _shared_by_equals(self, median_along(flatten(self), 0)[0])
+
+
+def _shared_by_equals(self: Value, middle: Value) -> Value:
+    """Elements that equal the median share its gradient."""
     if self.dtype not in FLOATS:
         return middle
     return ops.differentiated_as(middle, ops.reduce(ops.select(attains(self, middle), self, -math.inf), "max"))
+
+
+@row("nanmedian")
+def median_of_numbers_along(self: Value, dim: int, keepdim: bool = False) -> tuple[Value, ...]:
+    if not self.rank:
+        return kthvalue(self, 1)
+    count = ops.reduce(ops.cast(ops.equal(self, self), I64), "sum", dim, keepdims=True)
+    order = topk(self, self.shape[dim], dim, largest=False)[1]  # NaN comes last
+    position = ops.take_along(order, ops.maximum(count - 1, 0) / 2, dim)
+    return tuple(ops.squeeze(x, () if keepdim else dim) for x in (ops.take_along(self, position, dim), position))
+
+
+@row()
+def nanmedian(self: Value) -> Value:
+    return _shared_by_equals(self, median_of_numbers_along(flatten(self), 0)[0])
 
 
 def _running(kind: str) -> None:
@@ -107,6 +126,41 @@ def bincount(self: Value, weights: Value | None = None, minlength: Dim = 0) -> V
     bins = ops.define_size(ops.maximum(ops.reduce(ops.cast(self, I64) + 1, "max"), minlength))
     amounts = ops.scalar(1, I64) if weights is None else ops.cast(weights, F32 if weights.dtype == F32 else F64)
     return ops.scatter(ops.full([bins], 0, amounts.dtype), [self], amounts, "sum")
+
+
+@row()
+def unique_consecutive(
+    self: Value, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> tuple[Value, Value, Value]:
+    x = flatten(self) if dim is None else ops.move_axis(self, dim, 0)
+    steps = ops.iota(x.shape[0])
+    differs = ops.reduce(ops.not_equal(x, ops.gather(x, [ops.maximum(steps - 1, 0)])), "max", range(1, x.rank))
+    is_first = differs | ops.equal(steps, 0)
+    firsts, groups = common.flat_nonzero(is_first), ops.cumulate(ops.cast(is_first, I64), "sum", 0) - 1
+    counts = ops.scatter(ops.full(firsts.shape, 0, I64), [groups], ops.scalar(1, I64), "sum")
+    groups, nothing = ops.reshape(groups, self.shape) if dim is None else groups, ops.full([0], 0, I64)
+    return (
+        ops.move_axis(ops.gather(x, [firsts]), 0, dim or 0),
+        groups if return_inverse or dim is not None else nothing,
+        counts if return_counts or dim is not None else nothing,
+    )
+
+
+@row("_unique2")
+def unique(
+    self: Value, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
+) -> tuple[Value, Value, Value]:
+    values, _, groups, counts = common.unique(self)
+    nothing = ops.full([0], 0, I64)
+    return values, ops.reshape(groups, self.shape) if return_inverse else nothing, counts if return_counts else nothing
+
+
+@row()
+def unique_dim(
+    self: Value, dim: int, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
+) -> tuple[Value, Value, Value]:
+    values, _, groups, counts = common.unique(self, dim)
+    return values, groups, counts
 
 
 _SUM, _MEAN, _MAX = range(3)  # ATen's codes for the mode of an embedding bag

@@ -15,6 +15,7 @@ from graphweld.formats.common import interpolation, scaled_size
 from graphweld.formats.tables import choose, only
 from graphweld.ir import Dim, Value, dims
 from graphweld.ir.types import F32, F64, I64
+from graphweld.ops.precision import widened
 from graphweld.ops.windows import Window
 
 
@@ -191,6 +192,29 @@ def upsample_linear(self: Value, output_size: Dims | None, align_corners: bool, 
         above = ops.select(ops.equal(ops.scalar(size, I64), last + 1), below, below + 1)
         self = interpolation.blend(self, axis, interpolation.linear_taps(below, above, share))
     return self
+
+
+def _antialiased(name: str, filter: interpolation.Filter) -> None:
+    @row(f"_upsample_{name}2d_aa")
+    def resize(self: Value, output_size: Dims | None, align_corners: bool, *scales: Any) -> Value:
+        """A product with one matrix of weights for each axis. The filter widens as the image shrinks."""
+        only("the element type", self.dtype.name, "float16", "bfloat16", "float32", "float64")
+        x = widened(self)
+        for axis, size, step, _ in _targets(self, output_size, scales)[::-1]:
+            extent = x.shape[axis]
+            if align_corners:
+                step = ops.scalar((extent - 1) * dims.minimum(size - 1, 1), step.dtype) / dims.maximum(size - 1, 1)
+            pixels, places = (ops.cast(ops.iota(count), step.dtype) + 0.5 for count in (extent, size))
+            weights = filter.weight(ops.abs(ops.unsqueeze(pixels, 1) - places * step) / ops.maximum(step, 1))
+            weights = weights / ops.reduce(weights, "sum", 0)
+            is_same = ops.equal(ops.scalar(size, I64), extent)  # then PyTorch disregards the scale
+            weights = ops.select(is_same, ops.cast(ops.equal(ops.unsqueeze(pixels, 1), places), x.dtype), weights)
+            x = ops.move_axis(ops.move_axis(x, axis, -1) @ weights, -1, axis)
+        return ops.cast(x, self.dtype)
+
+
+_antialiased("bilinear", interpolation.LINEAR)
+_antialiased("bicubic", interpolation.cubic(-0.5))
 
 
 @row("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")

@@ -15,7 +15,7 @@ from graphweld import ops
 from graphweld.errors import GraphError, InputError, ReadError, UnsupportedError
 from graphweld.formats.aten.attributes import LATER, Attributes, Forms, Variable, widened
 from graphweld.formats.aten.scalars import Number, convert, python_dtype
-from graphweld.formats.aten.tensors import Storage, Tensor, reading
+from graphweld.formats.aten.tensors import Complex, Storage, Tensor, reading
 from graphweld.formats.reading import Assembly, Request
 from graphweld.ir import Array, DType, Expr, Graph, TensorType, Value
 from graphweld.ir.types import F64, I64
@@ -148,6 +148,8 @@ class Program(Assembly):
                 outputs.append((name or self._names.get(result), result.value))
             elif isinstance(result, int | float | Expr):
                 outputs.append((name, convert(result, python_dtype(result))))
+            elif isinstance(result, Complex):
+                raise UnsupportedError(f"the graph returns a {result}", remedy="Return its torch.view_as_real().")
             elif result is not None:
                 raise ReadError(f"the graph returns {result!r}", remedy="Return tensors or numbers.")
         final = {name: storage.value for name, storage in self._arguments.items()} | self._next_state()

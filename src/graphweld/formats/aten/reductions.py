@@ -7,7 +7,7 @@ from typing import Any
 
 from graphweld import ops
 from graphweld.formats import common
-from graphweld.formats.aten.elementwise import power
+from graphweld.formats.aten.elementwise import log_add_exp, power
 from graphweld.formats.aten.scalars import Dims, Ints, Operand, promote
 from graphweld.formats.aten.table import row
 from graphweld.formats.common import elementary
@@ -136,6 +136,21 @@ def logsumexp(self: Value, dim: Ints, keepdim: bool = False) -> Value:
     return ops.squeeze(ops.with_slopes(total, x, ops.exp(x - total)), () if keepdim else _axes(x, dim))
 
 
+@row("logcumsumexp", "_logcumsumexp")
+@rounded_once
+def logcumsumexp(self: Value, dim: int) -> Value:
+    """Step by step, since no one shift keeps every running total in range."""
+    if not self.rank:
+        return self
+    x = ops.move_axis(self, dim, 0)
+
+    def add(_: Value, total: list[Value], term: list[Value]) -> tuple[list[Value], list[Value]]:
+        return [following := log_add_exp(total[0], term[0])], [following]
+
+    _, (totals,) = ops.scan(add, x.shape[0], [ops.full(x.shape[1:], -math.inf, x.dtype)], [x])
+    return ops.move_axis(totals, 0, dim)
+
+
 @row("linalg_vector_norm")
 def vector_norm(
     self: Value, ord: float = 2, dim: Ints | None = None, keepdim: bool = False, dtype: DType | None = None
@@ -173,6 +188,16 @@ def distances(x1: Value, x2: Value, p: float = 2, compute_mode: int | None = Non
         return vector_norm(gaps, p, [-1])
     widest = vector_norm(gaps, p, [-1], keepdim=True)  # each of several widest gaps gets the whole gradient
     return ops.squeeze(ops.with_slopes(widest, ops.abs(gaps), ops.equal(ops.abs(gaps), widest)), -1)
+
+
+@row("pdist", "_pdist_forward")
+def pairwise_distances(self: Value, p: float = 2) -> Value:
+    count = self.shape[0]
+    first, second = ops.unsqueeze(ops.iota(count), 1), ops.iota(count)
+    pairs = count * (count - 1) // 2
+    places = ops.select(first < second, first * (2 * count - first - 3) / 2 + second - 1, pairs)
+    found = ops.scatter(ops.full([pairs + 1], 0, self.dtype), [places], distances(self, self, p))
+    return ops.narrow(found, 0, 0, pairs)
 
 
 @row("sum_to_size", "_grad_sum_to_size", "SumToSize")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -27,6 +28,8 @@ class Number:
 Scalar: TypeAlias = "int | float | Expr | Number"
 Operand: TypeAlias = "Value | Scalar"
 Ints: TypeAlias = list[int]
+Offset: TypeAlias = "Dim | Number"  # an integer that may be negative, so that it cannot become a size
+Offsets: TypeAlias = "Sequence[Offset]"
 Dims: TypeAlias = "list[Dim]"
 Values: TypeAlias = list[Value]
 
@@ -52,6 +55,7 @@ ABBREVIATED_DTYPES = {  # as FX prints them
     "b8" if dtype == BOOL else "bf16" if dtype == BF16 else f"{name[0]}{8 * dtype.itemsize}": dtype
     for dtype, _, _, name in _ELEMENT_TYPES
 }
+PART_TYPES = {f"torch.complex{2 * bits}": f"torch.float{bits}" for bits in (16, 32, 64)}
 _BY_KEY = {key: dtype for dtype, code, _, name in _ELEMENT_TYPES for key in (dtype, code, f"torch.{name}")}
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from graphweld import ops
 from graphweld.formats.aten.scalars import Number, element_type, item, known
-from graphweld.formats.aten.tensors import Rows, Tensor, reading
+from graphweld.formats.aten.tensors import Complex, Rows, Tensor, reading
 from graphweld.ir import Expr
 from graphweld.ir.types import I64
 
@@ -46,12 +46,17 @@ def _operand(argument: Any) -> Any:
     return _expect(argument, int | float | Expr | Number)
 
 
-def _dim(argument: Any) -> Any:
+def _offset(argument: Any) -> Any:
     if isinstance(argument, Tensor) and argument.type.size == 1:
         argument = item(argument.value)
     if isinstance(argument, Number) and argument.value.dtype == I64:
-        return ops.define_size(argument.value)
+        return argument
     return _expect(argument, int | Expr)
+
+
+def _dim(argument: Any) -> Any:
+    number = _offset(argument)
+    return ops.define_size(number.value) if isinstance(number, Number) else number
 
 
 def _list_of(accept: Callable[[Any], Any], *, or_one: bool = False) -> Callable[[Any], list[Any]]:
@@ -89,6 +94,10 @@ _ACCEPT: dict[str, Callable[[Any], Any]] = {
     "Operand": _operand,
     "Scalar": lambda argument: _expect(argument, int | float | Expr | Number),
     "Number": lambda argument: _expect(argument, Number),
+    "Complex": lambda argument: _expect(argument, Complex),
+    "complex": lambda argument: _expect(argument, complex),
+    "Offset": _offset,
+    "Offsets": _list_of(_offset, or_one=True),
     "Dim": _dim,
     "Dims": _list_of(_dim, or_one=True),
     "int": _int,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,18 +17,20 @@ class Sizes:
     def __init__(self) -> None:
         self._known: dict[Any, Any] = {}  # by SymPy expression
 
-    def declare(self, given: Iterable[Any], *, is_guarded: bool) -> list[Any]:
+    def declare(self, given: Iterable[Any], ranges: Mapping[Any, Any] | None = None) -> list[Any]:
         """Makes symbols for the sizes among `given` that do not follow from the others, and returns those sizes.
 
-        PyTorch traces as if no size were 1. Dynamo guards that; an exported program is meant to hold for 1 as well.
+        PyTorch traces as if no size were 1. Dynamo guards that; an exported program, which has `ranges`, is
+        meant to hold for 1 as well, and for 0 if its range says so.
         """
         fresh = []
         symbolic = [size for size in given if isinstance(size, torch.SymInt)]
         for size in sorted(symbolic, key=lambda size: not size.node.expr.is_Symbol):
             if not self.knows(size) or not isinstance(self.of(size), int | Expr):  # as for `int(n * 1.1)`
                 low, high = bounds(size)
-                low = 1 if low == 2 and not is_guarded else max(low or 0, 0)
-                expression = size.node.expr
+                expression, low = size.node.expr, max(low or 0, 0)
+                if ranges is not None and low == 2:
+                    low = 0 if expression in ranges and ranges[expression].lower == 0 else 1
                 name = expression.name if expression.is_Symbol else f"size{len(self._known)}"
                 self._known[expression] = symbol(name, low, high)
                 fresh.append(size)

@@ -13,9 +13,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from graphweld.errors import GraphError, ReadError, UnsupportedError
 from graphweld.formats.aten import layout
-from graphweld.formats.aten.scalars import category
+from graphweld.formats.aten.scalars import PART_TYPES, category
 from graphweld.formats.aten.signatures import Mismatch, bind, positional_names
-from graphweld.formats.aten.tensors import Tensor, new_list
+from graphweld.formats.aten.tensors import Complex, Tensor, new_list
 from graphweld.ir import Value
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -63,7 +63,9 @@ def row_name(namespace: str, name: str, overload: str) -> str:
 
 def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Any:
     """Runs the operation called `name`, without its namespace and overload, in the open builder."""
-    found = _derivation(name)
+    found = _derivation(f"complex.{name}")
+    if found is None or not any(map(_is_complex, (*args, *(kwargs or {}).values()))):
+        found = _derivation(name)
     if found is None:
         raise UnsupportedError(f"unsupported operation: {name}", remedy="See docs/operations.md.")
     variant, base = found
@@ -71,6 +73,12 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
     out = options.pop("out", None)
     result = variant(base, args, options)
     return result if out is None else store(out, result)
+
+
+def _is_complex(argument: Any) -> bool:
+    if isinstance(argument, list | tuple):
+        return any(isinstance(item, Complex) for item in argument)
+    return argument in PART_TYPES if isinstance(argument, str) else isinstance(argument, Complex | complex)
 
 
 def _derivation(name: str) -> tuple[Callable[..., Any], str] | None:
@@ -151,15 +159,19 @@ def _in_place(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if name == "add" and isinstance(target, list):
         return _run("extend", args, kwargs)
     result = _run(name, args, kwargs)
-    if not isinstance(target, Tensor):
+    if not isinstance(target, Tensor | Complex):
         return result
-    if _is_view(name):
+    if _is_view(name) and isinstance(target, Tensor):
         target.become(result)
         return target
     return store(target, result)
 
 
-def store(target: Any, result: Any) -> Tensor:
+def store(target: Any, result: Any) -> Tensor | Complex:
+    if isinstance(target, Complex) and isinstance(result, Complex):
+        for part, value in zip((target.real, target.imag), result.values):
+            store(part, Tensor(value))
+        return target
     if not isinstance(target, Tensor) or not isinstance(result, Tensor):
         raise UnsupportedError(f"cannot write {result!r} to {target!r}", remedy="Use the operation's result instead.")
     if category(result.dtype) > category(target.dtype) or len(result.shape) != len(target.shape):

@@ -39,8 +39,9 @@ class Storage:
     def value(self) -> Value:
         if self.content is None:
             raise UnsupportedError(
-                "whether an in-place write reaches this tensor depends on the path taken through a branch or loop",
-                remedy="Clone the tensor before the branch or loop, or write out of place.",
+                "whether an in-place write reaches this tensor depends on the path taken through a branch or loop, "
+                "or on a view as another type",
+                remedy="Clone the tensor before the branch, loop or view, or write out of place.",
             )
         return self.content
 
@@ -108,6 +109,12 @@ class Tensor:
             alias._last_view, alias.strides = (node, alias._last_view), layout.after(node, alias.strides)
         return alias
 
+    def standing_for(self, *originals: Tensor) -> Tensor:
+        """This copy, in place of a view that no chain expresses. A write to either side makes the other unreadable."""
+        for original in originals:
+            self.storage.may_alias(original.storage)
+        return self
+
     def become(self, alias: Tensor) -> None:
         """Changes this handle's shape in place, as `unsqueeze_` does."""
         if current() is not self._home:
@@ -125,6 +132,30 @@ class Tensor:
 
     def __repr__(self) -> str:
         return str(self.type)
+
+
+@dataclass(frozen=True, eq=False)
+class Complex:
+    """A complex tensor. Its parts may be views of one real tensor."""
+
+    real: Tensor
+    imag: Tensor
+
+    @staticmethod
+    def of(real: Value, imag: Value) -> Complex:
+        shape = ops.broadcast_shape(real.shape, imag.shape)
+        return Complex(Tensor(ops.broadcast(real, shape)), Tensor(ops.broadcast(imag, shape)))
+
+    @property
+    def shape(self) -> Shape:
+        return self.real.shape
+
+    @property
+    def values(self) -> tuple[Value, Value]:
+        return self.real.value, self.imag.value
+
+    def __repr__(self) -> str:
+        return f"complex {self.real}"
 
 
 def with_view_replaced(base: Value, view: Value, value: Value) -> Value:

@@ -9,12 +9,13 @@ from graphweld import ops
 from graphweld.errors import GraphError
 from graphweld.formats import common, limits
 from graphweld.formats.aten import layout
-from graphweld.formats.aten.scalars import Dims, Ints, Number, Operand, Values, convert, promote
+from graphweld.formats.aten.scalars import Dims, Ints, Number, Offset, Offsets, Operand, Values, convert, promote
 from graphweld.formats.aten.table import call, row
 from graphweld.formats.aten.tensors import Rows, Tensor, new_list, with_view_replaced
 from graphweld.formats.tables import only
 from graphweld.ir import Dim, Value, dims
-from graphweld.ir.types import FLOATS
+from graphweld.ir.dims import maximum
+from graphweld.ir.types import FLOATS, I64
 from graphweld.ops.operands import axis_of
 
 
@@ -69,7 +70,7 @@ def squeeze(self: Value, dim: Ints | None = None) -> Value:
     axes = range(self.rank) if dim is None or not self.rank else [axis_of(axis, self.rank) for axis in dim]
     for size in (self.shape[axis] for axis in axes if not isinstance(self.shape[axis], int)):
         problem = f"squeezing {self.type} would change its rank"
-        ops.require((size - 1) * (size - 1) - 1, problem)
+        ops.require((size - 1) * (size - 1) - 1, f"{problem} (name the axes to squeeze, or fix this size with sizes=)")
     return ops.squeeze(self, [axis for axis in axes if self.shape[axis] == 1])
 
 
@@ -121,8 +122,23 @@ def broadcast_tensors(tensors: Sequence[Any]) -> list[Tensor]:
     return new_list([call("expand", [tensor, shape]) for tensor in tensors])
 
 
-def _wrapped(index: Dim, size: Dim) -> Dim:
-    return index + size if dims.proves(-index - 1) else index
+def _wrapped(index: Offset, size: Dim) -> Dim:
+    if isinstance(index, Number):
+        return ops.define_size(ops.wrap_index(index.value, size), size)
+    return index if dims.proves(index) else index + size * dims.minimum(dims.maximum(-index, 0), 1)
+
+
+def _clamped(bound: Offset | None, size: Dim) -> Dim | None:
+    if not isinstance(bound, Number):
+        return bound
+    return ops.define_size(ops.minimum(ops.maximum(ops.wrap_index(bound.value, size), 0), size), size)
+
+
+def _signed(amount: Offset) -> Dim:
+    """A size is never negative, but the difference of two may be."""
+    if not isinstance(amount, Number):
+        return amount
+    return ops.define_size(ops.maximum(amount.value, 0)) - ops.define_size(ops.maximum(-amount.value, 0))
 
 
 @row(result="view")
@@ -134,14 +150,17 @@ def select(self: Value, dim: int, index: Number | Dim) -> Value:
 
 
 @row("slice", result="view")
-def slice_axis(self: Value, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: int = 1) -> Value:
+def slice_axis(
+    self: Value, dim: int = 0, start: Offset | None = None, end: Offset | None = None, step: int = 1
+) -> Value:
     if step < 1:
         raise GraphError(f"a slice's step must be positive, not {step}")
-    return ops.slice_range(self, dim, start, end, step)
+    size = self.shape[axis_of(dim, self.rank)]
+    return ops.slice_range(self, dim, _clamped(start, size), _clamped(end, size), step)
 
 
 @row(result="view")
-def narrow(self: Value, dim: int, start: Dim, length: Dim) -> Value:
+def narrow(self: Value, dim: int, start: Offset, length: Dim) -> Value:
     return ops.narrow(self, dim, _wrapped(start, self.shape[dim]), length)
 
 
@@ -197,7 +216,7 @@ def unfold(self: Value, dimension: int, size: int, step: int) -> Value:
 
 @row()
 def slice_scatter(
-    self: Value, src: Value, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: int = 1
+    self: Value, src: Value, dim: int = 0, start: Offset | None = None, end: Offset | None = None, step: int = 1
 ) -> Value:
     return with_view_replaced(self, slice_axis(self, dim, start, end, step), src)
 
@@ -213,12 +232,12 @@ def diagonal_scatter(self: Value, src: Value, offset: int = 0, dim1: int = 0, di
 
 
 @row()
-def slice_backward(grad_output: Value, input_sizes: Dims, dim: int, start: Dim, end: Dim, step: int) -> Value:
+def slice_backward(grad_output: Value, input_sizes: Dims, dim: int, start: Offset, end: Offset, step: int) -> Value:
     return slice_scatter(ops.full(input_sizes, 0, grad_output.dtype), grad_output, dim, start, end, step)
 
 
 @row()
-def select_backward(grad_output: Value, input_sizes: Dims, dim: int, index: Dim) -> Value:
+def select_backward(grad_output: Value, input_sizes: Dims, dim: int, index: Number | Dim) -> Value:
     return select_scatter(ops.full(input_sizes, 0, grad_output.dtype), grad_output, dim, index)
 
 
@@ -267,33 +286,38 @@ def flip(self: Value, dims: Ints) -> Value:
 
 
 @row()
-def roll(self: Value, shifts: Dims, dims: Ints | None = None) -> Value:
+def roll(self: Value, shifts: Offsets, dims: Ints | None = None) -> Value:
     if not dims:
         return ops.reshape(roll(flatten(self), shifts, [0]), self.shape)
     for shift, axis in zip(shifts, dims, strict=True):
-        if (size := self.shape[axis]) != 0:
-            self = ops.concat(ops.split(self, axis, [size - shift % size, shift % size])[::-1], axis)
+        size = self.shape[axis]
+        if isinstance(shift, Number):
+            self = ops.take(self, common.floor_mod(ops.iota(size) - shift.value, ops.scalar(size, I64)), axis)
+        elif size != 0:
+            moved = shift % maximum(size, 1)
+            self = ops.concat(ops.split(self, axis, [size - moved, moved])[::-1], axis)
     return self
 
 
-def _pairs(x: Value, pad: Dims) -> list[tuple[Dim, Dim]]:
+def _pairs(x: Value, pad: Offsets) -> list[tuple[Dim, Dim]]:
     """ATen lists the amounts from the last axis backwards."""
-    pairs = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
+    pairs = list(zip(map(_signed, pad[::2]), map(_signed, pad[1::2]), strict=True))[::-1]
     return [(0, 0)] * (x.rank - len(pairs)) + pairs
 
 
 @row()
-def constant_pad_nd(self: Value, pad: Dims, value: Operand | None = None) -> Value:
+def constant_pad_nd(self: Value, pad: Offsets, value: Operand | None = None) -> Value:
     return ops.pad(self, _pairs(self, pad), convert(value or 0, self.dtype))
 
 
 @row("pad")
-def pad_by_mode(self: Value, pad: Dims, mode: str = "constant", value: Operand | None = None) -> Value:
+def pad_by_mode(self: Value, pad: Offsets, mode: str = "constant", value: Operand | None = None) -> Value:
     if mode == "constant":
         return constant_pad_nd(self, pad, value)
     only("mode", mode, "constant", "reflect", "replicate", "circular")
-    growth = [[dims.maximum(amount, 0) for amount in pair] for pair in _pairs(self, pad)]
-    cuts = [[dims.minimum(amount, 0) for amount in pair] for pair in _pairs(self, pad)]
+    pairs = _pairs(self, pad)
+    growth = [[dims.maximum(amount, 0) for amount in pair] for pair in pairs]
+    cuts = [[dims.minimum(amount, 0) for amount in pair] for pair in pairs]
     if mode == "circular":
         return common.pad_from_inside(ops.pad(self, cuts), growth, "wrap")
     return ops.pad(common.pad_from_inside(self, growth, "edge" if mode == "replicate" else mode), cuts)
@@ -301,7 +325,7 @@ def pad_by_mode(self: Value, pad: Dims, mode: str = "constant", value: Operand |
 
 def _padding(stem: str, mode: str) -> None:
     @row(*(f"{stem}_pad{rank}d" for rank in (1, 2, 3)))
-    def padded(self: Value, padding: Dims) -> Value:
+    def padded(self: Value, padding: Offsets) -> Value:
         return pad_by_mode(self, padding, mode)
 
 
