@@ -2,10 +2,13 @@
 
 import contextlib
 import copy
+import io
 import warnings
 
 import torch
 from torch.utils._pytree import tree_leaves
+
+import graphweld as gw
 
 
 @contextlib.contextmanager
@@ -17,6 +20,12 @@ def nothing_in_eager():
 
 def compiled(function, **options):
     return torch.compile(function, backend="graphweld", fullgraph=True, **options)
+
+
+def archived(module, inputs, dynamic_shapes=None):
+    """As `gw.torch.export`, but through a .pt2 archive."""
+    torch.export.save(torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes), file := io.BytesIO())
+    return gw.loads(file.getvalue())
 
 
 def assert_close(actual, expected, tolerance=1e-4):

@@ -6,7 +6,7 @@ from torch import fft, linalg, nn, special
 from torch.nn import functional
 
 import graphweld as gw
-from tests.torch.compiling import Function, assert_close, check_training, compiled, nothing_in_eager
+from tests.torch.compiling import Function, archived, assert_close, check_training, compiled, nothing_in_eager
 
 exhaustive = pytest.mark.exhaustive
 
@@ -24,13 +24,23 @@ def resynthesis(x):
     return torch.istft(z.abs() ** 0.5 * torch.exp(1j * z.angle()), 16, 4, 12, torch.hann_window(12))
 
 
-def test_a_spectrogram_of_any_length_and_its_inverse():
+@pytest.mark.parametrize("read", [archived, pytest.param(gw.torch.export, marks=exhaustive)])
+def test_a_spectrogram_of_any_length_and_its_inverse(read):
     def function(x):
         return spectrogram(x).abs() ** 2, resynthesis(x)
 
-    graph = exported(function, torch.randn(2, 64), shapes=({1: torch.export.Dim.DYNAMIC},))
+    graph = read(Function(function), (torch.randn(2, 64),), [({1: torch.export.Dim.DYNAMIC},)])
     for length in (40, 103):
         assert_close(gw.interpret(graph, x := torch.randn(2, length)), function(x))
+
+
+def test_windows_and_frequencies():
+    def function(x):
+        kinds = torch.hann_window, torch.hamming_window, torch.blackman_window, torch.bartlett_window
+        windows = [kind(*options) for kind in (*kinds, torch.kaiser_window) for options in ((1,), (6,), (7, False))]
+        return x, *windows, torch.hamming_window(5, True, 0.6, 0.3), fft.fftfreq(5), fft.fftfreq(6, 2), fft.rfftfreq(5)
+
+    assert_close(gw.interpret(archived(Function(function), (x := torch.ones(1),)), x), function(x), 1e-5)
 
 
 @pytest.mark.parametrize("length", [1200, 1031, pytest.param(600 * 601, marks=exhaustive)])

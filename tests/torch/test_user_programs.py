@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import graphweld as gw
-from tests.torch.compiling import Function, assert_close, check_training, compiled, nothing_in_eager
+from tests.torch.compiling import Function, archived, assert_close, check_training, compiled, nothing_in_eager
 
 exhaustive = pytest.mark.exhaustive
 
@@ -53,9 +53,10 @@ class MixedPrecision(nn.Module):
             return y, exact, torch.einsum("bij,bjk->bik", exact, y), functional.mse_loss(y, y * 2)
 
 
-def test_autocast_inside_an_exported_module():
+@pytest.mark.parametrize("read", [gw.torch.export, archived])
+def test_autocast_inside_an_exported_module(read):
     module, x = MixedPrecision(), torch.randn(2, 4, 8)
-    for ours, theirs in zip(gw.interpret(gw.torch.export(module, x), x), module(x), strict=True):
+    for ours, theirs in zip(gw.interpret(read(module, (x,)), x), module(x), strict=True):
         assert f"torch.{ours.dtype}" == str(theirs.dtype)
         assert_close(ours.astype("float32"), theirs.float(), 2e-2)
 
@@ -78,6 +79,7 @@ def test_the_gradient_of_weight_norm(dim):
     check_training(nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 4, 2), dim=dim), torch.randn(2, 3, 5))
 
 
+@exhaustive
 def test_a_checkpoint_repeats_its_dropout():
     fast = compiled(lambda x: checkpoint(lambda x: functional.dropout(x) ** 2, x, use_reentrant=False))
     x = torch.ones(200, requires_grad=True)

@@ -1,17 +1,22 @@
-"""`torch.fft`, and the short-time Fourier transform."""
+"""`torch.fft`, the short-time Fourier transform and its windows."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from typing import Any
+
 from graphweld import ops
 from graphweld.formats import common
+from graphweld.formats.aten import special
 from graphweld.formats.aten.dft import Signal, dft
-from graphweld.formats.aten.scalars import Dims, Ints, promote_to_float
+from graphweld.formats.aten.scalars import Dims, Ints, element_type, promote_to_float
 from graphweld.formats.aten.table import row
 from graphweld.formats.aten.tensors import Complex
 from graphweld.formats.aten.views import pad_by_mode
 from graphweld.formats.tables import choose
-from graphweld.ir import Dim, Value, dims
-from graphweld.ir.types import F64
+from graphweld.ir import Dim, DType, Value, dims
+from graphweld.ir.types import F32, F64, I64
 
 _UNSCALED, _BY_ROOT, _BY_LENGTH = range(3)  # ATen's codes for a normalisation
 _NORMS = {None: _UNSCALED, "backward": _UNSCALED, "ortho": _BY_ROOT, "forward": _BY_LENGTH}
@@ -95,6 +100,39 @@ def _family(name: str) -> None:
 
 for _name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
     _family(_name)
+
+
+def _window(name: str, formula: Callable[..., Value]) -> None:
+    @row(f"{name}_window")
+    def window(window_length: Dim, *options: Any, dtype: DType | None = None) -> Value:
+        """`options` are `periodic` and the formula's own. TorchScript gives four more, with the dtype first."""
+        if len(options) >= 4:
+            options, dtype = options[:-4], None if options[-4] is None else element_type(options[-4])
+        is_periodic, *parameters = options or [True]
+        places = ops.cast(ops.iota(window_length), F64) / dims.maximum(window_length - (not is_periodic), 1)
+        is_single = ops.equal(ops.scalar(window_length, I64), 1)
+        return ops.cast(ops.select(is_single, 1, formula(places, *parameters)), dtype or F32)
+
+
+def _kaiser(t: Value, beta: float = 12) -> Value:
+    return special.bessel(0, 2 * beta * ops.sqrt(t * (1 - t))) / special.bessel(0, ops.scalar(beta, F64))
+
+
+_window("hann", lambda t: 0.5 - 0.5 * ops.cos(math.tau * t))
+_window("hamming", lambda t, alpha=0.54, beta=0.46: alpha - beta * ops.cos(math.tau * t))
+_window("blackman", lambda t: 0.42 - 0.5 * ops.cos(math.tau * t) + 0.08 * ops.cos(2 * math.tau * t))
+_window("bartlett", lambda t: 1 - ops.abs(2 * t - 1))
+_window("kaiser", _kaiser)
+
+
+def _frequencies(name: str, steps: Callable[[Dim], Value]) -> None:
+    @row(name)
+    def frequencies(n: Dim, d: float = 1, dtype: DType | None = None, *placement: Any) -> Value:
+        return ops.cast(ops.cast(steps(n), F64) / n / d, dtype or F32)
+
+
+_frequencies("fft_fftfreq", lambda n: ops.rem(ops.iota(n) + n // 2, n) - n // 2)
+_frequencies("fft_rfftfreq", lambda n: ops.iota(n // 2 + 1))
 
 
 def _centred(window: Value | None, win_length: int | None, n_fft: int, like: Value) -> Value:

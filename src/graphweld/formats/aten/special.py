@@ -140,9 +140,9 @@ def _scaled_bessel(order: int, x: Value) -> Value:
     return ops.select(size > 40, far, near)
 
 
-def _bessel(order: int, x: Value) -> Value:
+def bessel(order: int, x: Value) -> Value:
     value = _scaled_bessel(order, x) * ops.exp(ops.abs(x))
-    return value if order else ops.with_slopes(value, x, _bessel(1, x))
+    return value if order else ops.with_slopes(value, x, bessel(1, x))
 
 
 _FORMULAS: dict[str, Callable[[Value], Value]] = {
@@ -151,8 +151,8 @@ _FORMULAS: dict[str, Callable[[Value], Value]] = {
     "erfinv special_erfinv": _erfinv,
     "special_ndtri": _normal_quantile,
     "special_erfcx": _scaled_erfc,
-    "i0 special_i0 special_modified_bessel_i0": lambda x: _bessel(0, x),
-    "special_i1 special_modified_bessel_i1": lambda x: _bessel(1, x),
+    "i0 special_i0 special_modified_bessel_i0": lambda x: bessel(0, x),
+    "special_i1 special_modified_bessel_i1": lambda x: bessel(1, x),
     "special_i0e": lambda x: _scaled_bessel(0, x),
     "special_i1e": lambda x: _scaled_bessel(1, x),
 }

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from graphweld.errors import UnsupportedError
-from graphweld.formats.aten import Program, Tensor, call, supports
+from graphweld.formats.aten import Complex, Program, Tensor, autocast, call, supports
 from graphweld.formats.aten.dumped import call_or_decompose, may_be_read
+from graphweld.formats.aten.scalars import PART_TYPES, element_type
 from graphweld.formats.fx import higher_order, targets
 from graphweld.formats.printed_types import Printed, contradiction
 from graphweld.formats.pt2.archive import dtype_name, dtype_of
 from graphweld.formats.reading import undefined_value
-from graphweld.ir import current
+from graphweld.ir import DType, current
+from graphweld.ir.types import FLOATS
 
 Json = Mapping[str, Any]
 
@@ -59,10 +61,15 @@ def _is_known(operation: str) -> bool:
         case ["aten", name, overload]:
             return may_be_read(name, overload)
         case ["higher_order", name]:
-            return name in higher_order.OPERATIONS
+            return name in higher_order.WITH_AUTOCAST
         case [namespace, name, _] if supports(f"{namespace}.{name}"):
             return True
     return targets.resolve("call_function", operation) is not None
+
+
+def _part_type(meta: Json) -> DType:
+    name = dtype_name(meta["dtype"])
+    return element_type(PART_TYPES[name]) if name in PART_TYPES else dtype_of(meta)
 
 
 class Execution:
@@ -77,7 +84,7 @@ class Execution:
         for node in self.graph["nodes"]:
             operation = node["target"].removeprefix("torch.ops.")
             with current().at(self.program.request.origin(None, operation, node.get("name"))):
-                result, outputs = self._apply(operation, node["inputs"]), node["outputs"]
+                result, outputs = self._apply(operation, node["inputs"], node["outputs"]), node["outputs"]
                 is_whole = len(outputs) == 1 and (
                     _items(outputs[0]) is not None or not isinstance(result, list | tuple)
                 )
@@ -86,21 +93,26 @@ class Execution:
             self.program.name(name, value)
         return [self._argument(output) for output in self.graph["outputs"]]
 
-    def _apply(self, operation: str, inputs: Sequence[Json]) -> Any:
+    def _apply(self, operation: str, inputs: Sequence[Json], outputs: Sequence[Json]) -> Any:
         args = [self._argument(given["arg"]) for given in inputs if given.get("kind") != _KEYWORD]
         kwargs = {given["name"]: self._argument(given["arg"]) for given in inputs if given.get("kind") == _KEYWORD}
         match operation.split("."):
             case ["aten", "prod", "dim_int"]:  # by position, a lone number would be a dtype
-                return call("prod", [args[0], [args[1]], *args[2:]], kwargs)
+                return call("prod", [self._cast("prod", args[0], outputs), [args[1]], *args[2:]], kwargs)
             case [namespace, name, _] if namespace != "aten" and supports(f"{namespace}.{name}"):
                 return call(f"{namespace}.{name}", args, kwargs)
             case ["aten", name, overload]:
-                return call_or_decompose(name, overload, args, kwargs)
-            case ["higher_order", name] if name in higher_order.OPERATIONS:
-                return higher_order.OPERATIONS[name](*args, **kwargs)
+                options = dict(zip(kwargs, self._cast(name, [*kwargs.values()], outputs)))
+                return call_or_decompose(name, overload, self._cast(name, args, outputs), options)
+            case ["higher_order", name] if name in higher_order.WITH_AUTOCAST:
+                return higher_order.WITH_AUTOCAST[name](*args, **kwargs)
         if function := targets.resolve("call_function", operation):
             return function(args, kwargs)
         raise UnsupportedError(f"unsupported operation: {operation}", remedy="See docs/operations.md.")
+
+    def _cast(self, name: str, arguments: Any, outputs: Sequence[Json]) -> Any:
+        metas = (self.graph["tensor_values"].get(name_of(output)) for output in outputs)
+        return autocast.converted(arguments, autocast.casts(name, {_part_type(x) for x in metas if x} & FLOATS))
 
     def _define(self, outputs: Sequence[Json], results: Sequence[Any]) -> None:
         for output, result in zip(outputs, results, strict=True):
@@ -109,10 +121,10 @@ class Execution:
             elif (name := name_of(output)) is not None:
                 self.values[name] = result
                 if result is not None and (meta := self.graph["tensor_values"].get(name)):
-                    recorded = Printed(tuple(size.get("as_int") for size in meta["sizes"]), dtype_of(meta))
-                    if not isinstance(result, Tensor):
+                    recorded = Printed(tuple(size.get("as_int") for size in meta["sizes"]), _part_type(meta))
+                    if not isinstance(result, Complex if dtype_name(meta["dtype"]) in PART_TYPES else Tensor):
                         raise contradiction(recorded, result)
-                    recorded.check(result.type)
+                    recorded.check((result.real if isinstance(result, Complex) else result).type)
 
     def _argument(self, argument: Json) -> Any:
         if (name := name_of(argument)) is not None:
@@ -128,6 +140,8 @@ class Execution:
                 return self._argument(content)
             case "as_float", number:
                 return float(number)  # those that JSON lacks are strings
+            case "as_complex", number:
+                return complex(float(number["real"]), float(number["imag"]))
             case "as_none", _:
                 return None
             case "as_scalar_type", code:
