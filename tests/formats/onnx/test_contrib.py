@@ -148,7 +148,7 @@ def test_quantised_mixture_of_experts(bits, block, has_zero_points, normalize):
 
 @pytest.mark.parametrize("normalize", [0, 1])
 def test_experts_with_given_shares(normalize):
-    inputs = [*quantised_experts(4, 32, True), None, scale(5, 4)]
+    inputs = [*quantised_experts(4, 32, True, tokens=70), None, scale(70, 4)]
     agrees("QMoE", inputs, k=2, block_size=32, normalize_routing_weights=normalize, **SWIGLU)
 
 

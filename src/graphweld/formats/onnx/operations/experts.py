@@ -11,12 +11,14 @@ from graphweld.formats.common import fixed
 from graphweld.formats.onnx.operations.fused import flag, unpacked
 from graphweld.formats.onnx.operations.table import rule
 from graphweld.formats.tables import Raw, choose, only
-from graphweld.ir import Value
+from graphweld.ir import Value, dims
 from graphweld.ir.types import U8
 from graphweld.ops import activations
 from graphweld.ops.precision import widened
 
 Layer = Callable[[int, Value], Value]  # (the expert's number, its tokens) -> the layer's result
+
+_CHUNK = 24  # tokens that an expert takes at a time. With one size for all experts, their kernels are compiled once
 
 
 def _own(x: Value, expert: int) -> Value:
@@ -69,11 +71,20 @@ def _mixture(
     is_chosen = ops.equal(ops.unsqueeze(chosen, 0), ops.per_channel(ops.iota(experts), 3, 0))  # [experts, tokens, k]
     weights = ops.reduce(ops.select(is_chosen, shares, 0), "sum", 2)
     places, counts = ops.compact(ops.reduce(is_chosen, "max", 2))
+    size = dims.minimum(x.shape[0], _CHUNK)
+
+    def chunk(expert: int, step: Value, carried: list[Value]) -> tuple[Value, list[Value], list[Value]]:
+        count, slots = _own(counts, expert), step * size + ops.iota(size)
+        tokens = ops.take(_own(places, expert), ops.minimum(slots, count - 1), 0)
+        y = second(expert, activate(first(expert, ops.take(x, tokens, 0))))
+        y = ops.select(
+            ops.unsqueeze(slots < count, 1), y * ops.unsqueeze(ops.take(_own(weights, expert), tokens, 0), 1), 0
+        )
+        return (step + 1) * size < count, [ops.scatter(carried[0], [tokens], y, "sum")], []
+
     total = ops.full(x.shape, 0, x.dtype)
     for expert in range(experts):
-        tokens = ops.narrow(_own(places, expert), 0, 0, ops.define_size(_own(counts, expert), x.shape[0]))
-        y = second(expert, activate(first(expert, ops.take(x, tokens, 0))))
-        total = ops.scatter(total, [tokens], y * ops.unsqueeze(ops.take(_own(weights, expert), tokens, 0), 1), "sum")
+        (total,), _ = ops.while_loop(partial(chunk, expert), _own(counts, expert) > 0, [total])
     return ops.cast(ops.reshape(total, input.shape), input.dtype)
 
 
