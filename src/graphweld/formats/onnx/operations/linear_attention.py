@@ -124,7 +124,8 @@ def gated_rms_norm(X: Value, scale: Value, gate: Value, *, activation: str = "si
     """Each run of the last axis that is as long as `scale` has its own norm."""
     heads = ops.reshape(X, (*X.shape[:-1], X.shape[-1] // scale.shape[0], scale.shape[0]))
     normal = ops.reshape(ops.rms_norm(heads, scale, axes=[-1], epsilon=epsilon), X.shape)
-    return normal * choose("activation", activation, {"sigmoid": ops.sigmoid, **_GATES})(gate)
+    functions: dict[str, Callable[[Value], Value]] = {"sigmoid": ops.sigmoid, **_GATES}
+    return normal * choose("activation", activation, functions)(gate)
 
 
 @rule("com.microsoft.GatedAdd")

@@ -177,7 +177,7 @@ def quantized_lstm(
         return dynamically_quantized_matmul(x, codes, scale, zero_point)
 
     def layer(at: int, x: Value, h: Value, c: Value, *_: Value, reverse: bool, **cell: Raw) -> list[Value]:
-        steps, peepholes = x.shape[0], P and gates_of(row(P, at), "iof")
+        steps, peepholes = x.shape[0], gates_of(row(P, at), "iof") if P else None
         lengths = ops.cast(sequence_lens, I64) if sequence_lens else ops.broadcast(ops.scalar(steps, I64), h.shape[:1])
         time = ops.unsqueeze(ops.iota(steps), 1)
         is_live = ops.unsqueeze(time < lengths, 2)
@@ -197,8 +197,8 @@ def quantized_lstm(
         if sequence_lens:  # steps that no item reaches have no part in the range
             x = ops.select(ops.unsqueeze(time < ops.reduce(lengths, "max"), 2), x, 0)
         projected = plus(product(in_order(x), at, W, W_scale, W_zero_point), summed_bias(B, at))
-        (_, *finals), (outputs,) = ops.scan(step, steps, [h, h, c], [projected, is_live])
-        return [in_order(outputs), *(ops.select(ops.unsqueeze(lengths > 0, 1), state, 0) for state in finals)]
+        finals, (outputs,) = ops.scan(step, steps, [h, h, c], [projected, is_live])
+        return [in_order(outputs), *(ops.select(ops.unsqueeze(lengths > 0, 1), state, 0) for state in finals[1:])]
 
     weights, defaults = (ops.swap_axes(W), ops.swap_axes(R)), ["Sigmoid", "Tanh", "Tanh"]
     return each_direction(layer, X, *weights, [initial_h, initial_c], defaults, **attributes)
@@ -232,4 +232,6 @@ def quantized_embed_layer_normalization(
     """The operands are three tables, gamma and beta; then the mask; then five scales, and five zero points."""
     triples = zip(operands[:5], operands[6:11], operands[11:], strict=True)
     tables: list[Any] = [x and scale and dequantize(x, scale, zero_point) for x, scale, zero_point in triples]
-    return embed_layer_normalization(input_ids, segment_ids, *tables, mask=operands[5], epsilon=epsilon)[:2]
+    words, places, segments, gamma, beta = tables
+    inputs = input_ids, segment_ids, words, places, segments, gamma, beta, operands[5]
+    return embed_layer_normalization(*inputs, epsilon=epsilon)[:2]
