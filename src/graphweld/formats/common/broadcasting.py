@@ -3,8 +3,8 @@
 The graph's own operations repeat only a literal 1, and insist that other sizes are equal. `stretched` makes them equal
 first, by reading an operand's first element all along an axis that has only one.
 
-Two kinds of size are still required to be equal, so that a deep model keeps its kernels and its plain shapes: those of
-a product's results, and two expressions of one symbol, such as `n` and `min(n, 512)`.
+Two kinds of size are still required to be equal, so that a deep model keeps its kernels and its plain shapes: those that
+follow a product or an embedding, and two expressions of one symbol, such as `n` and `min(n, 512)`.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 from graphweld import ops
 from graphweld.formats.common.sizes import ancestors
-from graphweld.ir import Builder, Dim, Value, current, dims
+from graphweld.ir import Builder, Dim, Node, Value, current, dims
 from graphweld.ir.types import I64
 from graphweld.ops.operands import same_size
 
@@ -28,13 +28,13 @@ _joints: WeakKeyDictionary[Builder, dict[Dim, frozenset[Dim]]] = WeakKeyDictiona
 def stretched(operands: Sequence[Value], kept: int = 0) -> list[Value]:
     """The operands, ready for an operation that broadcasts all but their last `kept` axes."""
     results = list(operands)
-    for axis in range(-max(x.rank for x in operands), -kept):
+    for axis in reversed(range(-max(x.rank for x in operands), -kept)):  # so that gathers come last, and are fused
         meeting = {at: x for at, x in enumerate(operands) if x.rank >= -axis and x.shape[axis] != 1}
         sizes = list(dict.fromkeys(x.shape[axis] for x in meeting.values()))
         if len(sizes) < 2 or all(isinstance(size, int) for size in sizes):
             continue
         problem = f"the shapes {' and '.join(str(list(x.shape)) for x in operands)} do not broadcast"
-        firm = [x.shape[axis] for x in meeting.values() if _follows_product(x)]
+        firm = [x.shape[axis] for x in meeting.values() if _follows_layer(x)]
         target, equal = _broadcast_size(sizes, firm, problem)
         for at, x in meeting.items():
             if x.shape[axis] not in equal:
@@ -45,7 +45,7 @@ def stretched(operands: Sequence[Value], kept: int = 0) -> list[Value]:
 def expand(x: Value, shape: Sequence[Dim]) -> Value:
     """`x`, broadcast together with a tensor of this shape."""
     target, problem = list(shape), f"{x.type} cannot be expanded to {list(shape)}"
-    for axis in range(-min(len(target), x.rank), 0):
+    for axis in reversed(range(-min(len(target), x.rank), 0)):
         have, want = x.shape[axis], target[axis]
         if have != want and 1 not in (have, want):
             target[axis], equal = _broadcast_size([have, want], [], problem)
@@ -102,19 +102,26 @@ def _stretch(x: Value, axis: int, target: Dim, problem: str) -> Value:
     size = x.shape[axis]
     _require_one_or(size, target, problem)
     if _is_at_most_one(size):
-        return _fitted(x, axis, 1)
+        return _padded_to_one(x, axis)
     if any(later != 1 for later in x.shape[axis + 1 :]):
         return ops.take(x, ops.minimum(ops.iota(target), size - 1), axis)
-    # Along the innermost axis a gather would load one element at a time, where these load vectors.
-    return ops.select(ops.equal(ops.scalar(size, I64), 1), _fitted(x, axis, 1), _fitted(x, axis, target))
+    # Along the innermost axis a gather would load one element at a time. So `x` is seen as one whole row or as none,
+    # which loads vectors under a mask that never changes.
+    count = dims.maximum(1 + dims.minimum(size - target, target - size), 0)
+    shape = (*x.shape[:axis], target, *x.shape[axis + 1 :])
+    rows = ops.reshape(ops.narrow(x, axis, 0, count * target), (*shape[:axis], count, *shape[axis:]))
+    first = _padded_to_one(ops.narrow(x, axis, 0, dims.minimum(size, 1)), axis)
+    return ops.select(ops.scalar(count, I64) > 0, ops.reshape(_padded_to_one(rows, axis), shape), first)
 
 
-def _fitted(x: Value, axis: int, size: Dim) -> Value:
-    """`x`, cut or padded to this size."""
-    kept = dims.minimum(x.shape[axis], size)
-    padded = ops.pad(ops.narrow(x, axis, 0, kept), [(0, size - kept if at == axis else 0) for at in range(x.rank)])
-    return ops.relabel(padded, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
+def _padded_to_one(x: Value, axis: int) -> Value:
+    padded = ops.pad(x, [(0, 1 - x.shape[axis] if at == axis else 0) for at in range(x.rank)])
+    return ops.relabel(padded, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
 
 
-def _follows_product(x: Value) -> bool:
-    return any(value.made_by(*_PRODUCTS) or (value.node and value.node.regions) for value in ancestors(x))
+def _follows_layer(x: Value) -> bool:
+    def is_layer(node: Node) -> bool:
+        is_embedding = node.op is ops.gather and node.inputs[0].type.is_static and node.inputs[0].rank > 1
+        return node.op in _PRODUCTS or is_embedding or bool(node.regions)
+
+    return any(value.node and is_layer(value.node) for value in ancestors(x))

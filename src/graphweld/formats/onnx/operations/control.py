@@ -96,12 +96,19 @@ def loop(M: Value | None = None, cond: Value | None = None, *initial: Raw, body:
             is_regular = False
         is_regular = is_regular and all(isinstance(x, Value) or x == [] for x in initial)
         is_counted = is_regular and (cond is None or (_holds(cond) and _holds(again)))
+        is_decided = is_regular and isinstance(limit, int | None) and (cond is None or known(again) is not None)
     if not is_regular:
         return _unrolled(body, limit, cond, initial)
     if any(changes_size(a, b, local) for old, new in zip(tensors, following) for a, b in zip(old.shape, new.shape)):
-        if is_counted and isinstance(limit, int) and 0 < limit <= _SHORT:
+        is_short = is_counted and isinstance(limit, int) and 0 < limit <= _SHORT
+        if is_short or (is_decided and len(tensors) < len(initial)):  # a sequence's items may then differ in size
             return _unrolled(body, limit, cond, initial)
-        finals, stacks = common.while_loop(advance, cond or true, tensors, limit)
+        try:
+            finals, stacks = common.while_loop(advance, cond or true, tensors, limit)
+        except UnsupportedError:  # the body needs fixed sizes
+            if not is_decided:
+                raise
+            return _unrolled(body, limit, cond, initial)
     elif is_counted and limit is not None:
         finals, stacks = ops.scan(lambda step, carried, _: advance(step, carried)[1:], limit, tensors)
     else:

@@ -241,7 +241,13 @@ def pad(
     added = [[_positive_part(amount) for amount in pair] for pair in pairs]
     crops = [[-_positive_part(-amount) for amount in pair] for pair in pairs]
     if mode == "constant":
-        return ops.pad(ops.pad(data, added, value if constant_value is None else constant_value), crops)
+        padded = ops.pad(ops.pad(data, added, value if constant_value is None else constant_value), crops)
+        # The algebra cannot see that an amount of unknown sign is the sum of its two parts.
+        plain = [
+            size if any(isinstance(x, Value) for x in pair) else extent + sum(pair)
+            for size, extent, pair in zip(padded.shape, data.shape, pairs)
+        ]
+        return ops.relabel(padded, plain)
     data = ops.pad(data, crops)
     for axis, (extent, (before, after)) in enumerate(zip(data.shape, added)):
         if before == after == 0:
