@@ -388,9 +388,14 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
             return whole + (inner.a + terms(rest).get((), 0) * inner.b) // (inner.b * b)
     # (c*x + y) // (c*d) is (x + y // c) // d, which helps when y // c is known.
     for common in _common_factors(rest, b):
+        others = _long_divide(b, common)[0]
+        if proves(-common) or proves(-others):  # a size rounded up is -4*((-n) // 4), and divisors must stay positive
+            common, others = -common, -others
+        elif not (proves(common) or proves(others)):
+            continue
         coarse, fine = _long_divide(rest, common)
         if fine == 0 or (proves(fine) and proves(common - 1 - fine)):
-            return whole + coarse // _long_divide(b, common)[0]
+            return whole + coarse // others
     return whole + _call("//", rest, b)
 
 
