@@ -89,12 +89,12 @@ def test_softmax_before_opset_13_covers_all_later_axes():
     assert_agrees(*node_of("Softmax", [normal(2, 3, 4)], opset=11))
 
 
-def test_four_bit_weights_are_dequantised_but_activations_are_refused():
+def test_four_bit_weights_are_dequantised_but_arithmetic_on_them_is_refused():
     model = model_of("g (float[3] x) => (float[3] y) { w = DequantizeLinear(q, s) y = Mul(x, w) }", 21, s=np.float32(2))
     model.graph.initializer.append(onnx.helper.make_tensor("q", onnx.TensorProto.INT4, [3], [-8, 7, 1]))
     assert gw.interpret(read(model), np.ones(3, np.float32))[0].tolist() == [-16, 14, 2]
     model.graph.node[0].CopyFrom(onnx.helper.make_node("QuantizeLinear", ["x", "s", "q"], ["w"]))
-    with pytest.raises(gw.UnsupportedError, match="QuantizeLinear on 2- or 4-bit"):
+    with pytest.raises(gw.UnsupportedError, match="Mul on 2- or 4-bit"):
         read(model)
 
 

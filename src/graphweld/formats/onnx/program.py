@@ -38,7 +38,11 @@ from graphweld.ir.types import FLOATS, I8
 
 _READ_ONLY_TYPES = {"Shape", "Size", "SequenceLength", "OptionalHasElement", "Constant"}
 _GATHER_QUANTIZED = "com.microsoft.GatherBlockQuantized"
+_QUANTIZE = {"QuantizeLinear", "com.microsoft.QuantizeLinear"}
+_KEEP_TYPE = {"Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _READ_ONLY_VALUES = {
+    *_QUANTIZE,
+    *_KEEP_TYPE,
     _GATHER_QUANTIZED,
     "DequantizeLinear",
     "Cast",
@@ -66,7 +70,7 @@ class Program:
         self.assembly, self.storage, self.functions = assembly, storage, functions
         self._known: dict[Value, Array] = {}
         self._sizes: dict[Any, Value] = {}
-        self._widened: set[Value] = set()
+        self._widened: dict[Value, int] = {}  # ONNX's codes of the types that these stand for
         self._weights: dict[str, tuple[Any, Value]] = {}  # by name: the stored tensor, and its value
 
     def run(self, graph: GraphProto, scope: Scope) -> list[Any]:
@@ -103,7 +107,7 @@ class Program:
         if value not in self._known:
             self._weights[name] = tensor, value
         if tensor.data_type in WIDENED:
-            self._widened.add(value)
+            self._widened[value] = tensor.data_type
         return value
 
     def _sparse(self, tensor: SparseTensorProto) -> Value:
@@ -181,8 +185,9 @@ class Program:
 
             body = standard_body(node, attributes, inputs, version_of(node, scope.opsets))
             return self._call(node, body, inputs, attributes, scope)
-        if operation not in _READ_ONLY_VALUES and any(isinstance(x, Value) and x in self._widened for x in inputs):
-            remedy = "Such types are read for weights alone: quantise activations to 8- or 16-bit integers."
+        narrow = [self._widened.get(x, 0) if isinstance(x, Value) else 0 for x in inputs]
+        if operation not in _READ_ONLY_VALUES and any(narrow):
+            remedy = "Such types are only quantised and dequantised: use the QDQ format, or 8- or 16-bit integers."
             raise UnsupportedError(
                 f"{operation} on 2- or 4-bit numbers or 8-bit floats is not supported", remedy=remedy
             )
@@ -195,12 +200,14 @@ class Program:
         if operation in _BROADCASTING and inputs and all(isinstance(x, Value) for x in inputs):
             inputs = stretched(inputs, _BROADCASTING[operation])
         wanted = max((at for at, output in enumerate(node.output, 1) if output), default=0)
-        found = OPERATIONS.apply(operation, inputs, named, opset=scope.opsets.get("", 1), outputs=wanted)
+        found = OPERATIONS.apply(operation, inputs, named, opset=scope.opsets.get("", 1), outputs=wanted, narrow=narrow)
         results = found if isinstance(found, tuple) else (found,)
         if operation in _READ_ONLY_TYPES or all(
             x is None or (isinstance(x, Value) and x in self._known) for x in inputs
         ):
-            return [self.settled(result) for result in results]
+            results = tuple(map(self.settled, results))
+        if any(narrow) and operation in _QUANTIZE | _KEEP_TYPE:
+            self._widened[results[0]] = max(narrow)
         return results
 
     def _call(
