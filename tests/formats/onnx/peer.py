@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 
 import graphweld as gw
-from tests.graphs import assert_close
+from tests.graphs import assert_close, normal
 
 
 def model_of(text, opset=18, **weights):
@@ -60,6 +60,19 @@ def assert_agrees(model, *calls, tolerance=1e-5, **options):
         for actual, expected in zip(ours(*arrays), theirs(*arrays), strict=True):
             assert_close(actual, expected, tolerance)
     return graph
+
+
+def assert_one_program_agrees(model, *calls, tolerance=1e-4):
+    """The graph as it is read, with no way back to its source, gives ONNX Runtime's answers. A tuple is a shape."""
+    graph = read(model) if isinstance(model, onnx.ModelProto) else gw.load(model)
+    graph = graph.with_body(graph.body)
+    compiled, theirs = gw.compile(graph, threads=1), peer(model)
+    for call in calls:
+        arrays = [normal(*x) + at if isinstance(x, tuple) else np.asarray(x) for at, x in enumerate(call)]
+        for ours in (gw.interpret(graph, *arrays), compiled(*arrays)):
+            for actual, expected in zip(ours, theirs(*arrays), strict=True):
+                assert_close(actual, expected, tolerance)
+    return compiled
 
 
 def assert_node_agrees(operation, inputs, outputs=1, **attributes):

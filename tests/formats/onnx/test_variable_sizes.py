@@ -5,21 +5,10 @@ import pytest
 
 import graphweld as gw
 from graphweld.ir import symbol
-from tests.formats.onnx.peer import model_of, peer, read
-from tests.graphs import assert_close, normal
+from tests.formats.onnx.peer import assert_one_program_agrees, model_of, read
+from tests.graphs import normal
 
-
-def assert_one_program_agrees(model, *calls):
-    """The graph as it is read, with no way back to its source, gives ONNX Runtime's answers."""
-    graph = read(model)
-    graph = graph.with_body(graph.body)
-    compiled, theirs = gw.compile(graph, threads=1), peer(model)
-    for call in calls:
-        arrays = [normal(*x) + at if isinstance(x, tuple) else np.asarray(x) for at, x in enumerate(call)]
-        for ours in (gw.interpret(graph, *arrays), compiled(*arrays)):
-            for actual, expected in zip(ours, theirs(*arrays), strict=True):
-                assert_close(actual, expected, 1e-4)
-    return compiled
+SLOW = pytest.mark.exhaustive
 
 
 def test_either_operand_may_be_one_on_any_axis():
@@ -96,14 +85,14 @@ DECODING = """g (int64[1, n] prompt, int64 most, int64 end) => (int64[] tokens, 
 }"""
 
 
-@pytest.mark.parametrize("limit", ["most", "fixed", pytest.param('""', marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("limit", ["most", pytest.param("fixed", marks=SLOW), pytest.param('""', marks=SLOW)])
 def test_greedy_decoding_concatenates_until_the_data_says_stop(limit):
     model = model_of(DECODING % limit, table=normal(7, 7), yes=True, one=[1], fixed=100)
     calls = [([[1, 2]], 5, 99), ([[3]], 2**63 - 1, 9), ([[3, 0, 5]], 1000, 300), ([[4]], 1, 0)]
     assert_one_program_agrees(model, *calls)
 
 
-@pytest.mark.exhaustive
+@SLOW
 def test_carried_values_may_double_shrink_and_grow_on_two_axes():
     model = model_of(
         """g (float[n] x, float[2, 1] y, int64 count) => (float[] a, float[] b, float[] c) {
@@ -136,14 +125,14 @@ AMOUNTS = {
 }
 
 
-@pytest.mark.parametrize("mode", ["constant", pytest.param("edge", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("mode", ["constant", pytest.param("edge", marks=SLOW)])
 @pytest.mark.parametrize("amount", AMOUNTS)
 def test_pads_come_from_any_arithmetic(amount, mode):
     model = model_of(PADDED % (AMOUNTS[amount], mode), one=[1], four=[4], two=np.float32(2))
     assert_one_program_agrees(model, *([(n,)] for n in (3, 4, 5, 8, 9, 30)))
 
 
-@pytest.mark.exhaustive
+@SLOW
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
 def test_pads_and_splits_come_from_data(mode):
     model = model_of(
@@ -157,7 +146,7 @@ def test_pads_and_splits_come_from_data(mode):
     assert_one_program_agrees(model, [(3, 5), [1, 2, 0, 3], [2, 3]], [(4, 6), [0, -1, 2, 1], [6, 0]])
 
 
-@pytest.mark.parametrize("mode", ["nearest", pytest.param("linear", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("mode", ["nearest", pytest.param("linear", marks=SLOW)])
 def test_a_resize_computes_its_scales(mode):
     model = model_of(
         f"""g (float[1, 2, h, w] x, float[1, 2, p, q] like) => (float[] y) {{
@@ -174,7 +163,7 @@ def test_a_resize_computes_its_scales(mode):
     assert compiled.outputs["y"].shape[:2] == (1, 2)
 
 
-@pytest.mark.exhaustive
+@SLOW
 def test_a_resize_takes_scales_from_data_and_keeps_a_variable_aspect_ratio():
     model = model_of(
         """g (float[n, 2, h, w] x, float[4] scales) => (float[] y, float[] z) {
@@ -187,7 +176,7 @@ def test_a_resize_takes_scales_from_data_and_keeps_a_variable_aspect_ratio():
     assert_one_program_agrees(model, *([shape, np.float32(scales)] for shape, scales in calls))
 
 
-@pytest.mark.exhaustive
+@SLOW
 def test_a_size_computed_in_floats_leaves_a_branch():
     model = model_of(
         """g (float[n] x, bool flag) => (float[] y) {
@@ -206,3 +195,25 @@ def test_an_empty_batch_is_reshaped():
         rest=[-1, 3],
     )
     assert_one_program_agrees(model, [(0, 6)], [(2, 6)])
+
+
+def test_a_slice_takes_its_start_and_step_from_sizes():
+    model = model_of(
+        """g (float[m, n] x) => (float[] y, float[] z) {
+        rows = Shape<end = 1>(x)
+        start = Sub(rows, three)
+        y = Slice(x, start, end, axis, back)
+        step = Sub(back, rows)
+        z = Slice(x, start, end, axis, step)
+    }""",
+        three=[3],
+        end=[-(2**63)],
+        axis=[1],
+        back=[-1],
+    )
+    assert_one_program_agrees(model, [(1, 1)], [(1, 9)], [(7, 9)], [(2, 0)])
+
+
+def test_the_mean_of_nothing_is_zero():
+    model = model_of("g (float[m, n] x) => (float[] y) { y = ReduceMean(x, axis) }", axis=[0])
+    assert_one_program_agrees(model, [(0, 2)], [(3, 2)])

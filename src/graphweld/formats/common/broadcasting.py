@@ -3,8 +3,8 @@
 The graph's own operations repeat only a literal 1, and insist that other sizes are equal. `stretched` makes them equal
 first, by reading an operand's first element all along an axis that has only one.
 
-Two kinds of size are still required to be equal, so that a deep model keeps its kernels and its plain shapes: those that
-follow a product or an embedding, and two expressions of one symbol, such as `n` and `min(n, 512)`.
+Two kinds of size are still required to be equal, so that a deep model keeps its kernels and its plain shapes: those
+that follow a product or an embedding, and two expressions of one symbol, such as `n` and `min(n, 512)`.
 """
 
 from __future__ import annotations

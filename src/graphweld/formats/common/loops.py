@@ -73,7 +73,9 @@ def while_loop(
 
 def changes_size(old: Dim, new: Dim, local: frozenset[str]) -> bool:
     """Whether a step changes this size. Other pairs, such as two names for the batch, are required to be equal."""
-    return old != new and (dims.proves(new - old) or dims.proves(old - new) or bool(dims.symbols(new) & local))
+    if isinstance(new, int) or dims.symbols(new) & local:
+        return old != new
+    return old != new and (dims.proves(new - old) or dims.proves(old - new))
 
 
 def _try(body: Body, initial: Sequence[Value]) -> Trial:

@@ -11,6 +11,7 @@ from graphweld.formats import common
 from graphweld.formats.common.loops import changes_size
 from graphweld.formats.common.sizes import defined_sizes
 from graphweld.formats.known import known
+from graphweld.formats.onnx.operations.batched_scan import batched_scan
 from graphweld.formats.onnx.operations.sequences import Appended, Rows
 from graphweld.formats.onnx.operations.table import Subgraph, rule
 from graphweld.formats.onnx.sizes import deciding_sizes, margin
@@ -159,10 +160,13 @@ def scan(
     scan_input_directions: list[int] | None = None,
     scan_output_axes: list[int] | None = None,
     scan_output_directions: list[int] | None = None,
+    directions: list[int] | None = None,
     opset: int,
 ) -> tuple[Value, ...]:
     if opset < 9:
-        raise UnsupportedError("the batched Scan of opset 8 is not supported", remedy="Export with a later opset.")
+        return batched_scan(inputs, body, num_scan_inputs, directions)
+    if directions is not None:
+        raise UnsupportedError("since opset 9, Scan has no directions", remedy="Use scan_input_directions.")
     tensors = [x for x in inputs if x is not None]
     count = len(tensors) - num_scan_inputs
 

@@ -11,8 +11,8 @@ from graphweld.formats import common
 from graphweld.formats.common import elementary
 from graphweld.formats.onnx.nans import without_nan_spread
 from graphweld.formats.onnx.operations.table import rule_each
-from graphweld.ir import Value
-from graphweld.ir.types import F64, FLOATS
+from graphweld.ir import Value, dims
+from graphweld.ir.types import F64, FLOATS, I64
 from graphweld.ops.operands import axes_of
 from graphweld.ops.precision import widened
 
@@ -21,6 +21,12 @@ Axes = tuple[int, ...]
 
 def _sum(x: Value, axes: Axes) -> Value:
     return ops.reduce(x, "sum", axes, True)
+
+
+def _mean(x: Value, axes: Axes) -> Value:
+    """ONNX leaves the mean of nothing undefined. To ONNX Runtime it is 0."""
+    mean, count = ops.mean(x, axes=axes, keepdims=True), dims.product(x.shape[axis] for axis in axes)
+    return mean if dims.proves(count - 1) else ops.select(ops.scalar(count, I64) > 0, mean, 0)
 
 
 def _real(x: Value) -> Value:
@@ -33,7 +39,7 @@ _REDUCTIONS: dict[str, Callable[[Value, Axes], Value]] = {
     "ReduceLogSum": lambda x, axes: ops.log(_sum(_real(x), axes)),
     "ReduceLogSumExp": lambda x, axes: elementary.log_sum_exp(_real(x), axes, True),
     "ReduceMax": lambda x, axes: ops.reduce(without_nan_spread(x, axes), "max", axes, True),
-    "ReduceMean": lambda x, axes: ops.mean(x, axes=axes, keepdims=True),
+    "ReduceMean": _mean,
     "ReduceMin": lambda x, axes: ops.reduce(without_nan_spread(x, axes), "min", axes, True),
     "ReduceProd": lambda x, axes: ops.reduce(x, "prod", axes, True),
     "ReduceSum": _sum,

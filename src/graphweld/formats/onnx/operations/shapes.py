@@ -10,7 +10,7 @@ from graphweld.errors import GraphError
 from graphweld.formats import common
 from graphweld.formats.known import known, shape_tensor
 from graphweld.formats.onnx.operations.table import rule
-from graphweld.formats.onnx.sizes import as_size, elements, sizes, vector
+from graphweld.formats.onnx.sizes import as_scalar, as_size, elements, sizes, vector
 from graphweld.formats.onnx.tensors import dtype_of
 from graphweld.formats.tables import Raw, only
 from graphweld.ir import Dim, Expr, Value, current, dims
@@ -148,7 +148,9 @@ def tile(input: Value, repeats: Value) -> Value:
 
 @rule("Concat")
 def concat(*inputs: Value, axis: int) -> Value:
-    return ops.concat(inputs, axis)
+    """ONNX Runtime does not look at the other sizes of an empty piece."""
+    pieces = [x for x in inputs if x.shape[axis_of(axis, x.rank)] != 0]
+    return ops.concat(pieces if any(x.type.size != 0 for x in pieces) else inputs, axis)
 
 
 @rule("Split")
@@ -167,21 +169,35 @@ _TO_THE_END = (2**31 - 1, 2**63 - 1)  # to ONNX Runtime, in either direction
 
 @rule("Slice")
 def slice_of(
-    data: Value, starts: Value, ends: Value, axes: list[int] | None = None, steps: list[int] | None = None
+    data: Value, starts: Value, ends: Value, axes: list[int] | None = None, steps: Value | None = None
 ) -> Value:
     firsts, lasts = elements(vector(starts)), elements(vector(ends))
-    for axis, start, end, step in zip(
-        axes or range(len(firsts)), firsts, lasts, steps or [1] * len(firsts), strict=True
-    ):
+    strides = [1] * len(firsts) if steps is None or steps.type.size == 0 else elements(steps)
+    for axis, start, end, step in zip(axes or range(len(firsts)), firsts, lasts, strides, strict=True):
+        if not isinstance(step, int):
+            data = _slice_by_step(data, axis, *(ops.cast(as_scalar(x, I64), I64) for x in (start, end, step)))
+            continue
         if end in _TO_THE_END:
             end = -(2**63) if step < 0 else 2**63 - 1
         if isinstance(start, Value) or isinstance(end, Value):
             data = _slice_by_data(data, axis, start, end, step)
         else:
-            if step < 0 and isinstance(start, int) and start < 0:  # unlike Python, ONNX starts at 0 at the least
-                start = dims.maximum(start + data.shape[axis], 0)
+            if step < 0 and not dims.proves(start):  # unlike Python, ONNX starts at 0 at the least
+                extent = data.shape[axis]
+                start = dims.maximum(start + extent, 0) if isinstance(start, int) else dims.maximum(start, -extent)
             data = ops.slice_range(data, axis, start, end, step)
     return data
+
+
+def _slice_by_step(data: Value, axis: int, start: Value, end: Value, step: Value) -> Value:
+    extent, backward = data.shape[axis], ops.cast(step < 0, I64)
+    ops.check(ops.not_equal(step, 0), "a slice's step is 0")
+    is_open = (ops.equal(end, _TO_THE_END[0]) | ops.equal(end, _TO_THE_END[1])) & (step < 0)
+    first = ops.clip(ops.wrap_index(start, extent), 0, extent - backward)
+    last = ops.select(is_open, -1, ops.clip(ops.wrap_index(end, extent), -backward, extent - backward))
+    span, stride = ops.select(step < 0, first - last, last - first), ops.clip(step, -1 - extent, extent + 1)
+    count = as_size(ops.select(span > 0, (span - 1) / ops.maximum(ops.abs(stride), 1) + 1, 0), extent)
+    return ops.take(data, ops.iota(count) * stride + first, axis)
 
 
 def _slice_by_data(data: Value, axis: int, start: Any, end: Any, step: int) -> Value:
