@@ -7,7 +7,7 @@ from onnx.reference import ReferenceEvaluator
 
 import graphweld as gw
 from graphweld.formats.onnx.operations.gguf import _FORMATS
-from tests.formats.onnx.peer import assert_node_agrees, model_of, node_of, peer, read
+from tests.formats.onnx.peer import assert_agrees, assert_node_agrees, model_of, node_of, peer, read
 from tests.formats.onnx.test_operations import real, whole
 
 
@@ -47,3 +47,10 @@ def test_a_narrow_zero_point_of_the_wrong_type_is_refused():
     weights = {"x": np.ones(4, ml_dtypes.int4), "scale": np.float32(1), "zero": np.int8(1)}
     with pytest.raises(gw.GraphError, match="the zero point is int8, but its quantised tensor is int4"):
         read(model_of("g () => (float[4] y) { y = DequantizeLinear(x, scale, zero) }", 21, **weights))
+
+
+def test_the_scan_of_opset_8():
+    text = """g (int64[3] lengths, float[3, 2] first, float[3, 4, 2] a, float[3, 4, 2] b) => (last, rows) {
+        last, rows = Scan<num_scan_inputs = 2, directions = [0, 1], body = step (float[2] s, float[2] x, float[2] y)
+            => (float[2] next, float[2] row) { row = Mul(s, y)  next = Add(row, x) }>(lengths, first, a, b) }"""
+    assert_agrees(model_of(text, 8), [np.int64([4, 1, 3]), real(3, 2), real(3, 4, 2), real(3, 4, 2)])
