@@ -31,7 +31,7 @@ class Trial:
         self.module, self.calls = architecture.module(), architecture.calls()
         with torch.no_grad():
             self.expected = [self.module(*inputs) for inputs in self.calls]
-        assert self.expected[0][0].std() > 0.01, "with such an answer, errors would not show"
+        assert self.expected[0][0].float().std() > 0.01, "with such an answer, errors would not show"
         self.axes = {
             name: {axis: size for axis, size in enumerate(shape) if isinstance(size, str)}
             for name, shape in architecture.inputs.items()

@@ -113,6 +113,12 @@ def test_a_refusal_lists_every_unknown_operation():
         gw.loads(data)
 
 
+def test_a_complex_buffer():
+    module, x = Function(lambda x: (x * module.turns).imag), torch.randn(2, 3)
+    module.register_buffer("turns", torch.randn(3, 2, dtype=torch.complex64).t())
+    assert_close(gw.interpret(gw.loads(saved(torch.export.export(module, (x,)))), x), module(x))
+
+
 def test_a_product_over_one_axis():
     module, x = Function(lambda x: (x.prod(1), x.prod(0, True))), torch.randn(2, 3)
     assert_close(gw.interpret(gw.loads(saved(torch.export.export(module, (x,)))), x), module(x))

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphweld.contents import Buffer
 from graphweld.errors import ReadError, UnsupportedError
-from graphweld.formats.aten.scalars import element_type
+from graphweld.formats.aten.scalars import PART_TYPES, element_type
 from graphweld.formats.zip_archive import ZIP_ERRORS, ZipArchive
 from graphweld.ir import Array, DType
 
@@ -34,6 +34,10 @@ def dtype_of(meta: dict[str, Any]) -> DType:
     if meta["layout"] != _STRIDED:
         raise UnsupportedError("sparse tensors are not supported", remedy="Export the model with dense ones.")
     return element_type(dtype_name(meta["dtype"]))
+
+
+def is_complex(meta: dict[str, Any]) -> bool:
+    return dtype_name(meta["dtype"]) in PART_TYPES
 
 
 class Archive:
@@ -69,11 +73,15 @@ class Archive:
         return found
 
     def tensor(self, name: str, payload: dict[str, Any]) -> Array:
+        """A complex tensor comes as a real one, with a last axis of pairs."""
         if payload["use_pickle"]:
             raise UnsupportedError(f"{name} is a pickle, which is never opened", remedy="Export plain tensors only.")
         meta = payload["tensor_meta"]
-        dtype, offset = dtype_of(meta), meta["storage_offset"]["as_int"]
+        offset = meta["storage_offset"]["as_int"]
         shape, strides = ([size["as_int"] for size in meta[key]] for key in ("sizes", "strides"))
+        dtype = element_type(PART_TYPES[dtype_name(meta["dtype"])]) if is_complex(meta) else dtype_of(meta)
+        if is_complex(meta):
+            shape, strides, offset = [*shape, 2], [*(2 * n for n in strides), 1], 2 * offset
         if 0 in shape:
             return np.empty(shape, dtype)
         content = self._content(payload["member"])

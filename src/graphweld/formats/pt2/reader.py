@@ -6,10 +6,10 @@ from typing import Any
 
 from graphweld.contents import Buffer
 from graphweld.errors import Origin, ReadError, UnsupportedError
-from graphweld.formats.aten import Number, Program, read_program
+from graphweld.formats.aten import Number, Program, call, read_program
 from graphweld.formats.aten.dumped import advise
 from graphweld.formats.fx import guards
-from graphweld.formats.pt2.archive import REMEDY, Archive, dtype_of
+from graphweld.formats.pt2.archive import REMEDY, Archive, dtype_of, is_complex
 from graphweld.formats.pt2.execution import Execution, Json, name_of, unknown_nodes, variant
 from graphweld.formats.pt2.shapes import input_shapes
 from graphweld.formats.reading import Request, unknown_operations
@@ -49,6 +49,8 @@ def _read(archive: Archive, model: str, program: Program) -> Graph:
         if kind in ("parameter", "buffer", "tensor_constant"):
             name = spec[f"{kind}_name"]
             array = archive.tensor(name, payloads[name])
+            if is_complex(payloads[name]["tensor_meta"]):
+                return call("view_as_complex", [program.weight(name, array=array)])
             if name in program.request.shapes and (state := program.type_of(name, array.shape, array.dtype)):
                 return program.argument(name, state)
             return program.weight(name, array=array)

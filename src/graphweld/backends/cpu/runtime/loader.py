@@ -61,7 +61,8 @@ class LoadedExecutable:
         self, executable: Executable, entry: NativeEntry, threads: int, allocators: Sequence[Allocator]
     ) -> None:
         output_bytes = sum(type.size * type.dtype.itemsize for type in executable.outputs.values())
-        system.expect_churn(2 * dims.evaluate(output_bytes, dict.fromkeys(dims.symbols(output_bytes), _TYPICAL_SIZE)))
+        typical = dims.evaluate(output_bytes, dict.fromkeys(dims.symbols(output_bytes), _TYPICAL_SIZE))
+        system.expect_churn(2 * max(typical, 0))  # a size such as `6 - k` never gets that far
         self._library = Library(executable.code)
         self._executable, self._entry, self._allocators = executable, entry, tuple(allocators)
         self._table = table = np.concatenate([np.zeros(Table.ROWS, I64), _rows(executable).ravel()])
