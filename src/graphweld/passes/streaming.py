@@ -93,7 +93,9 @@ def growing_axes(
     found: dict[str, int] = {}
     for name, output in state.items():
         pairs = enumerate(zip(inputs[name].shape, outputs[output].shape))
-        axes = [at for at, (old, new) in pairs if old != new and dims.symbols(old) & dims.symbols(new)]
+        axes = [
+            at for at, (old, new) in pairs if old != new and dims.symbols(old) & dims.symbols(_unbroadcast(old, new))
+        ]
         if len(axes) > 1 or (axes and not dims.as_symbol(inputs[name].shape[axes[0]])):
             raise UnsupportedError(
                 f"state {name!r} goes from {inputs[name]} to {outputs[output]}",
@@ -113,6 +115,12 @@ def with_fixed_sizes(graph: Graph, sizes: Mapping[str, Dim]) -> Graph:
         return replace(graph, body=builder.finish(inline(graph.body, params, sized(sizes))))
 
 
+def _unbroadcast(old: Dim, new: Dim) -> Dim:
+    """The size that a state's own is broadcast with, as a batch under another name is. Otherwise `new`."""
+    other = dims.substitute(new, dict.fromkeys(dims.symbols(old), 1))
+    return other if dims.as_symbol(other) and new == dims.minimum(dims.maximum(old, other), old * other) else new
+
+
 def _clash(old: Dim, new: Dim) -> bool:
     return old != new and isinstance(old, int) and isinstance(new, int)
 
@@ -130,7 +138,10 @@ def _tied_sizes(graph: Graph, state: Mapping[str, str], growing: Mapping[str, in
     own = {name for old, _ in axes for name in dims.symbols(old)} - given
     required = dict.fromkeys(node.attrs["condition"] for node in graph.body.nodes if node.op is ops.require)
     tied: dict[str, Dim] = {}
-    for zero in [*(old - new for old, new in axes), *(margin for margin in required if -margin in required)]:
+    for zero in [
+        *(old - _unbroadcast(old, new) for old, new in axes),
+        *(margin for margin in required if -margin in required),
+    ]:
         match list(dims.symbols(zero := dims.substitute(zero, tied)) - given):
             case [name] if name in own and (slope := dims.coefficient(zero, name)) in (1, -1):
                 tied[name] = dims.substitute(zero, {name: 0}) * (-1 if slope == 1 else 1)

@@ -217,3 +217,10 @@ def test_a_slice_takes_its_start_and_step_from_sizes():
 def test_the_mean_of_nothing_is_zero():
     model = model_of("g (float[m, n] x) => (float[] y) { y = ReduceMean(x, axis) }", axis=[0])
     assert_one_program_agrees(model, [(0, 2)], [(3, 2)])
+
+
+def test_a_stream_ties_the_unnamed_batch_of_its_state_to_the_inputs():
+    model = model_of("g (float[?, 4] x, float[?, 4] h) => (float[] y, float[] next) { next = Add(x, h) y = Neg(next) }")
+    stream, x = gw.compile(read(model), threads=1).stream({"h": "next"}), normal(2, 4)
+    stream.step(x)
+    np.testing.assert_array_equal(stream.step(x)[0], -2 * x)
