@@ -17,6 +17,7 @@ from graphweld.compiler import cache, entries, snapshots, sources
 from graphweld.compiler.snapshots import Snapshot
 from graphweld.errors import Error, Origin
 from graphweld.ir import Array, Graph, dims
+from graphweld.ir.variants import Variants
 from graphweld.runtime.executable import Allocator, Entry, Executable
 from graphweld.runtime.memory import Memory
 from graphweld.runtime.model import Model
@@ -36,7 +37,11 @@ def compile(
 ) -> Model:
     """Turns a graph into one native function. `progress(stage, done, total)` hears how far the work has come."""
     thread_count(threads)
-    return Model(build(graph, precision, runnable_backend(target), progress, will_run=True), threads)
+    compiled = build(graph, precision, backend := runnable_backend(target), progress, will_run=True)
+    if graph.reread:
+        beside = functools.partial(_compile_beside, compiled.executable, backend, thread_count(threads))
+        compiled.variants = Variants(graph, functools.partial(beside, precision=precision), backend.memory.adopt)
+    return Model(compiled, threads)
 
 
 def build(
@@ -169,6 +174,7 @@ class CompiledGraph:
     snapshot: Snapshot = snapshots.absent
     precision: str = "default"
     is_from_files: bool = False
+    variants: Variants | None = None
     _streams: dict[Any, StreamPrograms] = field(default_factory=dict, init=False)
 
     @property

@@ -22,12 +22,12 @@ from graphweld.contents import Version, noting_versions, version_of
 from graphweld.errors import Error, InputError
 from graphweld.formats import folders, hub
 from graphweld.formats.gwm import container
-from graphweld.ir import Expr, Graph, Region, TensorType
-from graphweld.ir.graph import STAND_INS, Outline, is_setting
+from graphweld.ir import Expr, Graph, Region, Shape, TensorType
+from graphweld.ir.graph import STAND_INS, Outline, SourceChanged, is_setting
 from graphweld.ir.serialization import deserialize, serialize
 
 _SUFFIX = ".gws"
-_FIELDS = "input_names", "output_names", "written", "notes"
+_FIELDS = "input_names", "output_names", "written", "notes", "labelled"
 
 
 class Source(NamedTuple):
@@ -75,12 +75,27 @@ def load(
     file = folders.model_in(file) if os.path.isdir(file) else file
     options = weights, shapes, dialect, function, attributes, outputs, trust, sizes
     record = _record_name(file, options)
-    if record and (graph := _recall(record, file, options)):
-        return graph
-    graph, source = _read(file, options, record, mapped=mapped)
-    if source:
-        _sources[graph] = source
+    if not (graph := record and _recall(record, file, options)):
+        graph, source = _read(file, options, record, mapped=mapped)
+        if source:
+            _sources[graph] = source
+    if source := source_of(graph):
+        graph.remember_source(functools.partial(_reread, file.absolute(), _frozen(options), source))
     return graph
+
+
+def _reread(file: Path, options: Any, source: Source, labelled: Mapping[str, Shape]) -> Graph:
+    weights, shapes, *others, sizes = options
+    if not _has_changed(source):
+        graph = load(file, weights, {**(shapes or {}), **labelled}, *others, sizes=sizes)  # type: ignore[misc]
+        if not _has_changed(source):
+            return graph
+    raise SourceChanged
+
+
+def _has_changed(source: Source) -> bool:
+    versions = ((version_of(Path(path), old), old) for path, old in source.versions.items())
+    return any(now is None or now.digest != old.digest for now, old in versions)
 
 
 def remember(graph: Graph, source: Source, entry: Path) -> None:

@@ -100,7 +100,15 @@ def loads(
     if not isinstance(text, str | bytes | bytearray | memoryview):
         raise InputError(f"loads takes a model's text, not a {type(text).__name__}", remedy="Use gw.load for a path.")
     request = _request(None, weights, shapes, function, attributes, outputs, trust, sizes)
-    return replace(_read(text if isinstance(text, str) else bytes(text), dialect, request), provenance="memory")
+    source = text if isinstance(text, str) else bytes(text)
+
+    def read(labelled: Mapping[str, Shape]) -> Graph:
+        shapes = {**request.shapes, **{name: (shape, None) for name, shape in labelled.items()}}
+        return replace(_read(source, dialect, replace(request, shapes=shapes)), provenance="memory")
+
+    graph = read({})
+    graph.remember_source(read)
+    return graph
 
 
 def _read(source: Source, dialect: str | None, request: Request) -> Graph:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
@@ -15,6 +16,7 @@ from graphweld.errors import InputError
 from graphweld.ir.arguments import match_arguments
 from graphweld.ir.graph import Graph
 from graphweld.ir.types import Array, TensorType
+from graphweld.ir.variants import Variants
 from graphweld.runtime.executable import Allocator, Entry, Executable, Stats
 from graphweld.runtime.memory import Memory
 from graphweld.runtime.state import State
@@ -26,6 +28,7 @@ class Artifact(Protocol):
     """What the compiler hands to a model: its executable, and all that needs a back end, a pass or a format."""
 
     executable: Executable
+    variants: Variants | None  # for the sizes that the executable does not take
 
     @property
     def memory(self) -> Memory: ...
@@ -77,7 +80,14 @@ class Model:
         attempt = entry(lambda *arguments: None)
         attempt = self._state.passed_to(attempt) if executable.state else attempt
         convert = functools.partial(_convert_and_call, self._inputs, executable.written, attempt)
-        return functools.partial(_call, attempt, convert) if executable.state else entry(convert)
+        if executable.state:
+            return functools.partial(_call, attempt, convert)
+        if allocators or not (variants := self._artifact.variants):
+            return entry(convert)
+        # Native code passes on the arguments that do not match, but raises the error for a broken requirement itself.
+        if inspect.isbuiltin(attempt) and all(fault.symbols is None for fault in executable.faults):
+            return entry(functools.partial(variants.call, convert))
+        return functools.partial(variants.call, entry(convert))
 
     @property
     def inputs(self) -> Mapping[str, TensorType]:
