@@ -138,5 +138,6 @@ def test_a_pool_over_less_than_its_window_is_never_silently_empty(operation):
 
     for width in (2, 4):
         assert_agrees(model(width), [normal(1, 2, width)])
+        graph = read(model("w"))
         with pytest.raises(gw.InputError, match="smaller than the window"):
-            gw.interpret(read(model("w")), normal(1, 2, width))
+            gw.interpret(graph.with_body(graph.body), normal(1, 2, width))  # which cannot be read again for this size

@@ -125,3 +125,8 @@ def test_a_loop_appends_to_a_sequence():
         joined = ConcatFromSequence<axis = 0>(items)
     }""")
     assert_agrees(model, [normal(2), np.array(1)], [normal(2), np.array(2000)], tolerance=1e-4)
+
+
+def test_an_empty_start_of_another_batch_is_joined():
+    model = model_of("g (float[n, 3] x) => (float[] y) { y = Concat<axis = 1>(start, x) }", start=normal(1, 0))
+    assert_agrees(model, [normal(2, 3)])

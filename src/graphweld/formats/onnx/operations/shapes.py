@@ -149,8 +149,11 @@ def tile(input: Value, repeats: Value) -> Value:
 @rule("Concat")
 def concat(*inputs: Value, axis: int) -> Value:
     """ONNX Runtime does not look at the other sizes of an empty piece."""
-    pieces = [x for x in inputs if x.shape[axis_of(axis, x.rank)] != 0]
-    return ops.concat(pieces if any(x.type.size != 0 for x in pieces) else inputs, axis)
+    full = next((x for x in inputs if x.type.size != 0), inputs[0])
+    axis = axis_of(axis, full.rank)
+    empty = (*full.shape[:axis], 0, *full.shape[axis + 1 :])
+    is_lenient = full.type.size != 0
+    return ops.concat([ops.reshape(x, empty) if is_lenient and x.shape[axis] == 0 else x for x in inputs], axis)
 
 
 @rule("Split")
