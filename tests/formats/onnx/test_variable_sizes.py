@@ -224,3 +224,10 @@ def test_a_stream_ties_the_unnamed_batch_of_its_state_to_the_inputs():
     stream, x = gw.compile(read(model), threads=1).stream({"h": "next"}), normal(2, 4)
     stream.step(x)
     np.testing.assert_array_equal(stream.step(x)[0], -2 * x)
+
+
+def test_padding_to_a_window_is_worked_out_while_reading():
+    amount = "part = Div(n, four) rest = Mod(part, five) lack = Sub(five, rest) amount = Mod(lack, five)"
+    model = model_of(PADDED % (amount, "constant"), one=[1], four=[4], five=[5])
+    assert read(model).outputs["y"].shape[0].symbols == {"n"}
+    assert_one_program_agrees(model, [(3,)], [(9,)], [(21,)])

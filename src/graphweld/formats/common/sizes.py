@@ -23,7 +23,7 @@ _FINEST = 1000  # a larger denominator would leave the products of sizes little 
 _LONGEST_FORMULA = 128  # nodes; a size that takes more is treated as data
 
 # For each region: a number for each distinct formula of sizes, and the symbols of those that have become sizes.
-_formulas: WeakKeyDictionary[Builder, tuple[dict[Any, int], dict[Any, Dim]]] = WeakKeyDictionary()
+_formulas: WeakKeyDictionary[Builder, tuple[dict[Any, int], dict[Any, tuple[Dim, bool]]]] = WeakKeyDictionary()
 
 
 def fixed(size: Dim) -> int:
@@ -84,12 +84,17 @@ def computed_size(count: Value, bound: Dim | None = None) -> Dim:
         assert x.node
         return copy_node(x.node, list(map(copy, x.node.inputs)))[0]
 
-    if (key := (number(count), bound)) not in sizes:
+    key = number(count), bound
+    if key not in sizes and home is current():
+        sizes[key] = ops.define_size(count, bound), False
+    elif key not in sizes:
         with home.at(current().origin), home:  # it may be out of range in a run that never gets here
             whole = ops.maximum(ops.cast(copy(count), I64), 0)
-            sizes[key] = ops.define_size(whole if bound is None else ops.minimum(whole, bound), bound)
-    ops.check(ops.equal(ops.cast(count, I64), sizes[key]), "a size computed from other sizes is out of range")
-    return sizes[key]
+            sizes[key] = ops.define_size(whole if bound is None else ops.minimum(whole, bound), bound), True
+    size, is_clamped = sizes[key]
+    if is_clamped:
+        ops.check(ops.equal(ops.cast(count, I64), size), "a size computed from other sizes is out of range")
+    return size
 
 
 def _is_formula(node: Node) -> bool:

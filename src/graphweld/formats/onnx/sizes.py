@@ -31,6 +31,11 @@ def as_tensor(array: Array, dtype: DType) -> Value:
     return ops.reshape(shape_tensor(array.ravel().tolist(), dtype), array.shape)
 
 
+def known_sizes(value: Value) -> Array | None:
+    """`known`, for a tensor that is small enough to be a shape."""
+    return known(value) if value.type.size in range(SHAPE_SIZED + 1) else None
+
+
 def elements(value: Value, depth: int = _DEEPEST) -> list[Any]:
     """Each element as a number or an expression of sizes if it is known, and else as a scalar tensor."""
     if (array := known(value)) is not None:

@@ -13,9 +13,10 @@ from graphweld.formats import common
 from graphweld.formats.common import elementary
 from graphweld.formats.onnx.elementwise import BINARY, UNARY
 from graphweld.formats.onnx.operations.table import rule, rule_each
+from graphweld.formats.onnx.sizes import as_tensor, known_sizes
 from graphweld.formats.onnx.tensors import dtype_of
 from graphweld.formats.tables import choose
-from graphweld.ir import Value
+from graphweld.ir import Value, dims
 from graphweld.ir.types import BOOL, F64, FLOATS, U8
 from graphweld.ops import activations
 from graphweld.ops.activations import exp_sum_less_one
@@ -94,6 +95,10 @@ def power(X: Value, Y: Value) -> Value:
 def mod(A: Value, B: Value, fmod: int = 0) -> Value:
     if fmod:
         return ops.rem(A, B)
+    a = known_sizes(A)
+    b = known_sizes(B) if a is not None and a.dtype == object else None
+    if b is not None and all(dims.proves(divisor - 1) for divisor in b.ravel().tolist()):
+        return as_tensor(np.asarray(a % b.astype(object), object), A.dtype)  # sizes round down too, whatever their sign
     rest = common.floor_mod(A, B)
     if A.dtype not in FLOATS:
         return rest

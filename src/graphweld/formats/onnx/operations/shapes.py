@@ -259,13 +259,10 @@ def pad(
     pairs = [amounts.get(axis, (0, 0)) for axis in range(data.rank)]
     added = [[_positive_part(amount) for amount in pair] for pair in pairs]
     crops = [[-_positive_part(-amount) for amount in pair] for pair in pairs]
+    # The algebra cannot see that an amount is the sum of those two parts, and would carry them through every layer.
+    plain = [as_size(extent + before + after) for extent, (before, after) in zip(data.shape, pairs)]
     if mode == "constant":
         padded = ops.pad(ops.pad(data, added, value if constant_value is None else constant_value), crops)
-        # The algebra cannot see that an amount of unknown sign is the sum of its two parts.
-        plain = [
-            size if any(isinstance(x, Value) for x in pair) else extent + sum(pair)
-            for size, extent, pair in zip(padded.shape, data.shape, pairs)
-        ]
         return ops.relabel(padded, plain)
     data = ops.pad(data, crops)
     for axis, (extent, (before, after)) in enumerate(zip(data.shape, added)):
@@ -278,7 +275,7 @@ def pad(
         period = ops.scalar(dims.maximum(extent if mode == "wrap" else 2 * extent - 2, 1), I64)
         place = common.floor_mod(ops.iota(before + extent + after) - before, period)
         data = ops.take(data, place if mode == "wrap" else ops.minimum(place, period - place), axis)
-    return data
+    return ops.relabel(data, plain)
 
 
 def _positive_part(amount: Any) -> Dim:
