@@ -70,7 +70,7 @@ def squeeze(self: Value, dim: Ints | None = None) -> Value:
     axes = range(self.rank) if dim is None or not self.rank else [axis_of(axis, self.rank) for axis in dim]
     for size in (self.shape[axis] for axis in axes if not isinstance(self.shape[axis], int)):
         problem = f"squeezing {self.type} would change its rank"
-        ops.require((size - 1) * (size - 1) - 1, f"{problem} (name the axes to squeeze, or fix this size with sizes=)")
+        ops.require((size - 1) * (size - 1) - 1, f"{problem} (squeeze only fixed axes, or export with this size fixed)")
     return ops.squeeze(self, [axis for axis in axes if self.shape[axis] == 1])
 
 
