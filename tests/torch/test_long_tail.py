@@ -73,9 +73,10 @@ class Rotary(nn.Module):
         return torch.view_as_real(pairs * self.turns.conj()).flatten(1)
 
 
-def test_a_complex_buffer():
+@pytest.mark.parametrize("read", [gw.torch.export, archived])
+def test_a_complex_buffer(read):
     module, x = Rotary(), torch.randn(4, 6)
-    assert_close(gw.interpret(gw.torch.export(module, x), x), module(x))
+    assert_close(gw.interpret(read(module, (x,)), x), module(x))
 
 
 @exhaustive
@@ -106,6 +107,17 @@ def test_a_write_through_a_view_as_another_type_is_refused(view):
 
     with pytest.raises(gw.UnsupportedError, match="another type"):
         exported(function, torch.randn(3))
+
+
+def test_overlapping_windows_by_strides():
+    def function(x):
+        y = (x * 2).transpose(0, 1)
+        return y.as_strided((4, 3, 2), (1, 4, 4)), (x + 1).as_strided((2, 2), (1, 3), 5)
+
+    x = torch.randn(4, 4)
+    assert_close(gw.interpret(exported(function, x), x), function(x))
+    with pytest.raises(gw.UnsupportedError, match="as_strided"):
+        exported(lambda x: (x * 2)[1:].as_strided((2,), (1,), 0), x)
 
 
 def test_views_as_other_types():
@@ -151,7 +163,7 @@ def test_special_functions_in_float64():
     def function(x, p):
         gammas = x.lgamma(), x.digamma(), x.polygamma(2), special.zeta(x.abs() + 1, p)
         bessels = x.i0(), special.i1(x), special.i0e(x), special.i1e(x)
-        return *gammas, *bessels, special.erfcx(x), p.erfinv(), special.ndtri(p)
+        return *gammas, *bessels, special.erfcx(x), special.log_ndtr(x), p.erfinv(), special.ndtri(p)
 
     x = torch.tensor([-45.3, -7.5, -0.3, 0, 1e-9, 0.4, 1, 2.5, 5.9, 6.1, 11, 39, 41, 600], dtype=torch.float64)
     p = torch.tensor([0, 1e-300, 1e-20, 1e-5, 0.009, 0.02, 0.3, 0.499, 0.5, 0.7, 0.999, 1 - 1e-15, 1, 2], dtype=x.dtype)

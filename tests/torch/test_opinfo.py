@@ -136,7 +136,7 @@ def test_none_is_wrong(way):
     verdicts = [(name, *verdict) for name, found in survey(way) for verdict in found]
     assert [verdict for verdict in verdicts if verdict[1] == "wrong"] == []
     counts = collections.Counter(kind for _, kind, _ in verdicts)
-    assert counts["right"] > 2 * counts["refused"]
+    assert counts["right"] > 6 * counts["refused"]
 
 
 if __name__ == "__main__":

@@ -41,10 +41,16 @@ POINTS = {
 # PyTorch leaves open which of equal elements these return, and the gradient follows that choice.
 UNORDERED = {"kthvalue", "msort", "topk"}
 GRIDS = {"grid_sample", "grid_sampler_2d", "grid_sampler_3d"}  # eager's backward kernel can crash on such coordinates
+# Only their samples count: the other points are poles or singular matrices, where eager's answer is rounding noise.
+ILL_CONDITIONED = {"digamma", "logdet", "lu", "cholesky_inverse", "cholesky_solve"}
+ILL_CONDITIONED |= {f"linalg.{name}" for name in ("householder_product", "lu", "lu_factor", "lu_factor_ex", "slogdet")}
+# Eager also gives a gradient to the triangle that these never read.
+TRIANGULAR = {"cholesky_inverse", "cholesky_solve"}
 LEFT_OUT = {
     # The forward pass overflows, or the answer is rounding noise.
     "extremes": GRIDS
     | {"addcdiv", "addcmul", "cumprod", "prod", "var.unbiased", "var_mean.unbiased", "_batch_norm_with_update"}
+    | {"linalg.solve", "linalg.solve_ex", "logcumsumexp", "special.log_ndtr"}
     | {"linear_cross_entropy.chunked", "linear_cross_entropy.chunked_none", "scaled_dot_product_attention"},
     "saturation": {"scaled_dot_product_attention"},
     # An infinite factor, or a maximum of nothing but minus infinity.
@@ -100,7 +106,7 @@ class Case:
         yield "the sample", [x.detach().clone() for x in self.tensors.values()]
         numbers = [sign * x for x in self.leaves if type(x) in (int, float) for sign in (1, -1)]
         for name, values in {**POINTS, "arguments": [0, *numbers]}.items():
-            if self.name in UNORDERED | LEFT_OUT.get(name, set()):
+            if self.name in UNORDERED | ILL_CONDITIONED | LEFT_OUT.get(name, set()):
                 continue
             pool = torch.tensor(values, dtype=torch.float64)
             yield name, [
@@ -110,6 +116,8 @@ class Case:
 
 
 def verdicts(case, route):
+    if route == "export" and case.name in TRIANGULAR:
+        return
     try:
         case.gradients(*(x.detach().clone() for x in case.tensors.values()))
         graph = case.graph(route)

@@ -10,8 +10,8 @@ import torch
 from torch import fx
 
 from graphweld.torch import interop, wrappers
-from graphweld.torch.reading import fake, fake_mode
-from graphweld.torch.segments import Refusal, Segment, is_view
+from graphweld.torch.reading import fake, fake_mode, is_view
+from graphweld.torch.segments import Refusal, Segment
 
 
 def partition(

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from graphweld.errors import Error, Origin, UnsupportedError
 from graphweld.formats import aten
-from graphweld.formats.aten import Complex, Tensor, autocast, live
+from graphweld.formats.aten import Complex, Tensor, autocast, layout, live, strided
 from graphweld.formats.aten.decompositions import Call, Translator, mapped
 from graphweld.formats.aten.symbolic import Sizes
 from graphweld.formats.fx import higher_order, targets
@@ -26,6 +26,7 @@ from graphweld.ir.types import FLOATS
 from graphweld.torch.wrappers import WRAPPERS
 
 _SPECTRA = {torch.ops.aten._linalg_svd.default: 1, torch.ops.aten._linalg_eigh.default: 0}  # which result is the values
+_STRIDED = ("aten.as_strided", "aten.as_strided_copy", "aten.as_strided_scatter")
 
 
 def fake(argument: Any) -> Any:
@@ -35,6 +36,10 @@ def fake(argument: Any) -> Any:
 
 def fake_mode(graph: fx.Graph) -> FakeTensorMode:
     return detect_fake_mode([fake(node) for node in graph.nodes]) or FakeTensorMode()
+
+
+def is_view(node: fx.Node) -> bool:
+    return is_view(node.args[0]) if node.target is operator.getitem else getattr(node.target, "is_view", False)
 
 
 def operation_name(node: fx.Node) -> str:
@@ -106,6 +111,8 @@ class Reader:
             return self.sizes.of(expected)
         if target in _SPECTRA and all(item.args[1] == _SPECTRA[target] or not item.users for item in node.users):
             return self._without_vectors(target, arguments.map(self.look_up))
+        if operation_name(node) in _STRIDED:
+            return self._by_strides(node)
         if isinstance(target, torch._ops.OpOverload):
             return self._translate(target, arguments, expected)
         name, is_higher_order = operation_name(node), isinstance(target, torch._ops.HigherOrderOperator)
@@ -126,6 +133,20 @@ class Reader:
         if function := targets.resolve("call_function", f"{getattr(target, '__module__', '')}.{name}"):
             return function(*ours)
         raise UnsupportedError(f"unsupported operation: {name}", remedy="See docs/operations.md.")
+
+    def _by_strides(self, node: fx.Node) -> Any:
+        """`as_strided` and its kin, if PyTorch's strides for the operand are ours. An input may start at any offset."""
+        ours, base, example = Call(node.args, node.kwargs).map(self.look_up), node.args[0], fake(node.args[0])
+        name = node.target.overloadpacket.__name__
+        while is_view(base):
+            base = base.args[0]
+        has_offset = [*ours.args[4 if "scatter" in name else 3 :], *ours.kwargs.values()] not in ([], [None])
+        strides, x = tuple(map(self.sizes.of, example.stride())), ours.args[0]
+        is_placed = not has_offset or (base.op == "call_function" and self.sizes.of(example.storage_offset()) == 0)
+        if not (is_placed and isinstance(x, Tensor) and layout.agree(x.shape, x.strides, strides)):
+            problem = f"{name} is supported only on a whole, dense tensor"
+            raise UnsupportedError(problem, remedy="Use slices, reshapes and unfold.")
+        return strided.call(name, *ours)
 
     def _without_vectors(self, operation: Any, call: Call) -> Any:
         """A trace asks for the vectors in case a gradient needs them, even if only the values are used."""

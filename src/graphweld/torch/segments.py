@@ -24,7 +24,7 @@ from graphweld.ir import Array, Graph, TensorType
 from graphweld.ir.types import BOOL, F64, I64
 from graphweld.runtime.model import Model
 from graphweld.torch import interop, wrappers
-from graphweld.torch.reading import Reader, fake, operation_name
+from graphweld.torch.reading import Reader, fake, is_view, operation_name
 from graphweld.training.randomness import is_random, keyed
 
 _NUMBERS = {torch.SymInt: I64, torch.SymFloat: F64, torch.SymBool: BOOL}
@@ -36,10 +36,6 @@ _LARGEST_FACTORED = 64
 class Refusal(Exception):
     def __init__(self, node: fx.Node, error: Error) -> None:
         self.node, self.error = node, error
-
-
-def is_view(node: fx.Node) -> bool:
-    return is_view(node.args[0]) if node.target is operator.getitem else getattr(node.target, "is_view", False)
 
 
 class Segment:

@@ -104,7 +104,9 @@ def _determinant_factors(a: Value) -> Value:
 
 @row("linalg_det", "det")
 def determinant(A: Value) -> Value:
-    return ops.reduce(_determinant_factors(A), "prod", -1)
+    """As in PyTorch, it has no gradient where the matrix is singular."""
+    product = ops.reduce(_determinant_factors(A), "prod", -1)
+    return ops.select(ops.equal(product, 0), ops.stop_gradient(product), product)
 
 
 @row("linalg_slogdet", "slogdet")

@@ -125,18 +125,24 @@ def _scaled_erfc(x: Value) -> Value:
     return ops.with_slopes(value, x, 2 * x * value - 2 / _ROOT_PI)
 
 
+def _log_normal_cdf(x: Value) -> Value:
+    t = x * math.sqrt(0.5)
+    value = ops.select(x < -1, ops.log(_scaled_erfc(-t) / 2) - t * t, ops.log1p(ops.erfc(t) / -2))
+    return ops.with_slopes(value, x, math.sqrt(2 / math.pi) / _scaled_erfc(-t))
+
+
 def _scaled_bessel(order: int, x: Value) -> Value:
     """`exp(-|x|) I(order, x)`: Poisson's integral by the midpoint rule, or far out Hankel's series."""
     size, points = ops.abs(x), 32
     angles = [math.pi * (at + 0.5) / points for at in range(points)]
-    decays = ops.exp(ops.unsqueeze(size, -1) * ops.constant([math.cos(a) - 1 for a in angles], F64))
+    decays = ops.exp(ops.unsqueeze(ops.minimum(size, 50), -1) * ops.constant([math.cos(a) - 1 for a in angles], F64))
     near = ops.reduce(decays * ops.constant([math.sin(a) ** (2 * order) / points for a in angles], F64), "sum", -1)
     coefficients, large = [1.0], ops.maximum(size, 30)
     for k in range(1, 16):
         coefficients.append(coefficients[-1] * ((2 * k - 1) ** 2 - 4 * order) / (8 * k))
     far = _polynomial(1 / large, coefficients) / ops.sqrt(2 * math.pi * large)
     if order:
-        near, far = near * x, ops.select(x < 0, -far, far)
+        near, far = near * ops.clip(x, -50, 50), ops.select(x < 0, -far, far)
     return ops.select(size > 40, far, near)
 
 
@@ -150,6 +156,7 @@ _FORMULAS: dict[str, Callable[[Value], Value]] = {
     "digamma special_digamma special_psi": _digamma,
     "erfinv special_erfinv": _erfinv,
     "special_ndtri": _normal_quantile,
+    "special_log_ndtr": _log_normal_cdf,
     "special_erfcx": _scaled_erfc,
     "i0 special_i0 special_modified_bessel_i0": lambda x: bessel(0, x),
     "special_i1 special_modified_bessel_i1": lambda x: bessel(1, x),

@@ -1,4 +1,4 @@
-"""Views by explicit strides. They are not in the table, since a live program's true strides are not followed."""
+"""Views by explicit strides. They are not in the table, since a reader must first see that the strides are true."""
 
 from __future__ import annotations
 
