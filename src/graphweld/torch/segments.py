@@ -29,7 +29,7 @@ from graphweld.training.randomness import is_random, keyed
 
 _NUMBERS = {torch.SymInt: I64, torch.SymFloat: F64, torch.SymBool: BOOL}
 _KEY = "random key"
-_FACTORS = re.compile(r"aten\.(_?linalg_(?!vector_norm|cross|check)|cholesky|triangular_solve|geqrf|ormqr)")
+_FACTORS = re.compile(r"aten\.(_?linalg_(?!vector_norm|cross|check|multi_dot)|cholesky|triangular_solve|geqrf|ormqr)")
 _LARGEST_FACTORED = 64
 
 
