@@ -69,7 +69,7 @@ def _is_known(operation: str) -> bool:
 
 def _part_type(meta: Json) -> DType:
     name = dtype_name(meta["dtype"])
-    return element_type(PART_TYPES[name]) if name in PART_TYPES else dtype_of(meta)
+    return element_type(PART_TYPES[name]) if name in PART_TYPES else dtype_of(dict(meta))
 
 
 class Execution:
