@@ -296,6 +296,7 @@ REFERENCES = {name: getattr(torch, name) for name in _SAME_NAME.split()} | {
     "safe_softmax": lambda x, axis=-1: torch.ops.aten._safe_softmax(x, axis),
     "clamp": lambda x, low, high, flat_at_bounds=False: torch.clamp(x, low, high),
     "stop_gradient": torch.detach,
+    "differentiable": lambda y, times: y,
     "with_slopes": lambda y, *pairs: y,
     "suppress": _suppress,
     "top_k": _top_k,

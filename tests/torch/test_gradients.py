@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import graphweld as gw
 from tests.torch.compiling import Function, assert_close, check_training, compiled, nothing_in_eager
 
 SLOW = pytest.mark.exhaustive
@@ -60,3 +61,17 @@ def test_the_gradient_of_dropout_uses_the_same_mask():
         y.sum().backward()
     assert_close(x.grad, y.detach())
     assert 0.2 < (y == 0).float().mean() < 0.3
+
+
+@pytest.mark.parametrize("function", [torch.linalg.svdvals, torch.linalg.eigvalsh, torch.linalg.pinv])
+def test_a_second_derivative_that_would_be_wrong_is_refused(function):
+    class Loss(torch.nn.Module):
+        def forward(self, x):
+            return function(x).square().sum()
+
+    x = torch.tensor([[2.0, 1], [1, 3]], requires_grad=True)
+    first = gw.grad(gw.torch.export(Loss(), (x.detach(),)))
+    expected = torch.autograd.grad(Loss()(x), x)[0]
+    torch.testing.assert_close(torch.tensor(gw.interpret(first, x.detach())[1]), expected)
+    with pytest.raises(gw.UnsupportedError, match="only a first derivative"):
+        gw.vjp(first, list(first.inputs))

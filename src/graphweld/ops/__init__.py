@@ -64,7 +64,7 @@ from graphweld.ops.ranking import suppress, top_k
 from graphweld.ops.recurrent import Recurrent, gru, lstm, rnn, with_explicit_loops
 from graphweld.ops.reductions import arg_reduce, cumulate, pool, reduce
 from graphweld.ops.selection import compact
-from graphweld.ops.slopes import differentiated_as, with_slopes, without_slopes
+from graphweld.ops.slopes import differentiable, differentiated_as, with_slopes, without_slopes
 from graphweld.ops.sources import entropy, full, iota, scalar, size_value
 from graphweld.ops.transformer import attention, rotary
 from graphweld.ops.transposed import conv_transpose

@@ -25,6 +25,12 @@ def with_slopes(y: Value, *pairs: Value) -> Value:
     return y
 
 
+@composite(Sample(floats(3, 19), times=2))
+def differentiable(y: Value, *sources: Value, times: int) -> Value:
+    """`y`, through which only so many derivatives may be taken, by it or by its `sources`."""
+    return y
+
+
 def differentiated_as(y: Value, twin: Value) -> Value:
     """`y`, with the gradient of `twin`, which is not computed."""
     return with_slopes(y, twin, scalar(True, BOOL)) if y.dtype in FLOATS else y

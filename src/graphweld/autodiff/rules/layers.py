@@ -7,6 +7,7 @@ import math
 from graphweld import ops
 from graphweld.autodiff.rules.table import derivative
 from graphweld.autodiff.rules.views import sum_to
+from graphweld.errors import UnsupportedError
 from graphweld.ir import Node, Value
 from graphweld.ir.types import BOOL
 
@@ -23,6 +24,13 @@ def _with_slopes(node: Node, at: int, g: Value) -> Value | None:
     x, slope = node.inputs[at : at + 2]
     g = ops.select(slope, g, 0) if slope.dtype == BOOL else g * slope
     return ops.cast(sum_to(ops.broadcast(g, ops.broadcast_shape(g.shape, x.shape)), x.shape), x.dtype)
+
+
+@derivative(ops.differentiable)
+def _differentiable(node: Node, at: int, g: Value) -> Value | None:
+    if not node.attrs["times"]:
+        raise UnsupportedError("this operation has only a first derivative", remedy="Use PyTorch for higher ones.")
+    return None if at else ops.differentiable(g, *node.inputs, times=node.attrs["times"] - 1)
 
 
 @derivative(ops.clamp)

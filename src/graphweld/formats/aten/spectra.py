@@ -28,6 +28,7 @@ def _dot(a: Value, b: Value) -> Value:
 
 def _normalized(a: Value) -> tuple[Value, Value]:
     """Matrices with no element above 1, and the factors that were divided out."""
+    a = ops.differentiable(a, times=1)  # the rotations count as constants, which only a first derivative allows
     peak = ops.stop_gradient(ops.reduce(ops.abs(a), "max", (-2, -1), keepdims=True))
     scale = ops.select(peak > 0, peak, 1)
     return a / scale, scale

@@ -140,6 +140,7 @@ OPERATIONS: dict[str, Signature] = {
     "gru": _row(f"x h {_WEIGHTS} lengths?", order=Kind.TEXT, **_RECURRENT, reset_after=Kind.FLAG),
     "rnn": _row(f"x h {_WEIGHTS} lengths?", **_RECURRENT),
     "write_cache": _row("past new starts", length=Kind.SIZE),
+    "differentiable": _row("y sources...", times=Kind.COUNT),
 }
 
 WIDENING = "widening_"  # before the name of a matmul or a conv that has an accumulator

@@ -11,6 +11,8 @@ from graphweld.ir.copying import copy_node, inline
 class Group(Op):
     """Runs `body` on the operands. It exists only while a graph is being written."""
 
+    has_regions = True
+
     def infer(self, *operands: TensorType, body: Region) -> Sequence[TensorType]:
         return [value.type for value in body.results]
 
