@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -50,7 +51,10 @@ class Specializer:
 
 def gathered(name: str, results: Mapping[str, Array]) -> Any:
     """One of an ONNX model's outputs. A graph has a sequence's items as outputs of their own."""
-    return results[name] if name in results else [x for key, x in results.items() if key.rpartition(".")[0] == name]
+    if name in results:
+        return results[name]
+    keys = itertools.takewhile(results.__contains__, (f"{name}.{at}" for at in itertools.count()))
+    return [results[key] for key in keys]
 
 
 def _compile(

@@ -1,5 +1,6 @@
 """`gw.InferenceSession` beside ONNX Runtime's."""
 
+import copy
 import gc
 import os
 import queue
@@ -105,6 +106,7 @@ def test_options_give_weights_and_sizes(path):
     options.add_free_dimension_override_by_name("of another model", 2)
     session = gw.InferenceSession(path, options)
     assert session._model.inputs["x"].shape == (2, 3)
+    assert session.get_inputs()[0].shape == session.get_outputs()[0].shape == [2, 3]
     assert_close(session.run(["y"], FEEDS)[0], FEEDS["x"] + np.float32([5, 6, 7]))
 
 
@@ -145,14 +147,21 @@ def test_a_run_in_the_background(sessions):
             [{"a": normal(2), "b": normal(2)}, {"a": normal(2), "b": normal(3)}],
         ),
         ("m (float[2, 3] x) => (seq(float[?, 3]) y) { y = SplitToSequence(x) }", [{"x": normal(2, 3)}]),
+        (
+            'm (float[2] x) => (seq(float[2]) y, float[2] "y.z") { y = SequenceConstruct(x) "y.z" = Neg(x) }',
+            [{"x": normal(2)}],
+        ),
+        (
+            "m (float[n] x, float k) => (float[n] y) { y = Mul(x, k) }",
+            [{"x": normal(2), "k": np.full(shape, 3, np.float32)} for shape in ((1,), (), (2,))],
+        ),
     ],
 )
 def test_what_one_compilation_cannot_serve_is_compiled_as_it_arrives(text, calls, tmp_path):
     path = saved(text, tmp_path)
     sessions = gw.InferenceSession(path), onnxruntime.InferenceSession(path)
     assert sessions[0].get_outputs()[0].type == sessions[1].get_outputs()[0].type
-    if "ReduceSum" in text:
-        os.unlink(path)
+    os.unlink(path)
     for feeds in calls:
         assert_agree(sessions, None, feeds)
 
@@ -165,6 +174,35 @@ def test_bad_models_are_refused_at_once(tmp_path):
     text = "m (float[n] x) => (float[n] z) { y = com.example.Warp(x) z = com.example.Weft(y) }"
     with pytest.raises(ort.NotImplemented, match=r"Warp \(node y\), com.example.Weft \(node z\)\nExport it without"):
         gw.InferenceSession(saved(text, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("type", "problem"),
+    [("seq(float[n])", "sequence type"), ("optional(float[3])", "optional type"), ("string[n]", "type string")],
+)
+def test_inputs_that_are_no_tensors_of_numbers_are_refused_at_once(type, problem, tmp_path):
+    with pytest.raises(ort.NotImplemented, match=problem):
+        gw.InferenceSession(saved(f"m ({type} x) => ({type} y) {{ y = Identity(x) }}", tmp_path))
+
+
+def test_external_data_is_sought_as_by_onnx_runtime(tmp_path, monkeypatch):
+    model = parser.parse_model(HEAD + "m (float[n, 300] x) => (float[n, 300] y) { y = Add(x, w) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(normal(300), "w"))
+    onnx.save(model, path := tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    monkeypatch.chdir(tmp_path)
+    sessions = gw.InferenceSession(path.read_bytes()), onnxruntime.InferenceSession(path.read_bytes())
+    assert_agree(sessions, None, {"x": normal(2, 300)})
+    os.unlink("m.data")
+    with pytest.raises(gw.Error, match="values of w"):
+        gw.InferenceSession(path)
+
+
+def test_a_large_file_may_be_deleted(tmp_path, monkeypatch):
+    monkeypatch.setattr(ort.source, "_LARGEST_COPIED", 0)
+    path = saved("m (float[n] a, float[n] b) => (float[?] y) { y = Concat<axis = 0>(a, b) }", tmp_path)
+    session = copy.deepcopy(gw.InferenceSession(path))
+    os.unlink(path)
+    assert session.run(None, {"a": [1], "b": [2, 3]})[0].tolist() == [1, 2, 3]
 
 
 def test_dropping_a_session_frees_its_model(path):
@@ -183,6 +221,7 @@ PROGRAM = """
 import importlib.metadata, multiprocessing, sys
 import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from onnxruntime.datasets import get_example
 
 def answer(path):
     session = onnxruntime.InferenceSession(path)

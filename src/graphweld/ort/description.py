@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,9 +54,18 @@ class NodeArg:
 
 
 class Description:
-    def __init__(self, model: ModelProto) -> None:
-        """The model has been parsed without its large weights."""
+    def __init__(self, model: ModelProto, named: Mapping[str, int], denoted: Mapping[str, int]) -> None:
+        """The model has been parsed without its large weights. The others fix sizes, by name and by denotation."""
         self.model, graph = model, model.graph
+        self.sizes = {
+            size.dim_param: fixed
+            for it in graph.input
+            for size in it.type.tensor_type.shape.dim
+            if size.dim_param and (fixed := named.get(size.dim_param, denoted.get(size.denotation.lower()))) is not None
+        }
+        for size in (size for it in (*graph.input, *graph.output) for size in it.type.tensor_type.shape.dim):
+            if size.dim_param in self.sizes:
+                size.dim_value = self.sizes[size.dim_param]
         weights, inferred = initializers(graph), functools.cache(functools.partial(_inferred_types, model))
         self.inputs = [it for it in graph.input if it.name not in weights]
         may_override = model.ir_version >= _FIRST_OVERRIDING_VERSION
@@ -94,6 +103,7 @@ def _spelled(type: Any) -> str:
 
 
 def _shape(type: Any, *, is_inferred: bool = False) -> Shape | None:
+    type = type.optional_type.elem_type if type.HasField("optional_type") else type
     if not type.tensor_type.HasField("shape"):
         return None
     return [_size(size, is_inferred) for size in type.tensor_type.shape.dim]

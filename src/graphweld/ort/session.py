@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 
 from graphweld.compiler.driver import compile
 from graphweld.errors import Error, GraphError, InputError, UnknownOperations, UnsupportedError
-from graphweld.formats.onnx.tensors import dtype_of
+from graphweld.formats.onnx.tensors import CODES, dtype_of
 from graphweld.ir import Array
 from graphweld.ir.arguments import as_array
 from graphweld.ort import errors, options
@@ -45,20 +46,26 @@ class InferenceSession:
         options.refuse_what_matters(settings)
         self.set_providers(providers)
         source = ModelSource(path_or_bytes, options.entry(settings, options.DATA_FOLDER))
-        self._description = description = Description(source.parsed())
+        self._model_path = (
+            os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        )  # optimum's
+        ours = settings if isinstance(settings, options.SessionOptions) else options.SessionOptions()
+        self._description = description = Description(source.parsed(), ours._sizes, ours._denoted_sizes)
         self._outputs = [output.name for output in description.outputs]
         self._required = [it.name for it in description.inputs]
         self._types = {it.name: it.type.tensor_type for it in (*description.inputs, *description.overridable)}
-        self._compiler = _Compiler(source, description, settings)
+        self._compiler = _Compiler(source, ours._weights, description.sizes, settings.intra_op_num_threads)
         self._specializers: dict[frozenset[str], Specializer] = {}
         self._model: Model | None = None
         try:
             self._model = self._compiler.compile(frozenset(), {}, {})
         except (GraphError, InputError, UnsupportedError) as error:
-            if isinstance(error, UnknownOperations) or not (getattr(error, "inputs", ()) or self._has_variable_sizes()):
+            if not self._may_compile_later(error):
                 raise
         if self._model is None or description.overridable:
             source.keep()
+        else:
+            source.hold()
         # Most calls need nothing but the native one.
         model = self._model
         is_plain = model and ([*model.inputs], [*model.outputs]) == (self._required, self._outputs)
@@ -148,10 +155,18 @@ class InferenceSession:
 
     enable_fallback = disable_fallback
 
-    def _has_variable_sizes(self) -> bool:
+    def __deepcopy__(self, memo: object) -> InferenceSession:
+        return self  # nothing about it can be changed
+
+    def _may_compile_later(self, error: Error) -> bool:
+        """Whether the inputs that arrive could make a difference."""
         types = [self._types[name] for name in self._required]
+        if isinstance(error, UnknownOperations) or not all(x.elem_type in CODES.values() for x in types):
+            return False
+        if getattr(error, "inputs", ()) or not all(x.HasField("shape") for x in types):
+            return True
         is_fixed = all(size.HasField("dim_value") and size.dim_value >= 0 for x in types for size in x.shape.dim)
-        return not (is_fixed and all(x.HasField("shape") for x in types))
+        return not (is_fixed or isinstance(error, InputError))
 
     def _place(self, name: str) -> int:
         if name not in self._outputs:
@@ -175,25 +190,27 @@ class InferenceSession:
             raise InputError(f"{name!r} is no array of {dtype}: {error}", remedy="Pass a NumPy array.") from None
         sizes = [size.dim_value if size.HasField("dim_value") else -1 for size in declared.shape.dim]
         fits = len(sizes) == array.ndim and all(size < 0 or size == given for size, given in zip(sizes, array.shape))
-        if array.dtype != dtype or (declared.HasField("shape") and not fits):
+        if array.dtype != dtype or (sizes and not fits):  # as in ONNX Runtime, a scalar may be given any shape
             wanted = ", ".join("?" if size < 0 else str(size) for size in sizes)
             problem = f"{name!r} is {dtype}[{wanted}], but the value given is {array.dtype}{list(array.shape)}"
             raise InputError(problem, remedy="Pass an array of that type and shape.")
         return array
 
     def _run_slowly(self, arrays: Mapping[str, Array]) -> list[Any]:
-        fed, shaped = frozenset(arrays.keys() - self._required), frozenset[str]()
-        if self._model and not fed:
+        scalars = [name for name in arrays if self._types[name].HasField("shape") and not self._types[name].shape.dim]
+        opened = frozenset(arrays.keys() - self._required).union(name for name in scalars if arrays[name].ndim)
+        shaped = frozenset[str]()
+        if self._model and not opened:
             try:
                 return self._results(self._model, arrays)
             except InputError:  # sizes that the code for all sizes does not take
                 if not self._compiler.source.is_at_hand:
                     raise
                 shaped = frozenset(arrays)
-        if fed not in self._specializers:
-            shaped |= {name for name in arrays if not self._types[name].HasField("shape")}
-            self._specializers[fed] = Specializer(functools.partial(self._compiler.compile, fed), shaped)
-        return self._results(self._specializers[fed].model_for(arrays), arrays)
+        if opened not in self._specializers:
+            shaped |= {name for name in arrays if not self._types[name].shape.dim}
+            self._specializers[opened] = Specializer(functools.partial(self._compiler.compile, opened), shaped)
+        return self._results(self._specializers[opened].model_for(arrays), arrays)
 
     def _results(self, model: Model, arrays: Mapping[str, Array]) -> list[Any]:
         results = dict(zip(model.outputs, model(*map(arrays.get, model.inputs))))
@@ -203,18 +220,12 @@ class InferenceSession:
 class _Compiler:
     """Apart from the session, so that no reference is circular and dropping a session frees its models."""
 
-    def __init__(self, source: ModelSource, description: Description, settings: Any) -> None:
-        self.source, self._threads = source, settings.intra_op_num_threads or None
-        ours = settings if isinstance(settings, options.SessionOptions) else options.SessionOptions()
-        self._weights = {name: array.copy() for name, array in ours._weights.items()}
-        self._sizes = {
-            size.dim_param: fixed
-            for it in description.inputs
-            for size in it.type.tensor_type.shape.dim
-            if size.dim_param
-            and (fixed := ours._sizes.get(size.dim_param, ours._denoted_sizes.get(size.denotation.lower()))) is not None
-        }
+    def __init__(
+        self, source: ModelSource, weights: Mapping[str, Array], sizes: Mapping[str, int], threads: int
+    ) -> None:
+        self.source, self._sizes, self._threads = source, sizes, threads if threads > 0 else None
+        self._weights = {name: array.copy() for name, array in weights.items()}
 
-    def compile(self, fed: frozenset[str], values: Mapping[str, Array], shapes: Shapes) -> Model:
-        weights = {name: array for name, array in self._weights.items() if name not in fed} | dict(values)
-        return compile(self.source.graph(weights, shapes, self._sizes, fed), self._threads)
+    def compile(self, opened: frozenset[str], values: Mapping[str, Array], shapes: Shapes) -> Model:
+        weights = {name: array for name, array in self._weights.items() if name not in opened} | dict(values)
+        return compile(self.source.graph(weights, shapes, self._sizes, opened), self._threads)

@@ -68,6 +68,11 @@ class OrtValue:
 
     has_value = is_tensor
 
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+    is_tensor_sequence = is_sparse_tensor
+
     def update_inplace(self, data: Any) -> None:
         _copy(np.asarray(data), self._array, "the OrtValue")
 
