@@ -231,3 +231,25 @@ def test_padding_to_a_window_is_worked_out_while_reading():
     model = model_of(PADDED % (amount, "constant"), one=[1], four=[4], five=[5])
     assert read(model).outputs["y"].shape[0].symbols == {"n"}
     assert_one_program_agrees(model, [(3,)], [(9,)], [(21,)])
+
+
+def test_an_exclusive_running_total_may_be_empty():
+    model = model_of("g (float[n, m] x) => (float[] y) { y = CumSum<exclusive = 1>(x, axis) }", axis=1)
+    compiled = assert_one_program_agrees(model, [(2, 0)], [(2, 1)], [(2, 5)])
+    assert compiled.outputs["y"].shape == (symbol("n"), symbol("m"))
+
+
+def test_a_growing_loop_takes_a_short_last_chunk():
+    model = model_of(
+        """g (float[n] x, int64 steps) => (float[] y) {
+        y = Loop(steps, , x) <body = b (int64 i, bool go, float[?] old) => (bool again, float[?] new) {
+            again = Identity(go)
+            start = Mul(i, width)
+            end = Add(start, width)
+            chunk = Slice(x, start, end)
+            new = Concat<axis = 0>(old, chunk)
+        }>
+    }""",
+        width=[3],
+    )
+    assert_one_program_agrees(model, [(6,), 2], [(7,), 3], [(2,), 2])

@@ -48,7 +48,8 @@ def cumulate(x: Value, kind: str, axis: int, exclusive: bool, reverse: bool = Fa
     axis = axis_of(axis, x.rank)
     x = ops.flip(x, axis) if reverse else x
     if exclusive:
-        x = ops.pad(x, [(1, -1) if at == axis else (0, 0) for at in range(x.rank)], identity(kind, x.dtype))
+        shift = dims.minimum(x.shape[axis], 1)  # an empty axis has no element to lose
+        x = ops.pad(x, [(shift, -shift) if at == axis else (0, 0) for at in range(x.rank)], identity(kind, x.dtype))
     totals = ops.cumulate(x, kind, axis)
     return ops.flip(totals, axis) if reverse else totals
 

@@ -2,8 +2,8 @@
 
 import os
 import sys
-import types
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import module_from_spec
 
 from graphweld import ort
 
@@ -18,7 +18,7 @@ globals().update(_public, __path__=list((_installed and _installed.submodule_sea
 
 # Programs import its classes, above all its errors, from these places too.
 for _name in ("capi", "capi._pybind_state", "capi.onnxruntime_pybind11_state", "capi.onnxruntime_inference_collection"):
-    _module = sys.modules[f"{__name__}.{_name}"] = types.ModuleType(f"{__name__}.{_name}")
+    _module = sys.modules[f"{__name__}.{_name}"] = module_from_spec(ModuleSpec(f"{__name__}.{_name}", None))
     vars(_module).update(_public, __path__=[])
     _parent, _, _child = _module.__name__.rpartition(".")
     setattr(sys.modules[_parent], _child, _module)

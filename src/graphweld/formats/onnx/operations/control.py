@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphweld import ops
@@ -13,6 +14,7 @@ from graphweld.formats.common.sizes import defined_sizes
 from graphweld.formats.known import known
 from graphweld.formats.onnx.operations.batched_scan import batched_scan
 from graphweld.formats.onnx.operations.sequences import Appended, Rows
+from graphweld.formats.onnx.operations.shapes import short_slices
 from graphweld.formats.onnx.operations.table import Subgraph, rule
 from graphweld.formats.onnx.sizes import deciding_sizes, margin
 from graphweld.formats.tables import Raw
@@ -105,7 +107,7 @@ def loop(M: Value | None = None, cond: Value | None = None, *initial: Raw, body:
         if is_short or (is_decided and len(tensors) < len(initial)):  # a sequence's items may then differ in size
             return _unrolled(body, limit, cond, initial)
         try:
-            finals, stacks = common.while_loop(advance, cond or true, tensors, limit)
+            finals, stacks = _growing(lambda: common.while_loop(advance, cond or true, tensors, limit))
         except UnsupportedError:  # the body needs fixed sizes
             if not is_decided:
                 raise
@@ -116,6 +118,12 @@ def loop(M: Value | None = None, cond: Value | None = None, *initial: Raw, body:
         finals, stacks = ops.while_loop(advance, cond or true, tensors, limit)
     carried = [finals.pop(0) if isinstance(x, Value) else _as_sequence(stacks.pop(0)) for x in initial]
     return *carried, *stacks
+
+
+def _growing(trace: Callable[[], tuple[list[Value], list[Value]]]) -> tuple[list[Value], list[Value]]:
+    with contextlib.suppress(GraphError, UnsupportedError), short_slices():  # the body may need their widths fixed
+        return trace()
+    return trace()
 
 
 def _as_sequence(stack: Value) -> Rows:

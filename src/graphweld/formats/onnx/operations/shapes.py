@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from graphweld import ops
@@ -168,6 +171,7 @@ def split(
 
 
 _TO_THE_END = (2**31 - 1, 2**63 - 1)  # to ONNX Runtime, in either direction
+_may_be_short = ContextVar("may_be_short", default=False)
 
 
 @rule("Slice")
@@ -212,13 +216,23 @@ def _slice_by_data(data: Value, axis: int, start: Any, end: Any, step: int) -> V
 
     first = place(start, 0)
     span = place(end, 0) - first if step > 0 else first - place(end, -1)
-    if step == 1 and (width := _distance(start, end)) is not None:
+    if step == 1 and (width := _distance(start, end)) is not None and (width < 2 or not _may_be_short.get()):
         ops.check(
             ops.equal(span, width), f"a Slice of {width} elements that passes the end of its axis is not supported"
         )
         return ops.take(data, ops.iota(width) + first, axis)
     count = as_size(ops.select(span > 0, (span - 1) / min(abs(step), 2**63 - 1) + 1, 0), extent)
     return ops.take(data, ops.iota(count) * step + first, axis)
+
+
+@contextlib.contextmanager
+def short_slices() -> Iterator[None]:
+    """For the body of a loop whose values change size anyway: its last chunk of an axis may be shorter."""
+    token = _may_be_short.set(True)
+    try:
+        yield
+    finally:
+        _may_be_short.reset(token)
 
 
 def _distance(start: Any, end: Any) -> int | None:
