@@ -93,7 +93,7 @@ def test_random_numbers_are_refused():
 
 def test_every_stage_of_the_search_reports_its_progress(monkeypatch):
     heard = []
-    monkeypatch.setattr(terminal, "progress", lambda: nullcontext(lambda *report: heard.append(report)))
+    monkeypatch.setattr(terminal, "progress_bar", lambda: nullcontext(lambda *report: heard.append(report)))
     graphweld("precision", between_layers(NORM, k=1000), "--inputs", "x.npz", "--trials", 3, status=1)
     assert all(0 <= done <= total for _, done, total in heard)
     assert ("rounding each operation", 9, 9) in heard

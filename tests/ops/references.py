@@ -243,6 +243,13 @@ def _block_matmul(x, codes, scale, zero, bits, rounds):
     return x @ _dequantize(codes, scale, zero, dtype=None, blocks=blocks)
 
 
+def _write_cache(past, new, starts, length):
+    cache = past.new_zeros(*past.shape[:2], length, past.shape[3])
+    for item, start in enumerate(starts.tolist()):
+        cache[item, :, : start + new.shape[2]] = torch.cat([past[item, :, :start], new[item]], 1)
+    return cache
+
+
 REFERENCES = {name: getattr(torch, name) for name in _SAME_NAME.split()} | {
     "arg_reduce": lambda x, kind, axis: getattr(torch, f"arg{kind}")(x.double(), axis),
     "batch_norm": lambda x, scale, bias, mean, variance: F.batch_norm(x, mean, variance, scale, bias),
@@ -297,6 +304,7 @@ REFERENCES = {name: getattr(torch, name) for name in _SAME_NAME.split()} | {
     "clamp": lambda x, low, high, flat_at_bounds=False: torch.clamp(x, low, high),
     "stop_gradient": torch.detach,
     "differentiable": lambda y, times: y,
+    "write_cache": _write_cache,
     "with_slopes": lambda y, *pairs: y,
     "suppress": _suppress,
     "top_k": _top_k,

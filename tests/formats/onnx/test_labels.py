@@ -53,3 +53,11 @@ def test_a_file_that_has_changed_is_not_read_for_other_sizes(tmp_path):
     onnx.save(model_of(SHARED.replace("(x, y)", "(y, x)")), path)
     with pytest.raises(gw.InputError, match="changed or gone"):
         gw.interpret(graph, x, y)
+
+
+def test_a_computed_zero_in_a_reshape_is_the_operands_size():
+    text = """<ir_version: 9, opset_import: ["" : 17]>
+    m (float[a, b] x, float[c, d] like) => (float[?, ?] y) { shape = Shape(like) y = Reshape(x, shape) }"""
+    model = gw.compile(gw.loads(onnx.parser.parse_model(text).SerializeToString()))
+    for x, like, expected in [((2, 3), (3, 2), (3, 2)), ((3, 0), (0, 0), (3, 0)), ((3, 2), (0, 2), (3, 2))]:
+        assert model(np.zeros(x, np.float32), np.zeros(like, np.float32))[0].shape == expected

@@ -94,9 +94,12 @@ def reshape(data: Value, shape: Value, allowzero: int = 0) -> Value:
             target[axis] = ops.select(ops.equal(size, 0), ops.scalar(data.shape[axis], I64), size)
         elif size == 0:
             target[axis] = data.shape[axis]
-        elif isinstance(size, Expr) and -1 in target and size != data.shape[axis]:
+        elif isinstance(size, Expr) and size != data.shape[axis]:
+            # Without -1, a 0 that means the operand's size fits only if another axis is empty too.
+            others = [n for n in (*target[:axis], *target[axis + 1 :]) if not isinstance(n, Value)]
+            spare = -1 if -1 in target else dims.product(others) - 1
             problem = f"Reshape would take {size} to mean the operand's own size when it is 0"
-            ops.require(dims.maximum(size - 1, -data.shape[axis]), problem)
+            ops.require(dims.maximum(dims.maximum(size - 1, -data.shape[axis]), spare), problem)
     if any(isinstance(size, Value) for size in target) and -1 not in target:
         rest = ops.scalar(data.type.size, I64) / ops.maximum(ops.abs(math.prod(target)), 1)
         target = [ops.select(size < 0, rest, size) if isinstance(size, Value) else size for size in target]
