@@ -191,13 +191,31 @@ def _turn_at(folder: Path) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):
             held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            deadline = time.monotonic() + _PATIENCE
-            while time.monotonic() < deadline:
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                time.sleep(0.01)
+            _wait_for_lock(descriptor, _PATIENCE)
         yield
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[BinaryIO]:
+    """A private file, made if need be, that no other process has open in this way unless it has stalled."""
+    with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b", buffering=0) as file:
+        with contextlib.suppress(OSError):  # a file system without locks
+            _wait_for_lock(file.fileno(), seconds=1)
+        try:
+            yield file
+        finally:
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if the process has forked since
+
+
+def _wait_for_lock(descriptor: int, seconds: float) -> None:
+    """Returns without the lock once the time is up, so that a stalled holder stops nobody."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        time.sleep(0.002)
 
 
 def _target(path: Path) -> Path:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
 import re
@@ -25,7 +24,6 @@ CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
 _LARGEST_KEPT = 31 << 20  # glibc learns nothing from a larger block
 _MAP_FIXED = 0x10
-_PATIENCE = 1  # seconds, for a lock
 _STAMPING_SYSTEMS = "ext[34]|xfs|btrfs|f2fs|overlay"  # others, such as FAT, NFS and images, may keep or make up times
 _SETTLING_SECONDS = 2  # a clock's tick may be as long as one
 _PINNING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
@@ -217,24 +215,6 @@ def needing_memory(what: str) -> Iterator[None]:
 def hold_across_fork(lock: Any) -> None:
     """Has a fork wait for the lock, which a child could otherwise inherit from a thread that it does not have."""
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
-
-
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[BinaryIO]:
-    """A private file, made if need be, that no other process has open in this way unless it has stalled."""
-    with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b", buffering=0) as file:
-        with contextlib.suppress(OSError):  # a file system without locks
-            deadline = time.monotonic() + _PATIENCE
-            while time.monotonic() < deadline:
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                time.sleep(0.002)
-        try:
-            yield file
-        finally:
-            with contextlib.suppress(OSError):
-                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if the process has forked since
 
 
 def is_private(status: os.stat_result) -> bool:

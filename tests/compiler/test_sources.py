@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from graphweld import contents, ops, system
+from graphweld import atomic, contents, ops, system
 from graphweld.formats import loading
 from graphweld.formats.onnx import writer
 from graphweld.ir import TensorType, symbol
@@ -189,7 +189,7 @@ def test_the_writer_imports_nothing_that_a_forked_child_could_wait_for():
 
 
 def test_a_copy_of_the_ledgers_descriptor_does_not_keep_its_lock(tmp_path):
-    with system.locked(tmp_path / "ledger") as file:
+    with atomic.locked(tmp_path / "ledger") as file:
         inherited = os.dup(file.fileno())
     with open(inherited, "rb"), open(tmp_path / "ledger", "rb") as other:
         fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)

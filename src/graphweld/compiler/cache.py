@@ -145,7 +145,9 @@ def clear(root: Path) -> None:
 
 def _make_room(root: Path, nbytes: int) -> None:
     """The ledger may count too much, if a writer failed or a file was removed. A listing then puts it right."""
-    with system.locked(root / _LEDGER) as ledger:
+    from graphweld.atomic import locked
+
+    with locked(root / _LEDGER) as ledger:
         text = ledger.read(32)
         total = int(text) + nbytes if text.isdigit() else None
         if total is None or total > limit():
